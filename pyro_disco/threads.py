@@ -1,0 +1,48 @@
+"""A thread pool for compiled loops, as large as ``torch.get_num_threads()``.
+
+numba's own ``parallel=True`` kills forked chains and resets torch's thread count, so the loops release the
+GIL and run here instead.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from threading import local
+from typing import TypeVar
+
+import torch
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_this_thread = local()
+
+
+def num_threads() -> int:
+    """How many threads the caller may use: one, if it is itself a task of the pool."""
+    return 1 if getattr(_this_thread, "in_pool", False) else torch.get_num_threads()
+
+
+def thread_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
+    """``[function(task) for task in tasks]``, computed on the pool."""
+    tasks = list(tasks)
+    if len(tasks) < 2 or num_threads() == 1:
+        return [function(task) for task in tasks]
+    pool = _pool(os.getpid(), num_threads())
+    futures = [pool.submit(function, task) for task in tasks]
+    try:
+        return [future.result() for future in futures]
+    except BaseException:
+        wait([future for future in futures if not future.cancel()])
+        raise
+
+
+@functools.lru_cache(maxsize=2)
+def _pool(process_id: int, size: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child inherits the pool but not its threads."""
+    return ThreadPoolExecutor(size, "pyro_disco", initializer=_join_pool)
+
+
+def _join_pool() -> None:
+    _this_thread.in_pool = True
