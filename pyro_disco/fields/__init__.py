@@ -1,0 +1,1 @@
+"""Discrete factor graphs and their inference. Nothing here knows of trees."""

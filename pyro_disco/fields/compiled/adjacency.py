@@ -1,0 +1,55 @@
+"""Sort pair factors into each variable's slots. Both passes touch only the variables from first to last."""
+
+import numpy as np
+
+from pyro_disco.fields.compiled import compiled
+from pyro_disco.fields.compiled.layout import Pairwise
+
+
+@compiled
+def count_slots(pairs: np.ndarray, fixed: np.ndarray, degrees: np.ndarray, first: int, last: int) -> None:
+    """Count the factors that join two free variables. ``fixed`` is (graph, variable), and −1 where free."""
+    size = fixed.shape[1]
+    for graph in range(first // size, (last + size - 1) // size):
+        known = fixed[graph]
+        for factor in range(len(pairs)):
+            if known[pairs[factor, 0]] < 0 and known[pairs[factor, 1]] < 0:
+                for side in range(2):
+                    v = graph * size + pairs[factor, side]
+                    if first <= v < last:
+                        degrees[np.uint64(v)] += 1
+
+
+@compiled
+def fill_slots(
+    pairs: np.ndarray,
+    index: np.ndarray,
+    first_table: int,
+    first_factor: int,
+    fixed: np.ndarray,
+    packed: Pairwise,
+    next_slot: np.ndarray,
+    factor_of_slot: np.ndarray | None,
+    first: int,
+    last: int,
+) -> None:
+    """Give each factor between free variables its slots, and fold those with a fixed end into the unaries."""
+    unary, _, neighbours, rows, tables = packed
+    size = fixed.shape[1]
+    for graph in range(first // size, (last + size - 1) // size):
+        known, table_of = fixed[graph], index[graph % len(index)]
+        for factor in range(len(pairs)):
+            for side in range(2):
+                own, other = pairs[factor, side], pairs[factor, 1 - side]
+                v = np.uint64(graph * size + own)
+                if not first <= np.int64(v) < last or known[own] >= 0:
+                    continue
+                row = 2 * (first_table + table_of[factor]) + side
+                if known[other] >= 0:
+                    for label in range(tables.shape[1]):
+                        unary[v, label] += tables[row, known[other], label]
+                    continue
+                slot = next_slot[v]
+                neighbours[slot], rows[slot], next_slot[v] = graph * size + other, row, slot + 1
+                if factor_of_slot is not None:
+                    factor_of_slot[slot] = first_factor + graph * len(pairs) + factor

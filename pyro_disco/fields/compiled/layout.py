@@ -1,0 +1,44 @@
+"""The flat arrays that the compiled loops read. A batch of graphs is laid out as one disconnected graph."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Pairwise(NamedTuple):
+    """Unaries and pair factors. Each pair factor fills one *slot* of each of its two variables."""
+
+    unary: np.ndarray  # (variable, padded label) float32
+    starts: np.ndarray  # variable v owns slots starts[v] to starts[v + 1]
+    neighbours: np.ndarray  # (slot,) the factor's other variable
+    rows: np.ndarray  # (slot,) its table, turned towards the slot's owner
+    tables: np.ndarray  # (row, neighbour's label, own padded label) float32
+
+
+class Ising(NamedTuple):
+    """Two labels: raising y[v] from 0 to 1 costs bias[v] + Σ couplings[slot]·y[neighbours[slot]]."""
+
+    bias: np.ndarray
+    starts: np.ndarray
+    neighbours: np.ndarray
+    couplings: np.ndarray
+
+
+class HigherOrder(NamedTuple):
+    """Factors of three or more variables. An energy is values[bases[f] + Σⱼ strides[f, j]·y[members[f, j]]]."""
+
+    starts: np.ndarray  # variable v is in the factors incident[starts[v]:starts[v + 1]]
+    incident: np.ndarray
+    members: np.ndarray  # (factor, position); short factors are padded with a stride of 0
+    strides: np.ndarray
+    bases: np.ndarray
+    values: np.ndarray
+    num_labels: np.ndarray  # (variable,)
+
+
+class Blocks(NamedTuple):
+    """Runs of free variables, each within one graph of the batch. A thread sweeps a whole block."""
+
+    free: np.ndarray  # the variables that can take more than one label
+    starts: np.ndarray  # block b is free[starts[b]:starts[b + 1]]
+    graphs: np.ndarray  # (block,) its place in the batch

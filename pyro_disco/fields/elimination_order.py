@@ -1,0 +1,115 @@
+"""Find a cheap order in which to eliminate variables, or find out quickly that there is none."""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order, reverse_cuthill_mckee
+
+from pyro_disco.fields.potentials import Potentials
+
+BUDGET = 250_000_000  # table entries, summed over the eliminations of one graph
+_GOOD_ENOUGH_PER_VARIABLE = 2000  # below this, the time goes on calls and not on entries
+_FIRST_TRIAL_SIZE = 1024
+
+
+class Plan(NamedTuple):
+    order: list[int]
+    cost: int
+
+
+def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
+    """An order for the variables where ``free`` is true, or None if none is found within the budget."""
+    variables = np.flatnonzero(free)
+    adjacency = _adjacency(potentials, free)
+    sizes = potentials.num_labels[variables]
+    # If a part of the graph is over the budget, so is the whole; and parts are quick to try.
+    for part in _growing_parts(adjacency):
+        if _best_plan(adjacency[part][:, part], sizes[part]) is None:
+            return None
+    plan = _best_plan(adjacency, sizes)
+    return plan and Plan(variables[plan.order].tolist(), plan.cost)
+
+
+def _adjacency(potentials: Potentials, free: np.ndarray) -> sparse.csr_array:
+    """Which free variables share a factor, numbered among themselves."""
+    edges = [np.empty((0, 2), np.int32)]
+    for group in potentials.factors:
+        edges += [group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)]
+    first, second = np.concatenate(edges).T
+    matrix = sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(len(free), len(free)))
+    matrix = matrix + matrix.T
+    return matrix if free.all() else matrix[free][:, free]
+
+
+def _growing_parts(adjacency: sparse.csr_array) -> Iterator[np.ndarray]:
+    if adjacency.shape[0] <= 2 * _FIRST_TRIAL_SIZE:
+        return
+    degrees = np.diff(adjacency.indptr)
+    busiest = np.flatnonzero(degrees == degrees.max())
+    reached = breadth_first_order(adjacency, busiest[len(busiest) // 2], return_predecessors=False)
+    size = _FIRST_TRIAL_SIZE
+    while 2 * size < adjacency.shape[0]:
+        yield np.sort(reached[:size])
+        size *= 4
+
+
+def _best_plan(adjacency: sparse.csr_array, sizes: np.ndarray) -> Plan | None:
+    """Min-fill suits irregular graphs; on grids, the given order or a banded one is often far better."""
+    best = None
+    for strategy in ("given", "min-fill", "banded"):
+        graph = _EliminationGraph(adjacency, sizes.tolist())
+        order: Iterable[int] = range(len(sizes))
+        if strategy == "min-fill":
+            order = graph.min_fill_order()
+        elif strategy == "banded":
+            order = reverse_cuthill_mckee(adjacency, symmetric_mode=True).tolist()
+        best = graph.follow(order, best.cost if best else BUDGET) or best
+        if best and best.cost <= _GOOD_ENOUGH_PER_VARIABLE * len(sizes):
+            break
+    return best
+
+
+class _EliminationGraph:
+    def __init__(self, adjacency: sparse.csr_array, sizes: list[int]) -> None:
+        indices, starts = adjacency.indices.tolist(), adjacency.indptr.tolist()
+        self.neighbours = [set(indices[starts[v] : starts[v + 1]]) for v in range(len(sizes))]
+        self.sizes = sizes
+
+    def follow(self, order: Iterable[int], limit: int) -> Plan | None:
+        """Eliminate in this order, giving up once the cost passes the limit."""
+        eliminated, cost = [], 0
+        for v in order:
+            cost += self.sizes[v] * math.prod(self.sizes[u] for u in self.neighbours[v])
+            if cost > limit:
+                return None
+            for u in self.neighbours[v]:
+                self.neighbours[u] |= self.neighbours[v]
+                self.neighbours[u] -= {u, v}
+            eliminated.append(v)
+        return Plan(eliminated, cost)
+
+    def min_fill_order(self) -> Iterator[int]:
+        """Yield the variable that adds the fewest edges. The caller eliminates it before asking again."""
+        scores = {v: self._fill(v) for v in range(len(self.sizes))}
+        queue = [(score, v) for v, score in scores.items()]
+        heapq.heapify(queue)
+        while queue:
+            score, v = heapq.heappop(queue)
+            if scores.get(v) != score:
+                continue
+            del scores[v]
+            yield v
+            for u in self.neighbours[v]:
+                scores[u] = self._fill(u)
+                heapq.heappush(queue, (scores[u], u))
+
+    def _fill(self, v: int) -> tuple[int, int]:
+        around = self.neighbours[v]
+        if len(around) > math.log2(BUDGET):  # over the budget whatever its fill, so do not count it
+            return len(around) ** 2, len(around)
+        return sum(len(around - self.neighbours[u]) - 1 for u in around), len(around)

@@ -1,0 +1,73 @@
+"""Start chains at labellings of finite energy when some factors forbid combinations."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.exact import Exact, InfeasibleError
+from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.schedules import cooling
+
+
+def start_chains(
+    potentials: Potentials,
+    num_chains: int,
+    rng: np.random.Generator,
+    labels: np.ndarray | None = None,
+    *,
+    metropolis: bool = False,
+) -> Chains:
+    """Chains at ``labels``, or else at random labellings of finite energy, which a sweep never leaves."""
+    chains = Chains(potentials, num_chains, rng, metropolis=metropolis)
+    if labels is not None:
+        chains.labels = labels
+    elif potentials.has_hard_factors:
+        chains.labels = _feasible_labels(potentials, chains.labels.copy(), rng)
+    return chains
+
+
+def _feasible_labels(potentials: Potentials, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    violations = _count_violations(potentials)
+    found = violations.energies(labels) == 0
+    candidates = _candidates(violations, len(labels), rng)
+    while not found.all() and (candidate := next(candidates, None)) is not None:
+        candidate = np.broadcast_to(candidate, labels.shape).astype(np.uint8)
+        accepted = ~found & (violations.energies(candidate) == 0)
+        labels[accepted], found = candidate[accepted], found | accepted
+    if not found.any(0).all():
+        raise InfeasibleError(
+            "No labelling of finite energy was found, so the +inf entries and the clamped labels may contradict "
+            "each other. Relax them to large finite energies, or give a kernel a feasible start through "
+            "initial_params."
+        )
+    return np.where(found[..., None], labels, labels[found.argmax(0), np.arange(found.shape[1])])
+
+
+def _count_violations(potentials: Potentials) -> Potentials:
+    """The graph whose energy is the number of forbidden combinations."""
+    unary = torch.from_numpy(np.where(potentials.allowed, 0, np.inf))
+    return replace(potentials.with_tables(lambda tables: (tables >= FORBIDDEN).float()), unary=unary)
+
+
+def _candidates(violations: Potentials, num_chains: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Labellings to try: first those that differ between chains, so that they can reveal poor mixing."""
+    search = Chains(violations, num_chains, rng)
+    yield _anneal(search, 10)
+    yield _anneal(search, 100)
+    hard = violations.with_tables(lambda tables: torch.where(tables > 0, torch.inf, 0.0))
+    if exact := Exact.within_budget(hard, {}):
+        yield exact.sample(num_chains, rng)
+    preferences = rng.permutation(violations.max_labels) + np.arange(num_chains)[:, None]
+    for shift in range(violations.max_labels):  # one label nearly everywhere satisfies most image constraints
+        ranks = (preferences + shift) % violations.max_labels
+        yield np.stack([(violations.allowed * (1 + rank)).argmax(-1) for rank in ranks])
+    yield _anneal(search, 2000)
+
+
+def _anneal(search: Chains, num_steps: int) -> np.ndarray:
+    search.sweep(cooling(0.5, 0.04, num_steps))
+    return search.labels

@@ -1,0 +1,288 @@
+"""The factor graph as a Pyro distribution."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+from pyro_disco.checks import as_integers, check_choice, check_count, check_range, draw_seed, warn
+from pyro_disco.fields import assembly
+from pyro_disco.fields.elimination_order import Plan
+from pyro_disco.fields.exact import Exact, over_budget
+from pyro_disco.fields.factors import Factors
+from pyro_disco.fields.grid import Offset, grid_dimensions, grid_factors
+from pyro_disco.fields.minimize import DEFAULT_ANNEALING_SWEEPS, anneal
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
+from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
+
+
+class MapResult(NamedTuple):
+    labels: Tensor
+    energy: Tensor
+    lower_bound: Tensor  # on the least energy; −inf when unknown
+
+
+class FactorGraph(TorchDistribution):
+    """A distribution over int64 labels: p(y) ∝ exp(−Σᵢ unary[i, yᵢ] − Σ_F table_F[y_F]).
+
+    :param energies: (*batch, V, L) unaries. ``+inf`` forbids a label.
+    :param logits: the same with the opposite sign, as a network gives them. Pass one of the two.
+    :param factors: groups of :class:`Factors`.
+    :param label_counts: (V,), for variables that have fewer than L labels.
+    :param num_sweeps: the Gibbs sweeps per chain where exact inference is over its budget. Setting it
+        accepts that approximation, which otherwise draws a warning.
+
+    >>> agree = Factors([[0, 1], [1, 2]], energies=[[0.0, 2.0], [2.0, 0.0]])
+    >>> graph = FactorGraph(energies=torch.zeros(3, 2), factors=[agree])
+    >>> graph.clamp([1, -1, -1]).marginals()[:, 1]
+    tensor([1.0000, 0.8808, 0.7900])
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+
+    def __init__(
+        self,
+        *,
+        energies: Any = None,
+        logits: Any = None,
+        factors: Iterable[Factors] = (),
+        label_counts: Any = None,
+        num_sweeps: int | None = None,
+    ) -> None:
+        unary = assembly.read_unaries(energies, logits, event_dim=1)
+        counts = assembly.read_label_counts(label_counts, unary)
+        groups = assembly.read_factors(factors, unary, counts)
+        if label_counts is not None:
+            unary = assembly.forbid_missing_labels(unary, counts)
+        self._assemble(unary, groups, counts, unary.shape[-2:-1], num_sweeps)
+
+    @classmethod
+    def grid(
+        cls,
+        *,
+        energies: Any = None,
+        logits: Any = None,
+        pair_energies: Mapping[Offset, Any],
+        num_sweeps: int | None = None,
+    ) -> "FactorGraph":
+        """A graph over an image or a volume, with unaries of shape (*batch, H, W, L) or (*batch, D, H, W, L).
+
+        :param pair_energies: for each offset, such as (row, column), a table whose entry [a, b] has label a
+            at pixel p and b at p + offset; or (tables, index_image), where index_image (*batch, H, W) is read
+            at p. Factors that would stick out of the grid are dropped.
+
+        >>> potts = 1 - torch.eye(3)
+        >>> FactorGraph.grid(logits=torch.zeros(5, 4, 4, 3), pair_energies={(0, 1): potts, (1, 0): potts})
+        FactorGraph(batch_shape=(5,), event_shape=(4, 4), num_labels=3, num_factors=24)
+        """
+        event_dim = grid_dimensions(pair_energies)
+        unary = assembly.read_unaries(energies, logits, event_dim)
+        shape, num_labels = unary.shape[-1 - event_dim : -1], unary.shape[-1]
+        groups = [grid_factors(shape, num_labels, *entry) for entry in pair_energies.items()]
+        return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
+
+    @classmethod
+    def _from_checked(
+        cls, unary: Tensor, groups: Sequence[Factors], event_shape: Sequence[int], num_sweeps: int | None
+    ) -> "FactorGraph":
+        graph = cls.__new__(cls)
+        graph._assemble(unary, groups, assembly.read_label_counts(None, unary), event_shape, num_sweeps)
+        return graph
+
+    def _assemble(
+        self,
+        unary: Tensor,
+        groups: Sequence[Factors],
+        label_counts: np.ndarray,
+        event_shape: Sequence[int],
+        num_sweeps: int | None,
+    ) -> None:
+        batch_shape = assembly.broadcast_batches(unary, list(groups))
+        for group in groups:
+            if group.arity == 1:
+                unary = assembly.fold_into_unaries(unary, group)
+        super().__init__(batch_shape, torch.Size(event_shape), validate_args=False)
+        assembly.check_some_label_is_allowed(unary, self.event_shape, "its unaries forbid all. Allow one.")
+        self._unary, self._label_counts = unary, label_counts
+        self._factors = tuple(group for group in groups if group.arity > 1 and len(group.variables))
+        self._num_sweeps = None if num_sweeps is None else check_count("num_sweeps", num_sweeps)
+        self._plans: dict[bytes, Plan | None] = {}
+
+    @property
+    def num_labels(self) -> int:
+        return self._unary.shape[-1]
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.integer_interval(0, self.num_labels - 1), self.event_dim)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorGraph":
+        graph = copy.copy(self)
+        graph._batch_shape = torch.empty(self.batch_shape, device="meta").expand(tuple(batch_shape)).shape
+        return graph
+
+    def clamp(self, given: Any) -> "FactorGraph":
+        """The distribution given some labels, with the same event shape. −1 leaves a variable free."""
+        labels = self._flat_labels("given", given, lowest=-1)[..., None]
+        others = (labels >= 0) & (labels != torch.arange(self.num_labels, device=labels.device))
+        graph = self.expand(labels.shape[:-2])
+        graph._unary = torch.where(others, torch.inf, self._unary)
+        cause = "given sets it to a label that the graph forbids. Change it, or free it with -1."
+        assembly.check_some_label_is_allowed(graph._unary, self.event_shape, cause)
+        return graph
+
+    def energy(self, value: Any) -> Tensor:
+        """The energy of labellings (…, *batch, *event). It is differentiable in the unaries and tables."""
+        return self._energy(value).to(self._unary.dtype)
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The exact, normalised log probability. Past the budget of exact inference it raises."""
+        alternatives = (
+            "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
+        )
+        energy = self._energy(value)
+        log_partition = self._required_exact("log_prob", alternatives).log_partition()
+        return (-energy - self._unflatten(log_partition, dtype=torch.float64)).to(self._unary.dtype)
+
+    def pseudolikelihood(self) -> Pseudolikelihood:
+        """A stand-in for training at any size, whose ``log_prob`` is Σᵢ ln p(yᵢ | y₋ᵢ). −1 is unknown."""
+        return Pseudolikelihood(self)
+
+    def log_partition(self) -> Tensor:
+        """ln Σ exp(−energy), exact and differentiable. Past the budget of exact inference it raises."""
+        return self._unflatten(
+            self._required_exact("log_partition", "Use estimate_log_partition().").log_partition()
+        )
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Independent draws: exact within the budget, and past it the ends of annealed Gibbs chains."""
+        shape = torch.Size(sample_shape) + self.batch_shape
+        potentials, rng = self._potentials(), np.random.default_rng(draw_seed())
+        graph_of_draw = torch.arange(potentials.num_graphs, device="cpu").reshape(self._distinct_shape())
+        order = graph_of_draw.expand(shape).flatten().argsort(stable=True)
+        num_draws = len(order) // potentials.num_graphs
+        draws = torch.empty((len(order), potentials.num_variables), dtype=torch.long, device="cpu")
+        if num_draws:
+            if exact := Exact.within_budget(potentials, self._plans):
+                labels = exact.sample(num_draws, rng)
+            else:
+                labels = gibbs_draws(potentials, num_draws, self._fallback_sweeps(), rng)
+            draws[order] = torch.from_numpy(labels).transpose(0, 1).flatten(0, 1).long()
+        return draws.reshape(shape + self.event_shape).to(self._unary.device)
+
+    def marginals(
+        self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None
+    ) -> Tensor:
+        """(*batch, *event, L): the probability of each label at each variable.
+
+        :param method: ``"exact"``, which is differentiable; ``"gibbs"``, which counts labels as the chains
+            run and keeps no draws; or ``"auto"``, exact within the budget.
+        :param num_sweeps: of each Gibbs chain, burn-in included.
+        """
+        check_choice("method", method, ("auto", "exact", "gibbs"))
+        check_count("num_chains", num_chains)
+        if num_sweeps is not None:
+            check_count("num_sweeps", num_sweeps)
+        potentials, shape = self._potentials(), (*self.event_shape, self.num_labels)
+        if method == "exact":
+            exact = self._required_exact('marginals("exact")', 'Use marginals("gibbs").')
+            return self._unflatten(exact.marginals(), shape)
+        if method == "auto" and (cheap := Exact.within_budget(potentials, self._plans)):
+            return self._unflatten(cheap.marginals(), shape)
+        num_sweeps = num_sweeps or self._fallback_sweeps(accepted=method == "gibbs")
+        rng = np.random.default_rng(draw_seed())
+        return self._unflatten(gibbs_marginals(potentials, num_chains, num_sweeps, rng), shape)
+
+    def map(
+        self, method: str = "auto", *, num_chains: int = 1, num_sweeps: int = DEFAULT_ANNEALING_SWEEPS
+    ) -> MapResult:
+        """The labelling of least energy that is found, its energy, and a lower bound on the least energy.
+
+        :param method: ``"exact"``; ``"anneal"``, which has no bound; or ``"auto"``, exact within the budget.
+        :param num_chains: of annealing, whose best end is returned.
+        """
+        check_choice("method", method, ("auto", "exact", "anneal"))
+        check_count("num_chains", num_chains)
+        check_count("num_sweeps", num_sweeps)
+        potentials = self._potentials()
+        exact = Exact.within_budget(potentials, self._plans) if method == "auto" else None
+        if method == "exact":
+            exact = self._required_exact('map("exact")', 'Use map("anneal").')
+        labels = (
+            exact.minimize()
+            if exact
+            else anneal(potentials, num_chains, num_sweeps, np.random.default_rng(draw_seed()))
+        )
+        energy = potentials.energies(labels[None])[0]
+        bound = energy if exact else np.full_like(energy, -np.inf)
+        return MapResult(
+            self._unflatten(labels, self.event_shape, torch.long),
+            self._unflatten(energy),
+            self._unflatten(bound),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"FactorGraph(batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}, "
+            f"num_labels={self.num_labels}, num_factors={sum(len(group.variables) for group in self._factors)})"
+        )
+
+    def _energy(self, value: Any) -> Tensor:
+        labels = self._flat_labels("value", value)
+        unary = self._unary.expand(*labels.shape, -1).gather(-1, labels[..., None])
+        total = unary.sum((-1, -2), dtype=torch.float64)
+        for group in self._factors:
+            total = total + group.energies.flatten()[group.entries(labels)].sum(-1, dtype=torch.float64)
+        return total
+
+    def _flat_labels(self, name: str, value: Any, lowest: int = 0) -> Tensor:
+        """Checked labels of shape (…, *batch, V)."""
+        labels = as_integers(name, value).to(self._unary.device)
+        leading = labels.shape[: max(labels.dim() - self.event_dim, 0)]
+        sizes = zip(reversed(leading), reversed(self.batch_shape), strict=False)
+        if labels.shape[len(leading) :] != self.event_shape or any(1 != a != b != 1 for a, b in sizes):
+            raise ValueError(
+                f"{name} has shape {tuple(labels.shape)}. Pass one label per variable, in a shape that ends "
+                f"with the event shape {tuple(self.event_shape)} and broadcasts with the batch shape "
+                f"{tuple(self.batch_shape)}."
+            )
+        unknown = (
+            "-1 marks an unknown label." if lowest < 0 else "Only clamp() and pseudolikelihood() take -1."
+        )
+        check_range(name, labels, lowest, self.num_labels - 1, f"Number the labels from 0. {unknown}")
+        return labels.flatten(-self.event_dim).expand(*np.broadcast_shapes(leading, self.batch_shape), -1)
+
+    def _distinct_shape(self) -> torch.Size:
+        """The batch shape without the copies that ``expand`` adds."""
+        return assembly.broadcast_batches(self._unary, self._factors)
+
+    def _potentials(self, with_copies: bool = False) -> Potentials:
+        """Built anew for each call, because an optimiser may have changed the tensors in place."""
+        shape = self.batch_shape if with_copies else self._distinct_shape()
+        return assembly.flatten_batch(self._unary, self._factors, self._label_counts, shape)
+
+    def _unflatten(self, values: Any, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
+        """Per-graph results (B, …) as a tensor (*batch, *shape) beside the unaries."""
+        tensor = torch.as_tensor(values).to(self._unary.device, dtype or self._unary.dtype)
+        return (
+            tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
+        )
+
+    def _required_exact(self, what: str, alternatives: str) -> Exact:
+        if exact := Exact.within_budget(self._potentials(), self._plans):
+            return exact
+        raise over_budget(what, alternatives)
+
+    def _fallback_sweeps(self, accepted: bool = False) -> int:
+        if self._num_sweeps is None and not accepted:
+            warn(
+                f"This graph is too large for exact inference, so annealed Gibbs chains of {DEFAULT_SWEEPS} sweeps "
+                "stand in. Build it with num_sweeps= to accept that, or run MCMC and check it with diagnose()."
+            )
+            self._num_sweeps = DEFAULT_SWEEPS
+        return self._num_sweeps or DEFAULT_SWEEPS

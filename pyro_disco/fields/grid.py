@@ -1,0 +1,76 @@
+"""Factors that repeat at fixed offsets across an image or a volume."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_disco.checks import as_floats, as_integers, check_range
+from pyro_disco.fields.factors import Factors, check_energies
+
+Offset = tuple[int, ...]
+
+
+def member_windows(shape: Sequence[int], offsets: Sequence[Offset]) -> list[tuple[slice, ...]]:
+    """For each offset, the window of p + offset over all p whose every offset stays inside the grid."""
+    windows: list[list[slice]] = [[] for _ in offsets]
+    for size, steps in zip(shape, zip(*offsets, strict=True), strict=True):
+        length = max(size - (max(steps) - min(steps)), 0)
+        for window, step in zip(windows, steps, strict=True):
+            window.append(slice(step - min(steps), step - min(steps) + length))
+    return [tuple(window) for window in windows]
+
+
+def grid_variables(shape: Sequence[int], offsets: Sequence[Offset]) -> Tensor:
+    """(E, k): the flat pixel numbers of every factor with these offsets that lies inside the grid."""
+    pixels = torch.arange(torch.Size(shape).numel(), dtype=torch.int32, device="cpu").reshape(tuple(shape))
+    members = [pixels[window] for window in member_windows(shape, offsets)]
+    return torch.stack(members, -1).reshape(-1, len(offsets))
+
+
+def grid_dimensions(pair_energies: Any) -> int:
+    """The number of axes that the offsets speak of."""
+    if not isinstance(pair_energies, Mapping):
+        raise TypeError("pair_energies must map offsets to tables, as in {(0, 1): table, (1, 0): table}.")
+    for offset in pair_energies:
+        whole = isinstance(offset, tuple) and all(isinstance(step, numbers.Integral) for step in offset)
+        if not whole or not any(offset):
+            raise ValueError(
+                f"pair_energies has the offset {offset!r}. Use a non-zero tuple of integers, such as (0, 1)."
+            )
+    lengths = {len(offset) for offset in pair_energies} or {2}
+    if len(lengths) > 1:
+        raise ValueError("pair_energies mixes offsets of different lengths. Give each one entry per axis.")
+    return lengths.pop()
+
+
+def grid_factors(shape: torch.Size, num_labels: int, offset: Offset, energies: Any) -> Factors:
+    """The factors of one entry of ``pair_energies``: a table, or (tables, index image)."""
+    name = f"pair_energies[{offset}]"
+    indexed = isinstance(energies, tuple | list) and len(energies) == 2 and _is_stack(energies[0])
+    tables = as_floats(name, energies[0] if indexed else energies)
+    if tables.shape[indexed:] != (num_labels, num_labels):
+        raise ValueError(
+            f"{name} has shape {tuple(tables.shape)}, but the unaries have {num_labels} labels on their last "
+            f"axis. Pass one ({num_labels}, {num_labels}) table, or a pair (stack of tables, index image)."
+        )
+    check_energies(name, tables)
+    offsets = [(0,) * len(shape), offset]
+    variables = grid_variables(shape, offsets)
+    if not indexed:
+        return Factors.trusted(variables, tables[None], variables.new_zeros(len(variables)))
+    image = as_integers(f"The index image of {name}", energies[1]).cpu()
+    if image.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"The index image of {name} has shape {tuple(image.shape)}. Give it the grid's shape, "
+            f"{tuple(shape)}, after any batch axes."
+        )
+    index = image[(..., *member_windows(shape, offsets)[0])]
+    check_range(f"The index image of {name}", index, 0, len(tables) - 1, "Each entry must pick a table.")
+    return Factors.trusted(variables, tables, index.int().flatten(-len(shape)))
+
+
+def _is_stack(tables: Any) -> bool:
+    return as_floats("pair_energies", tables).dim() > 1

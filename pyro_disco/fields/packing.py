@@ -1,0 +1,174 @@
+"""Pack potentials into the flat float32 arrays of the compiled loops."""
+
+import functools
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
+from pyro_disco.fields.compiled.binary import fill_ising
+from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
+from pyro_disco.fields.factors import FORBIDDEN, MAX_VARIABLES
+from pyro_disco.fields.potentials import Potentials, to_numpy
+from pyro_disco.threads import num_threads, thread_map
+
+MAX_LABELS = 256  # a label is one byte
+_VARIABLES_WORTH_A_THREAD = 2**15
+
+
+def label_lanes(num_labels: int) -> tuple[int, int]:
+    """The SIMD width for this many labels, and their number once padded to a multiple of it."""
+    width = next((width for width in (8, 16) if num_labels <= width), 32)
+    return width, -(-num_labels // width) * width
+
+
+def aligned(shape: tuple[int, ...], fill: float) -> np.ndarray:
+    """A float32 array that starts on a cache line, which torch ensures and NumPy does not."""
+    array = torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    array.fill(fill)
+    return array
+
+
+def share_variables(work: Callable[[int, int], None], num_variables: int) -> None:
+    """Call ``work(first, last)`` on ranges that cover the variables, one per thread."""
+    num_shares = min(num_threads(), 1 + num_variables // _VARIABLES_WORTH_A_THREAD)
+    bounds = [num_variables * share // num_shares for share in range(num_shares + 1)]
+    thread_map(lambda bound: work(*bound), pairwise(bounds))
+
+
+def pack_pairwise(potentials: Potentials, padded: int) -> Pairwise:
+    """The unaries and pair factors. Fixed variables get no slots: their factors join the unaries."""
+    return _pack(potentials, padded, number_factors=False)[0]
+
+
+def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwise, np.ndarray]:
+    """As :func:`pack_pairwise`, with a number from 0 up for each slot that the factor's other slot shares."""
+    packed, factor_of_slot = _pack(potentials, padded, number_factors=True)
+    in_use = np.zeros(int(factor_of_slot.max(initial=0)) + 1, bool)
+    in_use[factor_of_slot] = True
+    return packed, (np.cumsum(in_use, dtype=np.uint32) - 1)[factor_of_slot]
+
+
+def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pairwise, np.ndarray]:
+    _check_limits(potentials)
+    fixed = potentials.fixed
+    groups = [
+        (to_numpy(group.variables), to_numpy(group.index), tables)
+        for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True)
+        if group.arity == 2
+    ]
+    starts = _slot_starts([pairs for pairs, _, _ in groups], fixed)
+    neighbours, rows = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint32)
+    unary = aligned((fixed.size, padded), np.inf)
+    tables = _oriented_tables([tables for _, _, tables in groups], potentials.max_labels, padded)
+    packed = Pairwise(unary, starts, neighbours, rows, tables)
+    next_slot, factor_of_slot = starts.copy(), np.empty(starts[-1] * number_factors, np.uint32)
+    numbers = factor_of_slot if number_factors else None
+
+    def fill(first: int, last: int) -> None:
+        source = potentials.unary_array.reshape(fixed.size, -1)[first:last]
+        unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
+        first_table = first_factor = 0
+        for pairs, index, stack in groups:
+            fill_slots(
+                pairs, index, first_table, first_factor, fixed, packed, next_slot, numbers, first, last
+            )
+            first_table, first_factor = first_table + len(stack), first_factor + len(fixed) * len(pairs)
+
+    share_variables(fill, fixed.size)
+    return packed, factor_of_slot
+
+
+def _check_limits(potentials: Potentials) -> None:
+    if potentials.max_labels > MAX_LABELS:
+        raise ValueError(
+            f"The graph has {potentials.max_labels} labels, but sweeps and TRW-S take at most {MAX_LABELS}. "
+            'Merge labels, or use method="exact".'
+        )
+    size = potentials.num_variables + sum(group.variables.numel() for group in potentials.factors)
+    if potentials.num_graphs * size > MAX_VARIABLES:
+        raise ValueError(
+            f"The batch has {potentials.num_graphs * size:,} variables and factor ends, over the limit of "
+            f"{MAX_VARIABLES:,}. Split the batch or the image."
+        )
+
+
+def _slot_starts(groups: list[np.ndarray], fixed: np.ndarray) -> np.ndarray:
+    degrees = np.zeros(fixed.size + 1, np.uint32)
+
+    def count(first: int, last: int) -> None:
+        for pairs in groups:
+            count_slots(pairs, fixed, degrees[1:], first, last)
+
+    share_variables(count, fixed.size)
+    return np.cumsum(degrees, dtype=np.uint32)
+
+
+def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
+    """Shift each row to a minimum of 0 while still in float64, so that an offset costs no precision."""
+    # NumPy reduces a short last axis slowly.
+    lowest = functools.reduce(np.minimum, rows.T) if rows.shape[1] <= 8 else rows.min(1)
+    return np.where(
+        rows < FORBIDDEN, np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN), forbidden
+    )
+
+
+def _shifted_tables(tables: np.ndarray) -> np.ndarray:
+    return _from_zero(tables.reshape(len(tables), -1), FORBIDDEN).reshape(tables.shape)
+
+
+def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int) -> np.ndarray:
+    """Rows 2t and 2t + 1 hold table t as its first and its second variable see it."""
+    oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN)
+    first = 0
+    for stack in map(_shifted_tables, stacks):
+        count, height, width = stack.shape
+        oriented[first : first + count, 0, :width, :height] = stack.transpose(0, 2, 1)
+        oriented[first : first + count, 1, :height, :width] = stack
+        first += count
+    return oriented.reshape(-1, num_labels, padded)
+
+
+def pack_ising(potentials: Potentials) -> Ising:
+    graph = pack_pairwise(potentials, padded=2)
+    # Each coupling overwrites the row number that it was read from.
+    ising = Ising(
+        np.empty(len(graph.unary), np.float32), graph.starts, graph.neighbours, graph.rows.view(np.float32)
+    )
+    share_variables(lambda first, last: fill_ising(graph, ising, first, last), len(graph.unary))
+    return ising
+
+
+def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
+    if potentials.is_pairwise:
+        return None
+    max_arity = max(group.arity for group in potentials.factors)
+    first_variables = np.arange(potentials.num_graphs)[:, None, None] * potentials.num_variables
+    members, strides, bases, values, first_value = [], [], [], [], 0
+    for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
+        if group.arity == 2:
+            continue
+        padding = (0, max_arity - group.arity)
+        variables = (first_variables + group.variables.numpy()).reshape(-1, group.arity)
+        table_stride, *label_strides = (math.prod(tables.shape[axis + 1 :]) for axis in range(tables.ndim))
+        index = group.index.long().expand(potentials.num_graphs, -1).numpy()
+        members.append(np.pad(variables, ((0, 0), padding), mode="edge"))
+        strides.append(np.tile(np.pad(label_strides, padding), (len(variables), 1)))
+        bases.append(first_value + index.ravel() * table_stride)
+        values.append(_shifted_tables(tables).ravel().astype(np.float32))
+        first_value += tables.size
+    all_members, all_strides = np.concatenate(members), np.concatenate(strides)
+    factors, positions = np.nonzero(all_strides)
+    owners = all_members[factors, positions]
+    return HigherOrder(
+        starts=np.concatenate([[0], np.bincount(owners, minlength=potentials.fixed.size).cumsum()]),
+        incident=factors[np.argsort(owners, kind="stable")],
+        members=all_members,
+        strides=all_strides,
+        bases=np.concatenate(bases),
+        values=np.concatenate(values),
+        num_labels=np.tile(potentials.num_labels, potentials.num_graphs),
+    )

@@ -1,0 +1,111 @@
+"""A batch of factor graphs in the one flat form that every inference algorithm reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_disco.fields.compiled.readout import add_factor_energies
+from pyro_disco.fields.factors import FORBIDDEN, Factors
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A contiguous array of the tensor's values. Integers become unsigned, which numba indexes faster."""
+    if tensor.is_floating_point():
+        return tensor.detach().to("cpu", torch.float64).contiguous().numpy()
+    return tensor.to("cpu", torch.int32).contiguous().numpy().view(np.uint32)
+
+
+@dataclass(frozen=True, eq=False)
+class Potentials:
+    """B graphs over the same V variables. A clamped variable is one with a single allowed label."""
+
+    unary: Tensor  # (B, V, L)
+    factors: tuple[Factors, ...]  # each of two or more variables, with an index of shape (B, E) or (1, E)
+    num_labels: np.ndarray  # (V,)
+
+    @property
+    def num_graphs(self) -> int:
+        return self.unary.shape[0]
+
+    @property
+    def num_variables(self) -> int:
+        return self.unary.shape[1]
+
+    @property
+    def max_labels(self) -> int:
+        return self.unary.shape[2]
+
+    @property
+    def is_pairwise(self) -> bool:
+        return all(group.arity == 2 for group in self.factors)
+
+    @cached_property
+    def unary_array(self) -> np.ndarray:
+        return to_numpy(self.unary)
+
+    @cached_property
+    def table_arrays(self) -> list[np.ndarray]:
+        return [to_numpy(group.energies) for group in self.factors]
+
+    @cached_property
+    def allowed(self) -> np.ndarray:
+        """(B, V, L): the labels that the unaries do not forbid."""
+        return self.unary_array < FORBIDDEN
+
+    @cached_property
+    def fixed(self) -> np.ndarray:
+        """(B, V): the label of each variable that has only one, and −1 elsewhere."""
+        if self.max_labels > 1 and self.allowed.all():
+            return np.full(self.unary.shape[:2], -1, np.int32)
+        return np.where(self.allowed.sum(-1) == 1, self.allowed.argmax(-1), -1).astype(np.int32)
+
+    @cached_property
+    def has_hard_factors(self) -> bool:
+        return any((tables >= FORBIDDEN).any() for tables in self.table_arrays)
+
+    @cached_property
+    def table_spreads(self) -> list[np.ndarray]:
+        """For each group, (T,): the range of each table's finite energies."""
+        return [finite_spread(tables.reshape(len(tables), -1)) for tables in self.table_arrays]
+
+    @cached_property
+    def widest_table(self) -> float:
+        return max((float(spreads.max()) for spreads in self.table_spreads), default=0.0)
+
+    @cached_property
+    def widest_unary(self) -> float:
+        """A bound on the range of any variable's finite unaries."""
+        return float(finite_spread(self.unary_array.reshape(1, -1))[0])
+
+    def energies(self, labels: np.ndarray) -> np.ndarray:
+        """(C, B) float64 energies of allowed labels (C, B, V), without gradients."""
+        labels = np.ascontiguousarray(labels)
+        graphs, variables = np.ogrid[: self.num_graphs, : self.num_variables]
+        totals = self.unary_array[graphs, variables, labels].sum(-1)
+        for group, tables in zip(self.factors, self.table_arrays, strict=True):
+            flat, sizes = tables.reshape(len(tables), -1), np.array(tables.shape[1:])
+            add_factor_energies(to_numpy(group.variables), to_numpy(group.index), flat, sizes, labels, totals)
+        return np.where(totals < FORBIDDEN, totals, np.inf)
+
+    def select(self, graphs: np.ndarray) -> "Potentials":
+        """Some graphs of the batch."""
+        factors = [
+            Factors.trusted(group.variables, group.energies, group.index[graphs % len(group.index)])
+            if len(group.index) > 1
+            else group
+            for group in self.factors
+        ]
+        return replace(self, unary=self.unary[graphs], factors=tuple(factors))
+
+    def with_tables(self, change: Callable[[Tensor], Tensor]) -> "Potentials":
+        factors = (Factors.trusted(g.variables, change(g.energies.detach()), g.index) for g in self.factors)
+        return replace(self, factors=tuple(factors))
+
+
+def finite_spread(rows: np.ndarray) -> np.ndarray:
+    highest = rows.max(-1, where=rows < FORBIDDEN, initial=-np.inf)
+    return np.maximum(highest - rows.min(-1), 0)

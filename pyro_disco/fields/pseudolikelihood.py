@@ -1,0 +1,64 @@
+"""The product of each variable's conditional probability given all the others."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_disco.fields.factors import FORBIDDEN
+
+if TYPE_CHECKING:
+    from pyro_disco.fields.graph import FactorGraph
+
+
+class Pseudolikelihood(TorchDistribution):
+    """``log_prob(y)`` is Σᵢ ln p(yᵢ | y₋ᵢ): a training objective, not a density. Draws come from the graph.
+
+    A label of −1 is unknown, unless the graph clamps it. It has no term, and its factors are left out of its
+    neighbours' terms.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+
+    def __init__(self, graph: "FactorGraph") -> None:
+        self.graph = graph
+        super().__init__(graph.batch_shape, graph.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(
+            constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim
+        )
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Pseudolikelihood":
+        return Pseudolikelihood(self.graph.expand(batch_shape))
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.graph.sample(sample_shape)
+
+    def log_prob(self, value: Any) -> Tensor:
+        labels, unary = self.graph._flat_labels("value", value, lowest=-1), self.graph._unary
+        allowed = unary < FORBIDDEN
+        labels = torch.where((labels < 0) & (allowed.sum(-1) == 1), allowed.int().argmax(-1), labels)
+        known = labels >= 0
+        energies = self._conditional_energies(labels, known)
+        own = labels.clamp(min=0)[..., None]
+        terms = (-energies).log_softmax(-1).gather(-1, own)
+        terms = terms.masked_fill(energies.gather(-1, own) >= FORBIDDEN / 2, -torch.inf)
+        return terms.squeeze(-1).masked_fill(~known, 0).sum(-1)
+
+    def _conditional_energies(self, labels: Tensor, known: Tensor) -> Tensor:
+        """(…, V, L): the energy of each label of each variable, with all the others held."""
+        num_labels = self.graph.num_labels
+        energies = self.graph._unary.clamp(max=FORBIDDEN).expand(*labels.shape, num_labels)
+        for group in self.graph._factors:
+            variables = group.variables.to(labels.device, torch.long)
+            complete = known[..., variables].all(-1, keepdim=True)
+            for position in range(group.arity):
+                lines = group.energies.clamp(max=FORBIDDEN).movedim(1 + position, -1).flatten(0, -2)
+                lines = pad(lines, (0, num_labels - lines.shape[1])).to(energies.dtype)
+                chosen = lines[group.entries(labels, skip=position)] * complete
+                energies = energies.index_add(-2, variables[:, position], chosen)
+        return energies
