@@ -1,0 +1,66 @@
+"""Check samples, and apply a dissimilarity to them."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pyro_disco.checks import as_tensor, check_count, check_finite
+from pyro_disco.dissimilarities import Dissimilarity, Euclidean
+
+Loss: TypeAlias = Dissimilarity | Callable[[Tensor, Tensor], Tensor]
+EUCLIDEAN = Euclidean()
+
+
+def read_samples(samples: Any, event_dim: int) -> Tensor:
+    samples = as_tensor("samples", samples)
+    if samples.dim() <= check_count("event_dim", event_dim, minimum=0) or len(samples) == 0:
+        raise ValueError(
+            f"samples has shape {tuple(samples.shape)}, but event_dim={event_dim} needs (num_samples, *batch, "
+            f"*event) with {event_dim} event axes. Put the draws on the first axis, or lower event_dim."
+        )
+    check_finite("samples", samples, "If a network drew them, check its inputs and lower the learning rate.")
+    return samples
+
+
+def check_loss(dissimilarity: Any) -> None:
+    if isinstance(dissimilarity, type) or not callable(dissimilarity):
+        raise TypeError(
+            f"dissimilarity is {dissimilarity!r}. Pass an instance, such as Euclidean(), or a function of two tensors."
+        )
+
+
+def as_numbers(values: Tensor, what: str) -> Tensor:
+    """Floats to do arithmetic on. Labels pass only if there are at most two, whose order cannot matter."""
+    if values.is_floating_point():
+        return values
+    whole = values.long()
+    if ((whole != whole.min()) & (whole != whole.max())).any():
+        raise ValueError(
+            f"{what} means nothing on integer labels with more than two values. Use Hamming(), or convert "
+            "with .float() if these are counts or measurements."
+        )
+    return values.to(torch.get_default_dtype())
+
+
+def bind(dissimilarity: Loss, event_dim: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """The dissimilarity as a function of two tensors, whose result's shape is checked."""
+    check_loss(dissimilarity)
+
+    def loss(a: Tensor, b: Tensor) -> Tensor:
+        if isinstance(dissimilarity, Dissimilarity):
+            return dissimilarity(a, b, event_dim)
+        result, shape = dissimilarity(a, b), torch.broadcast_shapes(a.shape, b.shape)
+        if result.shape != shape[: len(shape) - event_dim]:
+            raise ValueError(
+                f"dissimilarity turned tensors of shape {tuple(shape)} into {tuple(result.shape)}. It must "
+                f"reduce the last {event_dim} axes and no others."
+            )
+        return result
+
+    return loss
+
+
+def prepare(dissimilarity: Loss, values: Tensor) -> Tensor:
+    return as_numbers(values, "Euclidean distance") if isinstance(dissimilarity, Euclidean) else values
