@@ -1,0 +1,1 @@
+"""Tell whether draws have burnt in, whether chains agree, and how many modes they found."""

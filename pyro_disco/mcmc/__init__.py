@@ -1,0 +1,1 @@
+"""Kernels for Pyro's MCMC over models that hold a factor graph."""

@@ -1,0 +1,63 @@
+"""Simulated annealing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyro_disco.checks import check_positive, warn
+from pyro_disco.fields.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
+from pyro_disco.mcmc.gibbs import sweeps_of_step
+from pyro_disco.mcmc.kernel import FieldKernel
+
+_FEWEST_USEFUL_STEPS = 10
+
+
+class SimulatedAnnealing(FieldKernel):
+    """Minimise the energy of a model's latent :class:`FactorGraph`: Algorithm 2 of the DTF supplement.
+
+    It cools over the warm-up. Each draw is the best labelling that its chain has seen, where the paper keeps
+    the last; so the draws are not a posterior. Two-label pairwise graphs move by the Metropolis rule.
+    """
+
+    draws_are_posterior = False
+    _metropolis = True
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        start_temperature: float = START_TEMPERATURE,
+        end_temperature: float = END_TEMPERATURE,
+    ) -> None:
+        super().__init__(model)
+        self.start_temperature = check_positive("start_temperature", start_temperature)
+        self.end_temperature = check_positive("end_temperature", end_temperature)
+        if end_temperature > start_temperature:
+            raise ValueError("end_temperature is above start_temperature. Swap them: annealing cools.")
+
+    def _prepare(self, warmup_steps: int) -> None:
+        if warmup_steps < _FEWEST_USEFUL_STEPS:
+            warn(
+                f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave it far from the "
+                "minimum. Pass warmup_steps=200 or more; Pyro's default is num_samples."
+            )
+        self._schedule = cooling(self.start_temperature, self.end_temperature, warmup_steps)
+        self._restart_from(self._chains.labels)
+
+    def _restart_from(self, labels: np.ndarray) -> None:
+        self._best_labels = labels.copy()
+        super()._restart_from(self._best_labels)
+        self._best_energies = self._chains.energies()
+
+    def _move(self, step: int, num_sweeps: int) -> float:
+        temperatures = sweeps_of_step(self._schedule, step, num_sweeps)
+        self._chains.sweep(temperatures)
+        energies = self._chains.energies()
+        improved = energies < self._best_energies
+        if improved.any():
+            self._best_labels[improved] = self._chains.labels[improved]
+            self._best_energies = np.minimum(energies, self._best_energies)
+        return temperatures[-1]
+
+    def _current_labels(self) -> np.ndarray:
+        return self._best_labels
