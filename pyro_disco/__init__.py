@@ -1,0 +1,65 @@
+"""Structured prediction with honest uncertainty in Pyro: DISCO Nets and Decision Tree Fields."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyro_disco.diagnostics.bridge import to_arviz
+    from pyro_disco.diagnostics.verdict import diagnose
+    from pyro_disco.fields.factors import Factors
+    from pyro_disco.fields.graph import FactorGraph
+    from pyro_disco.implicit.distribution import Implicit
+    from pyro_disco.implicit.elbo import EnergyScoreELBO
+    from pyro_disco.implicit.network import DiscoNet
+    from pyro_disco.mcmc.annealing import SimulatedAnnealing
+    from pyro_disco.mcmc.gibbs import Gibbs
+    from pyro_disco.scoring.decisions import decide
+    from pyro_disco.scoring.score import energy_score
+    from pyro_disco.trees.factor_types import FactorType
+    from pyro_disco.trees.features import CategoryTests
+    from pyro_disco.trees.field import DecisionTreeField
+
+__all__ = [
+    "CategoryTests",
+    "DecisionTreeField",
+    "DiscoNet",
+    "EnergyScoreELBO",
+    "FactorGraph",
+    "FactorType",
+    "Factors",
+    "Gibbs",
+    "Implicit",
+    "SimulatedAnnealing",
+    "decide",
+    "diagnose",
+    "energy_score",
+    "to_arviz",
+]
+
+# A name's module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
+_MODULES = {
+    "CategoryTests": "trees.features",
+    "DecisionTreeField": "trees.field",
+    "DiscoNet": "implicit.network",
+    "EnergyScoreELBO": "implicit.elbo",
+    "FactorGraph": "fields.graph",
+    "FactorType": "trees.factor_types",
+    "Factors": "fields.factors",
+    "Gibbs": "mcmc.gibbs",
+    "Implicit": "implicit.distribution",
+    "SimulatedAnnealing": "mcmc.annealing",
+    "decide": "scoring.decisions",
+    "diagnose": "diagnostics.verdict",
+    "energy_score": "scoring.score",
+    "to_arviz": "diagnostics.bridge",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

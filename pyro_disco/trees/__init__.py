@@ -1,0 +1,1 @@
+"""Decision Tree Fields: trees choose a factor graph's energies from the image."""

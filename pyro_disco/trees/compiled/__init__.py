@@ -1,0 +1,1 @@
+"""The numba loops of the trees. They check nothing."""

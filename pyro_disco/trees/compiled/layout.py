@@ -1,0 +1,37 @@
+"""The flat arrays that the compiled loops read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# The columns of a test. Its response is A + sign·B, where A and B are *probes*: the value of one plane at an
+# offset from one member of the factor. A sign of 0 leaves the first probe alone.
+MEMBER, ROW, COLUMN, PLANE = range(4)
+SECOND_PROBE = 4
+SIGN = 8
+TEST_SIZE = 9
+
+# With depth-normalised offsets, plane 0 holds depth, and offsets are as given at this depth.
+REFERENCE_DEPTH = 4096
+
+
+class Planes(NamedTuple):
+    """The feature planes of several images, end to end."""
+
+    values: np.ndarray  # (pixel, plane) int16
+    depth_normalised: bool
+
+
+class Forest(NamedTuple):
+    """All the trees whose factors have the same number of pixels. A parent comes before its children."""
+
+    offsets: np.ndarray  # (tree, member, 2), the first member's being (0, 0)
+    roots: np.ndarray  # (tree,)
+    factor_types: np.ndarray  # (tree,) its place in the field's list
+    tests: np.ndarray  # (node, TEST_SIZE) int32
+    thresholds: np.ndarray  # (node,) a response above it goes right
+    left_children: np.ndarray  # (node,) 0 at a leaf; the right child is the next node
+
+
+# A *site* is where a factor's first member lies: (the image's first pixel, height, width, row, column).
+SITE_SIZE = 5

@@ -1,0 +1,56 @@
+"""The structure of a field."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyro_disco.checks import as_integers, check_count, check_positive
+
+
+@dataclass(frozen=True)
+class FactorType:
+    """Factors that repeat across the image, and the trees that choose their energies.
+
+    :param offsets: the (row, column) of each of the factor's pixels: ``[(0, 0)]`` is a unary, and
+        ``[(0, 0), (0, 1)]`` joins horizontal neighbours.
+    :param max_depth: 1 is the root alone, whose one table makes an ordinary Markov random field.
+    :param prior_scale: σ of the Gaussian prior on every table entry. None leaves it to ``fit``.
+
+    >>> FactorType([(0, 0), (1, 0)], max_depth=4).arity
+    2
+    """
+
+    offsets: Sequence[tuple[int, int]]
+    num_trees: int = 1
+    max_depth: int = 6
+    prior_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "offsets", _read_offsets(self.offsets))
+        check_count("num_trees", self.num_trees)
+        check_count("max_depth", self.max_depth)
+        if self.prior_scale is not None:
+            check_positive("prior_scale", self.prior_scale)
+
+    @property
+    def arity(self) -> int:
+        return len(self.offsets)
+
+
+def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
+    array = as_integers("offsets", offsets)
+    if array.dim() != 2 or array.shape[1] != 2 or not 0 < len(array) == len(array.unique(dim=0)):
+        raise ValueError(
+            f"offsets is {offsets!r}. List a different (row, column) for each pixel of the factor, as in "
+            "[(0, 0), (0, 1)]."
+        )
+    if len(array) == 1 and array.any():
+        raise ValueError(
+            f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels."
+        )
+    return tuple(map(tuple, (array - array[0]).tolist()))
+
+
+def default_factor_types() -> list[FactorType]:
+    steps = [(0, 1), (1, 0), (1, 1), (1, -1), (0, 3), (3, 0), (3, 3), (3, -3)]
+    return [FactorType([(0, 0)], 12, 14), *(FactorType([(0, 0), step], 1, 6) for step in steps)]
