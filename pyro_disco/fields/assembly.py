@@ -19,9 +19,7 @@ def read_unaries(energies: Any, logits: Any, event_dim: int) -> Tensor:
     unary = as_floats(name, energies) if logits is None else -as_floats(name, logits)
     if unary.dim() <= event_dim or unary.numel() == 0:
         axes = "variables" if event_dim == 1 else f"{event_dim} grid axes"
-        raise ValueError(
-            f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), none empty."
-        )
+        raise ValueError(f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), none empty.")
     check_energies(name, unary, "+inf" if logits is None else "-inf")
     return unary if unary.dtype == torch.float64 else unary.float()
 
@@ -32,9 +30,7 @@ def read_label_counts(label_counts: Any, unary: Tensor) -> np.ndarray:
         return np.full(num_variables, max_labels)
     counts = as_integers("label_counts", label_counts).cpu()
     if counts.shape != (num_variables,):
-        raise ValueError(
-            f"label_counts has shape {tuple(counts.shape)}. Give one per variable: ({num_variables},)."
-        )
+        raise ValueError(f"label_counts has shape {tuple(counts.shape)}. Give one per variable: ({num_variables},).")
     check_range("label_counts", counts, 1, max_labels, "Pad the unaries' last axis to the largest count.")
     return counts.numpy().copy()
 
@@ -44,9 +40,7 @@ def read_factors(factors: Any, unary: Tensor, counts: np.ndarray) -> list[Factor
     for number, group in enumerate(groups):
         name = f"factors[{number}]"
         if not isinstance(group, Factors):
-            raise TypeError(
-                f"{name} is a {type(group).__name__}. Wrap it: Factors(variables, energies=tables)."
-            )
+            raise TypeError(f"{name} is a {type(group).__name__}. Wrap it: Factors(variables, energies=tables).")
         check_range(f"{name}.variables", group.variables, 0, len(counts) - 1, "Give every variable a unary.")
         check_energies(f"{name}.energies", group.energies)
         needed = counts[group.variables.numpy()].max(0, initial=1)
@@ -99,7 +93,5 @@ def flatten_batch(
         shared = index.shape[:-1].numel() == 1
         return (index if shared else index.expand(*batch_shape, -1)).reshape(-1, index.shape[-1])
 
-    groups = tuple(
-        Factors.trusted(group.variables, group.energies, flat_index(group.index)) for group in factors
-    )
+    groups = tuple(Factors.trusted(group.variables, group.energies, flat_index(group.index)) for group in factors)
     return Potentials(unary.expand(*batch_shape, -1, -1).reshape(-1, *unary.shape[-2:]), groups, label_counts)

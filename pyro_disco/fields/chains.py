@@ -81,14 +81,10 @@ class Chains:
 
     def count_labels(self, counts: np.ndarray) -> None:
         """Add every chain's label at the free variables to ``counts`` (B·V, L)."""
-        thread_map(
-            partial(tally, self._state, self.num_chains, counts), self._share(self._blocks.free, 1 / 8)
-        )
+        thread_map(partial(tally, self._state, self.num_chains, counts), self._share(self._blocks.free, 1 / 8))
 
     def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:
-        self._sweeper.sweep(
-            self._blocks, self._state, self._changes, jobs, temperatures, self._seed, self._num_sweeps
-        )
+        self._sweeper.sweep(self._blocks, self._state, self._changes, jobs, temperatures, self._seed, self._num_sweeps)
 
     def _share(self, tasks: np.ndarray, num_sweeps: float) -> list[np.ndarray]:
         if self._visits_per_sweep * num_sweeps < _VISITS_WORTH_THREADS or num_threads() == 1:

@@ -26,7 +26,7 @@ def split_into_blocks(fixed: np.ndarray) -> Blocks:
 def colour_blocks(blocks: Blocks, graph: Pairwise | Ising, higher: HigherOrder | None) -> list[np.ndarray]:
     """The blocks of each colour. Two of one colour touch no variable in common, even as a neighbour."""
     colours = np.zeros(len(blocks.graphs), int)
-    shared = np.flatnonzero(np.bincount(blocks.graphs)[blocks.graphs] > 1)
+    shared = np.flatnonzero(np.bincount(blocks.graphs)[blocks.graphs] > 1).tolist()
     spans = [(*_touched_span(blocks, block, graph, higher), block) for block in shared]
     last_touched: list[int] = []
     for first, last, block in sorted(spans):  # greedy colouring is optimal for intervals in this order
@@ -36,13 +36,9 @@ def colour_blocks(blocks: Blocks, graph: Pairwise | Ising, higher: HigherOrder |
     return [np.flatnonzero(colours == colour) for colour in range(colours.max() + 1)]
 
 
-def _touched_span(
-    blocks: Blocks, block: int, graph: Pairwise | Ising, higher: HigherOrder | None
-) -> tuple[int, int]:
+def _touched_span(blocks: Blocks, block: int, graph: Pairwise | Ising, higher: HigherOrder | None) -> tuple[int, int]:
     first, last = int(blocks.free[blocks.starts[block]]), int(blocks.free[blocks.starts[block + 1] - 1])
     touched = [graph.neighbours[graph.starts[first] : graph.starts[last + 1]]]
     if higher is not None:
         touched.append(higher.members[higher.incident[higher.starts[first] : higher.starts[last + 1]]])
-    return min(int(part.min(initial=first)) for part in touched), max(
-        int(part.max(initial=last)) for part in touched
-    )
+    return min(int(part.min(initial=first)) for part in touched), max(int(part.max(initial=last)) for part in touched)

@@ -65,9 +65,7 @@ class Factors:
         return entry
 
     def __repr__(self) -> str:
-        return (
-            f"Factors({len(self.variables)} factors of {self.arity} variables, {len(self.energies)} tables)"
-        )
+        return f"Factors({len(self.variables)} factors of {self.arity} variables, {len(self.energies)} tables)"
 
 
 def _check_variables(variables: Any) -> Tensor:
@@ -104,14 +102,11 @@ def _check_index(index: Any, num_factors: int, num_tables: int) -> Tensor:
     if index is None:
         if num_tables not in (1, num_factors):
             raise ValueError(
-                f"energies holds {num_tables} tables for {num_factors} factors. Pass index to pick each "
-                "factor's table."
+                f"energies holds {num_tables} tables for {num_factors} factors. Pass index to pick each factor's table."
             )
         return torch.arange(num_factors, dtype=torch.int32, device="cpu") % max(num_tables, 1)
     index = as_integers("index", index).cpu()
     if index.shape[-1:] != (num_factors,):
-        raise ValueError(
-            f"index has shape {tuple(index.shape)}. Give it one entry per factor: (..., {num_factors})."
-        )
+        raise ValueError(f"index has shape {tuple(index.shape)}. Give it one entry per factor: (..., {num_factors}).")
     check_range("index", index, 0, num_tables - 1, "Each entry must pick one of the tables in energies.")
     return index.int()

@@ -43,7 +43,7 @@ class FactorGraph(TorchDistribution):
     tensor([1.0000, 0.8808, 0.7900])
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,
@@ -142,9 +142,7 @@ class FactorGraph(TorchDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         """The exact, normalised log probability. Past the budget of exact inference it raises."""
-        alternatives = (
-            "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
-        )
+        alternatives = "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
         energy = self._energy(value)
         log_partition = self._required_exact("log_prob", alternatives).log_partition()
         return (-energy - self._unflatten(log_partition, dtype=torch.float64)).to(self._unary.dtype)
@@ -155,9 +153,7 @@ class FactorGraph(TorchDistribution):
 
     def log_partition(self) -> Tensor:
         """ln Σ exp(−energy), exact and differentiable. Past the budget of exact inference it raises."""
-        return self._unflatten(
-            self._required_exact("log_partition", "Use estimate_log_partition().").log_partition()
-        )
+        return self._unflatten(self._required_exact("log_partition", "Use estimate_log_partition().").log_partition())
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Independent draws: exact within the budget, and past it the ends of annealed Gibbs chains."""
@@ -175,9 +171,7 @@ class FactorGraph(TorchDistribution):
             draws[order] = torch.from_numpy(labels).transpose(0, 1).flatten(0, 1).long()
         return draws.reshape(shape + self.event_shape).to(self._unary.device)
 
-    def marginals(
-        self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None
-    ) -> Tensor:
+    def marginals(self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None) -> Tensor:
         """(*batch, *event, L): the probability of each label at each variable.
 
         :param method: ``"exact"``, which is differentiable; ``"gibbs"``, which counts labels as the chains
@@ -221,9 +215,7 @@ class FactorGraph(TorchDistribution):
         energy = potentials.energies(labels[None])[0]
         bound = energy if exact else np.full_like(energy, -np.inf)
         return MapResult(
-            self._unflatten(labels, self.event_shape, torch.long),
-            self._unflatten(energy),
-            self._unflatten(bound),
+            self._unflatten(labels, self.event_shape, torch.long), self._unflatten(energy), self._unflatten(bound)
         )
 
     def __repr__(self) -> str:
@@ -251,9 +243,7 @@ class FactorGraph(TorchDistribution):
                 f"with the event shape {tuple(self.event_shape)} and broadcasts with the batch shape "
                 f"{tuple(self.batch_shape)}."
             )
-        unknown = (
-            "-1 marks an unknown label." if lowest < 0 else "Only clamp() and pseudolikelihood() take -1."
-        )
+        unknown = "-1 marks an unknown label." if lowest < 0 else "Only clamp() and pseudolikelihood() take -1."
         check_range(name, labels, lowest, self.num_labels - 1, f"Number the labels from 0. {unknown}")
         return labels.flatten(-self.event_dim).expand(*np.broadcast_shapes(leading, self.batch_shape), -1)
 
@@ -269,9 +259,7 @@ class FactorGraph(TorchDistribution):
     def _unflatten(self, values: Any, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
         """Per-graph results (B, …) as a tensor (*batch, *shape) beside the unaries."""
         tensor = torch.as_tensor(values).to(self._unary.device, dtype or self._unary.dtype)
-        return (
-            tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
-        )
+        return tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
 
     def _required_exact(self, what: str, alternatives: str) -> Exact:
         if exact := Exact.within_budget(self._potentials(), self._plans):

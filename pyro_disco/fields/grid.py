@@ -67,7 +67,7 @@ def grid_factors(shape: torch.Size, num_labels: int, offset: Offset, energies: A
             f"The index image of {name} has shape {tuple(image.shape)}. Give it the grid's shape, "
             f"{tuple(shape)}, after any batch axes."
         )
-    index = image[(..., *member_windows(shape, offsets)[0])]
+    index = image[(slice(None),) * (image.dim() - len(shape)) + member_windows(shape, offsets)[0]]
     check_range(f"The index image of {name}", index, 0, len(tables) - 1, "Each entry must pick a table.")
     return Factors.trusted(variables, tables, index.int().flatten(-len(shape)))
 

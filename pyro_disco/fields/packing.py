@@ -73,9 +73,7 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
         unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
         first_table = first_factor = 0
         for pairs, index, stack in groups:
-            fill_slots(
-                pairs, index, first_table, first_factor, fixed, packed, next_slot, numbers, first, last
-            )
+            fill_slots(pairs, index, first_table, first_factor, fixed, packed, next_slot, numbers, first, last)
             first_table, first_factor = first_table + len(stack), first_factor + len(fixed) * len(pairs)
 
     share_variables(fill, fixed.size)
@@ -111,9 +109,7 @@ def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
     """Shift each row to a minimum of 0 while still in float64, so that an offset costs no precision."""
     # NumPy reduces a short last axis slowly.
     lowest = functools.reduce(np.minimum, rows.T) if rows.shape[1] <= 8 else rows.min(1)
-    return np.where(
-        rows < FORBIDDEN, np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN), forbidden
-    )
+    return np.where(rows < FORBIDDEN, np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN), forbidden)
 
 
 def _shifted_tables(tables: np.ndarray) -> np.ndarray:
@@ -135,9 +131,7 @@ def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int) -> 
 def pack_ising(potentials: Potentials) -> Ising:
     graph = pack_pairwise(potentials, padded=2)
     # Each coupling overwrites the row number that it was read from.
-    ising = Ising(
-        np.empty(len(graph.unary), np.float32), graph.starts, graph.neighbours, graph.rows.view(np.float32)
-    )
+    ising = Ising(np.empty(len(graph.unary), np.float32), graph.starts, graph.neighbours, graph.rows.view(np.float32))
     share_variables(lambda first, last: fill_ising(graph, ising, first, last), len(graph.unary))
     return ising
 

@@ -20,7 +20,7 @@ class Pseudolikelihood(TorchDistribution):
     neighbours' terms.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, graph: "FactorGraph") -> None:
         self.graph = graph
@@ -28,9 +28,7 @@ class Pseudolikelihood(TorchDistribution):
 
     @property
     def support(self) -> Any:
-        return constraints.independent(
-            constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim
-        )
+        return constraints.independent(constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Pseudolikelihood":
         return Pseudolikelihood(self.graph.expand(batch_shape))

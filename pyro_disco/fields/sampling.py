@@ -9,9 +9,7 @@ from pyro_disco.fields.schedules import burn_in
 DEFAULT_SWEEPS = 200
 
 
-def gibbs_draws(
-    potentials: Potentials, num_draws: int, num_sweeps: int, rng: np.random.Generator
-) -> np.ndarray:
+def gibbs_draws(potentials: Potentials, num_draws: int, num_sweeps: int, rng: np.random.Generator) -> np.ndarray:
     """(num_draws, B, V): the last states of independent chains. The first half of their sweeps cool."""
     chains = start_chains(potentials, num_draws, rng)
     schedule = burn_in(num_sweeps // 2)
@@ -19,9 +17,7 @@ def gibbs_draws(
     return chains.labels
 
 
-def gibbs_marginals(
-    potentials: Potentials, num_chains: int, num_sweeps: int, rng: np.random.Generator
-) -> np.ndarray:
+def gibbs_marginals(potentials: Potentials, num_chains: int, num_sweeps: int, rng: np.random.Generator) -> np.ndarray:
     """(B, V, L): label frequencies. A fifth of the sweeps cool, and the next tenth let the chains settle."""
     chains = start_chains(potentials, num_chains, rng)
     num_cooling, num_settling = num_sweeps // 5, num_sweeps // 10

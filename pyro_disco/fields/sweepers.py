@@ -5,21 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from pyro_disco.fields.compiled.binary import (
-    fill_local_fields,
-    sweep_chains_in_lanes,
-    sweep_with_cached_fields,
-)
+from pyro_disco.fields.compiled.binary import fill_local_fields, sweep_chains_in_lanes, sweep_with_cached_fields
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.compiled.multilabel import sweep_labels_in_lanes
 from pyro_disco.fields.compiled.simd import width_of
-from pyro_disco.fields.packing import (
-    label_lanes,
-    pack_higher_order,
-    pack_ising,
-    pack_pairwise,
-    share_variables,
-)
+from pyro_disco.fields.packing import label_lanes, pack_higher_order, pack_ising, pack_pairwise, share_variables
 from pyro_disco.fields.potentials import Potentials
 
 # Differences of float32 energies that span more than this are too coarse to build on.

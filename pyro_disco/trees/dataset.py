@@ -1,6 +1,6 @@
-"""The training images, end to end in flat arrays."""
+"""Images, end to end in flat arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ class Dataset:
     images: np.ndarray  # (image, 3): first pixel, height, width
     labels: np.ndarray  # (pixel,) −1 where unknown
     is_given: np.ndarray  # (pixel,)
-    num_labels: int
+    base: np.ndarray  # (pixel, label) the energies of the last boosted stage, or zeros
 
     @classmethod
     def build(
@@ -26,35 +26,44 @@ class Dataset:
         labels: Sequence[np.ndarray],
         given: Sequence[np.ndarray],
         num_labels: int,
+        num_spare_planes: int = 0,
     ) -> "Dataset":
         shapes = np.array([image.shape[:2] for image in images])
-        sizes = shapes.prod(1)
-        starts = sizes.cumsum() - sizes
-        values = np.empty((sizes.sum(), features.planes(images[0]).shape[2]), np.int16)
-
-        def fill(number: int) -> None:
-            values[starts[number] : starts[number] + sizes[number]] = features.planes(images[number]).reshape(
-                sizes[number], -1
-            )
-
-        thread_map(fill, range(len(images)))
+        sizes, num_planes = shapes.prod(1), features.banks()[-1][0].end
         flat_labels, flat_given = (
             np.concatenate([image.ravel() for image in part], dtype=np.int16) for part in (labels, given)
         )
-        is_given = flat_given >= 0
-        return cls(
-            Planes(values, features.depth_normalised),
-            np.column_stack([starts, shapes]),
-            np.where(is_given, flat_given, flat_labels),
-            is_given,
-            num_labels,
+        data = cls(
+            Planes(np.zeros((sizes.sum(), num_planes + num_spare_planes), np.int16), features.depth_plane),
+            np.column_stack([sizes.cumsum() - sizes, shapes]),
+            np.where(flat_given >= 0, flat_given, flat_labels),
+            flat_given >= 0,
+            np.zeros((sizes.sum(), num_labels), np.float32),
         )
+        data.fill_planes(slice(num_planes), lambda image: features.planes(images[image]))
+        return data
+
+    @property
+    def num_labels(self) -> int:
+        return self.base.shape[1]
+
+    @property
+    def is_target(self) -> np.ndarray:
+        """(pixel,): labelled, and to be predicted."""
+        return (self.labels >= 0) & ~self.is_given
+
+    def fill_planes(self, which: slice, compute: Callable[[int], np.ndarray]) -> None:
+        def fill(image: int) -> None:
+            self.view(self.planes.values, image)[..., which] = compute(image)
+
+        thread_map(fill, range(len(self.images)))
 
     def sites(self, pixels: np.ndarray) -> np.ndarray:
         """(pixel, SITE_SIZE)"""
         images = self.images[np.searchsorted(self.images[:, 0], pixels, side="right") - 1]
-        return np.column_stack([images, *np.divmod(pixels - images[:, 0], images[:, 2])])
+        return np.column_stack([images, *np.divmod(pixels - images[:, 0], images[:, 2])]).astype(np.int32)
 
     def view(self, values: np.ndarray, image: int) -> np.ndarray:
+        """One image's part of an array over pixels, as (H, W, …)."""
         first, height, width = self.images[image]
         return values[first : first + height * width].reshape(height, width, *values.shape[1:])

@@ -45,12 +45,10 @@ def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
             "[(0, 0), (0, 1)]."
         )
     if len(array) == 1 and array.any():
-        raise ValueError(
-            f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels."
-        )
+        raise ValueError(f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels.")
     return tuple(map(tuple, (array - array[0]).tolist()))
 
 
 def default_factor_types() -> list[FactorType]:
     steps = [(0, 1), (1, 0), (1, 1), (1, -1), (0, 3), (3, 0), (3, 3), (3, -3)]
-    return [FactorType([(0, 0)], 12, 14), *(FactorType([(0, 0), step], 1, 6) for step in steps)]
+    return [FactorType([(0, 0)], 2, 8), *(FactorType([(0, 0), step], 1, 6) for step in steps)]

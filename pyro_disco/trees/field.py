@@ -8,21 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from pyro_disco.checks import as_integers, as_tensor, draw_seed
-from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.graph import FactorGraph
-from pyro_disco.threads import thread_map
-from pyro_disco.trees.compiled.layout import Planes
-from pyro_disco.trees.compiled.routing import find_leaves, list_factors
-from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.factor_types import FactorType, default_factor_types
 from pyro_disco.trees.features import CategoryTests, FeatureTests
-from pyro_disco.trees.forest import arity_of, factor_type_of_nodes, grow_forests, path_sums
 from pyro_disco.trees.inputs import encode_labels, read_image, read_label_images
-from pyro_disco.trees.pseudolikelihood import Terms, fit_pseudolikelihood
-from pyro_disco.trees.refinement import refine
-from pyro_disco.trees.unrolled import unroll
-
-_NUM_SWEEPS = 50
+from pyro_disco.trees.learning import learn
+from pyro_disco.trees.unrolled import Tables
 
 
 class DecisionTreeField(nn.Module):
@@ -44,64 +35,31 @@ class DecisionTreeField(nn.Module):
         rng = np.random.default_rng(draw_seed() if self.random_state is None else self.random_state)
         images = [read_image(f"images[{number}]", image) for number, image in enumerate(images)]
         labels = read_label_images("labels", labels, images)
-        given = (
-            [np.full_like(image, self.ignore_label) for image in labels]
-            if given is None
-            else read_label_images("given", given, images)
-        )
-        self.classes_ = np.setdiff1d(
-            np.concatenate([np.unique(image) for image in labels]), self.ignore_label
-        )
-        labels, given = (
-            [encode_labels(name, image, self.classes_, self.ignore_label) for image in part]
-            for name, part in (("labels", labels), ("given", given))
-        )
+        self.classes_ = np.setdiff1d(np.concatenate([np.unique(image) for image in labels]), self.ignore_label)
+        labels = [encode_labels("labels", image, self.classes_, self.ignore_label) for image in labels]
         self.features_ = (self.features or CategoryTests()).calibrate(images)
         self.factor_types_ = list(self.factor_types or default_factor_types())
-        data = Dataset.build(self.features_, images, labels, given, len(self.classes_))
-        self._forests = grow_forests(data, self.factor_types_, self.features_, rng)
-        graphs = thread_map(lambda image: unroll(self._forests, data, image), range(len(images)))
-        scales = torch.tensor(
-            [kind.prior_scale or (0.05 if kind.arity == 1 else 0.03) for kind in self.factor_types_]
+        given = self._read_given(given, images)
+        self._structure, weights = learn(
+            images, labels, given, len(self.classes_), self.factor_types_, self.features_, rng
         )
-        precisions = [
-            scales[factor_type_of_nodes(f)].reshape(-1, *[1] * arity_of(f)) ** -2 for f in self._forests
-        ]
-        weights = fit_pseudolikelihood(
-            Terms(self._forests, graphs, data.num_labels, 1.0, rng), precisions, 50
-        )
-        self.weights = nn.ParameterList(refine(self._forests, graphs, weights, precisions, rng))
+        self.weights, self.trust = nn.ParameterList(weights.nodes), nn.Parameter(weights.trust)
         return self
 
     def forward(self, image: Any, given: Any = None) -> FactorGraph:
         """The distribution over the label indices of an image (H, W), or of a stack of them."""
         stack = as_tensor("image", image)
-        shape, num_labels = stack.shape[-2:], len(self.classes_)
-        known = torch.full(stack.shape, -1) if given is None else self.encode(given)
-        is_free = (known < 0).reshape(-1, *shape).any(0).numpy()
-        planes = [self.features_.planes(read_image("image", entry)) for entry in stack.reshape(-1, *shape)]
-        groups = []
-        for forest, weights in zip(self._forests, self.weights, strict=True):
-            members, starts = list_factors(forest.offsets, is_free)
-            rows, columns = np.divmod(members[:, 0], shape[1])
-            leaves = np.stack(
-                [
-                    find_leaves(
-                        forest,
-                        Planes(entry.reshape(shape.numel(), -1), False),
-                        (0, *shape),
-                        rows,
-                        columns,
-                        starts,
-                    )
-                    for entry in planes
-                ]
-            )
-            index = torch.from_numpy(leaves.view(np.int32)).reshape(*stack.shape[:-2], -1)
-            groups.append(Factors.trusted(torch.from_numpy(members), path_sums(forest, weights), index))
-        return FactorGraph._from_checked(
-            torch.zeros(shape.numel(), num_labels), groups, shape, _NUM_SWEEPS
-        ).clamp(known)
+        images = [read_image("image", entry) for entry in stack.reshape(-1, *stack.shape[-2:])]
+        given = self._read_given(given if given is None or stack.dim() > 2 else [given], images)
+        return self._structure.graph(Tables(list(self.weights), self.trust), images, given, stack.shape[:-2])
+
+    def _read_given(self, given: Any, images: list[np.ndarray]) -> list[np.ndarray]:
+        if given is None:
+            return [np.full(image.shape[:2], -1) for image in images]
+        return [
+            encode_labels("given", image, self.classes_, self.ignore_label)
+            for image in read_label_images("given", given, images)
+        ]
 
     def encode(self, labels: Any) -> Tensor:
         """Label values as indices into ``classes_``, with −1 for ``ignore_label``."""

@@ -8,47 +8,53 @@ import torch
 from torch import Tensor
 
 from pyro_disco.threads import thread_map
-from pyro_disco.trees.compiled.growing import Examples, Limits, grow_tree
+from pyro_disco.trees.compiled.growing import Limits, classes_to_split
 from pyro_disco.trees.compiled.layout import Forest
-from pyro_disco.trees.compiled.routing import add_ancestors, add_descendants
+from pyro_disco.trees.compiled.paths import add_ancestors, add_descendants
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.factor_types import FactorType
-from pyro_disco.trees.features import FeatureTests
+from pyro_disco.trees.growth import POOL_PER_TEST, grow, join_trees
+from pyro_disco.trees.planes import Bank, propose_from
+from pyro_disco.trees.tiles import subsample
 
 _EXAMPLES_PER_TREE = 100_000
-_EXAMPLES_PER_NODE = 1000
-_MIN_LEAF_SIZE = 16
-_POOL_SIZE = 20_000
+_MIN_LEAF_SIZE = 8
 
 
 def grow_forests(
-    data: Dataset, factor_types: Sequence[FactorType], features: FeatureTests, rng: np.random.Generator
+    data: Dataset,
+    pixels: np.ndarray,
+    factor_types: Sequence[FactorType],
+    banks: Sequence[tuple[Bank, float]],
+    num_tests: int,
+    rng: np.random.Generator,
 ) -> list[Forest]:
-    """One forest for each number of pixels that a factor has, the unary one first."""
-    pixels = np.flatnonzero((data.labels >= 0) & ~data.is_given)
-    owners = np.repeat(np.arange(len(factor_types)), [kind.num_trees for kind in factor_types])
+    """Grow trees by information gain on the joint labels of the factors at ``pixels``.
 
-    def grow(task: tuple[int, np.random.Generator]) -> tuple[np.ndarray, ...]:
-        kind, own_rng = factor_types[task[0]], task[1]
-        limits = Limits(kind.max_depth, _MIN_LEAF_SIZE, features.num_tests, _EXAMPLES_PER_NODE)
-        pool = features.propose(max(_POOL_SIZE, features.num_tests), kind.arity, own_rng)
-        return grow_tree(_draw_examples(data, pixels, np.array(kind.offsets), own_rng), pool, limits, own_rng)
+    There is one forest for each number of pixels that a factor has.
+    """
+    owners = [number for number, kind in enumerate(factor_types) for _ in range(kind.num_trees)]
 
-    trees = thread_map(grow, zip(owners.tolist(), rng.spawn(len(owners)), strict=True))
-    arities = np.array([factor_types[owner].arity for owner in owners])
-    return [
-        _join_trees(
-            [trees[tree] for tree in np.flatnonzero(arities == arity)], owners[arities == arity], factor_types
-        )
-        for arity in np.unique(arities)
-    ]
+    def grow_one(task: tuple[int, np.random.Generator]) -> Forest:
+        owner, own_rng = task
+        kind = factor_types[owner]
+        offsets = np.array(kind.offsets)
+        sites, labels = _draw_factors(data, pixels, offsets, own_rng)
+        pool = propose_from(banks, POOL_PER_TEST * num_tests, kind.arity, own_rng)
+        limits = Limits(kind.max_depth, _MIN_LEAF_SIZE, num_tests)
+        tree = grow(data.planes, offsets, sites, classes_to_split(labels), pool, limits, own_rng)
+        return tree._replace(factor_types=np.array([owner]))
+
+    trees = thread_map(grow_one, zip(owners, rng.spawn(len(owners)), strict=True))
+    arities = sorted({kind.arity for kind in factor_types})
+    return [join_trees([tree for tree in trees if arity_of(tree) == arity]) for arity in arities]
 
 
-def _draw_examples(
+def _draw_factors(
     data: Dataset, pixels: np.ndarray, offsets: np.ndarray, rng: np.random.Generator
-) -> Examples:
-    """Factors that have one of ``pixels`` as a member, lie inside their image, and have no unknown label."""
-    drawn = rng.choice(pixels, min(len(pixels), _EXAMPLES_PER_TREE // len(offsets)), replace=False)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sites and joint labels of factors that touch ``pixels``, lie inside their image, and are fully labelled."""
+    drawn = subsample(pixels, _EXAMPLES_PER_TREE // len(offsets), rng)
     sites = np.repeat(data.sites(drawn), len(offsets), 0)
     sites[:, 3:] -= np.tile(offsets, (len(drawn), 1))
     places = sites[:, None, 3:] + offsets
@@ -56,19 +62,9 @@ def _draw_examples(
     members = (sites[:, :1] + places[..., 0] * sites[:, 2:3] + places[..., 1])[inside]
     members = members[np.unique(members[:, 0], return_index=True)[1]]
     members = members[(data.labels[members] >= 0).all(1)]
-    classes = np.ravel_multi_index(tuple(data.labels[members].T), (data.num_labels,) * len(offsets))
-    return Examples(data.planes, offsets, data.sites(members[:, 0]), classes)
-
-
-def _join_trees(
-    trees: list[tuple[np.ndarray, ...]], owners: np.ndarray, factor_types: Sequence[FactorType]
-) -> Forest:
-    tests, thresholds, left_children = map(np.concatenate, zip(*trees, strict=True))
-    sizes = np.array([len(tree[0]) for tree in trees])
-    roots = sizes.cumsum() - sizes
-    left_children = np.where(left_children > 0, left_children + np.repeat(roots, sizes), 0).astype(np.uint32)
-    offsets = np.array([factor_types[owner].offsets for owner in owners])
-    return Forest(offsets, roots, owners, tests, thresholds, left_children)
+    return data.sites(members[:, 0]), np.ravel_multi_index(
+        tuple(data.labels[members].T), (data.num_labels,) * len(offsets)
+    )
 
 
 def arity_of(forest: Forest) -> int:

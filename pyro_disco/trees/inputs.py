@@ -23,7 +23,8 @@ def read_label_images(name: str, labels: Any, images: list[np.ndarray]) -> list[
     for number, (array, image) in enumerate(zip(arrays, images, strict=True)):
         if array.shape != image.shape[:2]:
             raise ValueError(
-                f"{name}[{number}] has shape {array.shape}, but its image is {image.shape[:2]}. Pass one label for each pixel."
+                f"{name}[{number}] has shape {array.shape}, but its image is {image.shape[:2]}. Pass one label "
+                "for each pixel."
             )
     return arrays
 

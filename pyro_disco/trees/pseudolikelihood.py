@@ -1,43 +1,41 @@
-"""Fit the tables by maximum pseudolikelihood: equations (4) and (5) of the paper, a convex problem."""
+"""Fit the tables by maximum pseudolikelihood: the paper's objective (4), which is convex."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_disco.fields.compiled.simd import width_of
+from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.packing import label_lanes
 from pyro_disco.threads import num_threads, thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import fill_lines, pseudolikelihood_pass
 from pyro_disco.trees.forest import arity_of, path_sums, subtree_sums
-from pyro_disco.trees.unrolled import Unrolled
+from pyro_disco.trees.unrolled import Tables, Unrolled
+
+_TYPICAL_CURVATURE = 0.05  # of one term in one energy
 
 
 class Terms:
-    """The terms −ln p(yᵢ | y₋ᵢ) of some pixels.
+    """The terms −ln p(yᵢ | y₋ᵢ) of a random share of the pixels.
 
     With the neighbours' labels known, each factor adds one line of its table to a pixel's energies. So this
     is a softmax regression, and each term is stored as its list of lines. Line 0 is all zeros.
     """
 
     def __init__(
-        self,
-        forests: Sequence[Forest],
-        graphs: Sequence[Unrolled],
-        num_labels: int,
-        share: float,
-        rng: np.random.Generator,
+        self, forests: Sequence[Forest], graphs: Sequence[Unrolled], share: float, rng: np.random.Generator
     ) -> None:
-        self.forests, self.num_labels = forests, num_labels
-        self._width, self._padded = (2, 2) if num_labels == 2 else label_lanes(num_labels)
-        self._sizes = [
-            len(f.tests) * num_labels ** (arity_of(f) - 1) for f in forests for _ in range(arity_of(f))
-        ]
-        chosen = [(g.labels >= 0) & ~g.is_given & (rng.random(len(g.labels)) < share) for g in graphs]
-        self.truths = np.concatenate([g.labels[mask] for g, mask in zip(graphs, chosen, strict=True)])
+        self.forests, self.num_labels = forests, graphs[0].base.shape[1]
+        self._width, self._padded = (2, 2) if self.num_labels == 2 else label_lanes(self.num_labels)
+        self._sizes = [len(f.tests) * self.num_labels ** (arity_of(f) - 1) for f in forests for _ in range(arity_of(f))]
+        chosen = [graph.is_target & (rng.random(len(graph.labels)) < share) for graph in graphs]
+        self.truths = np.concatenate([graph.labels[mask] for graph, mask in zip(graphs, chosen, strict=True)])
+        base = np.concatenate([graph.base[mask] for graph, mask in zip(graphs, chosen, strict=True)])
+        self.base = np.pad(base, ((0, 0), (0, self._padded - self.num_labels)))
         self.lines = np.zeros((len(self.truths), sum(f.offsets[..., 0].size for f in forests)), np.uint32)
         parts = np.split(self.lines, np.cumsum([mask.sum() for mask in chosen])[:-1])
         thread_map(lambda task: self._fill(*task), zip(graphs, chosen, parts, strict=True))
@@ -49,55 +47,58 @@ class Terms:
             fill_lines(members, leaves, graph.labels, self.num_labels, first_lines, terms, lines, num_filled)
             first_lines = first_lines[members.shape[1] :]
 
-    def loss(self, weights: Sequence[Tensor]) -> float:
+    def loss(self, weights: Tables) -> float:
         """The sum of the terms. Its gradient flows back into ``weights``."""
-        tables = [path_sums(*pair) for pair in zip(self.forests, weights, strict=True)]
-        turned = [
-            t.movedim(axis, -1).reshape(-1, self.num_labels) for t in tables for axis in range(1, t.dim())
-        ]
-        energies = pad(torch.cat(turned), (0, self._padded - self.num_labels, 1, 0))
+        tables = [path_sums(*pair) for pair in zip(self.forests, weights.nodes, strict=True)]
+        turned = [t.movedim(axis, -1).reshape(-1, self.num_labels) for t in tables for axis in range(1, t.dim())]
+        energies = pad(torch.cat(turned), (0, self._padded - self.num_labels, 1, 1))
+        energies[-1, self.num_labels :] = FORBIDDEN
+        values, trust = energies.detach().numpy(), weights.trust.item()
 
-        def run(part: slice) -> tuple[float, Tensor]:
-            gradient = torch.zeros_like(energies)
-            arguments = self.num_labels, width_of(self._width), self.lines[part], self.truths[part]
-            return pseudolikelihood_pass(energies.detach().numpy(), *arguments, gradient.numpy()), gradient
+        def run(part: slice) -> tuple[float, float, np.ndarray]:
+            gradient, own = (np.zeros_like(values), (self.lines[part], self.base[part], trust, self.truths[part]))
+            return *pseudolikelihood_pass(values, *own, width_of(self._width), gradient), gradient
 
-        step = max(-(-len(self.lines) // num_threads()), 1)
-        losses, gradients = zip(
-            *thread_map(run, (slice(i, i + step) for i in range(0, len(self.lines) + 1, step))), strict=True
+        step = len(self.lines) // num_threads() + 1
+        shares = thread_map(run, [slice(number * step, (number + 1) * step) for number in range(num_threads())])
+        loss, trust_slope, gradient = map(sum, zip(*shares, strict=True))
+        torch.autograd.backward(
+            [energies, weights.trust], [torch.from_numpy(gradient), torch.full_like(weights.trust, trust_slope)]
         )
-        energies.backward(sum(gradients[1:], gradients[0]))
-        return sum(losses)
+        return loss
 
-    def uses(self) -> list[Tensor]:
-        """For each table entry, the number of terms that its value enters."""
+    @cached_property
+    def curvatures(self) -> Tables:
+        """A guess of the loss's curvature in each weight, from the number of terms that it enters."""
         counts = torch.from_numpy(np.bincount(self.lines.ravel(), minlength=1 + sum(self._sizes)))[1:].float()
-        parts, uses = iter(counts.split(self._sizes)), []
+        parts, nodes = iter(counts.split(self._sizes)), []
         for forest in self.forests:
             shape = (len(forest.tests), *[self.num_labels] * (arity_of(forest) - 1))
             by_axis = [next(parts).reshape(shape).unsqueeze(1 + axis) for axis in range(arity_of(forest))]
-            uses.append(subtree_sums(forest, sum(by_axis[1:], by_axis[0])))
-        return uses
+            uses = subtree_sums(forest, sum(by_axis[1:], by_axis[0]))
+            nodes.append(_TYPICAL_CURVATURE * uses.expand(-1, *[self.num_labels] * arity_of(forest)))
+        return Tables(nodes, torch.tensor(1.0 + len(self.truths), dtype=torch.float32))
 
 
-def fit_pseudolikelihood(terms: Terms, precisions: Sequence[Tensor], num_steps: int) -> list[Tensor]:
+def fit_pseudolikelihood(terms: Terms, precisions: Tables, num_steps: int) -> Tables:
     """Minimise the terms plus Σ precision·w²/2 by L-BFGS from zero."""
-    # Scaling each weight by a guess of its curvature makes L-BFGS converge in tens of steps.
-    scales = [
-        (0.05 * uses + precision).rsqrt() for uses, precision in zip(terms.uses(), precisions, strict=True)
-    ]
-    scaled = [torch.zeros(len(s), *[terms.num_labels] * (s.dim() - 1), requires_grad=True) for s in scales]
+    # Scaling each weight by its curvature makes L-BFGS converge in tens of steps.
+    priors = precisions.tensors()
+    scales = [(curvature + prior).rsqrt() for curvature, prior in zip(terms.curvatures.tensors(), priors, strict=True)]
+    scaled = [torch.zeros_like(scale, requires_grad=True) for scale in scales]
     optimizer = torch.optim.LBFGS(scaled, max_iter=num_steps, history_size=10, line_search_fn="strong_wolfe")
+
+    def unscaled() -> Tables:
+        *nodes, trust = (scale * values for scale, values in zip(scales, scaled, strict=True))
+        return Tables(nodes, trust)
 
     def objective() -> float:
         optimizer.zero_grad()
-        weights = [scale * values for scale, values in zip(scales, scaled, strict=True)]
-        penalty = (
-            sum((p * w.square()).sum(dtype=torch.float64) for p, w in zip(precisions, weights, strict=True))
-            / 2
-        )
-        penalty.backward(retain_graph=True)
-        return terms.loss(weights) + float(penalty.detach())
+        pairs = zip(priors, unscaled().tensors(), strict=True)
+        penalty = torch.stack([(prior * weight.square()).sum(dtype=torch.float64) / 2 for prior, weight in pairs]).sum()
+        penalty.backward()
+        return terms.loss(unscaled()) + penalty.item()
 
     optimizer.step(objective)
-    return [scale * values.detach() for scale, values in zip(scales, scaled, strict=True)]
+    with torch.no_grad():
+        return unscaled()

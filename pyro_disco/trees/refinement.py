@@ -4,57 +4,79 @@ Pseudolikelihood leans on true neighbours that prediction does not have. Here th
 short chains from random labels, like those of prediction, reproduce the data's statistics.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.schedules import burn_in
+from pyro_disco.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import add_contrast
 from pyro_disco.trees.forest import path_sums, subtree_sums
-from pyro_disco.trees.unrolled import Unrolled, join, to_potentials
+from pyro_disco.trees.unrolled import Tables, Unrolled, join, to_potentials
 
-_NUM_SWEEPS = 20
+NUM_STEPS = 400
+_STEPS_PER_CHECKPOINT = 50
+_PIXELS_PER_SHARD = 6000
+_NUM_SHARDS = 2  # of a minibatch; fixed, so that the result does not depend on the threads
+_RATE = 2e-3
+_TRUST_RATE = 1e-2
+_MEMORY = 0.96
+_TEMPERATURES = np.append(burn_in(6), np.ones(14))
+
+
+def energies_of(forests: Sequence[Forest], weights: Tables) -> Tables:
+    return Tables([path_sums(*pair) for pair in zip(forests, weights.nodes, strict=True)], weights.trust)
 
 
 def refine(
-    forests: Sequence[Forest],
-    graphs: Sequence[Unrolled],
-    weights: Sequence[Tensor],
-    precisions: Sequence[Tensor],
-    rng: np.random.Generator,
-    num_steps: int = 600,
-    batch_size: int = 32,
-    rate: float = 3e-3,
-) -> list[Tensor]:
-    weights = [table.clone() for table in weights]
-    optimizer = torch.optim.Adam(weights, rate, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, num_steps)
-    batch_size = min(batch_size, len(graphs))
-    for _ in range(num_steps):
-        batch = join([graphs[number] for number in rng.choice(len(graphs), batch_size, replace=False)])
-        for table, precision, gradient in zip(
-            weights, precisions, _contrast(forests, batch, weights, rng), strict=True
-        ):
-            table.grad = gradient.addcmul_(precision, table, value=batch_size / len(graphs))
+    forests: Sequence[Forest], graphs: Sequence[Unrolled], start: Tables, precisions: Tables, rng: np.random.Generator
+) -> Iterator[Tables]:
+    """Yield running averages of the weights as Adam moves them."""
+    weights, average = _copy(start), _copy(start)
+    groups = [{"params": weights.nodes, "lr": _RATE}, {"params": [weights.trust], "lr": _TRUST_RATE}]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, NUM_STEPS)
+    mean_size = np.mean([(~graph.is_given).sum() for graph in graphs])
+    shard_size = int(np.clip(_PIXELS_PER_SHARD / mean_size + 0.5, 1, len(graphs)))
+    for step in range(1, NUM_STEPS + 1):
+        shards = [[graphs[n] for n in rng.choice(len(graphs), shard_size, replace=False)] for _ in range(_NUM_SHARDS)]
+        gradients = _gradients(forests, shards, weights, rng)
+        for tensor, precision, gradient in zip(weights.tensors(), precisions.tensors(), gradients, strict=True):
+            tensor.grad = gradient.addcmul_(precision, tensor, value=_NUM_SHARDS * shard_size / len(graphs))
         optimizer.step()
         decay.step()
-    return weights
+        for mean, tensor in zip(average.tensors(), weights.tensors(), strict=True):
+            mean.lerp_(tensor, 1 - _MEMORY)
+        if step % _STEPS_PER_CHECKPOINT == 0:
+            yield _copy(average)
 
 
-def _contrast(
-    forests: Sequence[Forest], graph: Unrolled, weights: Sequence[Tensor], rng: np.random.Generator
+def _copy(tables: Tables) -> Tables:
+    return Tables([table.clone() for table in tables.nodes], tables.trust.clone())
+
+
+def _gradients(
+    forests: Sequence[Forest], shards: list[list[Unrolled]], weights: Tables, rng: np.random.Generator
 ) -> list[Tensor]:
-    tables = [path_sums(*pair) for pair in zip(forests, weights, strict=True)]
-    chains = Chains(to_potentials(graph, tables), 1, rng)
-    chains.sweep(np.ones(_NUM_SWEEPS))
-    draws, gradients = np.ascontiguousarray(chains.labels[:, 0]), []
-    for forest, members, leaves, table in zip(forests, graph.members, graph.leaves, tables, strict=True):
-        contrast = torch.zeros_like(table)
-        add_contrast(
-            members, leaves, graph.labels, draws, table.shape[1], contrast.numpy().reshape(len(table), -1)
-        )
-        gradients.append(subtree_sums(forest, contrast))
-    return gradients
+    energies = energies_of(forests, weights)
+    contrasts = thread_map(
+        lambda task: _contrast(join(task[0]), energies, task[1]), zip(shards, rng.spawn(len(shards)), strict=True)
+    )
+    *nodes, trust = (torch.as_tensor(sum(parts)) for parts in zip(*contrasts, strict=True))
+    return [*(subtree_sums(*pair) for pair in zip(forests, nodes, strict=True)), trust]
+
+
+def _contrast(graph: Unrolled, energies: Tables, rng: np.random.Generator) -> list[np.ndarray]:
+    """The data's statistics minus those of a short chain: one array for each forest, then the trust's."""
+    chains = Chains(to_potentials(graph, energies), 1, rng)
+    chains.sweep(_TEMPERATURES)
+    draws, contrasts = np.ascontiguousarray(chains.labels[:, 0]), []
+    for members, leaves, tables in zip(graph.members, graph.leaves, energies.nodes, strict=True):
+        contrasts.append(np.zeros(tables.shape, np.float32))
+        add_contrast(members, leaves, graph.labels, draws, tables.shape[1], contrasts[-1].reshape(len(tables), -1))
+    targets = np.flatnonzero(graph.is_target)
+    return [*contrasts, (graph.base[targets, graph.labels[targets]] - graph.base[targets, draws[0, targets]]).sum()]

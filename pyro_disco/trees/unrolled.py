@@ -1,4 +1,4 @@
-"""Training images unrolled into factor graphs: which variables each factor joins, and which leaf it reaches."""
+"""Images unrolled into factor graphs: which variables each factor joins, and which leaf it reaches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,13 +6,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.compiled.layout import SITE_SIZE, Forest
+from pyro_disco.trees.compiled.objectives import add_unary_factors
 from pyro_disco.trees.compiled.routing import find_leaves, list_factors
 from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.tiles import Tile
+
+
+class Tables(NamedTuple):
+    """One tensor for each forest, (node, L, …, L); and the trust, which multiplies the boosted energies."""
+
+    nodes: list[Tensor]
+    trust: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.nodes, self.trust]
 
 
 class Unrolled(NamedTuple):
@@ -20,25 +31,37 @@ class Unrolled(NamedTuple):
 
     labels: np.ndarray  # (variable,) −1 where unknown
     is_given: np.ndarray
+    base: np.ndarray  # (variable, label)
     members: list[np.ndarray]  # for each forest, (factor, member)
     leaves: list[np.ndarray]  # for each forest, (factor,)
 
+    @property
+    def is_target(self) -> np.ndarray:
+        return (self.labels >= 0) & ~self.is_given
 
-def unroll(forests: Sequence[Forest], data: Dataset, image: int) -> Unrolled:
-    is_given = data.view(data.is_given, image)
-    in_use = ~is_given.ravel()
-    members, leaves = [], []
-    for forest in forests:
-        pixels, starts = list_factors(forest.offsets, ~is_given)
-        rows, columns = np.divmod(pixels[:, 0], is_given.shape[1])
-        members.append(pixels)
-        leaves.append(find_leaves(forest, data.planes, tuple(data.images[image]), rows, columns, starts))
-        in_use[pixels] = True
+
+def route_factors(forest: Forest, data: Dataset, tile: Tile, is_free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pixel numbers within the tile, and the leaf, of each factor that has a free member."""
+    rows, columns = np.nonzero(is_free)
+    corner, members, leaves = [part.start for part in tile.window], [], []
+    for tree, offsets in enumerate(forest.offsets):
+        places = list_factors(offsets, is_free, rows, columns)
+        sites = np.empty((len(places), SITE_SIZE), np.int32)
+        sites[:, :3], sites[:, 3:] = data.images[tile.image], places[:, 0] + corner
+        members.append(places[..., 0] * is_free.shape[1] + places[..., 1])
+        leaves.append(find_leaves(forest, tree, data.planes, sites))
+    return np.concatenate(members), np.concatenate(leaves)
+
+
+def unroll(forests: Sequence[Forest], data: Dataset, tile: Tile) -> Unrolled:
+    labels, is_given, base = (data.view(v, tile.image)[tile.window] for v in (data.labels, data.is_given, data.base))
+    members, leaves = zip(*(route_factors(forest, data, tile, ~is_given) for forest in forests), strict=True)
+    in_use = ~is_given
+    for pixels in members:
+        in_use.reshape(-1)[pixels] = True
     variable_of_pixel = np.cumsum(in_use, dtype=np.int32) - 1
-    labels = data.view(data.labels, image).ravel()[in_use]
-    return Unrolled(
-        labels, is_given.ravel()[in_use], [variable_of_pixel[pixels] for pixels in members], leaves
-    )
+    variables = [variable_of_pixel[pixels] for pixels in members]
+    return Unrolled(labels[in_use], is_given[in_use], base[in_use], variables, list(leaves))
 
 
 def join(graphs: Sequence[Unrolled]) -> Unrolled:
@@ -48,23 +71,20 @@ def join(graphs: Sequence[Unrolled]) -> Unrolled:
     return Unrolled(
         np.concatenate([graph.labels for graph in graphs]),
         np.concatenate([graph.is_given for graph in graphs]),
-        [
-            np.concatenate([g.members[f] + first for g, first in zip(graphs, firsts, strict=True)])
-            for f in forests
-        ],
+        np.concatenate([graph.base for graph in graphs]),
+        [np.concatenate([g.members[f] + first for g, first in zip(graphs, firsts, strict=True)]) for f in forests],
         [np.concatenate([graph.leaves[f] for graph in graphs]) for f in forests],
     )
 
 
-def to_potentials(graph: Unrolled, tables: Sequence[Tensor]) -> Potentials:
-    num_labels = tables[0].shape[1]
-    unary, factors = torch.zeros(len(graph.labels), num_labels), []
-    for members, leaves, energies in zip(graph.members, graph.leaves, tables, strict=True):
-        variables, index = torch.from_numpy(members), torch.from_numpy(leaves.view(np.int32))
+def to_potentials(graph: Unrolled, energies: Tables) -> Potentials:
+    """``energies`` are already summed along the trees' paths."""
+    unary, factors = graph.base * float(energies.trust), []
+    for members, leaves, tables in zip(graph.members, graph.leaves, energies.nodes, strict=True):
         if members.shape[1] == 1:
-            unary.index_add_(0, variables[:, 0], energies.index_select(0, index))
+            add_unary_factors(members, leaves, tables.numpy(), unary)
         elif len(members):
-            factors.append(Factors.trusted(variables, energies, index[None]))
-    ruled_out = graph.is_given[:, None] & (graph.labels[:, None] != np.arange(num_labels))
-    unary.masked_fill_(torch.from_numpy(ruled_out), torch.inf)
-    return Potentials(unary[None], tuple(factors), np.full(len(unary), num_labels))
+            index = torch.from_numpy(leaves.view(np.int32))
+            factors.append(Factors.trusted(torch.from_numpy(members), tables, index[None]))
+    unary[graph.is_given] = np.where(np.eye(unary.shape[1]), 0, np.inf)[graph.labels[graph.is_given]]
+    return Potentials(torch.from_numpy(unary)[None], tuple(factors), np.full(len(unary), unary.shape[1]))

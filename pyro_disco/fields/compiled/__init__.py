@@ -1,6 +1,6 @@
 """The numba loops. They check nothing: their callers hand them validated, packed arrays.
 
-numba's cache notices a change only in a function's own file. After editing ``simd.py`` or ``noise.py``,
+numba's cache notices a change only in a function's own file. After editing a helper that other files call,
 delete the package's ``__pycache__`` folders.
 """
 

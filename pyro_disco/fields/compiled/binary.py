@@ -26,9 +26,7 @@ def fill_ising(graph: Pairwise, ising: Ising, first: int, last: int) -> None:
             beside_zero = tables[row, 0, 1] - tables[row, 0, 0]
             total += beside_zero
             # Bracketed so that both ends of an edge round to the same coupling.
-            couplings[slot] = (tables[row, 0, 0] + tables[row, 1, 1]) - (
-                tables[row, 0, 1] + tables[row, 1, 0]
-            )
+            couplings[slot] = (tables[row, 0, 0] + tables[row, 1, 1]) - (tables[row, 0, 1] + tables[row, 1, 0])
         bias[v] = total
 
 

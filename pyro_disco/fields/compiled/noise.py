@@ -1,14 +1,10 @@
 """Counter-based random numbers: a draw depends on its stream and position, never on which thread asks."""
 
-import math
-
 import numpy as np
 
 from pyro_disco.fields.compiled import inlined
-from pyro_disco.fields.compiled.simd import Vector, Width, from_bits, lane_numbers, to_bits, to_float
-
-_MANTISSA_BITS = 23
-_SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.uint32))
+from pyro_disco.fields.compiled.elementary import MANTISSA_BITS, log
+from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, to_float
 
 
 @inlined
@@ -35,18 +31,7 @@ def _scramble(bits: Vector) -> Vector:
 def uniform(stream: np.uint64, position: int, width: Width) -> Vector:
     """The stream's draws from ``position`` on, strictly between 0 and 1."""
     bits = _scramble(_scramble(lane_numbers(width) + position + stream) ^ (stream >> np.uint64(32)))
-    return (to_float(bits >> (32 - _MANTISSA_BITS)) + 0.5) * 2.0**-_MANTISSA_BITS
-
-
-@inlined
-def log(x: Vector) -> Vector:
-    """ln x to float32 precision: write x = 2ᵉ·m with m near 1, and sum ln m = 2·artanh((m − 1)/(m + 1))."""
-    shifted = to_bits(x) - _SQRT_HALF_BITS
-    exponent = to_float((shifted + (127 << _MANTISSA_BITS)) >> _MANTISSA_BITS) - 127
-    mantissa = from_bits((shifted & (2**_MANTISSA_BITS - 1)) + _SQRT_HALF_BITS)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    square = ratio * ratio
-    return exponent * math.log(2) + ratio * (2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7))))
+    return (to_float(bits >> (32 - MANTISSA_BITS)) + 0.5) * 2.0**-MANTISSA_BITS
 
 
 @inlined

@@ -53,9 +53,7 @@ def _vector_among(*operands: Any) -> Any:
     return next((operand for operand in operands if isinstance(operand, VectorType)), None)
 
 
-def _define(
-    symbol: Callable[..., Any], on_floats: str, on_integers: str = "", compares: bool = False
-) -> None:
+def _define(symbol: Callable[..., Any], on_floats: str, on_integers: str = "", compares: bool = False) -> None:
     """Give vectors a binary operator: the builder's method of that name, or a comparison of floats."""
 
     def result_type(left: Any, right: Any) -> Any:
@@ -162,6 +160,7 @@ def _conversion(instruction: str, lane: Any) -> Any:
 
 
 to_float = _conversion("sitofp", types.float32)
+to_integer = _conversion("fptosi", types.uint32)
 to_bits = _conversion("bitcast", types.uint32)
 from_bits = _conversion("bitcast", types.float32)
 
@@ -194,10 +193,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             lanes, half = values[0], vector.size // 2
             while half:
-                lower, upper = (
-                    _shuffle(builder, lanes, range(half)),
-                    _shuffle(builder, lanes, range(half, 2 * half)),
-                )
+                lower, upper = (_shuffle(builder, lanes, range(half)), _shuffle(builder, lanes, range(half, 2 * half)))
                 lanes, half = combine(builder, lower, upper), half // 2
             return builder.extract_element(lanes, _INT32(0))
 
@@ -226,6 +222,4 @@ def first_true(typing: Any, mask: Any) -> Any:
 
 @intrinsic
 def count_true(typing: Any, mask: Any) -> Any:
-    return types.int64(mask), lambda context, builder, signature, values: builder.ctpop(
-        _mask_bits(builder, *values)
-    )
+    return types.int64(mask), lambda context, builder, signature, values: builder.ctpop(_mask_bits(builder, *values))

@@ -1,139 +1,158 @@
-"""Grow one tree by information gain."""
+"""Grow one tree from ranked test responses, ``ranks[example, test]``. A split sends low ranks to the left."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled, inlined
-from pyro_disco.fields.compiled.simd import count_true, load, width_of
-from pyro_disco.trees.compiled.layout import Planes
-from pyro_disco.trees.compiled.routing import respond
+from pyro_disco.fields.compiled import compiled
+from pyro_disco.fields.compiled.simd import Width, full, load, store, sum_of
+from pyro_disco.trees.compiled.layout import MAX_THRESHOLDS
 
-NUM_THRESHOLDS = 20
-_THRESHOLD_LANES = width_of(24)
+_NUM_RANKS = MAX_THRESHOLDS + 1
+_EXAMPLES_PER_NODE = 2000  # a node chooses its test on at most this many
+_RIDGE = 5.0
 
-
-class Examples(NamedTuple):
-    planes: Planes
-    offsets: np.ndarray  # (member, 2)
-    sites: np.ndarray  # (example, SITE_SIZE)
-    classes: np.ndarray  # (example,) the joint label, numbered from 0
+Split = tuple[float, int, int]  # gain, test, highest rank on the left
 
 
 class Limits(NamedTuple):
     max_depth: int
     min_leaf_size: int
     tests_per_node: int
-    examples_per_node: int  # a node chooses its test on at most this many
 
 
-@inlined
-def _respond(examples: Examples, example: int, tests: np.ndarray, test: int) -> int:
-    sites = examples.sites
-    site = (sites[example, 0], sites[example, 1], sites[example, 2], sites[example, 3], sites[example, 4])
-    return respond(examples.planes, examples.offsets, site, tests, test)
+class Classes(NamedTuple):
+    """Split by information gain."""
+
+    labels: np.ndarray  # (example,) the joint label
+    n_log_n: np.ndarray  # n·ln n, up to the examples of a node
 
 
-@compiled
-def _best_threshold(
-    responses: np.ndarray,
-    classes: np.ndarray,
-    totals: np.ndarray,
-    min_size: int,
-    n_log_n: np.ndarray,
-    scratch: tuple,
-) -> tuple[float, float]:
-    """The least entropy (times the count) after a split, over thresholds that are themselves responses."""
-    thresholds, histogram = scratch
-    size, num_classes = len(responses), len(totals)
-    count = min(NUM_THRESHOLDS, 1 + size // 4)
-    thresholds[:] = np.inf
-    for place in range(count):
-        thresholds[place] = responses[place * size // count]
-    lanes = load(thresholds, 0, _THRESHOLD_LANES)
-    histogram[: count + 1, :num_classes] = 0
-    for example in range(size):
-        histogram[count_true(lanes < responses[example]), classes[example]] += 1
-    best_entropy, best_rank, num_left = np.inf, -1, 0
-    for rank in range(count):
-        previous, entropy = num_left, 0.0
-        num_left = 0
-        for label in range(num_classes):
-            left = histogram[rank, label]
-            histogram[rank + 1, label] += left
-            entropy -= n_log_n[np.uint32(left)] + n_log_n[np.uint32(totals[label] - left)]
-            num_left += left
-        entropy += n_log_n[num_left] + n_log_n[size - num_left]
-        if num_left > previous and min_size <= num_left <= size - min_size and entropy < best_entropy:
-            best_entropy, best_rank = entropy, rank
-    for place in range(count):
-        if count_true(lanes < thresholds[place]) == best_rank:
-            return best_entropy, thresholds[place]
-    return np.inf, 0.0
+class Slopes(NamedTuple):
+    """Split by the gain of a Newton step. Each row holds a loss's slopes, and in its last place the curvature."""
+
+    values: np.ndarray  # (example, a multiple of the width), with curvatures of mean 1
+    width: Width
+
+
+def classes_to_split(labels: np.ndarray) -> Classes:
+    counts = np.arange(_EXAMPLES_PER_NODE + 1)
+    return Classes(labels, counts * np.log(np.maximum(counts, 1)))
 
 
 @compiled
-def _best_split(
-    examples: Examples, chosen: np.ndarray, candidates: np.ndarray, min_size: int, n_log_n: np.ndarray
-) -> tuple[int, float]:
-    """The best candidate and its threshold, or −1 if none gains anything."""
-    present = np.unique(examples.classes[chosen])
-    if len(present) == 1:
-        return -1, 0.0
-    classes = np.searchsorted(present, examples.classes[chosen]).astype(np.uint32)
-    totals = np.bincount(classes)
-    responses = np.empty((len(candidates), len(chosen) | 16), np.float32)  # no power of two, for the cache
-    for place, example in enumerate(chosen):
-        for test in range(len(candidates)):
-            responses[test, place] = _respond(examples, example, candidates, test)
-    scratch = (
-        np.empty(len(_THRESHOLD_LANES), np.float32),
-        np.empty((NUM_THRESHOLDS + 1, len(totals)), np.int32),
-    )
-    best_test, best_threshold = -1, 0.0
-    best_entropy = n_log_n[len(chosen)] - n_log_n[totals].sum() - 1e-6
-    for test in range(len(candidates)):
-        entropy, threshold = _best_threshold(
-            responses[test, : len(chosen)], classes, totals, min_size, n_log_n, scratch
-        )
-        if entropy < best_entropy:
-            best_test, best_threshold, best_entropy = test, threshold, entropy
-    return best_test, best_threshold
+def _split_classes(classes: Classes, ranks: np.ndarray, examples: np.ndarray, first_test: int, limits: Limits) -> Split:
+    labels, n_log_n = classes
+    places, totals = np.full(labels.max() + 1, -1), np.zeros(len(examples), np.uint32)
+    num_classes, size = 0, len(examples)
+    for example in examples:  # number only the classes that are present, out of up to L² or L³
+        if places[labels[example]] < 0:
+            places[labels[example]], num_classes = num_classes, num_classes + 1
+        totals[places[labels[example]]] += 1
+    best, entropy = (1e-6, -1, 0), n_log_n[size]
+    if num_classes == 1:
+        return best
+    for place in range(num_classes):
+        entropy -= n_log_n[totals[place]]
+    counts = np.zeros((limits.tests_per_node, _NUM_RANKS, num_classes + 1), np.uint16)
+    for example in examples:
+        own = np.uint32(places[labels[example]])
+        for test, rank in enumerate(ranks[example, first_test : first_test + limits.tests_per_node]):
+            counts[test, rank, own] += 1
+            counts[test, rank, num_classes] += 1
+    for test in range(limits.tests_per_node):
+        left, num_left = np.zeros(num_classes, np.uint32), 0
+        for rank in range(MAX_THRESHOLDS):
+            if counts[test, rank, num_classes]:
+                num_left += counts[test, rank, num_classes]
+                gain = entropy - n_log_n[num_left] - n_log_n[size - num_left]
+                for place in range(num_classes):
+                    left[place] += counts[test, rank, place]
+                    gain += n_log_n[left[place]] + n_log_n[totals[place] - left[place]]
+                if gain > best[0] and limits.min_leaf_size <= num_left <= size - limits.min_leaf_size:
+                    best = gain, first_test + test, rank
+    return best
+
+
+@compiled
+def _split_slopes(slopes: Slopes, ranks: np.ndarray, examples: np.ndarray, first_test: int, limits: Limits) -> Split:
+    values, width = slopes
+    padded = values.shape[1]
+    sums = np.zeros((limits.tests_per_node, _NUM_RANKS, padded), np.float32)
+    totals = np.zeros(padded, np.float32)
+    for example in examples:
+        for chunk in range(padded // len(width)):
+            first = chunk * len(width)
+            row = load(values, example * padded + first, width)
+            store(totals, first, load(totals, first, width) + row)
+            for test in range(limits.tests_per_node):
+                position = (test * _NUM_RANKS + ranks[example, np.uint32(first_test + test)]) * padded + first
+                store(sums, position, load(sums, position, width) + row)
+    total_weight, left = totals[-1], np.empty(padded, np.float32)
+    unsplit = (totals[:-1] ** 2).sum() / (total_weight + _RIDGE)
+    best = (1e-4, -1, 0)
+    for test in range(limits.tests_per_node):
+        left[:], weight = 0, np.float32(0)
+        for rank in range(MAX_THRESHOLDS):
+            if sums[test, rank, padded - 1] == 0:
+                continue
+            weight += sums[test, rank, padded - 1]
+            other_weight = total_weight - weight
+            left_share, right_share = 1 / (weight + _RIDGE), 1 / (other_weight + _RIDGE)
+            squares = full(0, width)
+            for chunk in range(padded // len(width)):
+                first = chunk * len(width)
+                on_left = load(left, first, width) + load(sums, (test * _NUM_RANKS + rank) * padded + first, width)
+                on_right = load(totals, first, width) - on_left
+                store(left, first, on_left)
+                squares = squares + left_share * on_left * on_left + right_share * on_right * on_right
+            gain = sum_of(squares) - left_share * weight**2 - right_share * other_weight**2 - unsplit
+            if gain > best[0] and min(weight, other_weight) >= limits.min_leaf_size:
+                best = gain, first_test + test, rank
+    return best
+
+
+@compiled
+def _partition(examples: np.ndarray, ranks: np.ndarray, test: int, rank: int) -> int:
+    """Move the examples that go left to the front, keeping their order, and count them."""
+    right, num_left, num_right = np.empty_like(examples), 0, 0
+    for example in examples:
+        examples[num_left] = right[num_right] = example
+        goes_left = ranks[example, test] <= rank
+        num_left, num_right = num_left + goes_left, num_right + (not goes_left)
+    for place in range(num_right):
+        examples[num_left + place] = right[place]
+    return num_left
 
 
 @compiled
 def grow_tree(
-    examples: Examples, pool: np.ndarray, limits: Limits, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Split breadth first, each node trying a run of the shuffled ``pool`` of tests.
+    ranks: np.ndarray, classes: Classes | None, slopes: Slopes | None, limits: Limits, rng: np.random.Generator
+) -> list[tuple[int, int, int]]:
+    """Split breadth first, each node trying a random run of the tests.
 
-    Returns the nodes' tests, thresholds and left children.
+    Returns each node's test, rank and left child, which is 0 at a leaf.
     """
-    max_nodes = 2 * len(examples.classes) // limits.min_leaf_size + 1
-    tests, thresholds = np.zeros((max_nodes, pool.shape[1]), np.int32), np.zeros(max_nodes, np.float32)
-    left_children = np.zeros(max_nodes, np.uint32)
-    counts = np.arange(limits.examples_per_node + 1)
-    n_log_n = counts * np.log(np.maximum(counts, 1))
-    nodes, node = [(np.arange(len(examples.classes)), 1)], -1
-    while node + 1 < len(nodes):
-        node += 1
-        members, depth = nodes[node]
-        nodes[node] = (np.arange(0), depth)  # frees its examples
-        if depth >= limits.max_depth or len(members) < 2 * limits.min_leaf_size:
+    examples, chosen = np.empty(len(ranks), np.uint32), np.empty(_EXAMPLES_PER_NODE, np.uint32)
+    for example in range(len(ranks)):
+        examples[example] = example
+    spans, nodes = [(0, len(ranks), 1)], [(0, 0, 0)][:0]
+    while len(nodes) < len(spans):
+        first, size, depth = spans[len(nodes)]
+        test, rank, num_chosen = -1, 0, min(size, _EXAMPLES_PER_NODE)
+        if depth < limits.max_depth and size >= 2 * limits.min_leaf_size:
+            phase, first_test = rng.random(), int(rng.random() * (ranks.shape[1] - limits.tests_per_node + 1))
+            for place in range(num_chosen):
+                chosen[place] = examples[first + int((place + phase) * size / num_chosen)]
+            if classes is not None:
+                _, test, rank = _split_classes(classes, ranks, chosen[:num_chosen], first_test, limits)
+            if slopes is not None:
+                _, test, rank = _split_slopes(slopes, ranks, chosen[:num_chosen], first_test, limits)
+        if test < 0:
+            nodes.append((0, 0, 0))
             continue
-        size = min(len(members), limits.examples_per_node)
-        chosen = members[((np.arange(size) + rng.random()) * (len(members) / size)).astype(np.int64)]
-        first = int(rng.random() * (max(len(pool) - limits.tests_per_node, 0) + 1))
-        candidates = pool[first : first + limits.tests_per_node]
-        best, threshold = _best_split(examples, chosen, candidates, limits.min_leaf_size, n_log_n)
-        if best < 0:
-            continue
-        goes_right = np.empty(len(members), np.bool_)
-        for place, example in enumerate(members):
-            goes_right[place] = _respond(examples, example, candidates, best) > threshold
-        for column in range(pool.shape[1]):
-            tests[node, column] = candidates[best, column]
-        thresholds[node], left_children[node] = threshold, len(nodes)
-        nodes.append((members[~goes_right], depth + 1))
-        nodes.append((members[goes_right], depth + 1))
-    return tests[: len(nodes)].copy(), thresholds[: len(nodes)].copy(), left_children[: len(nodes)].copy()
+        nodes.append((test, rank, len(spans)))
+        num_left = _partition(examples[first : first + size], ranks, test, rank)
+        spans.append((first, num_left, depth + 1))
+        spans.append((first + num_left, size - num_left, depth + 1))
+    return nodes

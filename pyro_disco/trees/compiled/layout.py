@@ -11,7 +11,9 @@ SECOND_PROBE = 4
 SIGN = 8
 TEST_SIZE = 9
 
-# With depth-normalised offsets, plane 0 holds depth, and offsets are as given at this depth.
+MAX_THRESHOLDS = 24  # of one test while growing; a whole number of vectors
+
+# Depth-normalised offsets are as given where the depth plane has this value.
 REFERENCE_DEPTH = 4096
 
 
@@ -19,7 +21,7 @@ class Planes(NamedTuple):
     """The feature planes of several images, end to end."""
 
     values: np.ndarray  # (pixel, plane) int16
-    depth_normalised: bool
+    depth_plane: int | None  # None is a type of its own, so the depth arithmetic is compiled away
 
 
 class Forest(NamedTuple):

@@ -1,0 +1,58 @@
+"""A fitted field's structure, and how it turns images into factor graphs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from pyro_disco.fields.factors import Factors
+from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.threads import thread_map
+from pyro_disco.trees.boosting import Ensemble
+from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.features import FeatureTests
+from pyro_disco.trees.forest import path_sums
+from pyro_disco.trees.stages import apply_stage, num_marginal_planes
+from pyro_disco.trees.tiles import Tile
+from pyro_disco.trees.unrolled import Tables, route_factors
+
+NUM_SWEEPS = 50  # of each chain at prediction
+
+
+@dataclass(frozen=True)
+class Structure:
+    """All that is fixed once the trees are grown."""
+
+    features: FeatureTests
+    stages: list[Ensemble]
+    forests: list[Forest]
+    num_labels: int
+
+    def read(self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Dataset:
+        """The images' planes, with the boosted stages run on them."""
+        spare = num_marginal_planes(self.features, self.num_labels) if self.stages else 0
+        data = Dataset.build(self.features, images, given, given, self.num_labels, spare)
+        for stage in self.stages:
+            apply_stage(data, stage, self.features)
+        return data
+
+    def graph(
+        self, weights: Tables, images: Sequence[np.ndarray], given: Sequence[np.ndarray], batch_shape: tuple[int, ...]
+    ) -> FactorGraph:
+        """The graph of images of one size. Factors among pixels given in all of them are constant, and left out."""
+        data, shape = self.read(images, given), images[0].shape[:2]
+        is_free = np.logical_not(data.is_given.reshape(len(images), *shape).all(0))
+        groups = []
+        for forest, tables in zip(self.forests, weights.nodes, strict=True):
+            routed = thread_map(partial(route_factors, forest, data, is_free=is_free), map(Tile, range(len(images))))
+            index = torch.from_numpy(np.stack([leaves for _, leaves in routed]).view(np.int32))
+            members = torch.from_numpy(routed[0][0])
+            groups.append(
+                Factors.trusted(members, path_sums(forest, tables), index.reshape(*batch_shape, len(members)))
+            )
+        base = torch.from_numpy(data.base).reshape(*batch_shape, -1, self.num_labels).to(weights.trust)
+        graph = FactorGraph._from_checked(weights.trust * base, groups, shape, NUM_SWEEPS)
+        return graph.clamp(data.labels.reshape(graph.shape())) if data.is_given.any() else graph

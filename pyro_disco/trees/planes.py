@@ -1,0 +1,71 @@
+"""Planes of box averages, and random tests on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.ndimage import uniform_filter
+
+from pyro_disco.trees.compiled.layout import SIGN, TEST_SIZE
+
+UNIT = 2048  # planes are int16, so channels keep 11 bits after the point and may range over ±16
+
+
+def box_averages(channels: np.ndarray, radii: Sequence[int]) -> np.ndarray:
+    """(H, W, radius·channel) int16"""
+    height, width, count = channels.shape
+    scaled = np.clip(channels * UNIT, -(2**15) + 1, 2**15 - 1, dtype=np.float32)
+    planes = np.empty((height, width, len(radii), count), np.int16)
+    for place, radius in enumerate(radii):
+        planes[:, :, place] = np.rint(uniform_filter(scaled, 2 * radius + 1, mode="nearest", axes=(0, 1)))
+    return planes.reshape(height, width, -1)
+
+
+def position_planes(height: int, width: int) -> np.ndarray:
+    """(H, W, 2): each pixel's row and column as a share of the image."""
+    return ((np.indices((height, width)).transpose(1, 2, 0) + 0.5) / (height, width) * UNIT).astype(np.int16)
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Some consecutive planes, laid out as (radius, channel), and how tests on them are drawn."""
+
+    first_plane: int
+    num_channels: int
+    radii: Sequence[int]
+    max_offset: int
+    signs: Sequence[int] = (0, -1)
+    mixes_channels: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.first_plane + self.num_channels * len(self.radii)
+
+    def propose(self, count: int, arity: int, rng: np.random.Generator) -> np.ndarray:
+        """(count, TEST_SIZE)"""
+        channels = rng.integers(self.num_channels, size=(2, count))
+        channels[1] = np.where(self.mixes_channels & (rng.random(count) < 0.5), channels[1], channels[0])
+        first, second = (self._probes(own, arity, rng) for own in channels)
+        return join_probes(first, second, rng.choice(self.signs, count))
+
+    def _probes(self, channels: np.ndarray, arity: int, rng: np.random.Generator) -> np.ndarray:
+        """Offsets are log-uniform, so that every scale gets its share, and farther ones get larger boxes."""
+        count = len(channels)
+        lengths = np.minimum((4 * self.max_offset + 2) ** rng.random(count) - 1, self.max_offset)
+        offsets = np.rint(lengths[:, None] * rng.uniform(-1, 1, (count, 2)))
+        boxes = rng.integers(np.maximum(np.searchsorted(self.radii, 3 + lengths, side="right"), 1))
+        planes = self.first_plane + boxes * self.num_channels + channels
+        return np.column_stack([rng.integers(arity, size=count), offsets, planes])
+
+
+def join_probes(first: np.ndarray, second: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    tests = np.empty((len(first), TEST_SIZE), np.int32)
+    tests[:, :SIGN], tests[:, SIGN] = np.hstack([first, np.where(signs[:, None] == 0, first, second)]), signs
+    return tests
+
+
+def propose_from(banks: Sequence[tuple[Bank, float]], count: int, arity: int, rng: np.random.Generator) -> np.ndarray:
+    """Shuffled tests from several banks, each with its weight."""
+    weights = np.array([weight for _, weight in banks])
+    counts = rng.multinomial(count, weights / weights.sum())
+    return rng.permutation(np.vstack([bank.propose(n, arity, rng) for (bank, _), n in zip(banks, counts, strict=True)]))

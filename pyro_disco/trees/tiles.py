@@ -1,0 +1,60 @@
+"""Cut the training images into tiles, and deal those into groups for cross-fitting and validation."""
+
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_disco.trees.dataset import Dataset
+
+NUM_GROUPS = 24
+_SIDES = (128, 64, 32, 16)
+_ENOUGH_UNITS = 8
+
+
+class Tile(NamedTuple):
+    image: int
+    window: tuple[slice, slice] = (slice(0, None), slice(0, None))
+    group: int = 0
+
+
+def cut_into_tiles(data: Dataset) -> list[Tile]:
+    """The tiles that hold a target, as large as leaves enough of them.
+
+    Neighbours in the list are often alike (frames of a film, or augmented copies), so a group is a run of
+    them; and images with identical labels stay together. Else a held-out group would flatter the model.
+    """
+    is_target = data.is_target
+    for side in _SIDES:
+        tiles = [
+            tile for image in range(len(data.images)) for tile in _tiles_of(data.view(is_target, image), image, side)
+        ]
+        if len(tiles) >= _ENOUGH_UNITS:
+            break
+    unit_of_labels: dict[int, int] = {}
+    keys = [hash(data.view(data.labels, image).tobytes()) for image in range(len(data.images))]
+    units = [unit_of_labels.setdefault(keys[tile.image], len(unit_of_labels)) for tile in tiles]
+    if len(unit_of_labels) < _ENOUGH_UNITS:
+        units = list(range(len(tiles)))
+    count = max(units) + 1
+    return [
+        tile._replace(group=unit * min(NUM_GROUPS, count) // count) for tile, unit in zip(tiles, units, strict=True)
+    ]
+
+
+def _tiles_of(is_target: np.ndarray, image: int, side: int) -> list[Tile]:
+    cuts = (np.linspace(0, size, 1 + -(-size // side)).astype(int).tolist() for size in is_target.shape)
+    rows, columns = ([slice(*bounds) for bounds in pairwise(places)] for places in cuts)
+    return [Tile(image, window) for window in product(rows, columns) if is_target[window].any()]
+
+
+def group_of_pixels(data: Dataset, tiles: list[Tile]) -> np.ndarray:
+    groups = np.zeros(len(data.labels), np.uint8)
+    for tile in tiles:
+        data.view(groups, tile.image)[tile.window] = tile.group
+    return groups
+
+
+def subsample(pixels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """At most ``count`` of the pixels, still in order."""
+    return pixels if len(pixels) <= count else np.sort(rng.choice(pixels, count, replace=False))
