@@ -17,11 +17,7 @@ def to_arviz(source: Any) -> Any:
     if hasattr(source, "posterior"):
         return source
     draws = read_draws(source)
-    groups = {
-        "posterior": draws.sites,
-        "sample_stats": draws.stats,
-        "warmup_sample_stats": draws.warmup_stats,
-    }
+    groups = {"posterior": draws.sites, "sample_stats": draws.stats, "warmup_sample_stats": draws.warmup_stats}
     groups = {name: arrays for name, arrays in groups.items() if arrays}
     # 0.23 accepts the call of 1.x and silently builds nonsense, so go by the version.
     if arviz.__version__.startswith("0."):

@@ -51,9 +51,7 @@ def read_draws(source: Any) -> Draws:
 
 def _from_mcmc(mcmc: Any) -> Draws:
     if not hasattr(mcmc, "get_samples"):
-        raise TypeError(
-            f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC."
-        )
+        raise TypeError(f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC.")
     if mcmc._diagnostics[0] is None:
         raise ValueError("source has not been run. Call its run() first.")
     sites = {name: to_array(values) for name, values in mcmc.get_samples(group_by_chain=True).items()}
@@ -64,9 +62,7 @@ def _from_mcmc(mcmc: Any) -> Draws:
         traces["energy"] = energies.reshape(*energies.shape[:2], -1).sum(-1)
         traces["temperature"] = np.stack([report["temperature"] for report in reports])
     stats = {name: trace[:, mcmc.warmup_steps :] for name, trace in traces.items()}
-    warmup_stats = {
-        name: trace[:, : mcmc.warmup_steps] for name, trace in traces.items() if mcmc.warmup_steps
-    }
+    warmup_stats = {name: trace[:, : mcmc.warmup_steps] for name, trace in traces.items() if mcmc.warmup_steps}
     return Draws(sites, stats, warmup_stats, getattr(mcmc.kernel, "draws_are_posterior", True))
 
 

@@ -63,9 +63,7 @@ def _ess(columns: np.ndarray) -> np.ndarray:
     centred = columns.astype(np.float32)
     centred -= centred.mean(1, keepdims=True)
     size = fft.next_fast_len(2 * length, real=True)
-    covariance = (
-        fft.irfft((np.abs(fft.rfft(centred, size, axis=1)) ** 2).mean(0), size, axis=0)[:length] / length
-    )
+    covariance = fft.irfft((np.abs(fft.rfft(centred, size, axis=1)) ** 2).mean(0), size, axis=0)[:length] / length
     correlation = 1 - (within - covariance) / pooled
     correlation[0] = 1
     pairs = correlation[: length // 2 * 2].reshape(length // 2, 2, -1).sum(1)

@@ -19,14 +19,11 @@ class Implicit(TorchDistribution):
     torch.Size([5, 3])
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
 
     def __init__(
-        self,
-        generator: Callable[[Tensor], Tensor],
-        noise: Distribution,
-        event_shape: Sequence[int] | int = (),
+        self, generator: Callable[[Tensor], Tensor], noise: Distribution, event_shape: Sequence[int] | int = ()
     ) -> None:
         if not callable(generator) or not isinstance(noise, Distribution):
             raise TypeError("Implicit takes a function as generator, then a distribution as noise.")

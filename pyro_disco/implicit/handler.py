@@ -73,7 +73,7 @@ class ScoreHandler(Messenger):
 
 
 class _Scored(TorchDistribution):
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
     def __init__(self, log_density: Tensor, event_shape: torch.Size) -> None:

@@ -21,6 +21,7 @@ class DiscoNet(PyroModule):
     :param output_shape: the event shape; ``()`` for a scalar.
     :param encoder: any module from x to (*batch, input_dim). It runs once for all draws.
 
+    >>> import torch
     >>> DiscoNet(4, (2, 3))(torch.zeros(10, 4))
     Implicit(batch_shape=(10,), event_shape=(2, 3))
     """
@@ -37,14 +38,12 @@ class DiscoNet(PyroModule):
         super().__init__()
         self.input_dim, self.output_shape = check_count("input_dim", input_dim), as_shape(output_shape)
         self.noise_dim = check_count("noise_dim", noise_dim)
-        widths = [
-            input_dim,
-            *(check_count("hidden_dims", size) for size in hidden_dims),
-            self.output_shape.numel(),
-        ]
+        widths = [input_dim, *(check_count("hidden_dims", size) for size in hidden_dims), self.output_shape.numel()]
         self.encoder = encoder
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
         self.noise_layer = nn.Linear(noise_dim, widths[1], bias=False)
+        # Strong noise from the start lets the net carve sharp gaps between modes.
+        nn.init.normal_(self.noise_layer.weight, std=2 / noise_dim**0.5)
 
     def forward(self, x: Any) -> Implicit:
         joined = self.layers[0](self._encode(x))

@@ -41,9 +41,7 @@ class FieldKernel(MCMCKernel):
     def _move(self, step: int, num_sweeps: int) -> float:
         """Take a step, and return its temperature."""
 
-    def start(
-        self, num_chains: int, warmup_steps: int, starts: dict[str, Any] | None, args: Any, kwargs: Any
-    ) -> None:
+    def start(self, num_chains: int, warmup_steps: int, starts: dict[str, Any] | None, args: Any, kwargs: Any) -> None:
         """Begin afresh. ``starts`` holds initial labels with a leading axis of chains."""
         self._site = find_field(self.model, args, kwargs)
         self._num_chains, self._warmup_steps = num_chains, warmup_steps
@@ -71,9 +69,7 @@ class FieldKernel(MCMCKernel):
         }
 
     def _start_chains(self, labels: np.ndarray | None) -> Chains:
-        return start_chains(
-            self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis
-        )
+        return start_chains(self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis)
 
     def _current_labels(self) -> np.ndarray:
         return self._chains.labels

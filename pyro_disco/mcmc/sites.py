@@ -70,7 +70,5 @@ def _graph_at(msg: Any) -> FactorGraph | None:
             "graph.clamp(given) instead."
         )
     if (torch.as_tensor(msg["scale"]) != 1).any():
-        raise ValueError(
-            f"The field {msg['name']!r} is scaled or subsampled. Remove that, or scale its energies."
-        )
+        raise ValueError(f"The field {msg['name']!r} is scaled or subsampled. Remove that, or scale its energies.")
     return distribution.expand(msg["fn"].shape()[: -distribution.event_dim])

@@ -23,9 +23,7 @@ def decide(samples: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, met
     if method == "mean":
         return as_numbers(samples, 'method="mean"').mean(0)
     if method == "random":
-        chosen = torch.randint(
-            len(samples), samples.shape[1 : samples.dim() - event_dim], device=samples.device
-        )
+        chosen = torch.randint(len(samples), samples.shape[1 : samples.dim() - event_dim], device=samples.device)
     else:
         loss, values = bind(dissimilarity, event_dim), prepare(dissimilarity, samples.detach())
         chosen = torch.stack([loss(candidate, values).sum(0) for candidate in values]).argmin(0)

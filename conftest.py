@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pyro
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+    num_threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(num_threads)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if not os.environ.get("PYRO_DISCO_DATA"):
+        pytest.skip("PYRO_DISCO_DATA does not name the folder of evaluation data")
+    return Path(os.environ["PYRO_DISCO_DATA"])

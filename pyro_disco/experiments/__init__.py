@@ -1,0 +1,1 @@
+"""The demo and its baselines. Only the command line imports this package."""

@@ -1,0 +1,45 @@
+"""The grids that the speed figures are measured on: unaries N(0, 1), tables N(0, 0.5²), random table indices."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from pyro_disco import FactorGraph
+
+NEAR = [(0, 1), (1, 0)]
+WITHIN_TWO = [(row, column) for row in range(3) for column in range(-2, 3) if (row, column) > (0, 0)]
+BODY = [*NEAR, (0, 5), (5, 0), (5, 5), (5, -5), (0, 20), (20, 0), (20, 20), (20, -20)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    side: int
+    num_labels: int
+    offsets: list
+    num_tables: int
+
+    def resized(self, side):
+        return replace(self, side=side)
+
+    def arrays(self, seed=0):
+        """The unaries, and {offset: (tables, index image)}."""
+        rng, shape, size = np.random.default_rng(seed), (self.side, self.side), self.num_labels
+        unary = torch.tensor(rng.normal(size=(*shape, size)), dtype=torch.float32)
+        pairs = {
+            offset: (
+                torch.tensor(rng.normal(0, 0.5, (self.num_tables, size, size)), dtype=torch.float32),
+                torch.tensor(rng.integers(self.num_tables, size=shape)),
+            )
+            for offset in self.offsets
+        }
+        return unary, pairs
+
+
+W1 = Workload(100, 2, [*WITHIN_TWO, (0, 3)], 64)
+W2 = Workload(256, 8, NEAR, 64)
+W3 = Workload(150, 31, BODY, 32)
+
+
+def build(unary, pairs):
+    return FactorGraph.grid(energies=unary, pair_energies=pairs)

@@ -1,0 +1,68 @@
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import SVI, Predictive, Trace_ELBO
+from pyro.optim import ClippedAdam
+
+from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit
+
+
+def regression(net, x, y=None, batch_size=None):
+    pyro.module("net", net)
+    with pyro.plate("data", len(x), subsample_size=batch_size) as rows:
+        return pyro.sample("y", net(x[rows]), obs=None if y is None else y[rows])
+
+
+def no_guide(*arguments):
+    pass
+
+
+def test_a_net_learns_a_bimodal_target():
+    x = torch.rand(2000, 1)
+    y = x[:, 0] + 2 * torch.randint(2, (2000,)) - 1 + 0.05 * torch.randn(2000)
+    net = DiscoNet(1, (), hidden_dims=(32, 32), noise_dim=2)
+    svi = SVI(regression, no_guide, ClippedAdam({"lr": 0.04, "lrd": 0.998}), EnergyScoreELBO())
+    losses = torch.tensor([svi.step(net, x, y, 128) for _ in range(1500)])
+    residuals = Predictive(regression, num_samples=10)(net, x)["y"] - x[:, 0]
+    assert losses[-50:].mean() < losses[:5].mean()
+    assert 0.45 < (residuals > 0).float().mean() < 0.55
+    assert (residuals.abs() < 0.5).float().mean() < 0.06
+    assert residuals.abs().median() == pytest.approx(1, abs=0.05)
+
+
+def test_the_encoder_runs_once_for_all_draws():
+    calls, encoder = [], torch.nn.Flatten()
+    encoder.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
+    EnergyScoreELBO(16).loss(regression, no_guide, DiscoNet(6, 2, encoder), torch.randn(5, 2, 3), torch.randn(5, 2))
+    assert calls == [5]
+
+
+def test_trace_elbo_points_to_the_right_objective():
+    with pytest.raises(NotImplementedError, match=r"no density\. Train with EnergyScoreELBO"):
+        Trace_ELBO().loss(regression, no_guide, DiscoNet(1, ()), torch.zeros(3, 1), torch.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        (torch.zeros(3, 1), None, "nothing to score.*obs="),
+        (torch.zeros(3, 2), torch.zeros(3), r"x has shape \(3, 2\), but input_dim is 1"),
+        (torch.zeros(3, 1), torch.zeros(3, 1), r"obs at site 'y' has shape \(3, 1\)"),
+        (torch.full((3, 1), torch.nan), torch.zeros(3), "x holds 3 NaN"),
+        (torch.zeros(3, 1), torch.full((3,), torch.nan), "obs at site 'y' holds 3 NaN"),
+    ],
+)
+def test_bad_data_is_refused_with_its_cause(x, y, message):
+    with pytest.raises(ValueError, match=message):
+        EnergyScoreELBO().loss(regression, no_guide, DiscoNet(1, ()), x, y)
+
+
+def test_a_model_without_an_implicit_site_is_refused():
+    with pytest.raises(ValueError, match=r"nothing to score.*Trace_ELBO"):
+        EnergyScoreELBO().loss(lambda: pyro.sample("y", dist.Normal(0, 1), obs=torch.zeros(())), no_guide)
+
+
+def test_a_generator_must_keep_the_batch_shape():
+    with pytest.raises(ValueError, match=r"generator turned noise of shape \(\) into \(3,\)"):
+        Implicit(lambda noise: torch.zeros(3) + noise, dist.Normal(0, 1)).sample()

@@ -1,0 +1,45 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pyro_disco
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def run(code):
+    names = {}
+    exec(code, names)
+    return names
+
+
+def test_the_readmes_net_finds_both_signs():
+    names = run(code_blocks(ROOT / "README.md")[0])
+    ratios = names["draws"] / names["x"][:, 0]
+    assert 0.4 < (ratios > 0).float().mean() < 0.6
+    assert ratios.abs().median() == pytest.approx(1, abs=0.1)
+
+
+def test_the_readmes_field_cleans_the_image(capsys):
+    names = run(code_blocks(ROOT / "README.md")[1])
+    cleaned = names["mcmc"].get_samples()["y"].float().mean(0) > 0.5
+    assert (cleaned == names["labels"][30]).float().mean() > 0.9  # the input has 0.8
+    assert "R-hat" in capsys.readouterr().out
+
+
+def test_every_public_name_loads_and_has_a_docstring():
+    assert all(getattr(pyro_disco, name).__doc__ for name in pyro_disco.__all__)
+
+
+def test_the_network_side_loads_no_heavy_dependency():
+    code = "import sys; from pyro_disco import DiscoNet, EnergyScoreELBO; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"arviz", "matplotlib", "numba", "sklearn"} & set(loaded.split())
