@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from pyro_disco.implicit.network import DiscoNet
     from pyro_disco.mcmc.annealing import SimulatedAnnealing
     from pyro_disco.mcmc.gibbs import Gibbs
+    from pyro_disco.mcmc.tempering import ParallelTempering
+    from pyro_disco.mcmc.vectorized import VectorizedMCMC
     from pyro_disco.scoring.decisions import decide
     from pyro_disco.scoring.score import energy_score
     from pyro_disco.trees.factor_types import FactorType
@@ -29,14 +31,16 @@ __all__ = [
     "Factors",
     "Gibbs",
     "Implicit",
+    "ParallelTempering",
     "SimulatedAnnealing",
+    "VectorizedMCMC",
     "decide",
     "diagnose",
     "energy_score",
     "to_arviz",
 ]
 
-# A name's module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
+# A name"s module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
 _MODULES = {
     "CategoryTests": "trees.features",
     "DecisionTreeField": "trees.field",
@@ -47,7 +51,9 @@ _MODULES = {
     "Factors": "fields.factors",
     "Gibbs": "mcmc.gibbs",
     "Implicit": "implicit.distribution",
+    "ParallelTempering": "mcmc.tempering",
     "SimulatedAnnealing": "mcmc.annealing",
+    "VectorizedMCMC": "mcmc.vectorized",
     "decide": "scoring.decisions",
     "diagnose": "diagnostics.verdict",
     "energy_score": "scoring.score",

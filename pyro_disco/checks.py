@@ -72,9 +72,9 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def draw_seed() -> int:
-    """A seed from torch's generator, so that ``pyro.set_rng_seed`` governs NumPy and compiled code too."""
-    return int(torch.randint(2**62, (), device="cpu"))
+def new_rng(seed: int | None = None) -> np.random.Generator:
+    """Without a seed it takes one from torch, so that ``pyro.set_rng_seed`` governs compiled code too."""
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
 
 
 def warn(message: str) -> None:

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from threading import local
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+_VISITS_WORTH_THREADS = 2**14
 _this_thread = local()
 
 
@@ -36,6 +38,14 @@ def thread_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> lis
     except BaseException:
         wait([future for future in futures if not future.cancel()])
         raise
+
+
+def share_out(function: Callable[[np.ndarray], None], items: np.ndarray, num_visits: int) -> None:
+    """Call ``function`` on one part of ``items`` per thread, if that many visits to variables are worth threads."""
+    if num_visits < _VISITS_WORTH_THREADS or len(items) < 2 or num_threads() == 1:
+        function(items)
+    else:
+        thread_map(function, np.array_split(items, min(num_threads(), len(items))))
 
 
 @functools.lru_cache(maxsize=2)

@@ -8,10 +8,10 @@ from pyro_disco.fields.colouring import colour_blocks, split_into_blocks
 from pyro_disco.fields.compiled.readout import tally
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.sweepers import WIDEST_SAFE_SPREAD, choose_sweeper
-from pyro_disco.threads import num_threads, thread_map
+from pyro_disco.threads import share_out
 
 _VISITS_PER_CALL = 2**22  # Ctrl-C is seen only between compiled calls
-_VISITS_WORTH_THREADS = 2**14
+
 _SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
 
 
@@ -31,7 +31,9 @@ class Chains:
             for blocks in colour_blocks(self._blocks, self._sweeper.graph, self._sweeper.higher)
         ]
         self._visits_per_sweep = len(groups) * (len(self._blocks.free) + len(self._blocks.graphs))
-        self._state = np.zeros((len(groups), potentials.fixed.size, num_lanes), np.uint8)
+        independent = len(self._jobs_by_colour) == 1
+        self._sweeps_per_call = max(_VISITS_PER_CALL // self._visits_per_sweep, 1) if independent else 1
+        self.raw_state = np.zeros((len(groups), potentials.fixed.size, num_lanes), np.uint8)
         self._changes = np.zeros((len(self._blocks.graphs), len(groups) * num_lanes))
         self._first_blocks = np.searchsorted(self._blocks.graphs, np.arange(potentials.num_graphs))
         self._seed, self._num_sweeps = int(rng.integers(2**62)), 0
@@ -40,21 +42,21 @@ class Chains:
     @property
     def labels(self) -> np.ndarray:
         """(C, B, V) uint8. It may be a view, which the next sweep changes."""
-        by_chain = self._state.transpose(0, 2, 1).reshape(-1, *self.potentials.fixed.shape)
+        by_chain = self.raw_state.transpose(0, 2, 1).reshape(-1, *self.potentials.fixed.shape)
         return by_chain[: self.num_chains]
 
     @labels.setter
     def labels(self, labels: np.ndarray) -> None:
-        num_groups, _, num_lanes = self._state.shape
+        num_groups, _, num_lanes = self.raw_state.shape
         by_chain = labels[np.arange(num_groups * num_lanes) % self.num_chains]
-        self._state[:] = by_chain.reshape(num_groups, num_lanes, -1).transpose(0, 2, 1)
-        self._sweeper.adopt(self._state)
+        self.raw_state[:] = by_chain.reshape(num_groups, num_lanes, -1).transpose(0, 2, 1)
+        self._sweeper.adopt(self.raw_state)
         self._exact_until = -1
 
     def labels_of(self, chains: np.ndarray) -> np.ndarray:
         """(N, B, V): for each graph, the labels of its own choice of chains, (N, B)."""
-        num_groups, _, num_lanes = self._state.shape
-        state = self._state.reshape(num_groups, *self.potentials.fixed.shape, num_lanes)
+        num_groups, _, num_lanes = self.raw_state.shape
+        state = self.raw_state.reshape(num_groups, *self.potentials.fixed.shape, num_lanes)
         return state[chains // num_lanes, np.arange(self.potentials.num_graphs), :, chains % num_lanes]
 
     def energies(self) -> np.ndarray:
@@ -65,31 +67,30 @@ class Chains:
             spread = max(self.potentials.widest_table, self.potentials.widest_unary)
             trackable = spread <= WIDEST_SAFE_SPREAD and np.isfinite(self._exact_energies).all()
             self._exact_until = self._num_sweeps + trackable * _SWEEPS_BETWEEN_EXACT_ENERGIES
-        return self._exact_energies + np.add.reduceat(self._changes, self._first_blocks).T[: self.num_chains]
+        changes = self._changes
+        if len(changes) > len(self._first_blocks):
+            changes = np.add.reduceat(changes, self._first_blocks)
+        return self._exact_energies + changes.T[: self.num_chains]
 
     def sweep(self, temperatures: np.ndarray) -> None:
         """Visit every variable once per temperature. The shape is (sweeps,), or (sweeps, B, C)."""
-        independent = len(self._jobs_by_colour) == 1
-        sweeps_per_call = max(_VISITS_PER_CALL // self._visits_per_sweep, 1) if independent else 1
-        for first in range(0, len(temperatures), sweeps_per_call):
-            part = temperatures[first : first + sweeps_per_call]
-            per_lane = np.ones((len(part), self.potentials.num_graphs, self._changes.shape[1]), np.float32)
+        for first in range(0, len(temperatures), self._sweeps_per_call):
+            part = temperatures[first : first + self._sweeps_per_call]
+            per_lane = np.zeros((len(part), len(self._first_blocks), self._changes.shape[1]), np.float32)
             per_lane[..., : self.num_chains] = part if part.ndim == 3 else part[:, None, None]
             for jobs in self._jobs_by_colour:
-                thread_map(partial(self._run, per_lane), self._share(jobs, len(part)))
+                share_out(partial(self._run, per_lane), jobs, self._visits_per_sweep * len(part))
             self._num_sweeps += len(part)
 
     def count_labels(self, counts: np.ndarray) -> None:
         """Add every chain's label at the free variables to ``counts`` (B·V, L)."""
-        thread_map(partial(tally, self._state, self.num_chains, counts), self._share(self._blocks.free, 1 / 8))
+        count = partial(tally, self.raw_state, self.num_chains, counts)
+        share_out(count, self._blocks.free, self._visits_per_sweep // 8)
 
     def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:
-        self._sweeper.sweep(self._blocks, self._state, self._changes, jobs, temperatures, self._seed, self._num_sweeps)
-
-    def _share(self, tasks: np.ndarray, num_sweeps: float) -> list[np.ndarray]:
-        if self._visits_per_sweep * num_sweeps < _VISITS_WORTH_THREADS or num_threads() == 1:
-            return [tasks]
-        return np.array_split(tasks, min(num_threads(), max(len(tasks), 1)))
+        self._sweeper.sweep(
+            self._blocks, self.raw_state, self._changes, jobs, temperatures, self._seed, self._num_sweeps
+        )
 
 
 def _random_labels(potentials: Potentials, num_chains: int, rng: np.random.Generator) -> np.ndarray:

@@ -9,6 +9,9 @@ import numpy as np
 from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Ising, Pairwise
 
 BLOCK_SIZE = 8192
+_NUM_RUNS = 2
+_WORTH_INTERLEAVING = 256
+
 _MIN_BLOCKS = 4  # with fewer, no two could run together
 
 
@@ -20,7 +23,19 @@ def split_into_blocks(fixed: np.ndarray) -> Blocks:
     graphs = np.repeat(np.arange(len(fixed)), counts)
     rank = np.arange(len(graphs)) - (counts.cumsum() - counts)[graphs]
     starts = (sizes.cumsum() - sizes)[graphs] + sizes[graphs] * rank // counts[graphs]
-    return Blocks(np.flatnonzero(is_free).astype(np.uint32), np.append(starts, sizes.sum()), graphs)
+    blocks = Blocks(np.flatnonzero(is_free).astype(np.uint32), np.append(starts, sizes.sum()), graphs)
+    for block in np.flatnonzero(np.diff(blocks.starts) >= _WORTH_INTERLEAVING):
+        _interleave(blocks.free[blocks.starts[block] : blocks.starts[block + 1]])
+    return blocks
+
+
+def _interleave(variables: np.ndarray) -> None:
+    """Visit distant runs in turn, so that the processor need not wait for a label before starting on the next.
+
+    The first and the last variable stay in place.
+    """
+    runs = variables[: len(variables) // _NUM_RUNS * _NUM_RUNS]
+    runs[:] = runs.reshape(_NUM_RUNS, -1).T.flatten()
 
 
 def colour_blocks(blocks: Blocks, graph: Pairwise | Ising, higher: HigherOrder | None) -> list[np.ndarray]:

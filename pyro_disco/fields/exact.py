@@ -48,6 +48,16 @@ class Exact:
             parts += [(np.array(graphs[first : first + step]), plan) for first in range(0, len(graphs), step)]
         return cls(potentials, parts)
 
+    @classmethod
+    def required(
+        cls, potentials: Potentials, known_plans: dict[bytes, Plan | None], what: str, alternatives: str
+    ) -> "Exact":
+        if exact := cls.within_budget(potentials, known_plans):
+            return exact
+        raise ValueError(
+            f"{what} is exact, and this graph is over the budget of {BUDGET:,} table entries. {alternatives}"
+        )
+
     def log_partition(self) -> Tensor:
         """(B,)"""
         return self._solve(lambda part, plan: -_eliminate(part, plan, _soft_minimum))
@@ -79,12 +89,6 @@ class Exact:
     def _solve(self, solve: Callable[[Potentials, Plan], Tensor]) -> Tensor:
         results = torch.cat([solve(self._potentials.select(graphs), plan) for graphs, plan in self._parts])
         return results[np.argsort(np.concatenate([graphs for graphs, _ in self._parts]))]
-
-
-def over_budget(what: str, alternatives: str) -> ValueError:
-    return ValueError(
-        f"{what} is exact, and this graph needs more than the budget of {BUDGET:,} table entries. {alternatives}"
-    )
 
 
 def _soft_minimum(energies: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pyro_disco.fields.exact import Exact, InfeasibleError
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import cooling
+from pyro_disco.fields.trws import DEFAULT_ITERATIONS, trws
 
 
 def start_chains(
@@ -65,6 +66,9 @@ def _candidates(violations: Potentials, num_chains: int, rng: np.random.Generato
     for shift in range(violations.max_labels):  # one label nearly everywhere satisfies most image constraints
         ranks = (preferences + shift) % violations.max_labels
         yield np.stack([(violations.allowed * (1 + rank)).argmax(-1) for rank in ranks])
+    if violations.is_pairwise:  # message passing follows long chains of implications; the noise breaks ties
+        noise = torch.from_numpy(rng.random(violations.unary.shape) / (violations.num_variables + 1))
+        yield trws(replace(violations, unary=violations.unary + noise), DEFAULT_ITERATIONS)[0]
     yield _anneal(search, 2000)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -9,13 +10,12 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_disco.checks import as_integers, check_choice, check_count, check_range, draw_seed, warn
-from pyro_disco.fields import assembly
+from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng, warn
+from pyro_disco.fields import ais, assembly, minimize, uai
 from pyro_disco.fields.elimination_order import Plan
-from pyro_disco.fields.exact import Exact, over_budget
+from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.grid import Offset, grid_dimensions, grid_factors
-from pyro_disco.fields.minimize import DEFAULT_ANNEALING_SWEEPS, anneal
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
@@ -25,6 +25,11 @@ class MapResult(NamedTuple):
     labels: Tensor
     energy: Tensor
     lower_bound: Tensor  # on the least energy; −inf when unknown
+
+
+class Estimate(NamedTuple):
+    value: Tensor
+    stderr: Tensor
 
 
 class FactorGraph(TorchDistribution):
@@ -87,6 +92,13 @@ class FactorGraph(TorchDistribution):
         return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
 
     @classmethod
+    def from_uai(cls, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> "FactorGraph":
+        """Read a MARKOV or BAYES file, plain or gzipped, and clamp the variables of an evidence file."""
+        unary, factors, counts = uai.read_model(path)
+        graph = cls(energies=unary, factors=factors, label_counts=counts)
+        return graph if evidence is None else graph.clamp(uai.read_evidence(evidence, counts))
+
+    @classmethod
     def _from_checked(
         cls, unary: Tensor, groups: Sequence[Factors], event_shape: Sequence[int], num_sweeps: int | None
     ) -> "FactorGraph":
@@ -144,7 +156,7 @@ class FactorGraph(TorchDistribution):
         """The exact, normalised log probability. Past the budget of exact inference it raises."""
         alternatives = "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
         energy = self._energy(value)
-        log_partition = self._required_exact("log_prob", alternatives).log_partition()
+        log_partition = Exact.required(self._potentials(), self._plans, "log_prob", alternatives).log_partition()
         return (-energy - self._unflatten(log_partition, dtype=torch.float64)).to(self._unary.dtype)
 
     def pseudolikelihood(self) -> Pseudolikelihood:
@@ -153,12 +165,25 @@ class FactorGraph(TorchDistribution):
 
     def log_partition(self) -> Tensor:
         """ln Σ exp(−energy), exact and differentiable. Past the budget of exact inference it raises."""
-        return self._unflatten(self._required_exact("log_partition", "Use estimate_log_partition().").log_partition())
+        exact = Exact.required(self._potentials(), self._plans, "log_partition", "Use estimate_log_partition().")
+        return self._unflatten(exact.log_partition())
+
+    def estimate_log_partition(self, *, num_chains: int | None = None, num_sweeps: int = 5000) -> Estimate:
+        """ln Σ exp(−energy) by annealed importance sampling, as a ``value`` and its ``stderr``.
+
+        It warns when a few chains carry all the weight, for then both tend to be too low.
+
+        :param num_chains: by default from 64 to 2,048, more for smaller graphs.
+        """
+        potentials = self._potentials()
+        num_chains = ais.default_chains(potentials) if num_chains is None else check_count("num_chains", num_chains, 2)
+        estimate = ais.estimate_log_partition(potentials, num_chains, check_count("num_sweeps", num_sweeps), new_rng())
+        return Estimate(*map(self._unflatten, estimate))
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Independent draws: exact within the budget, and past it the ends of annealed Gibbs chains."""
         shape = torch.Size(sample_shape) + self.batch_shape
-        potentials, rng = self._potentials(), np.random.default_rng(draw_seed())
+        potentials, rng = self._potentials(), new_rng()
         graph_of_draw = torch.arange(potentials.num_graphs, device="cpu").reshape(self._distinct_shape())
         order = graph_of_draw.expand(shape).flatten().argsort(stable=True)
         num_draws = len(order) // potentials.num_graphs
@@ -179,44 +204,45 @@ class FactorGraph(TorchDistribution):
         :param num_sweeps: of each Gibbs chain, burn-in included.
         """
         check_choice("method", method, ("auto", "exact", "gibbs"))
-        check_count("num_chains", num_chains)
-        if num_sweeps is not None:
-            check_count("num_sweeps", num_sweeps)
+        _check_effort(num_chains, num_sweeps)
         potentials, shape = self._potentials(), (*self.event_shape, self.num_labels)
-        if method == "exact":
-            exact = self._required_exact('marginals("exact")', 'Use marginals("gibbs").')
+        if exact := self._exact_for(method, potentials, 'marginals("exact")', 'Use marginals("gibbs").'):
             return self._unflatten(exact.marginals(), shape)
-        if method == "auto" and (cheap := Exact.within_budget(potentials, self._plans)):
-            return self._unflatten(cheap.marginals(), shape)
         num_sweeps = num_sweeps or self._fallback_sweeps(accepted=method == "gibbs")
-        rng = np.random.default_rng(draw_seed())
-        return self._unflatten(gibbs_marginals(potentials, num_chains, num_sweeps, rng), shape)
+        return self._unflatten(gibbs_marginals(potentials, num_chains, num_sweeps, new_rng()), shape)
 
-    def map(
-        self, method: str = "auto", *, num_chains: int = 1, num_sweeps: int = DEFAULT_ANNEALING_SWEEPS
-    ) -> MapResult:
-        """The labelling of least energy that is found, its energy, and a lower bound on the least energy.
+    def map(self, method: str = "auto", *, num_chains: int = 1, num_sweeps: int | None = None) -> MapResult:
+        """The best ``labels`` found, their ``energy``, and a ``lower_bound`` on the least energy (−inf if unknown).
 
-        :param method: ``"exact"``; ``"anneal"``, which has no bound; or ``"auto"``, exact within the budget.
+        :param method: ``"exact"``; ``"trws"``, for pairwise graphs; ``"anneal"``, which has no bound; or
+            ``"auto"``, exact within the budget and else the better of the other two.
         :param num_chains: of annealing, whose best end is returned.
+        :param num_sweeps: of annealing; for ``"trws"``, the most iterations.
         """
-        check_choice("method", method, ("auto", "exact", "anneal"))
-        check_count("num_chains", num_chains)
-        check_count("num_sweeps", num_sweeps)
+        check_choice("method", method, ("auto", "exact", "trws", "anneal"))
+        _check_effort(num_chains, num_sweeps)
         potentials = self._potentials()
-        exact = Exact.within_budget(potentials, self._plans) if method == "auto" else None
-        if method == "exact":
-            exact = self._required_exact('map("exact")', 'Use map("anneal").')
-        labels = (
-            exact.minimize()
-            if exact
-            else anneal(potentials, num_chains, num_sweeps, np.random.default_rng(draw_seed()))
-        )
-        energy = potentials.energies(labels[None])[0]
-        bound = energy if exact else np.full_like(energy, -np.inf)
-        return MapResult(
-            self._unflatten(labels, self.event_shape, torch.long), self._unflatten(energy), self._unflatten(bound)
-        )
+        if exact := self._exact_for(method, potentials, 'map("exact")', 'Use map("trws") or map("anneal").'):
+            best = minimize.by_elimination(potentials, exact)
+        elif method == "trws":
+            best = minimize.by_message_passing(potentials, num_sweeps, new_rng())
+        else:
+            search = minimize.by_annealing if method == "anneal" else minimize.by_any_means
+            best = search(potentials, num_chains, num_sweeps, new_rng())
+        labels = self._unflatten(best.labels, self.event_shape, torch.long)
+        return MapResult(labels, self._unflatten(best.energies), self._unflatten(best.bounds))
+
+    def to_uai(self, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> None:
+        """Write a MARKOV file, compressed if its name ends in .gz. A grid's pixels are numbered row by row.
+
+        Clamps are written into the model as zeros. ``evidence`` names a second file that lists them too.
+        """
+        if self.batch_shape.numel() != 1:
+            raise ValueError(f"A UAI file holds one graph, not a batch of {tuple(self.batch_shape)}. Write each apart.")
+        potentials = self._potentials()
+        uai.write_model(path, potentials)
+        if evidence is not None:
+            uai.write_evidence(evidence, potentials)
 
     def __repr__(self) -> str:
         return (
@@ -261,10 +287,10 @@ class FactorGraph(TorchDistribution):
         tensor = torch.as_tensor(values).to(self._unary.device, dtype or self._unary.dtype)
         return tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
 
-    def _required_exact(self, what: str, alternatives: str) -> Exact:
-        if exact := Exact.within_budget(self._potentials(), self._plans):
-            return exact
-        raise over_budget(what, alternatives)
+    def _exact_for(self, method: str, potentials: Potentials, what: str, alternatives: str) -> Exact | None:
+        if method == "exact":
+            return Exact.required(potentials, self._plans, what, alternatives)
+        return Exact.within_budget(potentials, self._plans) if method == "auto" else None
 
     def _fallback_sweeps(self, accepted: bool = False) -> int:
         if self._num_sweeps is None and not accepted:
@@ -274,3 +300,9 @@ class FactorGraph(TorchDistribution):
             )
             self._num_sweeps = DEFAULT_SWEEPS
         return self._num_sweeps or DEFAULT_SWEEPS
+
+
+def _check_effort(num_chains: int, num_sweeps: int | None) -> None:
+    check_count("num_chains", num_chains)
+    if num_sweeps is not None:
+        check_count("num_sweeps", num_sweeps)

@@ -1,31 +1,82 @@
 """Search for labellings of low energy."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import cooling, coupling_strengths
+from pyro_disco.fields.trws import DEFAULT_ITERATIONS, TOLERANCE, trws
 
-DEFAULT_ANNEALING_SWEEPS = 1000
+_DEFAULT_SWEEPS = 1000
+_CHEAP_SWEEPS = 300
 _MAX_DESCENT_SWEEPS = 100
 
 
-def anneal(potentials: Potentials, num_chains: int, num_sweeps: int, rng: np.random.Generator) -> np.ndarray:
-    """(B, V): the best end of several chains, each cooled over the range that the couplings call for."""
+class Minimum(NamedTuple):
+    labels: np.ndarray  # (B, V)
+    energies: np.ndarray
+    bounds: np.ndarray
+
+
+def by_elimination(potentials: Potentials, exact: Exact) -> Minimum:
+    labels = exact.minimize()
+    energies = potentials.energies(labels[None])[0]
+    return Minimum(labels, energies, energies)
+
+
+def by_annealing(potentials: Potentials, num_chains: int, num_sweeps: int | None, rng: np.random.Generator) -> Minimum:
+    """The best end of several chains, each cooled over the range that the couplings call for."""
     chains = start_chains(potentials, num_chains, rng, metropolis=True)
     per_factor, per_variable = coupling_strengths(potentials)
-    chains.sweep(cooling(0.5 * math.sqrt(per_factor * per_variable), 0.05 * per_factor, num_sweeps - 1))
-    descend(chains)
-    return chains.labels_of(chains.energies().argmin(0)[None])[0]
+    start, end = 0.5 * math.sqrt(per_factor * per_variable), 0.1 * per_factor
+    chains.sweep(cooling(start, end, (num_sweeps or _DEFAULT_SWEEPS) - 1))
+    return _descend(chains)
 
 
-def descend(chains: Chains) -> None:
+def by_message_passing(potentials: Potentials, max_iterations: int | None, rng: np.random.Generator) -> Minimum:
+    labels, bounds = trws(potentials, max_iterations or DEFAULT_ITERATIONS)
+    polished = _descend(start_chains(potentials, 1, rng, labels[None]))
+    return _anneal_some(
+        potentials, polished._replace(bounds=bounds), np.isinf(polished.energies), 1, _CHEAP_SWEEPS, rng
+    )
+
+
+def by_any_means(potentials: Potentials, num_chains: int, num_sweeps: int | None, rng: np.random.Generator) -> Minimum:
+    """TRW-S, and annealing too wherever that leaves a gap, as it does on frustrated graphs."""
+    if not potentials.is_pairwise:
+        return by_annealing(potentials, num_chains, num_sweeps, rng)
+    best = by_message_passing(potentials, None, rng)
+    unproved = best.energies - best.bounds > TOLERANCE * abs(best.energies)
+    return _anneal_some(potentials, best, unproved, num_chains, num_sweeps or _CHEAP_SWEEPS, rng)
+
+
+def _anneal_some(
+    potentials: Potentials,
+    best: Minimum,
+    chosen: np.ndarray,
+    num_chains: int,
+    num_sweeps: int,
+    rng: np.random.Generator,
+) -> Minimum:
+    if chosen.any():
+        graphs = np.flatnonzero(chosen)
+        annealed = by_annealing(potentials.select(graphs), num_chains, num_sweeps, rng)
+        better = annealed.energies < best.energies[graphs]
+        best.labels[graphs[better]], best.energies[graphs[better]] = annealed.labels[better], annealed.energies[better]
+    return best._replace(bounds=np.minimum(best.bounds, best.energies))
+
+
+def _descend(chains: Chains) -> Minimum:
     """Take the best label at each variable until nothing changes (iterated conditional modes)."""
     for _ in range(_MAX_DESCENT_SWEEPS):
-        before = chains.labels.copy()
+        before = chains.raw_state.copy()
         chains.sweep(np.zeros(1))
-        if np.array_equal(before, chains.labels):
+        if np.array_equal(before, chains.raw_state):
             break
+    energies = chains.energies()
+    return Minimum(chains.labels_of(energies.argmin(0)[None])[0], energies.min(0), np.full(energies.shape[1], -np.inf))

@@ -19,10 +19,9 @@ MAX_LABELS = 256  # a label is one byte
 _VARIABLES_WORTH_A_THREAD = 2**15
 
 
-def label_lanes(num_labels: int) -> tuple[int, int]:
-    """The SIMD width for this many labels, and their number once padded to a multiple of it."""
-    width = next((width for width in (8, 16) if num_labels <= width), 32)
-    return width, -(-num_labels // width) * width
+def padded_size(num_labels: int) -> int:
+    """The SIMD width that holds this many labels: a power of two, so that few loops need compiling."""
+    return max(1 << (num_labels - 1).bit_length(), 4)
 
 
 def aligned(shape: tuple[int, ...], fill: float) -> np.ndarray:

@@ -9,7 +9,14 @@ from pyro_disco.fields.compiled.binary import fill_local_fields, sweep_chains_in
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.compiled.multilabel import sweep_labels_in_lanes
 from pyro_disco.fields.compiled.simd import width_of
-from pyro_disco.fields.packing import label_lanes, pack_higher_order, pack_ising, pack_pairwise, share_variables
+from pyro_disco.fields.packing import (
+    aligned,
+    pack_higher_order,
+    pack_ising,
+    pack_pairwise,
+    padded_size,
+    share_variables,
+)
 from pyro_disco.fields.potentials import Potentials
 
 # Differences of float32 energies that span more than this are too coarse to build on.
@@ -31,16 +38,22 @@ class Sweeper:
 
 class LabelLaneSweeper(Sweeper):
     def __init__(self, potentials: Potentials) -> None:
-        width, padded = label_lanes(potentials.max_labels)
+        padded = padded_size(potentials.max_labels)
         self.graph, self.higher = pack_pairwise(potentials, padded), pack_higher_order(potentials)
-        self.sweep = partial(sweep_labels_in_lanes, self.graph, self.higher, width_of(width))
+        self.sweep = partial(sweep_labels_in_lanes, self.graph, self.higher, width_of(padded))
 
 
 class ChainLaneSweeper(Sweeper):
+    graph: Ising
+
     def __init__(self, potentials: Potentials, num_chains: int, metropolis: bool) -> None:
         self.graph = pack_ising(potentials)
         self.num_lanes = 8 if num_chains <= 8 else 16
-        self.sweep = partial(sweep_chains_in_lanes, self.graph, width_of(self.num_lanes), metropolis)
+        self.floats = aligned((-(-num_chains // self.num_lanes), len(self.graph.bias), self.num_lanes), 0)
+        self.sweep = partial(sweep_chains_in_lanes, self.graph, self.floats, width_of(self.num_lanes), metropolis)
+
+    def adopt(self, labels: np.ndarray) -> None:
+        self.floats[:] = labels
 
 
 class CachedFieldSweeper(Sweeper):

@@ -53,10 +53,8 @@ class DiscoNet(PyroModule):
     def _encode(self, x: Any) -> Tensor:
         x, weight = as_tensor("x", x), self.noise_layer.weight
         check_finite("x", x, "Fill in the missing inputs first.")
-        if self.encoder is None:
-            features = x.to(weight)
-        else:
-            features = self.encoder(x.to(weight) if x.is_floating_point() else x)
+        x = x.to(weight) if x.is_floating_point() or self.encoder is None else x  # an encoder may want indices
+        features = x if self.encoder is None else self.encoder(x)
         if features.shape[-1:] != (self.input_dim,):
             source = "x" if self.encoder is None else "The encoder's output"
             raise ValueError(

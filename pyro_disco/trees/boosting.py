@@ -7,7 +7,7 @@ import numpy as np
 
 from pyro_disco.fields.compiled.simd import width_of
 from pyro_disco.fields.factors import FORBIDDEN
-from pyro_disco.fields.packing import aligned, label_lanes
+from pyro_disco.fields.packing import aligned, padded_size
 from pyro_disco.trees.compiled.growing import Limits, Slopes
 from pyro_disco.trees.compiled.layout import Forest, Planes
 from pyro_disco.trees.compiled.objectives import add_leaf_tables, softmax_slopes, sum_by_leaf
@@ -46,8 +46,8 @@ class Pixels:
 
     def __init__(self, sites: np.ndarray, labels: np.ndarray, num_labels: int) -> None:
         self.sites, self.labels, self.num_labels = sites, labels, num_labels
-        width, padded = (4, 4) if self.num_labels < 4 else label_lanes(self.num_labels + 1)
-        self.width = width_of(width)
+        padded = padded_size(num_labels + 1)  # the spare lane takes the curvature
+        self.width = width_of(padded)
         self.energies, self.slopes = (aligned((len(sites), padded), FORBIDDEN), aligned((len(sites), padded), 0))
         self.energies[:, :num_labels] = 0
         self.curvatures, self.squared_slopes = np.empty((2, len(sites)), np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_disco.checks import as_integers, as_tensor, draw_seed
+from pyro_disco.checks import as_integers, as_tensor, new_rng
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.trees.factor_types import FactorType, default_factor_types
 from pyro_disco.trees.features import CategoryTests, FeatureTests
@@ -32,7 +32,7 @@ class DecisionTreeField(nn.Module):
 
     def fit(self, images: Any, labels: Any, given: Any = None) -> Self:
         """Grow the trees, fit their tables by pseudolikelihood, and refine them."""
-        rng = np.random.default_rng(draw_seed() if self.random_state is None else self.random_state)
+        rng = new_rng(self.random_state)
         images = [read_image(f"images[{number}]", image) for number, image in enumerate(images)]
         labels = read_label_images("labels", labels, images)
         self.classes_ = np.setdiff1d(np.concatenate([np.unique(image) for image in labels]), self.ignore_label)

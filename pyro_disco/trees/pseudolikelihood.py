@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from pyro_disco.fields.compiled.simd import width_of
 from pyro_disco.fields.factors import FORBIDDEN
-from pyro_disco.fields.packing import label_lanes
+from pyro_disco.fields.packing import padded_size
 from pyro_disco.threads import num_threads, thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import fill_lines, pseudolikelihood_pass
@@ -30,7 +30,7 @@ class Terms:
         self, forests: Sequence[Forest], graphs: Sequence[Unrolled], share: float, rng: np.random.Generator
     ) -> None:
         self.forests, self.num_labels = forests, graphs[0].base.shape[1]
-        self._width, self._padded = (2, 2) if self.num_labels == 2 else label_lanes(self.num_labels)
+        self._padded = padded_size(self.num_labels)
         self._sizes = [len(f.tests) * self.num_labels ** (arity_of(f) - 1) for f in forests for _ in range(arity_of(f))]
         chosen = [graph.is_target & (rng.random(len(graph.labels)) < share) for graph in graphs]
         self.truths = np.concatenate([graph.labels[mask] for graph, mask in zip(graphs, chosen, strict=True)])
@@ -57,7 +57,7 @@ class Terms:
 
         def run(part: slice) -> tuple[float, float, np.ndarray]:
             gradient, own = (np.zeros_like(values), (self.lines[part], self.base[part], trust, self.truths[part]))
-            return *pseudolikelihood_pass(values, *own, width_of(self._width), gradient), gradient
+            return *pseudolikelihood_pass(values, *own, width_of(self._padded), gradient), gradient
 
         step = len(self.lines) // num_threads() + 1
         shares = thread_map(run, [slice(number * step, (number + 1) * step) for number in range(num_threads())])

@@ -8,10 +8,8 @@ import numpy as np
 
 from pyro_disco.fields.compiled import compiled
 from pyro_disco.fields.compiled.layout import Blocks, Ising, Pairwise
-from pyro_disco.fields.compiled.noise import flip_allowance, open_stream
-from pyro_disco.fields.compiled.simd import Width, full, load, store, where, width_of
-
-_NOISE_WIDTH = width_of(32)
+from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_flip_allowances, open_stream
+from pyro_disco.fields.compiled.simd import Width, full, load, store, where
 
 
 @compiled
@@ -57,7 +55,7 @@ def sweep_with_cached_fields(
 ) -> None:
     """One chain at a time. Most visits change nothing, so neighbours are touched only after a flip."""
     _, starts, neighbours, couplings = ising
-    allowance = np.empty(len(_NOISE_WIDTH), np.float32)
+    allowance = np.empty(BUFFER_SIZE, np.float32)
     for chain, block in jobs:
         state, field = labels[chain].reshape(-1), fields[chain]
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
@@ -66,13 +64,13 @@ def sweep_with_cached_fields(
             temperature = temperatures[sweep, blocks.graphs[block], chain]
             change = 0.0
             for visit in range(len(variables)):
-                lane = visit % len(_NOISE_WIDTH)
-                if lane == 0:
-                    store(allowance, 0, temperature * flip_allowance(stream, visit, metropolis, _NOISE_WIDTH))
+                place = visit % BUFFER_SIZE
+                if place == 0:
+                    fill_flip_allowances(allowance, stream, visit, len(variables) - visit, metropolis)
                 v = variables[visit]
                 direction = 1.0 - 2.0 * state[v]
                 cost = direction * field[v]
-                if cost < allowance[lane]:
+                if cost < temperature * allowance[place]:
                     state[v] ^= 1
                     change += cost
                     for slot in range(starts[v], starts[v + 1]):
@@ -83,6 +81,7 @@ def sweep_with_cached_fields(
 @compiled
 def sweep_chains_in_lanes(
     ising: Ising,
+    floats: np.ndarray,
     width: Width,
     metropolis: bool,
     blocks: Blocks,
@@ -93,26 +92,33 @@ def sweep_chains_in_lanes(
     seed: int,
     first_sweep: int,
 ) -> None:
-    """A group of chains at once, one in each SIMD lane."""
+    """A group of chains at once, one in each SIMD lane. ``floats`` mirrors the labels, to save converting them."""
     bias, starts, neighbours, couplings = ising
     num_lanes = len(width)
-    lane_changes = np.empty(num_lanes, np.float32)
+    lane_changes, allowance = np.empty(num_lanes, np.float32), np.empty(BUFFER_SIZE, np.float32)
     for group, block in jobs:
-        state, first_chain = labels[group], group * num_lanes
+        state, mirror, first_chain = labels[group], floats[group], group * num_lanes
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
         for sweep in range(len(temperatures)):
             stream = open_stream(seed, first_sweep + sweep, group, block)
             temperature = load(temperatures[sweep, blocks.graphs[block]], first_chain, width)
             change = full(0, width)
             for visit in range(len(variables)):
+                place = visit * num_lanes % BUFFER_SIZE
+                if place == 0:
+                    needed = (len(variables) - visit) * num_lanes
+                    fill_flip_allowances(allowance, stream, visit * num_lanes, needed, metropolis)
                 v = variables[visit]
-                field = full(bias[v], width)
-                for slot in range(starts[v], starts[v + 1]):
-                    field = field + couplings[slot] * load(state, neighbours[slot] * num_lanes, width)
-                current = load(state, v * num_lanes, width)
-                cost = (1 - 2 * current) * field
-                flips = cost < temperature * flip_allowance(stream, visit * num_lanes, metropolis, width)
-                store(state, v * num_lanes, where(flips, 1 - current, current))
+                field, other_half = full(bias[v], width), full(0, width)
+                for slot in range(starts[v], starts[v + 1]):  # two running sums, so that additions overlap
+                    term = couplings[slot] * load(mirror, neighbours[slot] * num_lanes, width)
+                    field, other_half = other_half, field + term
+                current = load(mirror, v * num_lanes, width)
+                cost = (1 - 2 * current) * (field + other_half)
+                flips = cost < temperature * load(allowance, place, width)
+                updated = where(flips, 1 - current, current)
+                store(mirror, v * num_lanes, updated)
+                store(state, v * num_lanes, updated)
                 change = change + where(flips, cost, 0)
             store(lane_changes, 0, change)
             for lane in range(num_lanes):

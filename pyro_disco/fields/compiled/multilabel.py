@@ -4,7 +4,7 @@ import numpy as np
 
 from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Pairwise
-from pyro_disco.fields.compiled.noise import gumbel, open_stream
+from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_gumbel, open_stream
 from pyro_disco.fields.compiled.simd import Width, first_true, load, smallest, store
 
 
@@ -39,8 +39,8 @@ def sweep_labels_in_lanes(
 ) -> None:
     """Draw each label as the minimum of energy − temperature·Gumbel noise, which needs no normalising."""
     unary, starts, neighbours, rows, tables = graph
-    _, num_labels, padded = tables.shape
-    energies = np.empty(padded, np.float32)
+    num_labels, padded = tables.shape[1], len(width)
+    energies, gumbel = np.empty(padded, np.float32), np.empty(BUFFER_SIZE, np.float32)
     for chain, block in jobs:
         state = labels[chain].reshape(-1)
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
@@ -49,23 +49,18 @@ def sweep_labels_in_lanes(
             temperature = temperatures[sweep, blocks.graphs[block], chain]
             change = 0.0
             for visit in range(len(variables)):
-                v = variables[visit]
+                v, place = variables[visit], visit * padded % BUFFER_SIZE
+                if place == 0:
+                    fill_gumbel(gumbel, stream, visit * padded, (len(variables) - visit) * padded)
+                energy = load(unary, v * padded, width)
                 if higher is not None:
                     _higher_order_energies(higher, state, v, energies)
-                lowest, choice = np.float32(np.inf), 0
-                for chunk in range(padded // len(width)):
-                    first_label = chunk * len(width)
-                    energy = load(unary, v * padded + first_label, width)
-                    if higher is not None:
-                        energy = energy + load(energies, first_label, width)
-                    for slot in range(starts[v], starts[v + 1]):
-                        line = rows[slot] * num_labels + state[neighbours[slot]]
-                        energy = energy + load(tables, line * padded + first_label, width)
-                    store(energies, first_label, energy)
-                    perturbed = energy - temperature * gumbel(stream, visit * padded + first_label, width)
-                    least = smallest(perturbed)
-                    if least < lowest:
-                        lowest, choice = least, first_label + first_true(perturbed == least)
+                    energy = energy + load(energies, 0, width)
+                for slot in range(starts[v], starts[v + 1]):
+                    energy = energy + load(tables, (rows[slot] * num_labels + state[neighbours[slot]]) * padded, width)
+                perturbed = energy - temperature * load(gumbel, place, width)
+                choice = first_true(perturbed == smallest(perturbed))
+                store(energies, 0, energy)
                 change += energies[choice] - energies[state[v]]
                 state[v] = choice
             changes[block, chain] += change

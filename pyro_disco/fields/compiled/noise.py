@@ -4,7 +4,11 @@ import numpy as np
 
 from pyro_disco.fields.compiled import inlined
 from pyro_disco.fields.compiled.elementary import MANTISSA_BITS, log
-from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, to_float
+from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, load, store, to_float, width_of
+
+# Noise is made ahead, in short loops of independent steps that the processor can overlap.
+BUFFER_SIZE = 1024
+_WIDTH = width_of(16)
 
 
 @inlined
@@ -35,15 +39,26 @@ def uniform(stream: np.uint64, position: int, width: Width) -> Vector:
 
 
 @inlined
-def flip_allowance(stream: np.uint64, position: int, metropolis: bool, width: Width) -> Vector:
-    """A flip is taken if its cost is below this times the temperature.
+def fill_flip_allowances(buffer: np.ndarray, stream: np.uint64, position: int, needed: int, metropolis: bool) -> None:
+    """A flip is taken if its cost is below its allowance times the temperature.
 
     Exponential noise gives the Metropolis rule, and logistic noise gives Gibbs sampling.
     """
-    u = uniform(stream, position, width)
-    return 0 - log(u if metropolis else u / (1 - u))
+    for first in range(0, min(needed, BUFFER_SIZE), len(_WIDTH)):
+        u = uniform(stream, position + first, _WIDTH)
+        store(buffer, first, u if metropolis else u / (1 - u))
+    _negate_logs(buffer, needed)
 
 
 @inlined
-def gumbel(stream: np.uint64, position: int, width: Width) -> Vector:
-    return 0 - log(0 - log(uniform(stream, position, width)))
+def fill_gumbel(buffer: np.ndarray, stream: np.uint64, position: int, needed: int) -> None:
+    for first in range(0, min(needed, BUFFER_SIZE), len(_WIDTH)):
+        store(buffer, first, uniform(stream, position + first, _WIDTH))
+    _negate_logs(buffer, needed)
+    _negate_logs(buffer, needed)
+
+
+@inlined
+def _negate_logs(buffer: np.ndarray, needed: int) -> None:
+    for first in range(0, min(needed, BUFFER_SIZE), len(_WIDTH)):
+        store(buffer, first, 0 - log(load(buffer, first, _WIDTH)))

@@ -207,7 +207,8 @@ sum_of = _reduction(lambda builder, left, right: builder.fadd(left, right))
 
 
 def _mask_bits(builder: Any, mask: Any) -> Any:
-    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), ir.IntType(64))
+    size = mask.type.count
+    return builder.zext(builder.bitcast(mask, ir.IntType(size)), ir.IntType(max(size, 64)))
 
 
 @intrinsic
@@ -215,7 +216,7 @@ def first_true(typing: Any, mask: Any) -> Any:
     """The number of the first lane that is true."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.cttz(_mask_bits(builder, values[0]), cgutils.false_bit)
+        return builder.trunc(builder.cttz(_mask_bits(builder, values[0]), cgutils.false_bit), ir.IntType(64))
 
     return types.int64(mask), emit
 
@@ -223,3 +224,16 @@ def first_true(typing: Any, mask: Any) -> Any:
 @intrinsic
 def count_true(typing: Any, mask: Any) -> Any:
     return types.int64(mask), lambda context, builder, signature, values: builder.ctpop(_mask_bits(builder, *values))
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, position: Any) -> Any:
+    """Start fetching the cache line at a flat position."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, values, 1), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])  # to read, to keep, as data
+
+    return types.void(array, position), emit

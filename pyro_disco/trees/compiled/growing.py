@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.fields.compiled import compiled
-from pyro_disco.fields.compiled.simd import Width, full, load, store, sum_of
+from pyro_disco.fields.compiled.simd import Width, full, lane_numbers, load, store, sum_of, to_float, where
 from pyro_disco.trees.compiled.layout import MAX_THRESHOLDS
 
 _NUM_RANKS = MAX_THRESHOLDS + 1
@@ -31,7 +31,7 @@ class Classes(NamedTuple):
 class Slopes(NamedTuple):
     """Split by the gain of a Newton step. Each row holds a loss's slopes, and in its last place the curvature."""
 
-    values: np.ndarray  # (example, a multiple of the width), with curvatures of mean 1
+    values: np.ndarray  # (example, lane), with curvatures of mean 1
     width: Width
 
 
@@ -77,36 +77,26 @@ def _split_classes(classes: Classes, ranks: np.ndarray, examples: np.ndarray, fi
 @compiled
 def _split_slopes(slopes: Slopes, ranks: np.ndarray, examples: np.ndarray, first_test: int, limits: Limits) -> Split:
     values, width = slopes
-    padded = values.shape[1]
+    padded, total, total_weight = len(width), full(0, width), 0.0
     sums = np.zeros((limits.tests_per_node, _NUM_RANKS, padded), np.float32)
-    totals = np.zeros(padded, np.float32)
     for example in examples:
-        for chunk in range(padded // len(width)):
-            first = chunk * len(width)
-            row = load(values, example * padded + first, width)
-            store(totals, first, load(totals, first, width) + row)
-            for test in range(limits.tests_per_node):
-                position = (test * _NUM_RANKS + ranks[example, np.uint32(first_test + test)]) * padded + first
-                store(sums, position, load(sums, position, width) + row)
-    total_weight, left = totals[-1], np.empty(padded, np.float32)
-    unsplit = (totals[:-1] ** 2).sum() / (total_weight + _RIDGE)
-    best = (1e-4, -1, 0)
+        row = load(values, example * padded, width)
+        total, total_weight = total + row, total_weight + values[example, padded - 1]
+        for test in range(limits.tests_per_node):
+            position = (test * _NUM_RANKS + ranks[example, np.uint32(first_test + test)]) * padded
+            store(sums, position, load(sums, position, width) + row)
+    is_slope = to_float(lane_numbers(width)) < padded - 1
+    unsplit, best = sum_of(where(is_slope, total * total, 0)) / (total_weight + _RIDGE), (1e-4, -1, 0)
     for test in range(limits.tests_per_node):
-        left[:], weight = 0, np.float32(0)
+        left, weight = full(0, width), 0.0
         for rank in range(MAX_THRESHOLDS):
             if sums[test, rank, padded - 1] == 0:
                 continue
+            left = left + load(sums, (test * _NUM_RANKS + rank) * padded, width)
             weight += sums[test, rank, padded - 1]
-            other_weight = total_weight - weight
-            left_share, right_share = 1 / (weight + _RIDGE), 1 / (other_weight + _RIDGE)
-            squares = full(0, width)
-            for chunk in range(padded // len(width)):
-                first = chunk * len(width)
-                on_left = load(left, first, width) + load(sums, (test * _NUM_RANKS + rank) * padded + first, width)
-                on_right = load(totals, first, width) - on_left
-                store(left, first, on_left)
-                squares = squares + left_share * on_left * on_left + right_share * on_right * on_right
-            gain = sum_of(squares) - left_share * weight**2 - right_share * other_weight**2 - unsplit
+            right, other_weight = total - left, total_weight - weight
+            squares = left * left / (weight + _RIDGE) + right * right / (other_weight + _RIDGE)
+            gain = sum_of(where(is_slope, squares, 0)) - unsplit
             if gain > best[0] and min(weight, other_weight) >= limits.min_leaf_size:
                 best = gain, first_test + test, rank
     return best

@@ -6,18 +6,7 @@ import numpy as np
 
 from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.elementary import exp_of_negative
-from pyro_disco.fields.compiled.simd import (
-    Width,
-    full,
-    lane_numbers,
-    load,
-    minimum,
-    smallest,
-    store,
-    sum_of,
-    to_float,
-    where,
-)
+from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, load, smallest, store, sum_of, to_float, where
 
 
 @compiled
@@ -48,23 +37,12 @@ def fill_lines(
 
 
 @inlined
-def _energies_to_slopes(values: np.ndarray, start: int, padded: int, truth: int, width: Width) -> float:
-    """Replace the energies at ``start`` by the slopes of −ln p(truth), which is returned. Padding must be huge."""
-    least = full(np.inf, width)
-    for chunk in range(padded // len(width)):
-        least = minimum(least, load(values, start + chunk * len(width), width))
-    lowest, true_energy, total = smallest(least), values[np.uint64(start + truth)], full(0, width)
-    for chunk in range(padded // len(width)):
-        odds = exp_of_negative(load(values, start + chunk * len(width), width) - lowest)
-        store(values, start + chunk * len(width), odds)
-        total = total + odds
-    normaliser = sum_of(total)
-    for chunk in range(padded // len(width)):
-        is_truth = where(to_float(lane_numbers(width)) == truth - chunk * len(width), 1, 0)
-        store(
-            values, start + chunk * len(width), is_truth - load(values, start + chunk * len(width), width) / normaliser
-        )
-    return true_energy - lowest + math.log(normaliser)
+def _log_loss(energies: Vector, truth: int, width: Width) -> tuple[float, Vector]:
+    """−ln p(truth), and its slopes in the energies. The padded lanes must hold huge energies."""
+    shifted, is_truth = energies - smallest(energies), to_float(lane_numbers(width)) == truth
+    odds = exp_of_negative(shifted)
+    total = sum_of(odds)
+    return sum_of(where(is_truth, shifted, 0)) + math.log(total), where(is_truth, 1, 0) - odds / total
 
 
 @compiled
@@ -77,35 +55,29 @@ def softmax_slopes(
     sizes: np.ndarray,
 ) -> float:
     """The mean of −ln p(truth) over rows of ``energies``. Notes each row's slopes, curvature and squared slope."""
-    padded, flat, loss = energies.shape[1], slopes.reshape(-1), 0.0
+    total = 0.0
     for row in range(len(truths)):
-        start, truth = row * padded, truths[row]
-        for chunk in range(padded // len(width)):
-            store(flat, start + chunk * len(width), load(energies, start + chunk * len(width), width))
-        loss += _energies_to_slopes(flat, start, padded, truth, width)
-        squares = full(0, width)
-        for chunk in range(padded // len(width)):
-            slope = load(flat, start + chunk * len(width), width)
-            squares = squares + slope * slope
-        sizes[row] = sum_of(squares)
-        curvatures[row] = max(2 * slopes[row, truth] - sizes[row], 0)  # 1 − Σp²
-    return loss / max(len(truths), 1)
+        loss, slope = _log_loss(load(energies, row * len(width), width), truths[row], width)
+        store(slopes, row * len(width), slope)
+        total += loss
+        sizes[row], curvatures[row] = sum_of(slope * slope), sum_of(_curvature(slope))
+    return total / max(len(truths), 1)
+
+
+@inlined
+def _curvature(slope: Vector) -> Vector:
+    size = where(slope < 0, 0 - slope, slope)  # p, or 1 − p at the truth
+    return size * (1 - size)
 
 
 @compiled
 def sum_by_leaf(
     leaves: np.ndarray, slopes: np.ndarray, width: Width, slope_sums: np.ndarray, curvature_sums: np.ndarray
 ) -> None:
-    padded = slopes.shape[1]
     for row in range(len(slopes)):
-        for chunk in range(padded // len(width)):
-            slope, position = (
-                load(slopes, row * padded + chunk * len(width), width),
-                leaves[row] * padded + chunk * len(width),
-            )
-            size = where(slope < 0, 0 - slope, slope)  # p, or 1 − p at the truth
-            store(slope_sums, position, load(slope_sums, position, width) + slope)
-            store(curvature_sums, position, load(curvature_sums, position, width) + size * (1 - size))
+        slope, position = load(slopes, row * len(width), width), leaves[row] * len(width)
+        store(slope_sums, position, load(slope_sums, position, width) + slope)
+        store(curvature_sums, position, load(curvature_sums, position, width) + _curvature(slope))
 
 
 @compiled
@@ -137,25 +109,17 @@ def pseudolikelihood_pass(
     Adds the gradient for ``energies``, and returns the sum with its slope in ``trust``. The last line holds
     only the padding.
     """
-    padded = energies.shape[1]
-    slopes, loss, trust_slope = np.empty(padded, np.float32), 0.0, 0.0
+    padded, loss, trust_slope = len(width), 0.0, 0.0
+    padding = load(energies, energies.size - padded, width)
     for term in range(len(lines)):
-        for chunk in range(padded // len(width)):
-            first = chunk * len(width)
-            total = load(energies, energies.size - padded + first, width) + trust * load(
-                base, term * padded + first, width
-            )
-            for place in range(lines.shape[1]):
-                total = total + load(energies, lines[term, place] * padded + first, width)
-            store(slopes, first, total)
-        loss += _energies_to_slopes(slopes, 0, padded, truths[term], width)
-        for chunk in range(padded // len(width)):
-            first = chunk * len(width)
-            slope = load(slopes, first, width)
-            trust_slope += sum_of(slope * load(base, term * padded + first, width))
-            for place in range(lines.shape[1]):
-                position = lines[term, place] * padded + first
-                store(gradient, position, load(gradient, position, width) + slope)
+        own_base = load(base, term * padded, width)
+        total = padding + trust * own_base
+        for place in range(lines.shape[1]):
+            total = total + load(energies, lines[term, place] * padded, width)
+        own_loss, slope = _log_loss(total, truths[term], width)
+        loss, trust_slope = loss + own_loss, trust_slope + sum_of(slope * own_base)
+        for place in range(lines.shape[1]):
+            store(gradient, lines[term, place] * padded, load(gradient, lines[term, place] * padded, width) + slope)
     return loss, trust_slope
 
 

@@ -1,0 +1,98 @@
+"""One iteration of sequential tree-reweighted message passing (Kolmogorov 2006), with labels in the SIMD lanes.
+
+Each factor stores one message, which points at whichever of its ends is visited next.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_disco.fields.compiled import compiled, inlined
+from pyro_disco.fields.compiled.layout import Pairwise
+from pyro_disco.fields.compiled.simd import Width, first_true, full, load, minimum, prefetch, smallest, store
+
+_FLOATS_PER_CACHE_LINE = 16
+
+
+class Messages(NamedTuple):
+    values: np.ndarray  # (factor, padded label)
+    factors: np.ndarray  # (slot,)
+    max_degree: int
+
+
+@inlined
+def _choose_label(
+    graph: Pairwise, messages: Messages, v: np.uint32, labels: np.ndarray, scratch: np.ndarray, width: Width
+) -> float:
+    """Label v given the earlier labels and the later messages. Returns the energy that this settles."""
+    unary, starts, neighbours, rows, tables = graph
+    settled, ahead = load(unary, v * len(width), width), full(0, width)
+    for slot in range(starts[v], starts[v + 1]):
+        if neighbours[slot] < v:
+            line = rows[slot] * tables.shape[1] + labels[neighbours[slot]]
+            settled = settled + load(tables, line * len(width), width)
+        else:
+            ahead = ahead + load(messages.values, messages.factors[slot] * len(width), width)
+    labels[v] = first_true(settled + ahead == smallest(settled + ahead))
+    store(scratch, 0, settled)
+    return scratch[labels[v]]
+
+
+@inlined
+def _send_messages(
+    graph: Pairwise,
+    messages: Messages,
+    v: np.uint32,
+    forward: bool,
+    ahead: np.ndarray,
+    source: np.ndarray,
+    width: Width,
+) -> float:
+    """Update v's messages to the variables ahead. Returns the constants taken out, which sum to the bound."""
+    (unary, starts, neighbours, rows, tables), (values, factors, _) = graph, messages
+    num_labels, padded = tables.shape[1], len(width)
+    belief, num_ahead = load(unary, v * padded, width), 0
+    for slot in range(starts[v], starts[v + 1]):
+        belief = belief + load(values, factors[slot] * padded, width)
+        ahead[num_ahead] = slot
+        num_ahead += (neighbours[slot] > v) == forward
+    bound = np.float64(smallest(belief))
+    share = (belief - bound) / max(num_ahead, starts[v + 1] - starts[v] - num_ahead, 1)  # of each chain through v
+    for place in range(num_ahead):
+        slot, next_slot = ahead[place], ahead[min(place + 1, num_ahead - 1)]
+        table, next_table = (rows[slot] ^ 1) * num_labels, (rows[next_slot] ^ 1) * num_labels
+        store(source, 0, share - load(values, factors[slot] * padded, width))
+        message = full(np.inf, width)
+        for label in range(num_labels):
+            message = minimum(message, source[label] + load(tables, (table + label) * padded, width))
+            for line in range(padded // _FLOATS_PER_CACHE_LINE):  # large tables outgrow the near caches
+                prefetch(tables, (next_table + label) * padded + line * _FLOATS_PER_CACHE_LINE)
+        store(values, factors[slot] * padded, message - smallest(message))
+        bound += smallest(message)
+    return bound
+
+
+@compiled
+def pass_messages(
+    graph: Pairwise,
+    messages: Messages,
+    width: Width,
+    is_free: np.ndarray,
+    labels: np.ndarray,
+    results: np.ndarray,
+    graphs: np.ndarray,
+) -> None:
+    """A forward and a backward pass over each of ``graphs``. Notes the new labels' energy, and the bound."""
+    size, scratch = is_free.shape[1], np.empty(len(width), np.float32)
+    slots = np.empty(messages.max_degree + 1, np.uint32)
+    for number in graphs:
+        energy = bound = 0.0
+        for place in range(size):
+            if is_free[number, place]:
+                v = np.uint32(number * size + place)
+                energy += _choose_label(graph, messages, v, labels, scratch, width)
+                _send_messages(graph, messages, v, True, slots, scratch, width)
+        for place in range(size - 1, -1, -1):
+            if is_free[number, place]:
+                bound += _send_messages(graph, messages, np.uint32(number * size + place), False, slots, scratch, width)
+        results[0, number], results[1, number] = energy, bound

@@ -1,0 +1,67 @@
+"""TRW-S: a labelling of a pairwise graph, and a lower bound on its least energy."""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_disco.fields.compiled.message_passing import Messages, pass_messages
+from pyro_disco.fields.compiled.simd import width_of
+from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.packing import aligned, pack_numbered_pairwise, padded_size
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.threads import share_out
+
+DEFAULT_ITERATIONS = 300
+TOLERANCE = 1e-6  # of the gap, relative to the energy above its trivial bound
+_PATIENCE = 20
+_LEAST_PROGRESS = 0.002  # the share of the gap that the bound must close in that many iterations
+_CAP = 1e3  # in typical energy differences
+
+
+def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.ndarray]:
+    """The best labels of any iteration (B, V), which may break hard constraints, and the bounds (B,)."""
+    if not potentials.is_pairwise:
+        raise ValueError('TRW-S takes factors of at most two variables. Use map("anneal") or map("exact").')
+    capped = _cap_tables(potentials)
+    padded = padded_size(capped.max_labels)
+    graph, factors = pack_numbered_pairwise(capped, padded)
+    messages = Messages(aligned((len(factors) // 2, padded), 0), factors, int(np.diff(graph.starts).max()))
+    labels, results = np.maximum(capped.fixed, 0).astype(np.uint8), np.empty((2, capped.num_graphs))
+    iterate = partial(pass_messages, graph, messages, width_of(padded), capped.fixed < 0, labels.reshape(-1), results)
+    best_labels, best_energies = labels.copy(), np.full(capped.num_graphs, np.inf)
+    bounds, unfinished = deque([-best_energies], _PATIENCE + 1), np.arange(capped.num_graphs)
+    for _ in range(max_iterations):
+        share_out(iterate, unfinished, len(factors))
+        improved = results[0] < best_energies
+        best_labels[improved], best_energies[improved] = labels[improved], results[0, improved]
+        bounds.append(np.maximum(bounds[-1], results[1]))
+        gaps = best_energies - bounds[-1]
+        unfinished = np.flatnonzero(
+            (gaps > TOLERANCE * best_energies) & (bounds[-1] - bounds[0] > _LEAST_PROGRESS * gaps)
+        )
+        if not len(unfinished):
+            break
+    # Packing shifted the energies by a constant, which the gap does not see.
+    return best_labels, capped.energies(best_labels[None])[0] - np.maximum(gaps, 0)
+
+
+def _cap_tables(potentials: Potentials) -> Potentials:
+    """Messages are differences in float32, which huge energies would ruin. Lowering them keeps a bound valid."""
+    unary = potentials.unary_array.reshape(-1, potentials.max_labels)
+    samples = [rows.reshape(len(rows), -1)[:: 1 + len(rows) // 1000] for rows in (unary, *potentials.table_arrays)]
+    differences = np.concatenate(
+        [(rows - np.minimum(rows.min(1, keepdims=True), FORBIDDEN)).ravel() for rows in samples]
+    )
+    differences = differences[(differences > 0) & (differences < FORBIDDEN / 2)]
+    cap = _CAP * (float(np.median(differences)) if len(differences) else 1.0)
+    if potentials.widest_table <= cap and not potentials.has_hard_factors:
+        return potentials
+
+    def lower(tables: Tensor) -> Tensor:
+        lowest = tables.double().amin((1, 2), keepdim=True)
+        return torch.minimum(tables, torch.where(lowest < FORBIDDEN, lowest, 0) + cap)
+
+    return potentials.with_tables(lower)
