@@ -8,6 +8,8 @@ import numpy as np
 from pyro.infer.mcmc.api import AbstractMCMC
 from torch import Tensor
 
+from pyro_disco.mcmc.vectorized import VectorizedMCMC
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -54,7 +56,8 @@ def _from_mcmc(mcmc: Any) -> Draws:
         raise TypeError(f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC.")
     if mcmc._diagnostics[0] is None:
         raise ValueError("source has not been run. Call its run() first.")
-    sites = {name: to_array(values) for name, values in mcmc.get_samples(group_by_chain=True).items()}
+    samples = mcmc.draws if isinstance(mcmc, VectorizedMCMC) else mcmc.get_samples(group_by_chain=True)
+    sites = {name: to_array(values) for name, values in samples.items()}
     reports = mcmc._diagnostics  # the public diagnostics() raises on integer draws
     traces = {}
     if "temperature" in reports[0]:

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.stats import chi2
 
 from pyro_disco.diagnostics.draws import Draws, is_labels, read_draws
-from pyro_disco.diagnostics.labels import indicators, label_statistics
 from pyro_disco.diagnostics.modes import assign_modes
+from pyro_disco.mcmc.label_statistics import indicators, label_statistics
 
 _FEWEST_DRAWS = 20
 _LEAST_ESS = 100

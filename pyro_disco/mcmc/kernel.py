@@ -9,7 +9,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyro_disco.checks import draw_seed
+from pyro_disco.checks import new_rng
 from pyro_disco.fields.chains import Chains
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.mcmc.sites import FieldSite, find_field
@@ -44,8 +44,9 @@ class FieldKernel(MCMCKernel):
     def start(self, num_chains: int, warmup_steps: int, starts: dict[str, Any] | None, args: Any, kwargs: Any) -> None:
         """Begin afresh. ``starts`` holds initial labels with a leading axis of chains."""
         self._site = find_field(self.model, args, kwargs)
+        self._shape, self._device = tuple(self._site.graph.shape()), self._site.graph._unary.device
         self._num_chains, self._warmup_steps = num_chains, warmup_steps
-        self._rng = np.random.default_rng(draw_seed())
+        self._rng = new_rng()
         self._energies, self._temperatures, self._latest = [], [], None
         self._potentials = self._site.graph._potentials(with_copies=True)
         labels = self._read_labels(starts, num_chains) if starts else None
@@ -56,9 +57,13 @@ class FieldKernel(MCMCKernel):
         self._temperatures.append(self._move(len(self._temperatures), num_sweeps))
         self._energies.append(self._current_energies())
 
-    def labels(self) -> dict[str, np.ndarray]:
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def draws(self) -> dict[str, np.ndarray]:
         """The current draws as uint8, (chain, *batch, *event). They may change at the next step."""
-        return {self._site.name: self._current_labels().reshape(-1, *self._site.graph.shape())}
+        return {self._site.name: self._current_labels().reshape(-1, *self._shape)}
 
     def report(self, chain: int) -> dict[str, Any]:
         """One chain's traces, warm-up included."""
@@ -124,12 +129,12 @@ class FieldKernel(MCMCKernel):
         self._chains.labels = labels
 
     def _params(self) -> dict[str, Tensor]:
-        labels = torch.from_numpy(self._current_labels().reshape(self._site.graph.shape()).astype(np.int64))
-        self._latest = labels.to(self._site.graph._unary.device)
+        labels = torch.from_numpy(self._current_labels().reshape(self._shape).astype(np.int64))
+        self._latest = labels if self._device.type == "cpu" else labels.to(self._device)
         return {self._site.name: self._latest}
 
     def logging(self) -> dict[str, str]:
-        return {"energy": f"{self._energies[-1].sum():.6g}", "temperature": f"{self._temperatures[-1]:.3g}"}
+        return {"energy": f"{sum(self._energies[-1][0].tolist()):.6g}"}
 
     def diagnostics(self) -> dict[str, Any]:
         return self.report(0)

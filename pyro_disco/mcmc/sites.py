@@ -48,7 +48,7 @@ class _FieldFinder(Messenger):
             return
         graph = None if msg["is_observed"] else _graph_at(msg)
         if graph is not None:
-            msg["value"] = graph._unary.argmin(-1).expand(*graph.batch_shape, -1).reshape(graph.shape())
+            msg["value"] = torch.zeros(graph.shape(), dtype=torch.long, device=graph._unary.device)
         if graph is not None and self.field is None:
             self.field = FieldSite(msg["name"], graph)
         elif self.field is not None or not msg["is_observed"]:

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pyro_disco import Gibbs, SimulatedAnnealing, diagnose, to_arviz
-from pyro_disco.diagnostics.labels import label_statistics
+from pyro_disco.mcmc.label_statistics import label_statistics
 from tests.graphs import field_model, ising, run_mcmc
 
 

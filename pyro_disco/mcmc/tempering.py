@@ -1,0 +1,122 @@
+"""Parallel tempering."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyro_disco.checks import check_count, check_positive, warn
+from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.schedules import coupling_strengths
+from pyro_disco.mcmc.kernel import FieldKernel
+
+_FIRST_ROUND = 16
+_LEAST_SWAP_RATE = 0.05
+
+
+class Ladder:
+    """The inverse temperatures (B, rung), from 1 downwards, and how often neighbouring rungs swap."""
+
+    def __init__(self, num_graphs: int, num_rungs: int, max_temperature: float) -> None:
+        self.betas = np.tile(np.geomspace(1, 1 / max_temperature, num_rungs), (num_graphs, 1))
+        self._forget()
+
+    @property
+    def swap_rates(self) -> np.ndarray:
+        return self._chances / max(self._num_records, 1)
+
+    def swap_chances(self, energies: np.ndarray) -> np.ndarray:
+        """(chain, B, rung − 1), from the rungs' energies (chain, B, rung). They count towards the rates."""
+        chances = np.exp(np.minimum(np.diff(self.betas) * np.diff(energies), 0))
+        self._chances += chances.mean(0)
+        self._num_records += 1
+        return chances
+
+    def adapt(self) -> None:
+        """Move the inner rungs so that all pairs refuse equally often (Syed et al. 2022)."""
+        for betas, rates in zip(self.betas, self.swap_rates, strict=True):
+            barrier = np.append(0, np.cumsum(1 - rates + 1e-3))
+            betas[:] = np.interp(np.linspace(0, barrier[-1], len(betas)), barrier, betas)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._chances, self._num_records = np.zeros_like(self.betas[:, 1:]), 0
+
+
+class ParallelTempering(FieldKernel):
+    """Gibbs sampling with hotter replicas that carry the chain between the modes of a :class:`FactorGraph`.
+
+    Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the warm-up; its
+    ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
+
+    :param max_temperature: by default, one at which the couplings hardly matter.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], num_temperatures: int = 16, max_temperature: float | None = None
+    ) -> None:
+        super().__init__(model)
+        self.num_temperatures = check_count("num_temperatures", num_temperatures, minimum=2)
+        if max_temperature is not None and check_positive("max_temperature", max_temperature) <= 1:
+            raise ValueError(f"max_temperature must be above 1, not {max_temperature}. Leave it out for a default.")
+        self.max_temperature = max_temperature
+
+    def _start_chains(self, labels: np.ndarray | None) -> Chains:
+        replicas = None if labels is None else labels.repeat(self.num_temperatures, 0)
+        return start_chains(self._potentials, self._num_chains * self.num_temperatures, self._rng, replicas)
+
+    def _restart_from(self, labels: np.ndarray) -> None:
+        replicas = self._chains.labels.copy()
+        replicas[self._replicas[..., 0], self._graphs[:, 0]] = labels
+        super()._restart_from(replicas)
+
+    def _prepare(self, warmup_steps: int) -> None:
+        num_graphs = self._potentials.num_graphs
+        hottest = self.max_temperature or max(coupling_strengths(self._potentials)[1], 2.0)
+        self._ladder = Ladder(num_graphs, self.num_temperatures, hottest)
+        # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
+        self._replicas = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1).repeat(num_graphs, 1)
+        self._graphs, self._parity = np.arange(num_graphs)[:, None], 0
+        rounds = (warmup_steps >> halvings for halvings in range(1, warmup_steps.bit_length()))
+        self._adaptation_steps = {step for step in rounds if step >= _FIRST_ROUND}
+
+    def _move(self, step: int, num_sweeps: int) -> float:
+        if step in self._adaptation_steps:
+            self._ladder.adapt()
+        for _ in range(num_sweeps):
+            temperatures = np.empty((1, len(self._graphs), self._chains.num_chains))
+            temperatures[0, self._graphs, self._replicas] = 1 / self._ladder.betas
+            self._chains.sweep(temperatures)
+            self._swap()
+        if step + 1 == self._warmup_steps and self._adaptation_steps:
+            self._check_rates()
+        return 1.0
+
+    def _swap(self) -> None:
+        chances = self._ladder.swap_chances(self._chains.energies()[self._replicas, self._graphs])
+        colder, hotter = self._replicas[..., self._parity : -1 : 2], self._replicas[..., self._parity + 1 :: 2]
+        accepted = self._rng.random(colder.shape) < chances[..., self._parity :: 2]
+        colder[accepted], hotter[accepted] = hotter[accepted], colder[accepted]
+        self._parity ^= 1
+
+    def _check_rates(self) -> None:
+        if (rate := self._ladder.swap_rates.min()) < _LEAST_SWAP_RATE:
+            warn(
+                f"Some neighbouring temperatures swap only {rate:.1%} of the time, so tempering does little. Raise "
+                "num_temperatures, or lower max_temperature."
+            )
+
+    def _current_labels(self) -> np.ndarray:
+        return self._chains.labels_of(self._replicas[..., 0])
+
+    def _current_energies(self) -> np.ndarray:
+        return self._chains.energies()[self._replicas[..., 0], self._graphs[:, 0]]
+
+    def report(self, chain: int) -> dict[str, Any]:
+        shape = (*self._site.graph.batch_shape, -1)
+        ladder = {"temperatures": 1 / self._ladder.betas, "swap_rates": self._ladder.swap_rates}
+        return super().report(chain) | {name: values.reshape(shape) for name, values in ladder.items()}
+
+    def logging(self) -> dict[str, str]:
+        return super().logging() | {"least swap rate": f"{self._ladder.swap_rates.min():.2f}"}
