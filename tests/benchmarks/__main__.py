@@ -1,12 +1,12 @@
-"""Run the named benchmarks, or all of them."""
+"""Run the named benchmarks, or all of them, each in a process of its own."""
 
+import subprocess
 import sys
-from importlib import import_module
 
-NAMES = ["sweeps"]
+NAMES = ["sweeps", "scaling", "uai"]
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:
         sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}.")
     print(f"\n== {name} ==", flush=True)
-    import_module(f"tests.benchmarks.{name}").main()
+    subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"], check=True)

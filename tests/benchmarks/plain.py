@@ -36,3 +36,41 @@ def gibbs(unary, offsets, tables, index, num_sweeps):
                     label += 1
                 labels[row, column] = label
     return labels
+
+
+@numba.njit
+def trws(unary, offsets, tables, index, num_iterations):
+    """The lower bound after these iterations. The offsets must point forwards in raster order."""
+    height, width, num_labels = unary.shape
+    messages = np.zeros((height, width, len(offsets), num_labels), np.float32)
+    belief, source = np.empty(num_labels, np.float32), np.empty(num_labels, np.float32)
+    for direction in [1, -1] * num_iterations:
+        bound = 0.0
+        for pixel in np.arange(height * width)[::direction]:
+            row, column = divmod(pixel, width)
+            belief[:], num_after, num_before = unary[row, column], 0, 0
+            for kind in range(len(offsets)):
+                if 0 <= row + offsets[kind, 0] < height and 0 <= column + offsets[kind, 1] < width:
+                    belief += messages[row, column, kind]
+                    num_after += 1
+                if 0 <= row - offsets[kind, 0] < height and 0 <= column - offsets[kind, 1] < width:
+                    belief += messages[row - offsets[kind, 0], column - offsets[kind, 1], kind]
+                    num_before += 1
+            bound += belief.min()
+            belief -= belief.min()
+            for kind in range(len(offsets)):
+                r, c = row + direction * offsets[kind, 0], column + direction * offsets[kind, 1]
+                if not (0 <= r < height and 0 <= c < width):
+                    continue
+                r, c = (row, column) if direction == 1 else (r, c)
+                message, table = messages[r, c, kind], tables[kind, index[kind, r, c]]
+                for own in range(num_labels):
+                    source[own] = belief[own] / max(num_after, num_before) - message[own]
+                for other in range(num_labels):
+                    least = np.float32(np.inf)
+                    for own in range(num_labels):
+                        least = min(least, source[own] + (table[own, other] if direction == 1 else table[other, own]))
+                    message[other] = least
+                bound += message.min()
+                message -= message.min()
+    return bound

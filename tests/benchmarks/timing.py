@@ -1,4 +1,10 @@
+import os
+import re
 import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
 
 
 def best_times(*functions, repeats=5):
@@ -13,4 +19,33 @@ def best_times(*functions, repeats=5):
 
 
 def report(work, ours, peer_name, peer, note=""):
-    print(f"{work:<34}{ours:8.3f} s  {peer_name:<22}{peer:8.3f} s {peer / ours:7.2f}×  {note}", flush=True)
+    print(f"{work:<38}{ours:8.3f} s  {peer_name:<22}{peer:8.3f} s {peer / ours:7.2f}×  {note}", flush=True)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def pin_to_one_core():
+    """JAX has no switch for its threads, but sizes its pools by the cores that the process may use."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+
+
+def peak_growth(function):
+    """The megabytes by which the process's resident memory rises during the call. Linux only."""
+
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = megabytes("VmRSS")
+    function()
+    return megabytes("VmHWM") - before

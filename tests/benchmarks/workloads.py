@@ -41,5 +41,5 @@ W2 = Workload(256, 8, NEAR, 64)
 W3 = Workload(150, 31, BODY, 32)
 
 
-def build(unary, pairs):
-    return FactorGraph.grid(energies=unary, pair_energies=pairs)
+def build(unary, pairs, **options):
+    return FactorGraph.grid(energies=unary, pair_energies=pairs, **options)
