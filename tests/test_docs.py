@@ -35,6 +35,16 @@ def test_the_readmes_field_cleans_the_image(capsys):
     assert "R-hat" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if code_blocks(page)], ids=lambda page: page.name
+)
+def test_a_pages_examples_run_and_pass_their_own_checks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(code_blocks(page))
+    assert "assert " in code
+    run(code)
+
+
 def test_every_public_name_loads_and_has_a_docstring():
     assert all(getattr(pyro_disco, name).__doc__ for name in pyro_disco.__all__)
 

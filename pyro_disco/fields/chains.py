@@ -85,7 +85,7 @@ class Chains:
     def count_labels(self, counts: np.ndarray) -> None:
         """Add every chain's label at the free variables to ``counts`` (B·V, L)."""
         count = partial(tally, self.raw_state, self.num_chains, counts)
-        share_out(count, self._blocks.free, self._visits_per_sweep // 8)
+        share_out(count, self._blocks.free, self._visits_per_sweep // 32)
 
     def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:
         self._sweeper.sweep(

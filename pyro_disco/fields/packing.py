@@ -6,11 +6,11 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
-import torch
 
 from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
 from pyro_disco.fields.compiled.binary import fill_ising
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
+from pyro_disco.fields.compiled.simd import FLOATS_PER_CACHE_LINE
 from pyro_disco.fields.factors import FORBIDDEN, MAX_VARIABLES
 from pyro_disco.fields.potentials import Potentials, to_numpy
 from pyro_disco.threads import num_threads, thread_map
@@ -25,10 +25,11 @@ def padded_size(num_labels: int) -> int:
 
 
 def aligned(shape: tuple[int, ...], fill: float) -> np.ndarray:
-    """A float32 array that starts on a cache line, which torch ensures and NumPy does not."""
-    array = torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
-    array.fill(fill)
-    return array
+    """A float32 array that starts on a cache line. NumPy allocates it, because NumPy asks for huge pages."""
+    size = math.prod(shape)
+    spacious = np.full(size + FLOATS_PER_CACHE_LINE, fill, np.float32)
+    first = -spacious.ctypes.data // spacious.itemsize % FLOATS_PER_CACHE_LINE
+    return spacious[first : first + size].reshape(shape)
 
 
 def share_variables(work: Callable[[int, int], None], num_variables: int) -> None:
@@ -46,9 +47,11 @@ def pack_pairwise(potentials: Potentials, padded: int) -> Pairwise:
 def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwise, np.ndarray]:
     """As :func:`pack_pairwise`, with a number from 0 up for each slot that the factor's other slot shares."""
     packed, factor_of_slot = _pack(potentials, padded, number_factors=True)
-    in_use = np.zeros(int(factor_of_slot.max(initial=0)) + 1, bool)
-    in_use[factor_of_slot] = True
-    return packed, (np.cumsum(in_use, dtype=np.uint32) - 1)[factor_of_slot]
+    # Numbering the factors in the order of their first variables keeps a pass over the graph local in memory.
+    owners = np.repeat(np.arange(len(packed.unary), dtype=np.uint32), np.diff(packed.starts))
+    numbers = np.empty(int(factor_of_slot.max(initial=0)) + 1, np.uint32)
+    numbers[factor_of_slot[owners < packed.neighbours]] = np.arange(len(owners) // 2)
+    return packed, numbers[factor_of_slot]
 
 
 def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pairwise, np.ndarray]:

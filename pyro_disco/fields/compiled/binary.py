@@ -9,7 +9,11 @@ import numpy as np
 from pyro_disco.fields.compiled import compiled
 from pyro_disco.fields.compiled.layout import Blocks, Ising, Pairwise
 from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_flip_allowances, open_stream
-from pyro_disco.fields.compiled.simd import Width, full, load, store, where
+from pyro_disco.fields.compiled.simd import FLOATS_PER_CACHE_LINE, Width, full, load, prefetch, store, where
+
+# Flips read the slots too irregularly for the processor to fetch them ahead by itself.
+_SLOTS_IN_CACHE = 2**19
+_LOOK_AHEAD = 32
 
 
 @compiled
@@ -55,7 +59,7 @@ def sweep_with_cached_fields(
 ) -> None:
     """One chain at a time. Most visits change nothing, so neighbours are touched only after a flip."""
     _, starts, neighbours, couplings = ising
-    allowance = np.empty(BUFFER_SIZE, np.float32)
+    allowance, outgrows_cache = np.empty(BUFFER_SIZE, np.float32), len(couplings) > _SLOTS_IN_CACHE
     for chain, block in jobs:
         state, field = labels[chain].reshape(-1), fields[chain]
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
@@ -67,6 +71,11 @@ def sweep_with_cached_fields(
                 place = visit % BUFFER_SIZE
                 if place == 0:
                     fill_flip_allowances(allowance, stream, visit, len(variables) - visit, metropolis)
+                if outgrows_cache:
+                    coming = starts[variables[min(visit + _LOOK_AHEAD, len(variables) - 1)]]
+                    for line in range(2):
+                        prefetch(neighbours, coming + line * FLOATS_PER_CACHE_LINE)
+                        prefetch(couplings, coming + line * FLOATS_PER_CACHE_LINE)
                 v = variables[visit]
                 direction = 1.0 - 2.0 * state[v]
                 cost = direction * field[v]

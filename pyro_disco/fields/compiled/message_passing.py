@@ -9,9 +9,17 @@ import numpy as np
 
 from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.layout import Pairwise
-from pyro_disco.fields.compiled.simd import Width, first_true, full, load, minimum, prefetch, smallest, store
-
-_FLOATS_PER_CACHE_LINE = 16
+from pyro_disco.fields.compiled.simd import (
+    FLOATS_PER_CACHE_LINE,
+    Width,
+    first_true,
+    full,
+    load,
+    minimum,
+    prefetch,
+    smallest,
+    store,
+)
 
 
 class Messages(NamedTuple):
@@ -65,8 +73,8 @@ def _send_messages(
         message = full(np.inf, width)
         for label in range(num_labels):
             message = minimum(message, source[label] + load(tables, (table + label) * padded, width))
-            for line in range(padded // _FLOATS_PER_CACHE_LINE):  # large tables outgrow the near caches
-                prefetch(tables, (next_table + label) * padded + line * _FLOATS_PER_CACHE_LINE)
+            for line in range(padded // FLOATS_PER_CACHE_LINE):  # large tables outgrow the near caches
+                prefetch(tables, (next_table + label) * padded + line * FLOATS_PER_CACHE_LINE)
         store(values, factors[slot] * padded, message - smallest(message))
         bound += smallest(message)
     return bound

@@ -17,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 Width: TypeAlias = tuple[int, ...]
 Vector: TypeAlias = Any
 
+FLOATS_PER_CACHE_LINE = 16
 _INT32 = ir.IntType(32)
 
 
@@ -228,10 +229,12 @@ def count_true(typing: Any, mask: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, position: Any) -> Any:
-    """Start fetching the cache line at a flat position."""
+    """Start fetching the cache line at a flat position. It never faults, even outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, values, 1), cgutils.voidptr_t)
+        data = context.make_array(array)(context, builder, values[0]).data
+        offset = context.cast(builder, values[1], position, types.intp)
+        address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])  # to read, to keep, as data
