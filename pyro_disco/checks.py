@@ -13,16 +13,24 @@ import torch
 from torch import Tensor
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
-    """A tensor as it is, or a copy of anything that NumPy can read as numbers."""
+def as_array(name: str, value: Any) -> np.ndarray:
+    """Real numbers as an array, which may share memory with the argument."""
     if isinstance(value, Tensor):
-        return value
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} is not a rectangular array ({error}). Stack it into one tensor.") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}. Pass a tensor or an array.")
+    return array
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """A tensor as it is, or a copy of anything that NumPy can read as numbers."""
+    if isinstance(value, Tensor):
+        return value
+    array = as_array(name, value)
     tensor = torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
     from_python_floats = tensor.is_floating_point() and not hasattr(value, "dtype")
     return tensor.to(torch.get_default_dtype()) if from_python_floats else tensor
@@ -55,9 +63,11 @@ def check_range(name: str, tensor: Tensor, lowest: int, highest: int, fix: str) 
         raise ValueError(f"{name} holds {culprit}, outside the range {lowest} to {highest}. {fix}")
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
+def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**63) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {value}.")
     return int(value)
 
 

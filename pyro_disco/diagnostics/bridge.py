@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pyro_disco.diagnostics.draws import read_draws
 
 
@@ -17,7 +19,10 @@ def to_arviz(source: Any) -> Any:
     if hasattr(source, "posterior"):
         return source
     draws = read_draws(source)
-    groups = {"posterior": draws.sites, "sample_stats": draws.stats, "warmup_sample_stats": draws.warmup_stats}
+    sites = {
+        name: values.astype(np.int64) if values.dtype == np.uint8 else values for name, values in draws.sites.items()
+    }
+    groups = {"posterior": sites, "sample_stats": draws.stats, "warmup_sample_stats": draws.warmup_stats}
     groups = {name: arrays for name, arrays in groups.items() if arrays}
     # 0.23 accepts the call of 1.x and silently builds nonsense, so go by the version.
     if arviz.__version__.startswith("0."):

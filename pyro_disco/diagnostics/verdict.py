@@ -12,6 +12,7 @@ from pyro_disco.mcmc.label_statistics import indicators, label_statistics
 
 _FEWEST_DRAWS = 20
 _LEAST_ESS = 100
+_ENERGY_ROUNDING = 1e-3
 _FALSE_ALARM_RATE = 0.005
 
 
@@ -38,7 +39,7 @@ def diagnose(source: Any) -> Diagnosis:
     draws = read_draws(source)
     if reason := _why_undecidable(draws):
         return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",))
-    statistics = [_statistics(values) for values in [*draws.sites.values(), *_energy(draws)]]
+    statistics = [*map(_statistics, draws.sites.values()), _energy_statistics(draws)]
     r_hats, sizes = (np.concatenate([np.ravel(pair[side]) for pair in statistics]) for side in range(2))
     r_hats, ess = r_hats[~np.isnan(r_hats)], float(np.nanmin(sizes))
     num_bad = int((r_hats > _r_hat_limit(len(r_hats), draws.shape[0])).sum())
@@ -67,8 +68,15 @@ def _why_undecidable(draws: Draws) -> str | None:
     return None
 
 
-def _energy(draws: Draws) -> list[np.ndarray]:
-    return [draws.stats["energy"]] if "energy" in draws.stats else []
+def _energy_statistics(draws: Draws) -> tuple[Any, Any]:
+    """Not by ranks: a field's tracked energies carry rounding errors, which would break their many ties."""
+    import arviz
+
+    energies = draws.stats.get("energy")
+    if energies is None or np.ptp(energies) <= _ENERGY_ROUNDING:
+        return np.nan, np.nan
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return arviz.rhat(energies, method="split"), arviz.ess(energies, method="mean")
 
 
 def _statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +103,8 @@ def _burn_in(draws: Draws) -> int | None:
         return None
     kept = draws.stats["energy"]
     trace = np.concatenate([draws.warmup_stats.get("energy", kept[:, :0]), kept], 1)
-    sides = np.sign(trace - np.median(kept[:, kept.shape[1] // 2 :]))
+    excess = trace - np.median(kept[:, kept.shape[1] // 2 :])
+    sides = np.sign(excess) * (abs(excess) > _ENERGY_ROUNDING)
     crossed = sides * sides[:, :1] <= 0
     return int(crossed.argmax(1).max()) if crossed.any(1).all() else None
 

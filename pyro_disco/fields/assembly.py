@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_disco.checks import as_floats, as_integers, check_range
-from pyro_disco.fields.factors import FORBIDDEN, Factors, check_energies
+from pyro_disco.checks import as_integers, check_range
+from pyro_disco.fields.factors import FORBIDDEN, Factors, as_energies, check_energies
 from pyro_disco.fields.potentials import Potentials
 
 
@@ -16,12 +16,12 @@ def read_unaries(energies: Any, logits: Any, event_dim: int) -> Tensor:
     if (energies is None) == (logits is None):
         raise ValueError("Pass the unaries as either energies= (low is likely) or logits= (high is likely).")
     name = "energies" if logits is None else "logits"
-    unary = as_floats(name, energies) if logits is None else -as_floats(name, logits)
+    unary = as_energies(name, energies) if logits is None else -as_energies(name, logits)
     if unary.dim() <= event_dim or unary.numel() == 0:
         axes = "variables" if event_dim == 1 else f"{event_dim} grid axes"
         raise ValueError(f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), none empty.")
     check_energies(name, unary, "+inf" if logits is None else "-inf")
-    return unary if unary.dtype == torch.float64 else unary.float()
+    return unary
 
 
 def read_label_counts(label_counts: Any, unary: Tensor) -> np.ndarray:
@@ -89,6 +89,9 @@ def check_some_label_is_allowed(unary: Tensor, event_shape: torch.Size, cause: s
 def flatten_batch(
     unary: Tensor, factors: tuple[Factors, ...], label_counts: np.ndarray, batch_shape: torch.Size
 ) -> Potentials:
+    for energies in (unary, *(group.energies for group in factors)):
+        check_energies("A tensor that changed since the graph was built", energies)
+
     def flat_index(index: Tensor) -> Tensor:
         shared = index.shape[:-1].numel() == 1
         return (index if shared else index.expand(*batch_shape, -1)).reshape(-1, index.shape[-1])

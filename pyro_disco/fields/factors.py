@@ -12,6 +12,12 @@ FORBIDDEN = 1e30
 MAX_VARIABLES = 2**31 - 1
 
 
+def as_energies(name: str, value: Any) -> Tensor:
+    """Half precision is widened, as it cannot hold FORBIDDEN."""
+    energies = as_floats(name, value)
+    return energies if energies.dtype == torch.float64 else energies.float()
+
+
 def check_energies(name: str, energies: Tensor, forbidding: str = "+inf") -> None:
     lowest = float(energies.detach().min()) if energies.numel() else 0.0
     if lowest != lowest:
@@ -87,7 +93,7 @@ def _check_variables(variables: Any) -> Tensor:
 
 
 def _check_tables(energies: Any, arity: int) -> Tensor:
-    tables = as_floats("energies", energies)
+    tables = as_energies("energies", energies)
     if tables.dim() not in (arity, arity + 1) or 0 in tables.shape[-arity:]:
         raise ValueError(
             f"energies has shape {tuple(tables.shape)}, but factors of {arity} variables need a table with "

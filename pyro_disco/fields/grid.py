@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import as_floats, as_integers, check_range
-from pyro_disco.fields.factors import Factors, check_energies
+from pyro_disco.fields.factors import Factors, as_energies, check_energies
 
 Offset = tuple[int, ...]
 
@@ -50,7 +50,7 @@ def grid_factors(shape: torch.Size, num_labels: int, offset: Offset, energies: A
     """The factors of one entry of ``pair_energies``: a table, or (tables, index image)."""
     name = f"pair_energies[{offset}]"
     indexed = isinstance(energies, tuple | list) and len(energies) == 2 and _is_stack(energies[0])
-    tables = as_floats(name, energies[0] if indexed else energies)
+    tables = as_energies(name, energies[0] if indexed else energies)
     if tables.shape[indexed:] != (num_labels, num_labels):
         raise ValueError(
             f"{name} has shape {tuple(tables.shape)}, but the unaries have {num_labels} labels on their last "

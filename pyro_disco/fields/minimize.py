@@ -1,6 +1,5 @@
 """Search for labellings of low energy."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from pyro_disco.fields.chains import Chains
 from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.fields.schedules import cooling, coupling_strengths
+from pyro_disco.fields.schedules import annealing
 from pyro_disco.fields.trws import DEFAULT_ITERATIONS, TOLERANCE, trws
 
 _DEFAULT_SWEEPS = 1000
@@ -32,9 +31,7 @@ def by_elimination(potentials: Potentials, exact: Exact) -> Minimum:
 def by_annealing(potentials: Potentials, num_chains: int, num_sweeps: int | None, rng: np.random.Generator) -> Minimum:
     """The best end of several chains, each cooled over the range that the couplings call for."""
     chains = start_chains(potentials, num_chains, rng, metropolis=True)
-    per_factor, per_variable = coupling_strengths(potentials)
-    start, end = 0.5 * math.sqrt(per_factor * per_variable), 0.1 * per_factor
-    chains.sweep(cooling(start, end, (num_sweeps or _DEFAULT_SWEEPS) - 1))
+    chains.sweep(annealing(potentials, num_sweeps or _DEFAULT_SWEEPS))
     return _descend(chains)
 
 

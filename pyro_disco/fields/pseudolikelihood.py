@@ -55,8 +55,8 @@ class Pseudolikelihood(TorchDistribution):
             variables = group.variables.to(labels.device, torch.long)
             complete = known[..., variables].all(-1, keepdim=True)
             for position in range(group.arity):
-                lines = group.energies.clamp(max=FORBIDDEN).movedim(1 + position, -1).flatten(0, -2)
-                lines = pad(lines, (0, num_labels - lines.shape[1])).to(energies.dtype)
+                lines = group.energies.to(energies.dtype).clamp(max=FORBIDDEN).movedim(1 + position, -1).flatten(0, -2)
+                lines = pad(lines, (0, num_labels - lines.shape[1]))
                 chosen = lines[group.entries(labels, skip=position)] * complete
                 energies = energies.index_add(-2, variables[:, position], chosen)
         return energies

@@ -12,6 +12,7 @@ from pyro_disco.fields.compiled.simd import width_of
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.packing import aligned, pack_numbered_pairwise, padded_size
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.schedules import typical_gaps
 from pyro_disco.threads import share_out
 
 DEFAULT_ITERATIONS = 300
@@ -45,18 +46,17 @@ def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.nd
         if not len(unfinished):
             break
     # Packing shifted the energies by a constant, which the gap does not see.
-    return best_labels, capped.energies(best_labels[None])[0] - np.maximum(gaps, 0)
+    return best_labels, capped.energies(best_labels[None])[0] - np.maximum(gaps, 0) - _rounding_margin(messages.values)
+
+
+def _rounding_margin(messages: np.ndarray) -> float:
+    """What float32 may have added to a bound where messages grew huge."""
+    return 2.0**-22 * float(messages[(messages > _CAP) & (messages < FORBIDDEN / 2)].sum(dtype=np.float64))
 
 
 def _cap_tables(potentials: Potentials) -> Potentials:
     """Messages are differences in float32, which huge energies would ruin. Lowering them keeps a bound valid."""
-    unary = potentials.unary_array.reshape(-1, potentials.max_labels)
-    samples = [rows.reshape(len(rows), -1)[:: 1 + len(rows) // 1000] for rows in (unary, *potentials.table_arrays)]
-    differences = np.concatenate(
-        [(rows - np.minimum(rows.min(1, keepdims=True), FORBIDDEN)).ravel() for rows in samples]
-    )
-    differences = differences[(differences > 0) & (differences < FORBIDDEN / 2)]
-    cap = _CAP * (float(np.median(differences)) if len(differences) else 1.0)
+    cap = _CAP * (max(typical_gaps(potentials)) or 1.0)
     if potentials.widest_table <= cap and not potentials.has_hard_factors:
         return potentials
 

@@ -65,7 +65,7 @@ def read_evidence(path: str | PathLike[str], counts: list[int]) -> np.ndarray:
     """Each variable's observed label, or −1."""
     tokens, given = Tokens(path), np.full(len(counts), -1)
     has_case_count = tokens.remaining > 0 and tokens.remaining % 2 == 0  # as in the files of 2010 to 2012
-    if has_case_count and tokens.integer("the number of cases") != 1:
+    if has_case_count and (tokens.integer("the number of cases") != 1 or not tokens.starts_with_a_line_of_one()):
         tokens.fail(
             "the file is cut off, or holds several cases. Give a count, then that many (variable, label) pairs."
         )

@@ -55,6 +55,9 @@ class Tokens:
                 )
         return energies
 
+    def starts_with_a_line_of_one(self) -> bool:
+        return len(self._text.lstrip().partition("\n")[0].split()) == 1
+
     def finish(self) -> None:
         if self.remaining:
             self.fail(f"{self.remaining:,} values are left over, so the declared counts are too low.", self.position)

@@ -61,3 +61,7 @@ class SimulatedAnnealing(FieldKernel):
 
     def _current_labels(self) -> np.ndarray:
         return self._best_labels
+
+    def _current_energies(self) -> np.ndarray:
+        """The moving chain's while it cools, and the draws' after."""
+        return self._best_energies if len(self._temperatures) > self._warmup_steps else self._chains.energies()

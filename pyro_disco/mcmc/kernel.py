@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -129,8 +130,9 @@ class FieldKernel(MCMCKernel):
         self._chains.labels = labels
 
     def _params(self) -> dict[str, Tensor]:
-        labels = torch.from_numpy(self._current_labels().reshape(self._shape).astype(np.int64))
-        self._latest = labels if self._device.type == "cpu" else labels.to(self._device)
+        labels = self._current_labels().reshape(self._shape).astype(np.int64)
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():  # for _version
+            self._latest = torch.from_numpy(labels).to(self._device)
         return {self._site.name: self._latest}
 
     def logging(self) -> dict[str, str]:

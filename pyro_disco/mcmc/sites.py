@@ -48,7 +48,9 @@ class _FieldFinder(Messenger):
             return
         graph = None if msg["is_observed"] else _graph_at(msg)
         if graph is not None:
-            msg["value"] = torch.zeros(graph.shape(), dtype=torch.long, device=graph._unary.device)
+            # Every label occurs, so that sites which only some labels bring about are seen too.
+            labels = torch.arange(graph.shape().numel(), device=graph._unary.device) % graph.num_labels
+            msg["value"] = (graph.num_labels - 1 - labels).reshape(graph.shape())
         if graph is not None and self.field is None:
             self.field = FieldSite(msg["name"], graph)
         elif self.field is not None or not msg["is_observed"]:

@@ -117,15 +117,17 @@ class VectorizedMCMC(AbstractMCMC):
         }
         return traces | report
 
-    def summary(self) -> None:
-        """Print, for the variables that mix worst, the commonest label, its share, n_eff and r_hat."""
+    def summary(self, prob: float = 0.9) -> None:
+        """Print the variables that mix worst, with the fewest labels that hold ``prob`` of their draws."""
         report = self.diagnostics()
-        print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}")
+        print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in self.draws.items():
             r_hat, n_eff = report[name]["r_hat"].numpy(), report[name]["n_eff"].numpy()
             for flat in np.argsort(-r_hat, axis=None, kind="stable")[:_ROWS_IN_SUMMARY]:
                 place = tuple(map(int, np.unravel_index(flat, r_hat.shape)))
                 counts = np.bincount(labels.reshape(-1, r_hat.size)[:, flat])
                 title, share = f"{name}{list(place)}", counts.max() / counts.sum()
-                print(f"{title:>20}{counts.argmax():>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}")
+                ranked = np.argsort(-counts, kind="stable")
+                likely = ranked[: 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())].tolist()
+                print(f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}  {likely}")
             print(f"{name}: {r_hat.size} variables, the worst first; {np.isnan(r_hat).sum()} never change.")

@@ -64,7 +64,8 @@ def against_dwave():
         report(f"Annealing W1, 16 chains, {num_sweeps} sweeps", ours, "dwave-samplers", theirs, note)
 
 
-def trws_against_a_plain_loop(num_iterations=30):
+def trws_against_a_plain_loop(num_iterations=20):
+    """Early stopping cannot cut so few iterations short, as the equal bounds show."""
     arrays, bounds = W3.arrays(), {}
     ours, theirs = best_times(
         lambda: bounds.update(ours=build(*arrays).map("trws", num_sweeps=num_iterations).lower_bound),

@@ -67,3 +67,9 @@ def test_draws_that_cannot_tell_say_so(make, reason):
     assert not verdict.converged
     assert repr(verdict).startswith("Cannot tell")
     assert reason in repr(verdict)
+
+
+def test_rounding_in_tied_energies_is_no_disagreement():
+    verdict = diagnose(sample(ising(3, 0.35, -1.15), 800))
+    assert verdict.converged
+    assert verdict.r_hat < 1.02

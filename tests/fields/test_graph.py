@@ -149,3 +149,18 @@ def grid(pair_energies):
 def test_bad_input_is_refused_with_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_nan_from_a_later_update_is_refused():
+    table = torch.zeros(2, 2)
+    graph = grid({(0, 1): table})
+    table.fill_(torch.nan)
+    with pytest.raises(ValueError, match="changed since the graph was built holds NaN"):
+        graph.map("anneal")
+
+
+def test_half_precision_tables():
+    assert_allclose(
+        grid({(0, 1): POTTS.half()}).pseudolikelihood().log_prob(torch.eye(3)),
+        grid({(0, 1): POTTS}).pseudolikelihood().log_prob(torch.eye(3)),
+    )

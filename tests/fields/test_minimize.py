@@ -91,3 +91,20 @@ def test_a_fully_clamped_graph_has_one_answer():
         assert torch.equal(graph.map(method).labels, torch.eye(3).long())
     assert torch.equal(graph.marginals("gibbs")[..., 1], torch.eye(3))
     assert_allclose(graph.estimate_log_partition(num_sweeps=5).value, graph.log_partition(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("huge", [1e3, 1e6])
+def test_a_huge_penalty_does_not_keep_annealing_hot(huge):
+    unary, energies = 0.3 * torch.randn(30, 30, 3), []
+    for penalty in (torch.inf, huge):
+        table = (1 - torch.eye(3)).index_put((torch.tensor(0), torch.tensor(2)), torch.tensor(penalty))
+        graph = FactorGraph.grid(energies=unary, pair_energies={(0, 1): table, (1, 0): table})
+        energies.append(graph.map("anneal", num_chains=4).energy)
+    assert energies[1] < energies[0] + 30  # a chain that ends hot is some 150 above
+
+
+@pytest.mark.parametrize("scale", [0, 1e-6, 1e4])
+def test_trws_is_exact_on_a_chain_whatever_the_unaries_size(scale):
+    graph = FactorGraph.grid(energies=scale * torch.randn(1, 200, 3), pair_energies={(0, 1): torch.randn(3, 3)})
+    best = graph.map("trws")
+    assert_allclose([best.energy, best.lower_bound], graph.map("exact").energy, rtol=1e-5)

@@ -97,6 +97,7 @@ def test_a_batch_cannot_be_written(tmp_path):
         ("MARKOV 2 40000 40000 1 2 0 1 1600000000 1", None, "needs 1,600,000,000 values"),
         (NETWORK, "1 1 3", "model.evid, line 1: the label of variable 1 has '3'"),
         (NETWORK, "2 0 1 0 0", "two different labels"),
+        (NETWORK, "1 0", "cut off"),
         (NETWORK, "2 0 1 1", "cut off, or holds several cases"),
     ],
 )

@@ -87,6 +87,16 @@ def test_annealing_warns_of_a_short_warm_up():
         run_mcmc(SimulatedAnnealing(field_model), ising(3, 0.1), num_samples=1)
 
 
+def test_stock_mcmc_runs_in_inference_mode():
+    with torch.inference_mode():
+        assert run_mcmc(Gibbs(field_model), ising(3, 0.1), num_samples=4).get_samples()["y"].shape == (4, 3, 3)
+
+
+def branching(graph):
+    if field_model(graph).any():
+        pyro.factor("x", torch.tensor(-5.0))
+
+
 def blurred(graph):
     pyro.sample("x", dist.Normal(field_model(graph).float().mean(), 1.0), obs=torch.tensor(0.0))
 
@@ -99,6 +109,7 @@ def blurred(graph):
         (poutine.mask(field_model, mask=torch.ones(3, 3).bool()), {}, "clamp"),
         (poutine.scale(field_model, scale=2.0), {}, "scaled or subsampled"),
         (blurred, {}, "'x'"),
+        (branching, {}, "'x'"),
         (field_model, {"initial_params": {"y": torch.zeros(2, 3)}}, r"initial_params .* shape \(3, 3\)"),
         (field_model, {"initial_params": {"y": torch.full((3, 3), 2)}}, r"initial_params\['y'\] holds 2"),
         (field_model, {"initial_params": {"y": torch.zeros(3, 3)}}, "infinite energy"),

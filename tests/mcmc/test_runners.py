@@ -65,7 +65,10 @@ def test_every_kernel_runs_under_both_runners_from_a_given_start(kernel, runner)
     mcmc = run_mcmc(kernel(field_model), graph, runner=runner, num_samples=20, num_chains=2, initial_params=starts)
     assert mcmc.get_samples(7)["y"].shape == (7, 3, 3)
     assert graph.energy(mcmc.get_samples()["y"]).isfinite().all()
-    assert to_arviz(mcmc).warmup_sample_stats["energy"].shape == (2, 20)
+    data = to_arviz(mcmc)
+    assert data.posterior["y"].dtype == np.int64
+    assert_allclose(data.sample_stats["energy"], graph.energy(data.posterior["y"].to_numpy()), atol=1e-4)
+    assert data.warmup_sample_stats["energy"].shape == (2, 20)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -83,9 +86,9 @@ def test_summary_puts_stuck_variables_first(capsys):
     graph = ising(2, 9.0).clamp([[-1, -1], [-1, -1]])
     vectorized(Gibbs(field_model), graph, num_samples=50, num_chains=16).summary()
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].split() == ["mode", "share", "n_eff", "r_hat"]
+    assert lines[0].split() == ["mode", "share", "n_eff", "r_hat", "90%", "set"]
     assert lines[1].strip().startswith("y[0, 0]")
-    assert lines[1].endswith("inf")
+    assert lines[1].split()[5] == "inf"
 
 
 def test_misuse_of_the_vectorized_runner_is_explained():
