@@ -17,13 +17,17 @@ if TYPE_CHECKING:
     from pyro_disco.mcmc.vectorized import VectorizedMCMC
     from pyro_disco.scoring.decisions import decide
     from pyro_disco.scoring.score import energy_score
+    from pyro_disco.storage import load, save
     from pyro_disco.trees.factor_types import FactorType
-    from pyro_disco.trees.features import CategoryTests
+    from pyro_disco.trees.features.category import CategoryTests
+    from pyro_disco.trees.features.depth import DepthTests
+    from pyro_disco.trees.features.intensity import IntensityTests
     from pyro_disco.trees.field import DecisionTreeField
 
 __all__ = [
     "CategoryTests",
     "DecisionTreeField",
+    "DepthTests",
     "DiscoNet",
     "EnergyScoreELBO",
     "FactorGraph",
@@ -31,19 +35,23 @@ __all__ = [
     "Factors",
     "Gibbs",
     "Implicit",
+    "IntensityTests",
     "ParallelTempering",
     "SimulatedAnnealing",
     "VectorizedMCMC",
     "decide",
     "diagnose",
     "energy_score",
+    "load",
+    "save",
     "to_arviz",
 ]
 
 # A name"s module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
 _MODULES = {
-    "CategoryTests": "trees.features",
+    "CategoryTests": "trees.features.category",
     "DecisionTreeField": "trees.field",
+    "DepthTests": "trees.features.depth",
     "DiscoNet": "implicit.network",
     "EnergyScoreELBO": "implicit.elbo",
     "FactorGraph": "fields.graph",
@@ -51,12 +59,15 @@ _MODULES = {
     "Factors": "fields.factors",
     "Gibbs": "mcmc.gibbs",
     "Implicit": "implicit.distribution",
+    "IntensityTests": "trees.features.intensity",
     "ParallelTempering": "mcmc.tempering",
     "SimulatedAnnealing": "mcmc.annealing",
     "VectorizedMCMC": "mcmc.vectorized",
     "decide": "scoring.decisions",
     "diagnose": "diagnostics.verdict",
     "energy_score": "scoring.score",
+    "load": "storage",
+    "save": "storage",
     "to_arviz": "diagnostics.bridge",
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.compiled.layout import Planes
-from pyro_disco.trees.features import FeatureTests
+from pyro_disco.trees.features.base import FeatureTests
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Dataset:
     planes: Planes
     images: np.ndarray  # (image, 3): first pixel, height, width
     labels: np.ndarray  # (pixel,) −1 where unknown
-    is_given: np.ndarray  # (pixel,)
+    is_given: np.ndarray  # (pixel,) not to be predicted; with a label of −1, it is background and gets no factors
     base: np.ndarray  # (pixel, label) the energies of the last boosted stage, or zeros
 
     @classmethod
@@ -33,11 +33,15 @@ class Dataset:
         flat_labels, flat_given = (
             np.concatenate([image.ravel() for image in part], dtype=np.int16) for part in (labels, given)
         )
+        if (int(sizes.max()) * (num_planes + num_spare_planes)) >= 2**32 or sizes.sum() >= 2**31:
+            raise ValueError("images is too large: an image's planes must hold under 2³² values. Cut it into parts.")
+        background = np.concatenate([features.background_of(image).ravel() for image in images])
+        flat_labels[background] = flat_given[background] = -1
         data = cls(
             Planes(np.zeros((sizes.sum(), num_planes + num_spare_planes), np.int16), features.depth_plane),
             np.column_stack([sizes.cumsum() - sizes, shapes]),
             np.where(flat_given >= 0, flat_given, flat_labels),
-            flat_given >= 0,
+            (flat_given >= 0) | background,
             np.zeros((sizes.sum(), num_labels), np.float32),
         )
         data.fill_planes(slice(num_planes), lambda image: features.planes(images[image]))
@@ -51,6 +55,9 @@ class Dataset:
     def is_target(self) -> np.ndarray:
         """(pixel,): labelled, and to be predicted."""
         return (self.labels >= 0) & ~self.is_given
+
+    def background_of(self, image: int) -> np.ndarray:
+        return self.view(self.is_given, image) & (self.view(self.labels, image) < 0)
 
     def fill_planes(self, which: slice, compute: Callable[[int], np.ndarray]) -> None:
         def fill(image: int) -> None:

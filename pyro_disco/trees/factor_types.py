@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyro_disco.checks import as_integers, check_count, check_positive
+from pyro_disco.checks import as_integers, check_count, check_positive, check_range
+from pyro_disco.trees.compiled.layout import MAX_OFFSET
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,12 @@ class FactorType:
     prior_scale: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "offsets", _read_offsets(self.offsets))
-        check_count("num_trees", self.num_trees)
-        check_count("max_depth", self.max_depth)
-        if self.prior_scale is not None:
-            check_positive("prior_scale", self.prior_scale)
+        vars(self).update(
+            offsets=_read_offsets(self.offsets),
+            num_trees=check_count("num_trees", self.num_trees),
+            max_depth=check_count("max_depth", self.max_depth),
+            prior_scale=None if self.prior_scale is None else check_positive("prior_scale", self.prior_scale),
+        )
 
     @property
     def arity(self) -> int:
@@ -46,9 +48,5 @@ def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
         )
     if len(array) == 1 and array.any():
         raise ValueError(f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels.")
+    check_range("offsets", array - array[0], -MAX_OFFSET, MAX_OFFSET, "Keep a factor's pixels closer.")
     return tuple(map(tuple, (array - array[0]).tolist()))
-
-
-def default_factor_types() -> list[FactorType]:
-    steps = [(0, 1), (1, 0), (1, 1), (1, -1), (0, 3), (3, 0), (3, 3), (3, -3)]
-    return [FactorType([(0, 0)], 2, 8), *(FactorType([(0, 0), step], 1, 6) for step in steps)]

@@ -1,23 +1,44 @@
 """The Decision Tree Field."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from pyro_disco.checks import as_integers, as_tensor, new_rng
+from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng
 from pyro_disco.fields.graph import FactorGraph
-from pyro_disco.trees.factor_types import FactorType, default_factor_types
-from pyro_disco.trees.features import CategoryTests, FeatureTests
-from pyro_disco.trees.inputs import encode_labels, read_image, read_label_images
+from pyro_disco.trees.factor_types import FactorType
+from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.features.intensity import IntensityTests
+from pyro_disco.trees.inputs import Entries, read_new_images, read_training_images, split
+from pyro_disco.trees.labels import LabelCode, read_label_images, read_whole_numbers
 from pyro_disco.trees.learning import learn
+from pyro_disco.trees.model import NUM_SWEEPS, Structure
+from pyro_disco.trees.prediction import Solver, map_solver, marginal_solver, solve_images
+from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.unrolled import Tables
 
 
 class DecisionTreeField(nn.Module):
-    """A conditional random field whose energies decision trees choose from the image (Nowozin et al. 2011)."""
+    """A conditional random field whose energies decision trees choose from the image (Nowozin et al. 2011).
+
+    ``dtf(image)`` is a :class:`FactorGraph`. After ``fit``, ``classes_``, ``features_`` and ``factor_types_``
+    show what was found and chosen, and the tables are the module's parameters.
+
+    :param factor_types: by default, a unary type and pairs at near and middle range.
+    :param features: by default, :class:`IntensityTests`.
+    :param ignore_label: marks an unknown label.
+    :param random_state: None follows ``pyro.set_rng_seed``.
+    :param objective: ``"contrastive"`` refines the pseudolikelihood fit, and picks the prior scales and the
+        stopping point on held-out images. ``"pseudolikelihood"`` is the paper's convex fit alone.
+    :param boosted_stages: how many stages of boosted unaries the field builds on. By default 2, or none if
+        ``factor_types`` or the paper's objective is asked for.
+    :param subsample: the share of pixels in the pseudolikelihood; by default, as many as fit a fixed budget.
+    :param progress: whether to show progress bars.
+    """
 
     def __init__(
         self,
@@ -25,47 +46,133 @@ class DecisionTreeField(nn.Module):
         features: FeatureTests | None = None,
         ignore_label: int = -1,
         random_state: int | None = None,
+        *,
+        objective: str = "contrastive",
+        boosted_stages: int | None = None,
+        subsample: float | None = None,
+        progress: bool = True,
     ) -> None:
         super().__init__()
         self.factor_types, self.features = factor_types, features
-        self.ignore_label, self.random_state = ignore_label, random_state
+        self.ignore_label, self.random_state, self.progress = ignore_label, random_state, progress
+        self.objective, self.boosted_stages, self.subsample = objective, boosted_stages, subsample
+        self._structure: Structure | None = None
+        self._recipe()
 
     def fit(self, images: Any, labels: Any, given: Any = None) -> Self:
-        """Grow the trees, fit their tables by pseudolikelihood, and refine them."""
+        """Grow the trees and fit their tables. Each argument is a list of images of any sizes, or a stack.
+
+        :param given: the labels that will be known at prediction too, and ``ignore_label`` elsewhere.
+        """
+        recipe, label_entries = self._recipe(), split("labels", labels)
+        entries = split("images", images, is_single=label_entries.form == "single")
+        labels = read_label_images(label_entries, entries)
+        features = self.features or IntensityTests()
+        images = read_training_images(entries, [image.shape for image in labels], features)
+        code = LabelCode.of(labels, self.ignore_label)
+        labels, given = [code.encode("labels", image) for image in labels], _read_given(given, entries, images, code)
         rng = new_rng(self.random_state)
-        images = [read_image(f"images[{number}]", image) for number, image in enumerate(images)]
-        labels = read_label_images("labels", labels, images)
-        self.classes_ = np.setdiff1d(np.concatenate([np.unique(image) for image in labels]), self.ignore_label)
-        labels = [encode_labels("labels", image, self.classes_, self.ignore_label) for image in labels]
-        self.features_ = (self.features or CategoryTests()).calibrate(images)
-        self.factor_types_ = list(self.factor_types or default_factor_types())
-        given = self._read_given(given, images)
-        self._structure, weights = learn(
-            images, labels, given, len(self.classes_), self.factor_types_, self.features_, rng
-        )
-        self.weights, self.trust = nn.ParameterList(weights.nodes), nn.Parameter(weights.trust)
-        return self
+        with torch.enable_grad():
+            learned = learn(recipe, features.calibrate(images), images, labels, given, len(code.classes), rng)
+        return self._adopt(code, *learned)
 
     def forward(self, image: Any, given: Any = None) -> FactorGraph:
-        """The distribution over the label indices of an image (H, W), or of a stack of them."""
-        stack = as_tensor("image", image)
-        images = [read_image("image", entry) for entry in stack.reshape(-1, *stack.shape[-2:])]
-        given = self._read_given(given if given is None or stack.dim() > 2 else [given], images)
-        return self._structure.graph(Tables(list(self.weights), self.trust), images, given, stack.shape[:-2])
+        """The distribution over label indices, for one image or a batch of one size. ``given`` is clamped."""
+        entries, images, given = self._read("image", image, given)
+        if len({image.shape for image in images}) > 1:
+            raise ValueError("image lists images of different sizes. Call the field on each, or use predict().")
+        return self._fitted().graph(self._tables(), images, given, () if entries.form == "single" else (len(images),))
 
-    def _read_given(self, given: Any, images: list[np.ndarray]) -> list[np.ndarray]:
-        if given is None:
-            return [np.full(image.shape[:2], -1) for image in images]
-        return [
-            encode_labels("given", image, self.classes_, self.ignore_label)
-            for image in read_label_images("given", given, images)
-        ]
+    def predict(self, images: Any, given: Any = None, method: str = "mpm") -> Any:
+        """Label images with the training labels' values: an array for an array, and a list for a list.
+
+        :param method: ``"mpm"`` takes each pixel's most probable label; ``"map"`` the best joint labelling found.
+        """
+        check_choice("method", method, ("mpm", "map"))
+        entries, solved = self._solve(
+            images, given, map_solver if method == "map" else marginal_solver(None, NUM_SWEEPS)
+        )
+        return entries.like_input([self._code.decode(np.where(p.any(2), p.argmax(2), -1)) for p in solved])
+
+    def predict_proba(
+        self, images: Any, given: Any = None, *, num_chains: int | None = None, num_sweeps: int = NUM_SWEEPS
+    ) -> Any:
+        """(H, W, L) for each image, in the order of ``classes_``, from short Gibbs chains.
+
+        :param num_chains: by default 64 for two classes, and 16 for more.
+        """
+        num_chains = None if num_chains is None else check_count("num_chains", num_chains)
+        entries, solved = self._solve(images, given, marginal_solver(num_chains, check_count("num_sweeps", num_sweeps)))
+        return entries.like_input(list(solved))
 
     def encode(self, labels: Any) -> Tensor:
-        """Label values as indices into ``classes_``, with −1 for ``ignore_label``."""
-        values = as_integers("labels", labels).cpu().numpy()
-        return torch.from_numpy(encode_labels("labels", values, self.classes_, self.ignore_label))
+        """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``."""
+        self._fitted()
+        return torch.from_numpy(self._code.encode("labels", read_whole_numbers("labels", labels))).long()
 
     def decode(self, indices: Any) -> np.ndarray:
         """The reverse of :meth:`encode`."""
-        return np.append(self.classes_, self.ignore_label)[as_integers("indices", indices).cpu().numpy()]
+        indices = as_integers("indices", indices)
+        check_range("indices", indices, -1, self._fitted().num_labels - 1, "Pass places in classes_, or -1.")
+        return self._code.decode(indices.cpu().numpy())
+
+    def extra_repr(self) -> str:
+        if self._structure is None:
+            return "not fitted"
+        stages = [len(stage.forest.roots) for stage in self._structure.stages]
+        lines = [f"classes: {self.classes_.tolist()}", self.features_, f"trees of the boosted stages: {stages}"]
+        return "\n".join(map(str, [*lines, *self.factor_types_]))
+
+    def _recipe(self) -> Recipe:
+        if not isinstance(self.features, FeatureTests | None):
+            raise TypeError(f"features is {self.features!r}. Pass IntensityTests(), CategoryTests() or DepthTests().")
+        check_count("ignore_label", self.ignore_label, minimum=-(2**31))
+        if self.random_state is not None:
+            check_count("random_state", self.random_state, minimum=0)
+        return Recipe.of(self.factor_types, self.objective, self.boosted_stages, self.subsample, self.progress)
+
+    def _adopt(self, code: LabelCode, structure: Structure, weights: Tables) -> Self:
+        self._code, self._structure = code, structure
+        self.classes_, self.features_, self.factor_types_ = code.classes, structure.features, structure.factor_types
+        self.weights, self.trust = nn.ParameterList(weights.nodes), nn.Parameter(weights.trust)
+        return self
+
+    def _fitted(self) -> Structure:
+        if self._structure is None:
+            raise ValueError("This DecisionTreeField is not fitted. Call fit(images, labels) first.")
+        return self._structure
+
+    def _tables(self) -> Tables:
+        tables = Tables(list(self.weights), self.trust)
+        if not all(tensor.isfinite().all() for tensor in tables.tensors()):
+            raise ValueError("The field's weights hold NaN or infinite values. Fit again, or train at a lower rate.")
+        return tables
+
+    def _read(self, name: str, images: Any, given: Any) -> tuple[Entries, list[np.ndarray], list[np.ndarray]]:
+        structure = self._fitted()
+        if given is None and structure.expects_given:
+            raise ValueError(
+                "This field was fitted with given=, and never learned to predict those pixels. Pass given here too; "
+                "it may be ignore_label everywhere."
+            )
+        entries = split(name, images, has_channels=structure.features.num_channels > 1)
+        arrays = read_new_images(entries, structure.features)
+        return entries, arrays, _read_given(given, entries, arrays, self._code)
+
+    def _solve(self, images: Any, given: Any, solver: Solver) -> tuple[Entries, Iterator[np.ndarray]]:
+        entries, images, given = self._read("images", images, given)
+        solved = solve_images(self._fitted(), self._tables(), images, given, solver, new_rng(self.random_state))
+        return entries, iter(tqdm(solved, "Predicting", len(images), leave=False, disable=not self.progress, delay=1))
+
+
+def _read_given(given: Any, entries: Entries, images: list[np.ndarray], code: LabelCode) -> list[np.ndarray]:
+    if given is None:
+        return [np.broadcast_to(np.int16(-1), image.shape[:2]) for image in images]
+    given_entries = split("given", given, is_single=entries.form == "single")
+    arrays = read_label_images(given_entries, entries)
+    for name, array, image in zip(given_entries.names, arrays, images, strict=True):
+        if array.shape != image.shape[:2]:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but its image is {image.shape[:2]}. Pass one label for each pixel."
+            )
+    return [code.encode(*entry) for entry in zip(given_entries.names, arrays, strict=True)]

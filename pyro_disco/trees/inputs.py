@@ -1,41 +1,116 @@
-"""Read images and label images."""
+"""Read images and label images in the forms that people have them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from pyro_disco.checks import as_integers, as_tensor, check_finite
+from pyro_disco.checks import as_array
+from pyro_disco.trees.features.base import FeatureTests
 
-
-def read_image(name: str, image: Any) -> np.ndarray:
-    """(H, W, C)"""
-    tensor = as_tensor(name, image).detach().cpu()
-    if tensor.dim() not in (2, 3) or tensor.numel() == 0:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}. An image is (H, W) or (H, W, channels).")
-    check_finite(name, tensor, "Fill those pixels, or give them a value of their own.")
-    return np.atleast_3d(tensor.numpy())
+_OPAQUE = (1, 255, 65535)
 
 
-def read_label_images(name: str, labels: Any, images: list[np.ndarray]) -> list[np.ndarray]:
-    if len(labels) != len(images):
-        raise ValueError(f"{name} has {len(labels)} entries for {len(images)} images. Pass one for each.")
-    arrays = [as_integers(f"{name}[{number}]", entry).cpu().numpy() for number, entry in enumerate(labels)]
-    for number, (array, image) in enumerate(zip(arrays, images, strict=True)):
-        if array.shape != image.shape[:2]:
+class Entries(NamedTuple):
+    """The items of an argument, their names for messages, and the form that they came in."""
+
+    items: list[Any]
+    names: list[str]
+    form: Literal["single", "stack", "list"]
+
+    def like_input(self, results: list[np.ndarray]) -> Any:
+        return results if self.form == "list" else np.stack(results) if self.form == "stack" else results[0]
+
+
+def split(name: str, value: Any, is_single: bool | None = None, has_channels: bool = False) -> Entries:
+    """Tell one image from a stack or a list of them, unless ``is_single`` settles it."""
+    is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
+    if not is_array and (isinstance(value, str) or not hasattr(value, "__len__")):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass an image, or a list or stack of images.")
+    if (
+        len(shape := _shape_of(value) if is_array else (len(value), *(_shape_of(value[0]) if len(value) else ()))) < 2
+        or not shape[0]
+    ):
+        raise ValueError(f"{name} has shape {shape}. Pass an image (H, W) or (H, W, channels), or several.")
+    if is_single is None:
+        # (H, W, 3) is a colour image rather than a stack of very narrow ones.
+        has_last_channels = len(shape) == 3 and (has_channels or shape[2] == 1 or shape[2] <= 4 < shape[1] / 2)
+        is_single = len(shape) == 2 or (is_array and has_last_channels)
+    if is_single:
+        return Entries([value], [name], "single")
+    value = np.asarray(value) if is_array and not hasattr(value, "shape") else value
+    items = [value[number] for number in range(len(value))]
+    form: Literal["stack", "list"] = "stack" if is_array and len(shape) > 1 and value.dtype != object else "list"
+    return Entries(items, [f"{name}[{number}]" for number in range(len(items))], form)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    if getattr(value, "dtype", None) == np.dtype(object):  # a ragged array, as np.load gives it
+        return len(value), *_shape_of(value[0])
+    return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
+
+
+def read_training_images(
+    entries: Entries, sizes: Sequence[tuple[int, ...]], features: FeatureTests
+) -> list[np.ndarray]:
+    """Images (H, W, C) with one channel count. ``sizes`` are those of their labels."""
+    images = []
+    for name, item, size in zip(entries.names, entries.items, sizes, strict=True):
+        image = _read_pixels(name, item, features)
+        image = np.moveaxis(image, 0, 2) if image.shape[:2] != size == image.shape[1:] else image
+        if image.shape[:2] != size:
             raise ValueError(
-                f"{name}[{number}] has shape {array.shape}, but its image is {image.shape[:2]}. Pass one label "
-                "for each pixel."
+                f"{name} has shape {_shape_of(item)}, but its labels have {size}. Pass one label for each pixel."
             )
-    return arrays
+        images.append(image)
+    count = max(_without_redundant_channels(image).shape[2] for image in images)
+    if count == 3:  # collections of photographs often hold a few grey ones
+        images = [image.repeat(3, 2) if image.shape[2] == 1 else image for image in images]
+    return [_with_channels(name, image, count) for name, image in zip(entries.names, images, strict=True)]
 
 
-def encode_labels(name: str, labels: np.ndarray, classes: np.ndarray, ignore_label: int) -> np.ndarray:
-    """Places in ``classes``, and −1 for ``ignore_label``."""
-    indices = np.searchsorted(classes, labels).clip(max=len(classes) - 1)
-    strangers = (classes[indices] != labels) & (labels != ignore_label)
-    if strangers.any():
+def read_new_images(entries: Entries, features: FeatureTests) -> list[np.ndarray]:
+    """Images (H, W, C) like those that ``features`` was calibrated on."""
+    images, count = [], features.num_channels
+    for name, item in zip(entries.names, entries.items, strict=True):
+        image = _read_pixels(name, item, features)
+        most = max(count, 4)
+        if (
+            np.ndim(item) == 3
+            and count != image.shape[2]
+            and (image.shape[0] == count or image.shape[0] <= most < image.shape[2])
+        ):
+            image = np.moveaxis(image, 0, 2)
+        images.append(_with_channels(name, image, count))
+        features.check(name, images[-1])
+    return images
+
+
+def _read_pixels(name: str, item: Any, features: FeatureTests) -> np.ndarray:
+    image = as_array(name, item.convert("RGB") if getattr(item, "mode", None) == "P" else item)
+    if image.ndim not in (2, 3) or image.size == 0:
+        raise ValueError(f"{name} has shape {image.shape}. An image is (H, W) or (H, W, channels).")
+    if image.dtype.kind == "f" and not features.takes_nan and not np.isfinite(image).all():
         raise ValueError(
-            f"{name} holds {labels[strangers][0]}, which is not among the classes {classes.tolist()}. Use those, "
-            f"or {ignore_label} for an unknown label."
+            f"{name} holds {(~np.isfinite(image)).sum()} NaN or infinite values. Fill those pixels, or give them "
+            "a value of their own."
         )
-    return np.where(labels == ignore_label, -1, indices)
+    return np.atleast_3d(image)
+
+
+def _without_redundant_channels(image: np.ndarray, keep: int = 1) -> np.ndarray:
+    """Drop an opaque alpha channel, and then the copies in grey that is stored as RGB."""
+    if keep < image.shape[2] in (2, 4) and image[0, 0, -1] in _OPAQUE and (image[..., -1] == image[0, 0, -1]).all():
+        image = image[..., :-1]
+    return image[..., :1] if keep < image.shape[2] == 3 and (image == image[..., :1]).all() else image
+
+
+def _with_channels(name: str, image: np.ndarray, count: int) -> np.ndarray:
+    reduced = _without_redundant_channels(image, count)
+    if reduced.shape[2] != count:
+        raise ValueError(
+            f"{name} has {image.shape[2]} channels (read as shape {image.shape}), but the training images have "
+            f"{count}. Convert it to their channels."
+        )
+    return reduced

@@ -1,51 +1,83 @@
-"""The whole of training: boosted stages, trees, pseudolikelihood, refinement."""
+"""The whole of training: boosted stages, then trees, then their tables."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.dataset import Dataset
-from pyro_disco.trees.factor_types import FactorType
-from pyro_disco.trees.features import FeatureTests
-from pyro_disco.trees.forest import arity_of, factor_type_of_nodes, grow_forests
+from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.forest import grow_forests
 from pyro_disco.trees.model import Structure
-from pyro_disco.trees.pseudolikelihood import Terms, fit_pseudolikelihood
-from pyro_disco.trees.refinement import refine
+from pyro_disco.trees.recipe import Recipe
+from pyro_disco.trees.selection import WeightFitter
 from pyro_disco.trees.stages import banks_after_a_stage, fit_stage, num_marginal_planes
-from pyro_disco.trees.tiles import cut_into_tiles, group_of_pixels
+from pyro_disco.trees.tiles import cut_into_tiles, group_of_pixels, held_out_groups
 from pyro_disco.trees.unrolled import Tables, unroll
 
-_NUM_STAGES = 2
-_PRIOR_SCALE = 0.02
-_MAX_TERMS = 300_000
-_LBFGS_STEPS = 40
+MAX_TABLE_SIZE = 2**16
 
 
 def learn(
+    recipe: Recipe,
+    features: FeatureTests,
     images: Sequence[np.ndarray],
     labels: Sequence[np.ndarray],
     given: Sequence[np.ndarray],
     num_labels: int,
-    factor_types: Sequence[FactorType],
-    features: FeatureTests,
     rng: np.random.Generator,
 ) -> tuple[Structure, Tables]:
-    data = Dataset.build(features, images, labels, given, num_labels, num_marginal_planes(features, num_labels))
+    spare = num_marginal_planes(features, num_labels) if recipe.num_stages else 0
+    data = Dataset.build(features, images, labels, given, num_labels, spare)
+    _check_task(recipe, data, labels, given)
     tiles = cut_into_tiles(data)
-    groups, banks = group_of_pixels(data, tiles), banks_after_a_stage(features, num_labels)
-    stages = [
-        fit_stage(data, groups, features, stage == 0, rng)
-        for stage in tqdm(range(_NUM_STAGES), "Boosting the field's unaries", leave=False)
-    ]
-    forests = grow_forests(data, np.flatnonzero(data.is_target), factor_types, banks, features.num_tests, rng)
-    graphs = thread_map(lambda tile: unroll(forests, data, tile), tiles)
-    scales = torch.tensor([kind.prior_scale or _PRIOR_SCALE for kind in factor_types])
-    nodes = [scales[factor_type_of_nodes(f)].reshape(-1, *[1] * arity_of(f)) ** -2 for f in forests]
-    precisions = Tables(nodes, torch.tensor(1.0))
-    terms = Terms(forests, graphs, _MAX_TERMS / data.is_target.sum(), rng)
-    start = fit_pseudolikelihood(terms, precisions, _LBFGS_STEPS)
-    *_, weights = tqdm(refine(forests, graphs, start, precisions, rng), "Refining the field", leave=False)
-    return Structure(features, stages, forests, num_labels), weights
+    groups = group_of_pixels(data, tiles)
+    held_out = held_out_groups(tiles) if recipe.refines else []
+    with tqdm(total=recipe.num_stages + 2, leave=False, disable=not recipe.progress) as bar:
+        stages = []
+        for number in range(recipe.num_stages):
+            bar.set_description(f"Boosting unaries, stage {number + 1}")
+            stages.append(fit_stage(data, groups, features, number == 0, rng))
+            bar.update()
+
+        bar.set_description("Growing trees")
+        banks = banks_after_a_stage(features, num_labels) if stages else features.banks()
+        pixels = np.flatnonzero(data.is_target & ~np.isin(groups, held_out))
+        forests = grow_forests(data, pixels, recipe.factor_types, banks, features.num_tests, rng)
+        graphs = thread_map(partial(unroll, forests, data), tiles)
+        del data
+        bar.update()
+
+        bar.set_description("Fitting tables")
+        training = [graph for graph, tile in zip(graphs, tiles, strict=True) if tile.group not in held_out]
+        validation = [graph for graph, tile in zip(graphs, tiles, strict=True) if tile.group in held_out]
+        fitter = WeightFitter(recipe, forests, training, validation, rng, bar.set_postfix_str)
+        factor_types, weights = fitter.search() if recipe.refines else fitter.convex_fit()
+    expects_given = any((image >= 0).any() for image in given)
+    background = _background_label(features, images, labels)
+    return Structure(features, factor_types, stages, forests, num_labels, background, expects_given), weights
+
+
+def _check_task(recipe: Recipe, data: Dataset, labels: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> None:
+    for number, (truth, known) in enumerate(zip(labels, given, strict=True)):
+        if ((truth != known) & (truth >= 0) & (known >= 0)).any():
+            raise ValueError(
+                f"given[{number}] contradicts labels[{number}]. It must hold true labels, and ignore_label elsewhere; "
+                "it is not a mask."
+            )
+    if not data.is_target.any():
+        raise ValueError("No labelled pixel is left to predict. Set given to ignore_label wherever it will be unknown.")
+    arity = max(kind.arity for kind in recipe.factor_types)
+    if data.num_labels**arity > MAX_TABLE_SIZE:
+        raise ValueError(
+            f"A factor of {arity} pixels with {data.num_labels} classes has over {MAX_TABLE_SIZE:,} table entries. "
+            "Use smaller factors."
+        )
+
+
+def _background_label(features: FeatureTests, images: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> int:
+    """The commonest label on the background, which may be −1."""
+    found = np.concatenate([truth[features.background_of(image)] for image, truth in zip(images, labels, strict=True)])
+    return int(np.bincount(found + 1, minlength=1).argmax()) - 1

@@ -13,13 +13,18 @@ from pyro_disco.threads import thread_map
 from pyro_disco.trees.boosting import Ensemble
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.dataset import Dataset
-from pyro_disco.trees.features import FeatureTests
-from pyro_disco.trees.forest import path_sums
+from pyro_disco.trees.factor_types import FactorType
+from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.stages import apply_stage, num_marginal_planes
 from pyro_disco.trees.tiles import Tile
-from pyro_disco.trees.unrolled import Tables, route_factors
+from pyro_disco.trees.unrolled import Tables, energies_of, route_factors
 
 NUM_SWEEPS = 50  # of each chain at prediction
+
+
+def default_chains(num_labels: int) -> int:
+    """The chains' own variance adds to the Brier score, and binary chains are cheap."""
+    return 64 if num_labels == 2 else 16
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,15 @@ class Structure:
     """All that is fixed once the trees are grown."""
 
     features: FeatureTests
+    factor_types: list[FactorType]
     stages: list[Ensemble]
     forests: list[Forest]
     num_labels: int
+    background_label: int  # −1 if the background has no class
+    expects_given: bool
+
+    def known_labels(self, data: Dataset, image: int) -> np.ndarray:
+        return np.where(data.background_of(image), self.background_label, data.view(data.labels, image))
 
     def read(self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Dataset:
         """The images' planes, with the boosted stages run on them."""
@@ -45,14 +56,17 @@ class Structure:
         """The graph of images of one size. Factors among pixels given in all of them are constant, and left out."""
         data, shape = self.read(images, given), images[0].shape[:2]
         is_free = np.logical_not(data.is_given.reshape(len(images), *shape).all(0))
+        background = np.stack([data.background_of(image).ravel() for image in range(len(images))])
         groups = []
-        for forest, tables in zip(self.forests, weights.nodes, strict=True):
+        for forest, tables in zip(self.forests, energies_of(self.forests, weights).nodes, strict=True):
             routed = thread_map(partial(route_factors, forest, data, is_free=is_free), map(Tile, range(len(images))))
-            index = torch.from_numpy(np.stack([leaves for _, leaves in routed]).view(np.int32))
-            members = torch.from_numpy(routed[0][0])
-            groups.append(
-                Factors.trusted(members, path_sums(forest, tables), index.reshape(*batch_shape, len(members)))
-            )
+            members, leaves = routed[0][0], np.stack([leaves for _, leaves in routed]).view(np.int32)
+            if background.any():  # factors that touch it get a table of zeros
+                leaves[background[:, members].any(2)] = len(tables)
+                tables = torch.cat([tables, torch.zeros_like(tables[:1])])
+            index = torch.from_numpy(leaves).reshape(*batch_shape, len(members))
+            groups.append(Factors.trusted(torch.from_numpy(members), tables, index))
         base = torch.from_numpy(data.base).reshape(*batch_shape, -1, self.num_labels).to(weights.trust)
         graph = FactorGraph._from_checked(weights.trust * base, groups, shape, NUM_SWEEPS)
-        return graph.clamp(data.labels.reshape(graph.shape())) if data.is_given.any() else graph
+        known = np.where(background.ravel(), max(self.background_label, 0), data.labels)
+        return graph.clamp(known.reshape(graph.shape())) if data.is_given.any() else graph

@@ -13,8 +13,8 @@ from pyro_disco.fields.packing import padded_size
 from pyro_disco.threads import num_threads, thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import fill_lines, pseudolikelihood_pass
-from pyro_disco.trees.forest import arity_of, path_sums, subtree_sums
-from pyro_disco.trees.unrolled import Tables, Unrolled
+from pyro_disco.trees.forest import arity_of, subtree_sums
+from pyro_disco.trees.unrolled import Tables, Unrolled, energies_of
 
 _TYPICAL_CURVATURE = 0.05  # of one term in one energy
 
@@ -49,7 +49,7 @@ class Terms:
 
     def loss(self, weights: Tables) -> float:
         """The sum of the terms. Its gradient flows back into ``weights``."""
-        tables = [path_sums(*pair) for pair in zip(self.forests, weights.nodes, strict=True)]
+        tables = energies_of(self.forests, weights).nodes
         turned = [t.movedim(axis, -1).reshape(-1, self.num_labels) for t in tables for axis in range(1, t.dim())]
         energies = pad(torch.cat(turned), (0, self._padded - self.num_labels, 1, 1))
         energies[-1, self.num_labels :] = FORBIDDEN
@@ -80,13 +80,15 @@ class Terms:
         return Tables(nodes, torch.tensor(1.0 + len(self.truths), dtype=torch.float32))
 
 
-def fit_pseudolikelihood(terms: Terms, precisions: Tables, num_steps: int) -> Tables:
-    """Minimise the terms plus Σ precision·w²/2 by L-BFGS from zero."""
+def fit_pseudolikelihood(terms: Terms, precisions: Tables, num_steps: int, start: Tables | None = None) -> Tables:
+    """Minimise the terms plus Σ precision·w²/2 by L-BFGS, from ``start`` or zero."""
     # Scaling each weight by its curvature makes L-BFGS converge in tens of steps.
     priors = precisions.tensors()
     scales = [(curvature + prior).rsqrt() for curvature, prior in zip(terms.curvatures.tensors(), priors, strict=True)]
-    scaled = [torch.zeros_like(scale, requires_grad=True) for scale in scales]
-    optimizer = torch.optim.LBFGS(scaled, max_iter=num_steps, history_size=10, line_search_fn="strong_wolfe")
+    firsts = start.tensors() if start else map(torch.zeros_like, scales)
+    scaled = [(first / scale).requires_grad_() for first, scale in zip(firsts, scales, strict=True)]
+    stiffnesses = [prior * scale**2 for prior, scale in zip(priors, scales, strict=True)]
+    optimizer = torch.optim.LBFGS(scaled, max_iter=num_steps, history_size=6, line_search_fn="strong_wolfe")
 
     def unscaled() -> Tables:
         *nodes, trust = (scale * values for scale, values in zip(scales, scaled, strict=True))
@@ -94,10 +96,13 @@ def fit_pseudolikelihood(terms: Terms, precisions: Tables, num_steps: int) -> Ta
 
     def objective() -> float:
         optimizer.zero_grad()
-        pairs = zip(priors, unscaled().tensors(), strict=True)
-        penalty = torch.stack([(prior * weight.square()).sum(dtype=torch.float64) / 2 for prior, weight in pairs]).sum()
-        penalty.backward()
-        return terms.loss(unscaled()) + penalty.item()
+        loss = terms.loss(unscaled())
+        with torch.no_grad():
+            for values, stiffness in zip(scaled, stiffnesses, strict=True):
+                pull = stiffness * values
+                values.grad = pull if values.grad is None else values.grad.add_(pull)
+                loss += float(pull.flatten() @ values.flatten()) / 2
+        return loss
 
     optimizer.step(objective)
     with torch.no_grad():

@@ -15,34 +15,33 @@ from pyro_disco.fields.schedules import burn_in
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import add_contrast
-from pyro_disco.trees.forest import path_sums, subtree_sums
-from pyro_disco.trees.unrolled import Tables, Unrolled, join, to_potentials
+from pyro_disco.trees.forest import subtree_sums
+from pyro_disco.trees.unrolled import Tables, Unrolled, energies_of, join, to_potentials
 
-NUM_STEPS = 400
-_STEPS_PER_CHECKPOINT = 50
+CHECKPOINTS = (100, 200, 400, 800)
+_ENOUGH_EPOCHS = 25
 _PIXELS_PER_SHARD = 6000
 _NUM_SHARDS = 2  # of a minibatch; fixed, so that the result does not depend on the threads
 _RATE = 2e-3
 _TRUST_RATE = 1e-2
-_MEMORY = 0.96
+_AVERAGED_SHARE = 1 / 8  # of the steps so far
 _TEMPERATURES = np.append(burn_in(6), np.ones(14))
-
-
-def energies_of(forests: Sequence[Forest], weights: Tables) -> Tables:
-    return Tables([path_sums(*pair) for pair in zip(forests, weights.nodes, strict=True)], weights.trust)
 
 
 def refine(
     forests: Sequence[Forest], graphs: Sequence[Unrolled], start: Tables, precisions: Tables, rng: np.random.Generator
-) -> Iterator[Tables]:
-    """Yield running averages of the weights as Adam moves them."""
+) -> Iterator[tuple[int, Tables]]:
+    """Yield step numbers and running averages of the weights, as Adam moves them."""
     weights, average = _copy(start), _copy(start)
     groups = [{"params": weights.nodes, "lr": _RATE}, {"params": [weights.trust], "lr": _TRUST_RATE}]
     optimizer = torch.optim.Adam(groups, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, NUM_STEPS)
+
     mean_size = np.mean([(~graph.is_given).sum() for graph in graphs])
-    shard_size = int(np.clip(_PIXELS_PER_SHARD / mean_size + 0.5, 1, len(graphs)))
-    for step in range(1, NUM_STEPS + 1):
+    shard_size = int(np.clip(_PIXELS_PER_SHARD / mean_size + 0.5, 1, max(len(graphs) // 8, 1)))
+    enough_steps = _ENOUGH_EPOCHS * len(graphs) / (_NUM_SHARDS * shard_size)
+    num_steps = next((steps for steps in CHECKPOINTS[1:] if steps >= enough_steps), CHECKPOINTS[-1])
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, num_steps)
+    for step in range(1, num_steps + 1):
         shards = [[graphs[n] for n in rng.choice(len(graphs), shard_size, replace=False)] for _ in range(_NUM_SHARDS)]
         gradients = _gradients(forests, shards, weights, rng)
         for tensor, precision, gradient in zip(weights.tensors(), precisions.tensors(), gradients, strict=True):
@@ -50,9 +49,9 @@ def refine(
         optimizer.step()
         decay.step()
         for mean, tensor in zip(average.tensors(), weights.tensors(), strict=True):
-            mean.lerp_(tensor, 1 - _MEMORY)
-        if step % _STEPS_PER_CHECKPOINT == 0:
-            yield _copy(average)
+            mean.lerp_(tensor, 1 / (1 + _AVERAGED_SHARE * step))
+        if step in CHECKPOINTS:
+            yield step, _copy(average)
 
 
 def _copy(tables: Tables) -> Tables:

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.boosting import Ensemble, Pixels, boost, join_ensembles
 from pyro_disco.trees.dataset import Dataset
-from pyro_disco.trees.features import FeatureTests
+from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.planes import Bank, box_averages
 from pyro_disco.trees.tiles import subsample
 

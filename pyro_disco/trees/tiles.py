@@ -48,6 +48,11 @@ def _tiles_of(is_target: np.ndarray, image: int, side: int) -> list[Tile]:
     return [Tile(image, window) for window in product(rows, columns) if is_target[window].any()]
 
 
+def held_out_groups(tiles: list[Tile]) -> list[int]:
+    """About an eighth of the groups; none if there are too few to spare one."""
+    return list(range(3, max(tile.group for tile in tiles) + 1, 7))
+
+
 def group_of_pixels(data: Dataset, tiles: list[Tile]) -> np.ndarray:
     groups = np.zeros(len(data.labels), np.uint8)
     for tile in tiles:

@@ -13,6 +13,7 @@ from pyro_disco.trees.compiled.layout import SITE_SIZE, Forest
 from pyro_disco.trees.compiled.objectives import add_unary_factors
 from pyro_disco.trees.compiled.routing import find_leaves, list_factors
 from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.forest import path_sums
 from pyro_disco.trees.tiles import Tile
 
 
@@ -55,13 +56,18 @@ def route_factors(forest: Forest, data: Dataset, tile: Tile, is_free: np.ndarray
 
 def unroll(forests: Sequence[Forest], data: Dataset, tile: Tile) -> Unrolled:
     labels, is_given, base = (data.view(v, tile.image)[tile.window] for v in (data.labels, data.is_given, data.base))
-    members, leaves = zip(*(route_factors(forest, data, tile, ~is_given) for forest in forests), strict=True)
+    background, members, leaves = data.background_of(tile.image)[tile.window].ravel(), [], []
+    for forest in forests:
+        pixels, reached = route_factors(forest, data, tile, ~is_given)
+        kept = ~background[pixels].any(1) if background.any() else slice(None)
+        members.append(pixels[kept])
+        leaves.append(reached[kept])
     in_use = ~is_given
     for pixels in members:
         in_use.reshape(-1)[pixels] = True
     variable_of_pixel = np.cumsum(in_use, dtype=np.int32) - 1
     variables = [variable_of_pixel[pixels] for pixels in members]
-    return Unrolled(labels[in_use], is_given[in_use], base[in_use], variables, list(leaves))
+    return Unrolled(labels[in_use], is_given[in_use], base[in_use], variables, leaves)
 
 
 def join(graphs: Sequence[Unrolled]) -> Unrolled:
@@ -75,6 +81,10 @@ def join(graphs: Sequence[Unrolled]) -> Unrolled:
         [np.concatenate([g.members[f] + first for g, first in zip(graphs, firsts, strict=True)]) for f in forests],
         [np.concatenate([graph.leaves[f] for graph in graphs]) for f in forests],
     )
+
+
+def energies_of(forests: Sequence[Forest], weights: Tables) -> Tables:
+    return Tables([path_sums(*pair) for pair in zip(forests, weights.nodes, strict=True)], weights.trust)
 
 
 def to_potentials(graph: Unrolled, energies: Tables) -> Potentials:

@@ -11,6 +11,7 @@ SECOND_PROBE = 4
 SIGN = 8
 TEST_SIZE = 9
 
+MAX_OFFSET = 2**14  # keeps the arithmetic of probes within 32 bits
 MAX_THRESHOLDS = 24  # of one test while growing; a whole number of vectors
 
 # Depth-normalised offsets are as given where the depth plane has this value.

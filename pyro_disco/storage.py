@@ -1,0 +1,72 @@
+"""Save and load models as safetensors files with a JSON header. Nothing is pickled."""
+
+import hashlib
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save as serialize
+
+from pyro_disco.files import write_atomically
+from pyro_disco.trees.field import DecisionTreeField
+from pyro_disco.trees.serialization import field_from_parts, field_to_parts
+
+FORMAT_VERSION = 1
+_SIGNS_OF_DAMAGE = (
+    SafetensorError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+)
+
+
+def save(model: DecisionTreeField, path: str | PathLike[str]) -> None:
+    """Write a fitted model. If writing fails, a file that was already at ``path`` stays whole."""
+    if not isinstance(model, DecisionTreeField):
+        raise TypeError(f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField.")
+    settings, arrays = field_to_parts(model)
+    write_model_file(path, {"version": FORMAT_VERSION, "kind": "DecisionTreeField", "settings": settings}, arrays)
+
+
+def load(path: str | PathLike[str]) -> DecisionTreeField:
+    """Read a model that :func:`save` wrote. A damaged file raises ValueError."""
+    Path(path).open("rb").close()  # for the usual errors of a wrong path
+    try:
+        header, arrays = read_model_file(path)
+        is_known = header["version"] <= FORMAT_VERSION and header["kind"] == "DecisionTreeField"
+        if is_known:
+            return field_from_parts(header["settings"], arrays)
+    except _SIGNS_OF_DAMAGE as error:
+        raise ValueError(
+            f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
+        ) from error
+    raise ValueError(f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open it.")
+
+
+def write_model_file(path: str | PathLike[str], header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    text = json.dumps(header, default=lambda scalar: scalar.item())
+    arrays = {name: np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for name, array in arrays.items()}
+    write_atomically(path, serialize(arrays, {"pyro_disco": text, "sha256": _digest(text, arrays)}))
+
+
+def read_model_file(path: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with safe_open(path, "numpy") as file:
+        metadata, names = file.metadata() or {}, file.keys()
+        text, arrays = metadata["pyro_disco"], {name: np.array(file.get_tensor(name)) for name in names}
+    if metadata["sha256"] != _digest(text, arrays):
+        raise ValueError("its checksum does not match")
+    return json.loads(text), arrays
+
+
+def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.data)
+    return digest.hexdigest()

@@ -1,0 +1,91 @@
+"""What the families share."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from pyro_disco.checks import check_count
+from pyro_disco.trees.compiled.layout import MAX_OFFSET
+from pyro_disco.trees.planes import Bank, box_averages, position_planes
+
+_USUAL_REACH = 40
+_POSITION_SHARE = 0.04
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureTests(ABC):
+    """A family's settings and, once calibrated, what it measured on the training images."""
+
+    max_offset: int | None = None
+    radii: Sequence[int] | None = None
+    position: bool = True
+    num_tests: int = 64
+
+    depth_plane: ClassVar[int | None] = None
+    takes_nan: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        settings: dict[str, Any] = {"num_tests": check_count("num_tests", self.num_tests)}
+        if self.max_offset is not None:
+            settings["max_offset"] = check_count("max_offset", self.max_offset, 0, MAX_OFFSET)
+        if self.radii is not None:
+            settings["radii"] = tuple(
+                sorted({check_count("radii", radius, 0, MAX_OFFSET) for radius in self.radii} or {0})
+            )
+        vars(self).update(settings, position=bool(self.position))
+
+    @property
+    @abstractmethod
+    def num_channels(self) -> int:
+        """Of the training images."""
+
+    @abstractmethod
+    def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        """A copy with every open setting chosen from the training images, each (H, W, C)."""
+
+    @abstractmethod
+    def check(self, name: str, image: np.ndarray) -> None:
+        """Complain if a new image's values are unlike those of training."""
+
+    @abstractmethod
+    def _channels(self, image: np.ndarray) -> np.ndarray:
+        """(H, W, channel), of about unit size."""
+
+    @abstractmethod
+    def _bank(self) -> Bank: ...
+
+    def background_of(self, image: np.ndarray) -> np.ndarray:
+        """(H, W): the pixels that are no part of the field."""
+        return np.zeros(image.shape[:2], bool)
+
+    def planes(self, image: np.ndarray) -> np.ndarray:
+        """(H, W, plane) int16. Saved trees test these values, so their definition is part of the file format."""
+        planes = box_averages(self._channels(image), self._bank().radii)
+        return np.dstack([planes, position_planes(*image.shape[:2])]) if self.position else planes
+
+    def banks(self) -> list[tuple[Bank, float]]:
+        """The planes' banks, each with its share of the proposed tests."""
+        bank = self._bank()
+        return [(bank, 1.0), *[(Bank(bank.end, 2, (0,), 0, signs=(0,)), _POSITION_SHARE)] * self.position]
+
+    def with_measurements(self, **measurements: Any) -> Self:
+        calibrated = copy.copy(self)
+        vars(calibrated).update(measurements)
+        return calibrated
+
+    def _with_scales(self, images: Sequence[np.ndarray], radii: Sequence[int]) -> Self:
+        side = int(np.median([max(image.shape[:2]) for image in images]))
+        return self.with_measurements(
+            max_offset=min(side, _USUAL_REACH) if self.max_offset is None else self.max_offset,
+            radii=self.radii or tuple(radius for radius in radii if 6 * radius <= side),
+        )
+
+
+def sample_pixels(images: Sequence[np.ndarray], count: int = 100_000) -> np.ndarray:
+    """(pixel, channel) float64"""
+    step = (sum(image[..., 0].size for image in images) // count) | 1
+    return np.vstack([image.reshape(-1, image.shape[2])[::step] for image in images], dtype=float)

@@ -1,0 +1,60 @@
+"""Feature tests for images of a few distinct values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.planes import Bank
+
+MAX_CATEGORIES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class CategoryTests(FeatureTests):
+    """Tests of whether one pixel, or a pair of pixels, has given categories; or of their shares in boxes.
+
+    Each distinct value or colour is a category. The settings are those of :class:`IntensityTests`, and the
+    paper's tests are ``CategoryTests(radii=[0], position=False)``.
+    """
+
+    categories: Sequence[Sequence[float]] = field(default=(), init=False)
+
+    @property
+    def num_channels(self) -> int:
+        return len(self.categories[0])
+
+    def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        found = np.empty((0, images[0].shape[2]))
+        for image in images:
+            new = image[~_matches(image, found).any(2)]
+            found = np.unique(np.vstack([found, new]), axis=0) if len(new) else found
+            if len(found) > MAX_CATEGORIES:
+                raise ValueError(
+                    f"images has more than {MAX_CATEGORIES} different values, too many for CategoryTests. Use "
+                    "IntensityTests, or quantise the images."
+                )
+        return self._with_scales(images, (0, 1, 2, 5)).with_measurements(categories=found.tolist())
+
+    def check(self, name: str, image: np.ndarray) -> None:
+        strangers = image[~_matches(image, np.array(self.categories)).any(2)]
+        if len(strangers):
+            raise ValueError(
+                f"{name} has the value {strangers[0].squeeze().tolist()}, but the field was fitted on the categories "
+                f"{np.squeeze(self.categories).tolist()}. Code the pixels as in training."
+            )
+
+    def _channels(self, image: np.ndarray) -> np.ndarray:
+        return _matches(image, np.array(self.categories))
+
+    def _bank(self) -> Bank:
+        return Bank(0, len(self.categories), self.radii or (), self.max_offset or 0, (0, 0, 1, -1), mixes_channels=True)
+
+
+def _matches(image: np.ndarray, categories: np.ndarray) -> np.ndarray:
+    """(H, W, category)"""
+    if image.dtype.kind == "f":
+        categories = categories.astype(image.dtype)  # so that 0.1 matches at any precision
+    return (image[:, :, None] == categories).all(3)

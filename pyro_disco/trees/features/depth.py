@@ -1,0 +1,73 @@
+"""Feature tests for depth images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import numpy as np
+
+from pyro_disco.checks import check_positive
+from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
+from pyro_disco.trees.features.base import FeatureTests, sample_pixels
+from pyro_disco.trees.planes import UNIT, Bank
+
+_DEPTH_RANGE = 8  # the planes hold depths up to this many times the typical one
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthTests(FeatureTests):
+    """The paper's test d(x₁ + u/d(x₁)) − d(x₂ + v/d(x₂)), whose offsets shrink with distance as objects do.
+
+    Pixels without a positive, finite depth are background: they read as very far, and get no factors.
+
+    :param max_offset: in pixels at the median training depth. Other settings are as in :class:`IntensityTests`.
+    :param far: depths from this on are background too.
+    """
+
+    position: bool = False
+    far: float | None = None
+    typical_depth: float = field(default=0.0, init=False)
+
+    depth_plane: ClassVar[int | None] = 0
+    takes_nan: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        far = None if self.far is None else check_positive("far", self.far)
+        vars(self).update(far=far, radii=tuple(sorted({0, *(self.radii or ())})))  # plane 0 is the depth itself
+
+    @property
+    def num_channels(self) -> int:
+        return 1
+
+    def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        if images[0].shape[2] != 1:
+            raise ValueError(f"images has {images[0].shape[2]} channels, but DepthTests takes one, the depth.")
+        foreground = [image[~self.background_of(image)][None] for image in images]
+        if not any(part.size for part in foreground):
+            raise ValueError(
+                "images has no foreground. DepthTests needs positive, finite depths, below far if it is set."
+            )
+        return self._with_scales(images, (0,)).with_measurements(
+            typical_depth=float(np.median(sample_pixels(foreground)))
+        )
+
+    def check(self, name: str, image: np.ndarray) -> None:
+        depths = image[np.isfinite(image) & (image > 0)]
+        near = depths[depths < (self.far or np.inf)]
+        depth = float(np.median(near if len(near) else depths)) if len(depths) else self.typical_depth
+        if not 1 / _DEPTH_RANGE**2 < depth / self.typical_depth < _DEPTH_RANGE * (1 if len(near) else _DEPTH_RANGE):
+            raise ValueError(
+                f"{name} has a median depth of {depth:.4g}, but the field was fitted near {self.typical_depth:.4g}. "
+                "Use the same unit as in training."
+            )
+
+    def background_of(self, image: np.ndarray) -> np.ndarray:
+        return ~((image[..., 0] > 0) & (image[..., 0] < (self.far or np.inf)))
+
+    def _channels(self, image: np.ndarray) -> np.ndarray:
+        depth = np.where(self.background_of(image)[..., None], _DEPTH_RANGE, image / self.typical_depth)
+        return depth * (REFERENCE_DEPTH / UNIT)
+
+    def _bank(self) -> Bank:
+        return Bank(0, 1, self.radii or (), self.max_offset or 0, signs=(-1,))

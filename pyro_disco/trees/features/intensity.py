@@ -1,0 +1,93 @@
+"""Feature tests for photographs, micrographs and feature maps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from scipy.ndimage import correlate1d
+
+from pyro_disco.checks import warn
+from pyro_disco.trees.features.base import FeatureTests, sample_pixels
+from pyro_disco.trees.planes import Bank
+
+_MOST_COLOURS = 4  # more channels are taken for feature maps
+_NUM_EDGE_CHANNELS = 5
+_OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
+_SUSPICIOUS_RATIO = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntensityTests(FeatureTests):
+    """Thresholds on a pixel or a box average, or on the difference of two, in any number of channels.
+
+    Channels are standardised, three are read as RGB, and five channels of edge strength are added. Settings
+    left at None are chosen by ``fit``, which shows them in ``features_``.
+
+    :param max_offset: how far from its factor a test may look, in pixels.
+    :param radii: of the boxes that a test may average over; 0 is a single pixel.
+    :param position: whether tests may ask where in the image a pixel is.
+    :param num_tests: the candidates tried at each node, each at up to 20 thresholds.
+    """
+
+    means: Sequence[float] = field(default=(), init=False, repr=False)
+    scales: Sequence[float] = field(default=(), init=False, repr=False)
+    value_range: Sequence[float] = field(default=(), init=False)
+    value_type: str = field(default="", init=False)
+
+    @property
+    def num_channels(self) -> int:
+        return len(self.means)
+
+    def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        _check_one_scale(images)
+        sample = sample_pixels(images)
+        value_range = [min(float(image.min()) for image in images), max(float(image.max()) for image in images)]
+        # The floor keeps rare spikes in a nearly constant channel within the planes' range.
+        spans = np.ptp(sample, axis=0)
+        scales = np.where(spans > 0, np.maximum(sample.std(0), spans / 100), np.ptp(value_range) or 1)
+        radii = (0, 1, 3, 7) if sample.shape[1] <= _MOST_COLOURS else (0, 2)
+        return self._with_scales(images, radii).with_measurements(
+            means=sample.mean(0).tolist(),
+            scales=scales.tolist(),
+            value_range=value_range,
+            value_type=_value_type(images[0]),
+        )
+
+    def check(self, name: str, image: np.ndarray) -> None:
+        (low, high), lowest, highest = self.value_range, float(image.min()), float(image.max())
+        too_wide = np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
+        if not too_wide and not 0 < highest - lowest < min(self.scales) / _SUSPICIOUS_RATIO * 2:
+            return
+        message = (
+            f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the field was fitted on "
+            f"{self.value_type} values from {low:.4g} to {high:.4g}. Scale it as the training images were."
+        )
+        if _value_type(image) != self.value_type:
+            raise ValueError(message)
+        warn(message)  # it may really be that bright or that flat
+
+    def _channels(self, image: np.ndarray) -> np.ndarray:
+        colours = ((image - np.array(self.means)) / np.array(self.scales)).astype(np.float32)
+        grey = colours.mean(2)
+        if self.num_channels == 3:
+            colours = colours @ _OPPONENT_COLOURS
+        down, across = (correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in range(2))
+        fine = sum(correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(2))
+        edges = [down, across, (down + across) / 1.4, (down - across) / 1.4, fine]
+        return np.dstack([colours, *(np.sqrt(abs(edge)) for edge in edges)])
+
+    def _bank(self) -> Bank:
+        return Bank(0, self.num_channels + _NUM_EDGE_CHANNELS, self.radii or (), self.max_offset or 0)
+
+
+def _value_type(image: np.ndarray) -> str:
+    return "float" if image.dtype.kind == "f" else image.dtype.name
+
+
+def _check_one_scale(images: Sequence[np.ndarray]) -> None:
+    peaks: dict[str, float] = {}
+    for image in images:
+        peaks[_value_type(image)] = max(peaks.get(_value_type(image), 0), float(image.max()), -float(image.min()))
+    if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
+        raise ValueError(f"images mixes value ranges; the largest values by type are {peaks}. Scale them all alike.")

@@ -1,0 +1,82 @@
+"""Label images, and the map between the user's label values and indices from 0."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyro_disco.checks import as_array, warn
+from pyro_disco.fields.packing import MAX_LABELS
+from pyro_disco.trees.inputs import Entries
+
+
+def read_label_images(entries: Entries, images: Entries) -> list[np.ndarray]:
+    """Each as (H, W)."""
+    if len(entries.items) != len(images.items):
+        name = entries.names[0].partition("[")[0]
+        raise ValueError(f"{name} has {len(entries.items)} entries for {len(images.items)} images. Pass one for each.")
+    return [_read_label_image(*entry) for entry in zip(entries.names, entries.items, strict=True)]
+
+
+def _read_label_image(name: str, item: Any) -> np.ndarray:
+    labels = read_whole_numbers(name, item)
+    if labels.ndim == 3:
+        channels = np.moveaxis(labels, 0, 2) if labels.shape[0] <= 4 < labels.shape[2] else labels
+        if (channels[..., :3] != channels[..., :1]).any():
+            raise ValueError(
+                f"{name} has shape {labels.shape}, so it is colour-coded or one-hot. Give each pixel one integer, "
+                "such as red·65536 + green·256 + blue, or the argmax."
+            )
+        labels = channels[..., 0]
+    if labels.ndim != 2:
+        raise ValueError(f"{name} has shape {labels.shape}. A label image is (H, W).")
+    return labels
+
+
+def read_whole_numbers(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
+    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
+        raise ValueError(
+            f"{name} holds NaN, infinite or fractional values. Pass whole numbers, with ignore_label where unknown, "
+            "and resize labels by nearest neighbour."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class LabelCode:
+    classes: np.ndarray  # sorted, in the dtype of the training labels
+    ignore_label: int
+
+    @classmethod
+    def of(cls, labels: list[np.ndarray], ignore_label: int) -> "LabelCode":
+        values = np.unique(np.concatenate([np.unique(image) for image in labels]))
+        classes = values[values != ignore_label]
+        if not 2 <= len(classes) <= MAX_LABELS:
+            raise ValueError(
+                f"labels has {len(classes)} classes beside ignore_label={ignore_label}, and a field takes 2 to "
+                f"{MAX_LABELS}. Check ignore_label, and that the labels are not smoothed or compressed images."
+            )
+        if len(classes) > 2 and classes[-1] == 255 and classes[-2] < 100:
+            warn(
+                "labels holds 255 among small classes, and it counts as a class. If it means unknown, pass "
+                "ignore_label=255."
+            )
+        return cls(classes, ignore_label)
+
+    def encode(self, name: str, labels: np.ndarray) -> np.ndarray:
+        """Places in ``classes`` as int16, and −1 for ``ignore_label``."""
+        indices = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1).astype(np.int16)
+        is_ignored = labels == self.ignore_label
+        strangers = labels[(self.classes[indices] != labels) & ~is_ignored]
+        if len(strangers):
+            raise ValueError(
+                f"{name} holds {strangers[0]}, which is not among the classes {self.classes.tolist()}. Use those, "
+                f"or {self.ignore_label} for an unknown label."
+            )
+        return np.where(is_ignored, np.int16(-1), indices)
+
+    def decode(self, indices: np.ndarray) -> np.ndarray:
+        if (indices >= 0).all():
+            return self.classes[indices]
+        return np.append(self.classes, np.array(self.ignore_label, np.min_scalar_type(self.ignore_label)))[indices]
