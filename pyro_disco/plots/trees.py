@@ -29,7 +29,7 @@ def plot_tree_tables(
     ax = ax or plt.figure(figsize=(9, 5), layout="constrained").subplots()
     colours = CenteredNorm(halfrange=max(abs(table).max() for _, table, _, _ in nodes) or 1)
     for node, table, (x, y), (parent_x, parent_y) in nodes:
-        ax.plot([x, parent_x], [y, parent_y], color="0.6", linewidth=0.8, zorder=0)
+        ax.plot([x, parent_x], [y, parent_y], color="0.6", linewidth=0.8, zorder=-1)
         height = 0.4 if table.ndim > 1 else 0.15
         image = ax.imshow(
             table.reshape(len(table) if table.ndim > 1 else 1, -1),
