@@ -17,6 +17,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
     """Real numbers as an array, which may share memory with the argument."""
     if isinstance(value, Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill them with .filled(); for labels, with the unknown label.")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

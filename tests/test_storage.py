@@ -107,3 +107,11 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save(load(saved), tmp_path / "field")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    class Mine(CategoryTests):
+        pass
+
+    with pytest.raises(TypeError, match="Mine could not be loaded"):
+        save(quick_field(Mine()).fit(LABELS, LABELS), tmp_path / "field")

@@ -64,7 +64,7 @@ class ScoreHandler(Messenger):
     def _log_density(self, name: str, scores: Tensor, event_size: int) -> Tensor:
         if self.weight is not None or not isinstance(self.dissimilarity, Euclidean):
             return -(self.weight or 1.0) * scores
-        current = max(float(scores.detach().mean()), 1e-30)
+        current = max(float(scores.detach().abs().mean()), 1e-30)  # scores can be negative if β > 1 or γ > ½
         mean = self.mean_scores.get(name, current)
         if torch.is_grad_enabled():
             self.mean_scores[name] = _MEMORY * mean + (1 - _MEMORY) * current

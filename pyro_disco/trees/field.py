@@ -13,7 +13,7 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
-from pyro_disco.trees.inputs import Entries, read_new_images, read_training_images, split
+from pyro_disco.trees.inputs import Entries, is_grey_as_rgb, read_new_images, read_training_images, split
 from pyro_disco.trees.labels import LabelCode, read_label_images, read_whole_numbers
 from pyro_disco.trees.learning import learn
 from pyro_disco.trees.model import NUM_SWEEPS, Structure
@@ -37,6 +37,7 @@ class DecisionTreeField(nn.Module):
     :param boosted_stages: how many stages of boosted unaries the field builds on. By default 2, or none if
         ``factor_types`` or the paper's objective is asked for.
     :param subsample: the share of pixels in the pseudolikelihood; by default, as many as fit a fixed budget.
+    :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
     """
 
@@ -50,10 +51,11 @@ class DecisionTreeField(nn.Module):
         objective: str = "contrastive",
         boosted_stages: int | None = None,
         subsample: float | None = None,
+        channel_axis: int | None = None,
         progress: bool = True,
     ) -> None:
         super().__init__()
-        self.factor_types, self.features = factor_types, features
+        self.factor_types, self.features, self.channel_axis = factor_types, features, channel_axis
         self.ignore_label, self.random_state, self.progress = ignore_label, random_state, progress
         self.objective, self.boosted_stages, self.subsample = objective, boosted_stages, subsample
         self._structure: Structure | None = None
@@ -68,7 +70,7 @@ class DecisionTreeField(nn.Module):
         entries = split("images", images, is_single=label_entries.form == "single")
         labels = read_label_images(label_entries, entries)
         features = self.features or IntensityTests()
-        images = read_training_images(entries, [image.shape for image in labels], features)
+        images = read_training_images(entries, [image.shape for image in labels], features, self.channel_axis)
         code = LabelCode.of(labels, self.ignore_label)
         labels, given = [code.encode("labels", image) for image in labels], _read_given(given, entries, images, code)
         rng = new_rng(self.random_state)
@@ -127,6 +129,10 @@ class DecisionTreeField(nn.Module):
         if not isinstance(self.features, FeatureTests | None):
             raise TypeError(f"features is {self.features!r}. Pass IntensityTests(), CategoryTests() or DepthTests().")
         check_count("ignore_label", self.ignore_label, minimum=-(2**31))
+        if self.channel_axis not in (None, 0, -1):
+            raise ValueError(
+                f"channel_axis must be 0, -1 or None, not {self.channel_axis!r}. It counts within one image."
+            )
         if self.random_state is not None:
             check_count("random_state", self.random_state, minimum=0)
         return Recipe.of(self.factor_types, self.objective, self.boosted_stages, self.subsample, self.progress)
@@ -155,8 +161,8 @@ class DecisionTreeField(nn.Module):
                 "This field was fitted with given=, and never learned to predict those pixels. Pass given here too; "
                 "it may be ignore_label everywhere."
             )
-        entries = split(name, images, has_channels=structure.features.num_channels > 1)
-        arrays = read_new_images(entries, structure.features)
+        entries = split(name, images, has_channels=structure.features.num_channels > 1 or is_grey_as_rgb(images))
+        arrays = read_new_images(entries, structure.features, self.channel_axis)
         return entries, arrays, _read_given(given, entries, arrays, self._code)
 
     def _solve(self, images: Any, given: Any, solver: Solver) -> tuple[Entries, Iterator[np.ndarray]]:

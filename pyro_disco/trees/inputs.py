@@ -51,40 +51,50 @@ def _shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
 
 
+def is_grey_as_rgb(value: Any) -> bool:
+    """Three equal planes are one image with its channels first, rather than a stack."""
+    shape: tuple[int, ...] = getattr(value, "shape", ())
+    return len(shape) == 3 and shape[0] == 3 and bool((value == value[:1]).all())
+
+
 def read_training_images(
-    entries: Entries, sizes: Sequence[tuple[int, ...]], features: FeatureTests
+    entries: Entries, sizes: Sequence[tuple[int, ...]], features: FeatureTests, channel_axis: int | None
 ) -> list[np.ndarray]:
     """Images (H, W, C) with one channel count. ``sizes`` are those of their labels."""
     images = []
     for name, item, size in zip(entries.names, entries.items, sizes, strict=True):
         image = _read_pixels(name, item, features)
-        image = np.moveaxis(image, 0, 2) if image.shape[:2] != size == image.shape[1:] else image
+        image = _channels_last(name, image, image.shape[1:] == size, image.shape[:2] == size, channel_axis)
         if image.shape[:2] != size:
             raise ValueError(
                 f"{name} has shape {_shape_of(item)}, but its labels have {size}. Pass one label for each pixel."
             )
         images.append(image)
-    count = max(_without_redundant_channels(image).shape[2] for image in images)
-    if count == 3:  # collections of photographs often hold a few grey ones
-        images = [image.repeat(3, 2) if image.shape[2] == 1 else image for image in images]
-    return [_with_channels(name, image, count) for name, image in zip(entries.names, images, strict=True)]
+    return _with_channels(entries, images, max(_without_redundant_channels(image).shape[2] for image in images))
 
 
-def read_new_images(entries: Entries, features: FeatureTests) -> list[np.ndarray]:
+def read_new_images(entries: Entries, features: FeatureTests, channel_axis: int | None) -> list[np.ndarray]:
     """Images (H, W, C) like those that ``features`` was calibrated on."""
     images, count = [], features.num_channels
     for name, item in zip(entries.names, entries.items, strict=True):
         image = _read_pixels(name, item, features)
-        most = max(count, 4)
-        if (
-            np.ndim(item) == 3
-            and count != image.shape[2]
-            and (image.shape[0] == count or image.shape[0] <= most < image.shape[2])
-        ):
-            image = np.moveaxis(image, 0, 2)
-        images.append(_with_channels(name, image, count))
-        features.check(name, images[-1])
+        fits_first = image.shape[0] == count or image.shape[0] <= max(count, 4) < image.shape[-1]
+        images.append(_channels_last(name, image, fits_first, image.shape[-1] == count, channel_axis))
+    images = _with_channels(entries, images, count)
+    for name, image in zip(entries.names, images, strict=True):
+        features.check(name, image)
     return images
+
+
+def _channels_last(name: str, image: np.ndarray, fits_first: bool, fits_last: bool, axis: int | None) -> np.ndarray:
+    if image.ndim == 2:
+        return image[..., None]
+    if axis is None and fits_first and fits_last and image.shape[0] > 1:
+        raise ValueError(
+            f"{name} has shape {image.shape}, so its channels could be first or last. Set the field's channel_axis "
+            "to 0 or -1."
+        )
+    return np.moveaxis(image, 0, 2) if axis == 0 or (axis is None and fits_first and not fits_last) else image
 
 
 def _read_pixels(name: str, item: Any, features: FeatureTests) -> np.ndarray:
@@ -96,7 +106,7 @@ def _read_pixels(name: str, item: Any, features: FeatureTests) -> np.ndarray:
             f"{name} holds {(~np.isfinite(image)).sum()} NaN or infinite values. Fill those pixels, or give them "
             "a value of their own."
         )
-    return np.atleast_3d(image)
+    return image
 
 
 def _without_redundant_channels(image: np.ndarray, keep: int = 1) -> np.ndarray:
@@ -106,11 +116,14 @@ def _without_redundant_channels(image: np.ndarray, keep: int = 1) -> np.ndarray:
     return image[..., :1] if keep < image.shape[2] == 3 and (image == image[..., :1]).all() else image
 
 
-def _with_channels(name: str, image: np.ndarray, count: int) -> np.ndarray:
-    reduced = _without_redundant_channels(image, count)
-    if reduced.shape[2] != count:
-        raise ValueError(
-            f"{name} has {image.shape[2]} channels (read as shape {image.shape}), but the training images have "
-            f"{count}. Convert it to their channels."
-        )
+def _with_channels(entries: Entries, images: list[np.ndarray], count: int) -> list[np.ndarray]:
+    reduced = [_without_redundant_channels(image, count) for image in images]
+    if count == 3 and any(image.shape[2] == 3 for image in reduced):  # photographs often include a few grey ones
+        reduced = [image.repeat(3, 2) if image.shape[2] == 1 else image for image in reduced]
+    for name, image, own in zip(entries.names, images, reduced, strict=True):
+        if own.shape[2] != count:
+            raise ValueError(
+                f"{name} has {image.shape[2]} channels (read as shape {image.shape}), but the training images have "
+                f"{count}. Convert it to their channels."
+            )
     return reduced

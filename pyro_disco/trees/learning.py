@@ -6,16 +6,18 @@ from functools import partial
 import numpy as np
 from tqdm.auto import tqdm
 
+from pyro_disco.checks import warn
 from pyro_disco.threads import thread_map
+from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.features.base import FeatureTests
-from pyro_disco.trees.forest import grow_forests
+from pyro_disco.trees.forest import factor_type_of_nodes, grow_forests
 from pyro_disco.trees.model import Structure
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.selection import WeightFitter
 from pyro_disco.trees.stages import banks_after_a_stage, fit_stage, num_marginal_planes
 from pyro_disco.trees.tiles import cut_into_tiles, group_of_pixels, held_out_groups
-from pyro_disco.trees.unrolled import Tables, unroll
+from pyro_disco.trees.unrolled import Tables, Unrolled, unroll
 
 MAX_TABLE_SIZE = 2**16
 
@@ -32,7 +34,7 @@ def learn(
     spare = num_marginal_planes(features, num_labels) if recipe.num_stages else 0
     data = Dataset.build(features, images, labels, given, num_labels, spare)
     _check_task(recipe, data, labels, given)
-    tiles = cut_into_tiles(data)
+    tiles = cut_into_tiles(data, max(int(np.ptp(kind.offsets, 0).max()) for kind in recipe.factor_types))
     groups = group_of_pixels(data, tiles)
     held_out = held_out_groups(tiles) if recipe.refines else []
     with tqdm(total=recipe.num_stages + 2, leave=False, disable=not recipe.progress) as bar:
@@ -47,6 +49,7 @@ def learn(
         pixels = np.flatnonzero(data.is_target & ~np.isin(groups, held_out))
         forests = grow_forests(data, pixels, recipe.factor_types, banks, features.num_tests, rng)
         graphs = thread_map(partial(unroll, forests, data), tiles)
+        _warn_of_untrained_types(recipe, forests, graphs)
         del data
         bar.update()
 
@@ -75,6 +78,17 @@ def _check_task(recipe: Recipe, data: Dataset, labels: Sequence[np.ndarray], giv
             f"A factor of {arity} pixels with {data.num_labels} classes has over {MAX_TABLE_SIZE:,} table entries. "
             "Use smaller factors."
         )
+
+
+def _warn_of_untrained_types(recipe: Recipe, forests: list[Forest], graphs: list[Unrolled]) -> None:
+    unseen = set(range(len(recipe.factor_types)))
+    for graph in graphs:
+        for forest, members, leaves in zip(forests, graph.members, graph.leaves, strict=True):
+            unseen -= set(factor_type_of_nodes(forest)[leaves[(graph.labels[members] >= 0).all(1)]].tolist())
+        if not unseen:
+            return
+    offsets = [list(recipe.factor_types[number].offsets) for number in sorted(unseen)]
+    warn(f"No fully labelled factor has the offsets {offsets}, so those learn nothing. Drop them, or label more.")
 
 
 def _background_label(features: FeatureTests, images: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> int:

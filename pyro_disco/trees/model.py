@@ -19,6 +19,7 @@ from pyro_disco.trees.stages import apply_stage, num_marginal_planes
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import Tables, energies_of, route_factors
 
+_OFF_BACKGROUND = np.float32(40)
 NUM_SWEEPS = 50  # of each chain at prediction
 
 
@@ -39,8 +40,8 @@ class Structure:
     background_label: int  # −1 if the background has no class
     expects_given: bool
 
-    def known_labels(self, data: Dataset, image: int) -> np.ndarray:
-        return np.where(data.background_of(image), self.background_label, data.view(data.labels, image))
+    def known_labels(self, background: np.ndarray, given: np.ndarray) -> np.ndarray:
+        return np.where(background & (given < 0), self.background_label, given)
 
     def read(self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Dataset:
         """The images' planes, with the boosted stages run on them."""
@@ -66,7 +67,15 @@ class Structure:
                 tables = torch.cat([tables, torch.zeros_like(tables[:1])])
             index = torch.from_numpy(leaves).reshape(*batch_shape, len(members))
             groups.append(Factors.trusted(torch.from_numpy(members), tables, index))
-        base = torch.from_numpy(data.base).reshape(*batch_shape, -1, self.num_labels).to(weights.trust)
-        graph = FactorGraph._from_checked(weights.trust * base, groups, shape, NUM_SWEEPS)
-        known = np.where(background.ravel(), max(self.background_label, 0), data.labels)
-        return graph.clamp(known.reshape(graph.shape())) if data.is_given.any() else graph
+        # A finite penalty holds the background, so that a labelled hole in a depth image has a finite likelihood.
+
+        penalties = (
+            _OFF_BACKGROUND * background[..., None] * (np.arange(self.num_labels) != max(self.background_label, 0))
+        )
+        base, penalties = (
+            torch.from_numpy(part).reshape(*batch_shape, -1, self.num_labels).to(weights.trust)
+            for part in (data.base, penalties)
+        )
+        graph = FactorGraph._from_checked(weights.trust * base + penalties, groups, shape, NUM_SWEEPS)
+        known = np.stack(given).reshape(graph.shape())
+        return graph.clamp(known) if (known >= 0).any() else graph

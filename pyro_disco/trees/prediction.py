@@ -46,10 +46,9 @@ def solve_images(
             structure.forests, Tables([w.cpu().float() for w in weights.nodes], weights.trust.detach())
         )
 
-    def solve(data: Dataset, image: int, own_rng: np.random.Generator) -> np.ndarray:
-        probabilities = (structure.known_labels(data, image)[..., None] == np.arange(data.num_labels)).astype(
-            np.float32
-        )
+    def solve(data: Dataset, image: int, own_given: np.ndarray, own_rng: np.random.Generator) -> np.ndarray:
+        known = structure.known_labels(data.background_of(image), own_given)
+        probabilities = (known[..., None] == np.arange(data.num_labels)).astype(np.float32)
         graph = unroll(structure.forests, data, Tile(image))
         if len(graph.labels):
             probabilities[~data.view(data.is_given, image)] = solver(to_potentials(graph, energies), own_rng)[
@@ -61,4 +60,5 @@ def solve_images(
     for batch in np.unique(batches):
         first, last = np.searchsorted(batches, [batch, batch + 1])
         data = structure.read(images[first:last], given[first:last])
-        yield from thread_map(lambda task: solve(*task), [(data, *task) for task in enumerate(rng.spawn(last - first))])
+        tasks = [(data, n, given[first + n], own_rng) for n, own_rng in enumerate(rng.spawn(last - first))]
+        yield from thread_map(lambda task: solve(*task), tasks)

@@ -33,7 +33,7 @@ from pyro_disco.trees.unrolled import Tables
 Arrays = dict[str, np.ndarray]
 
 _FAMILIES: dict[str, Any] = {"CategoryTests": CategoryTests, "DepthTests": DepthTests, "IntensityTests": IntensityTests}
-_OPTIONS = ("ignore_label", "random_state", "objective", "boosted_stages", "subsample", "progress")
+_OPTIONS = ("ignore_label", "random_state", "objective", "boosted_stages", "subsample", "channel_axis", "progress")
 _FOREST_TYPES = (np.int64, np.int64, np.int64, np.int32, np.float32, np.uint32)
 
 
@@ -95,6 +95,10 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
 
 
 def _describe(features: FeatureTests) -> dict[str, Any]:
+    if type(features) not in _FAMILIES.values():
+        raise TypeError(
+            f"A field with {type(features).__name__} could not be loaded again. Use pickle for your own tests."
+        )
     return {"family": type(features).__name__, "values": asdict(features)}
 
 

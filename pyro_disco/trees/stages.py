@@ -16,6 +16,7 @@ from pyro_disco.trees.planes import Bank, box_averages
 from pyro_disco.trees.tiles import subsample
 
 NUM_FOLDS = 4
+_MOST_IN_ONE_FOLD = 0.9
 _TRAINING_PIXELS = 200_000
 _HELD_OUT_PIXELS = 40_000
 _PIXELS_AT_ONCE = 4096  # their part of the planes stays in the cache from tree to tree
@@ -46,9 +47,11 @@ def fit_stage(
     num_folds = min(NUM_FOLDS, int(groups.max()) + 1)
     folds, is_target = groups % num_folds, data.is_target
 
+    always_trained_on = np.isin(data.labels, _classes_of_one_fold(data, folds)) | (num_folds == 1)
+
     def fit_fold(task: tuple[int, np.random.Generator]) -> Ensemble:
         inside, own_rng = folds == task[0], task[1]
-        train = _draw_pixels(data, is_target & (~inside | (num_folds == 1)), _TRAINING_PIXELS, own_rng)
+        train = _draw_pixels(data, is_target & (~inside | always_trained_on), _TRAINING_PIXELS, own_rng)
         held_out = _draw_pixels(data, is_target & inside, _HELD_OUT_PIXELS, own_rng)
         return boost(data.planes, train, held_out, banks, features.num_tests, own_rng)
 
@@ -57,6 +60,14 @@ def fit_stage(
         _set_energies(data, ensemble, np.flatnonzero((folds == fold) & ~data.is_given))
     _show_marginals(data, features)
     return join_ensembles(ensembles, 1 / num_folds)
+
+
+def _classes_of_one_fold(data: Dataset, folds: np.ndarray) -> np.ndarray:
+    """Holding these out would teach later steps that the stage never predicts them, which new images belie."""
+    is_target = data.is_target
+    cells = data.labels[is_target] * NUM_FOLDS + folds[is_target]
+    counts = np.bincount(cells, minlength=data.num_labels * NUM_FOLDS).reshape(-1, NUM_FOLDS)
+    return np.flatnonzero(counts.max(1) > _MOST_IN_ONE_FOLD * counts.sum(1))
 
 
 def apply_stage(data: Dataset, stage: Ensemble, features: FeatureTests) -> None:

@@ -18,14 +18,14 @@ class Tile(NamedTuple):
     group: int = 0
 
 
-def cut_into_tiles(data: Dataset) -> list[Tile]:
-    """The tiles that hold a target, as large as leaves enough of them.
+def cut_into_tiles(data: Dataset, reach: int = 0) -> list[Tile]:
+    """The tiles that hold a target, as large as leaves enough of them, and well above a factor's ``reach``.
 
     Neighbours in the list are often alike (frames of a film, or augmented copies), so a group is a run of
     them; and images with identical labels stay together. Else a held-out group would flatter the model.
     """
     is_target = data.is_target
-    for side in _SIDES:
+    for side in (max(side, 4 * reach) for side in _SIDES):
         tiles = [
             tile for image in range(len(data.images)) for tile in _tiles_of(data.view(is_target, image), image, side)
         ]

@@ -57,7 +57,7 @@ def run_forest(task, seed, same_channels):
         drawn = bank.propose(200, 1, rng)[:, [3, 1, 2]]
         probes = np.unique(np.vstack([drawn, [(plane, 0, 0) for plane in range(bank.end)]]), axis=0)
     else:
-        steps, planes = [s for s in (-12, -6, -3, -1, 0, 1, 3, 6, 12) if abs(s) < min(first.shape[:2])], np.asarray
+        steps, planes = (-12, -6, -3, -1, 0, 1, 3, 6, 12) if min(first.shape[:2]) > 12 else range(-2, 3), np.asarray
         probes = np.array(
             [(plane, down, across) for plane in range(first.shape[2]) for down in steps for across in steps]
         )

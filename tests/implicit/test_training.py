@@ -66,3 +66,8 @@ def test_a_model_without_an_implicit_site_is_refused():
 def test_a_generator_must_keep_the_batch_shape():
     with pytest.raises(ValueError, match=r"generator turned noise of shape \(\) into \(3,\)"):
         Implicit(lambda noise: torch.zeros(3) + noise, dist.Normal(0, 1)).sample()
+
+
+def test_negative_scores_do_not_blow_up_the_weight():
+    loss = EnergyScoreELBO(gamma=1).loss(regression, no_guide, DiscoNet(1, ()), torch.zeros(64, 1), torch.zeros(64))
+    assert abs(loss) < 64 * 10

@@ -155,7 +155,9 @@ def test_a_class_that_one_image_alone_has_is_learned():
         own_images, own_labels = images.copy(), labels.copy()
         own_images[holder, :8, :8], own_labels[holder, :8, :8] = (250, 0, 0), 2
         dtf = DecisionTreeField(random_state=0, progress=False).fit(own_images, own_labels)
-        assert (dtf.predict(own_images[holder]) == own_labels[holder]).mean() > 0.95
+        new_image = images[0].copy()
+        new_image[:8, :8] = (250, 0, 0)
+        assert (dtf.predict(new_image)[:8, :8] == 2).mean() > 0.8
 
 
 def test_one_small_image_is_enough_to_fit():
@@ -183,3 +185,28 @@ def test_an_unlabelled_background_has_no_factors_and_no_prediction():
     assert_array_equal(dtf.predict(images) == 0, images == 0)
     estimate = dtf.predict_proba(images, num_chains=64, num_sweeps=500)
     assert_allclose(estimate[images > 0], dtf(images).marginals("exact").detach()[images > 0], atol=0.02)
+
+
+def test_one_scribble_per_class_is_enough():
+    labels, scribbles = np.zeros((64, 64), int), np.full((64, 64), -1)
+    labels[:, 32:], scribbles[18:30, 2:14], scribbles[34:46, 50:62] = 1, 0, 1
+    image = np.random.default_rng(0).normal(4 * labels)
+    dtf = DecisionTreeField(features=IntensityTests(position=False, max_offset=2), random_state=0).fit(image, scribbles)
+    assert (dtf.predict(image) == labels).mean() > 0.9  # holding out a whole class leaves it at chance
+
+
+def test_long_factors_are_trained_on_few_images_or_else_named():
+    labels = np.tile(np.random.default_rng(0).integers(2, size=(4, 32, 16)), 2)
+    types = [FactorType([(0, 0), (0, 16)], max_depth=1), FactorType([(0, 0), (40, 0)], max_depth=1)]
+    with pytest.warns(UserWarning, match=r"offsets \[\[\(0, 0\), \(40, 0\)\]\], so those learn nothing"):
+        dtf = DecisionTreeField(types, objective="pseudolikelihood").fit(0 * labels, labels)
+    assert dtf.weights[0][0, 0, 1] > dtf.weights[0][0, 0, 0] + 1
+
+
+def test_a_labelled_hole_in_a_depth_image():
+    images, labels = discs([3000, 4000], side=16)
+    images[:, 9, 8], given = 0, np.full_like(labels, -1)
+    given[:, 9, 8] = 2
+    dtf = quick_field(DepthTests()).fit(images, labels)
+    assert dtf(images).pseudolikelihood().log_prob(labels).isfinite().all()
+    assert dtf.predict(images, given)[:, 9, 8].tolist() == dtf(images, given).map().labels[:, 9, 8].tolist() == [2, 2]

@@ -152,3 +152,28 @@ def test_other_likely_mistakes_get_a_message(grey_field):
         FactorType([(0, 1)])
     with pytest.raises(TypeError, match="Pass IntensityTests"):
         DecisionTreeField(features=CategoryTests)
+
+
+def test_an_open_channel_axis_is_asked_for():
+    cubes = np.random.default_rng(0).normal(size=(8, 16, 16, 16))
+    with pytest.raises(ValueError, match="channel_axis"):
+        quick_field().fit(cubes, LABELS)
+    first, last = (
+        quick_field(channel_axis=0).fit(cubes, LABELS),
+        quick_field(channel_axis=-1).fit(np.moveaxis(cubes, 1, 3), LABELS),
+    )
+    assert torch.equal(first.weights[0], last.weights[0])
+    assert first.predict(cubes[0, :, :12]).shape == (12, 16)
+
+
+def test_what_fit_accepts_predict_accepts(grey_field):
+    mixed = [IMAGES[0, ..., 0], *IMAGES[1:]]
+    assert len(quick_field().fit(mixed, LABELS).predict(mixed)) == 8
+    assert_array_equal(grey_field.predict(GREY[:1].repeat(3, 0)), grey_field.predict(GREY[0]))
+
+
+def test_masked_labels_and_another_bit_depth_are_refused():
+    with pytest.raises(ValueError, match=r"labels\[0\] has masked entries"):
+        quick_field().fit(IMAGES, np.ma.array(LABELS, mask=GREY > 100))
+    with pytest.raises(ValueError, match="uint8 values"):
+        quick_field().fit(IMAGES.astype(np.uint16) * 16, LABELS).predict(IMAGES)

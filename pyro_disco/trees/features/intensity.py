@@ -57,13 +57,15 @@ class IntensityTests(FeatureTests):
     def check(self, name: str, image: np.ndarray) -> None:
         (low, high), lowest, highest = self.value_range, float(image.min()), float(image.max())
         too_wide = np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
-        if not too_wide and not 0 < highest - lowest < min(self.scales) / _SUSPICIOUS_RATIO * 2:
+        same_type = _value_type(image) == self.value_type
+        too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
+        if not too_wide and not too_flat:
             return
         message = (
             f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the field was fitted on "
             f"{self.value_type} values from {low:.4g} to {high:.4g}. Scale it as the training images were."
         )
-        if _value_type(image) != self.value_type:
+        if not same_type:
             raise ValueError(message)
         warn(message)  # it may really be that bright or that flat
 
