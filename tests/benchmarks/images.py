@@ -1,7 +1,6 @@
 """Decision Tree Fields against random forests. Each fit runs in a process of its own, to measure its memory."""
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from sklearn.metrics import accuracy_score, brier_score_loss, jaccard_score
 from pyro_disco import DecisionTreeField
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task, targets
+from tests.benchmarks.timing import megabytes
 
 NAMES = ["snakes", "kanji-small", "kanji-large", "membranes", "camvid"]
 NUM_SEEDS = 3
@@ -29,7 +29,7 @@ def scores(part, probabilities, predicted=None):
 def run_field(task, seed):
     start = time.perf_counter()
     dtf = DecisionTreeField(**task.options, random_state=seed, progress=False).fit(*task.train)
-    seconds, gigabytes = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds, gigabytes = time.perf_counter() - start, megabytes("VmHWM") / 1024
 
     def scored(images):
         return np.concatenate([image[mask] for image, mask in zip(images, targets(task.test), strict=True)])

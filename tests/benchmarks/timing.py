@@ -39,12 +39,13 @@ def pin_to_one_core():
     torch.set_num_threads(1)
 
 
+def megabytes(field):
+    """Of this process, on Linux: VmRSS now, or VmHWM at its peak. getrusage would count the parent's peak too."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def peak_growth(function):
-    """The megabytes by which the process's resident memory rises during the call. Linux only."""
-
-    def megabytes(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
+    """The megabytes by which the process's resident memory rises during the call."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
     function()
