@@ -29,7 +29,7 @@ _MAX_TRIALS_ON_MUCH_DATA = 3
 _MAX_TERMS = 250_000
 _MAX_PAPER_TERMS = 1_000_000
 _VALIDATION_PIXELS = 120_000
-_KEPT_SHARES = (0.75, 0.5)
+_KEPT_SHARES = (0.75, 0.5, 0.3)
 _CLEAR_GAIN = 0.02
 _LBFGS_TERMS = 1_500_000  # steps times terms; small data can afford to converge
 _FEWEST_STEPS, _MOST_STEPS = 20, 50
@@ -95,7 +95,7 @@ class WeightFitter:
         """Weaken the tables if that clearly improves the marginals.
 
         Where whole regions are in doubt, local factors cannot give both smooth draws and the boosted stages'
-        marginals. At least half of the tables stays, so that draws are still coherent.
+        marginals. Part of the tables always stays, so that neighbours still depend on each other.
         """
         nodes, trust = best.weights
         for share in _KEPT_SHARES:
