@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import as_tensor, check_count, check_finite
-from pyro_disco.dissimilarities import Dissimilarity, Euclidean
+from pyro_disco.dissimilarities import Dissimilarity, Euclidean, Hamming
 
 Loss: TypeAlias = Dissimilarity | Callable[[Tensor, Tensor], Tensor]
 EUCLIDEAN = Euclidean()
@@ -36,7 +36,7 @@ def as_numbers(values: Tensor, what: str) -> Tensor:
     if values.is_floating_point():
         return values
     whole = values.long()
-    if ((whole != whole.min()) & (whole != whole.max())).any():
+    if whole.numel() and ((whole != whole.min()) & (whole != whole.max())).any():
         raise ValueError(
             f"{what} means nothing on integer labels with more than two values. Use Hamming(), or convert "
             "with .float() if these are counts or measurements."
@@ -63,4 +63,8 @@ def bind(dissimilarity: Loss, event_dim: int) -> Callable[[Tensor, Tensor], Tens
 
 
 def prepare(dissimilarity: Loss, values: Tensor) -> Tensor:
-    return as_numbers(values, "Euclidean distance") if isinstance(dissimilarity, Euclidean) else values
+    """Values that the dissimilarity can do its arithmetic on."""
+    if not isinstance(dissimilarity, Dissimilarity) or isinstance(dissimilarity, Hamming):
+        return values
+    values = as_numbers(values, type(dissimilarity).__name__)
+    return values.float() if values.element_size() < 4 else values

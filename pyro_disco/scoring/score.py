@@ -1,11 +1,17 @@
 """The energy score."""
 
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_tensor, check_finite
+from pyro_disco.checks import as_floats, as_tensor, check_finite
+from pyro_disco.dissimilarities import Dissimilarity, DistancePower, Euclidean, Manhattan, flatten_event, norm_power
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, prepare, read_samples
+from pyro_disco.scoring.pairs import sum_over_pairs
+
+_FEW_SAMPLES = 8
 
 
 def energy_score(
@@ -26,12 +32,53 @@ def energy_score(
     samples = prepare(dissimilarity, read_samples(samples, event_dim))
     target = prepare(dissimilarity, _read_target(target, samples, event_dim))
     check_gamma(gamma, len(samples))
-    loss, count = bind(dissimilarity, event_dim), len(samples)
-    accuracy = loss(samples, target).mean(0)
-    if gamma == 0:
+    return score(samples, target, event_dim, dissimilarity, gamma)
+
+
+def score(samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, gamma: float) -> Tensor:
+    """:func:`energy_score` of arguments that are already checked."""
+    count = len(samples)
+    pair_weight = 2 * gamma / (count * (count - 1)) if gamma else 0.0  # of each unordered pair
+    if isinstance(dissimilarity, Manhattan):
+        return _distance_score(flatten_event(samples - target, event_dim)[..., None], 1, pair_weight).sum(-1)
+    if isinstance(dissimilarity, Euclidean):  # subtracting first keeps the digits of data far from the origin
+        return _distance_score(dissimilarity.embed(samples - target, event_dim), dissimilarity.beta, pair_weight)
+    if isinstance(dissimilarity, DistancePower):
+        errors = dissimilarity.embed(samples, event_dim) - dissimilarity.embed(target, event_dim)
+        return _distance_score(errors, dissimilarity.beta, pair_weight)
+    loss = bind(dissimilarity, event_dim)
+    accuracy = as_floats("dissimilarity's result", loss(samples, target)).mean(0)
+    if not gamma:
         return accuracy
-    diversity = sum(loss(samples, samples.roll(shift, 0)).sum(0) for shift in range(1, count))
-    return accuracy - gamma * diversity / (count * (count - 1))
+    if isinstance(dissimilarity, Dissimilarity):
+        return accuracy - pair_weight * sum(loss(samples[k], samples[:k]).sum(0) for k in range(1, count))
+    # A user's function need not be symmetric.
+    return accuracy - pair_weight / 2 * sum(loss(samples, samples.roll(k, 0)).sum(0) for k in range(1, count))
+
+
+def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
+    """From the samples minus the target, (K, *batch, D)."""
+    count = len(errors)
+    if not pair_weight:
+        return norm_power(errors, beta).mean(0)
+    if count > _FEW_SAMPLES:
+        return norm_power(errors, beta).mean(0) - pair_weight * sum_over_pairs(errors, beta)
+    contrasts, weights = _terms(count, pair_weight, errors.dtype, errors.device)
+    with torch.autocast(errors.device.type, enabled=False):
+        vectors = (contrasts @ errors.reshape(count, -1)).view(
+            len(contrasts), errors.shape[1:-1].numel(), errors.shape[-1]
+        )
+        return (weights @ norm_power(vectors, beta)).view(errors.shape[1:-1])
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)  # the result may be reused in training
+def _terms(count: int, pair_weight: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Rows that pick out each error and each difference of two, and the weights of their norms in the score."""
+    each = torch.eye(count, dtype=dtype, device=device)
+    first, second = torch.triu_indices(count, count, 1, device=device)
+    weights = each.new_tensor([1 / count] * count + [-pair_weight] * len(first))
+    return torch.cat([each, each[first] - each[second]]), weights
 
 
 def check_gamma(gamma: float, num_samples: int) -> None:
