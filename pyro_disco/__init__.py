@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pyro_disco.diagnostics.bridge import to_arviz
+    from pyro_disco.diagnostics.modes import find_modes
     from pyro_disco.diagnostics.verdict import diagnose
     from pyro_disco.fields.factors import Factors
     from pyro_disco.fields.graph import FactorGraph
     from pyro_disco.implicit.distribution import Implicit
     from pyro_disco.implicit.elbo import EnergyScoreELBO
+    from pyro_disco.implicit.handler import scored
     from pyro_disco.implicit.network import DiscoNet
+    from pyro_disco.implicit.regression.estimator import DiscoRegressor
     from pyro_disco.mcmc.annealing import SimulatedAnnealing
     from pyro_disco.mcmc.gibbs import Gibbs
     from pyro_disco.mcmc.tempering import ParallelTempering
@@ -29,6 +32,7 @@ __all__ = [
     "DecisionTreeField",
     "DepthTests",
     "DiscoNet",
+    "DiscoRegressor",
     "EnergyScoreELBO",
     "FactorGraph",
     "FactorType",
@@ -42,17 +46,20 @@ __all__ = [
     "decide",
     "diagnose",
     "energy_score",
+    "find_modes",
     "load",
     "save",
+    "scored",
     "to_arviz",
 ]
 
-# A name"s module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
+# A name's module is imported on first use, so that nobody waits for numba, ArviZ or scikit-learn in vain.
 _MODULES = {
     "CategoryTests": "trees.features.category",
     "DecisionTreeField": "trees.field",
     "DepthTests": "trees.features.depth",
     "DiscoNet": "implicit.network",
+    "DiscoRegressor": "implicit.regression.estimator",
     "EnergyScoreELBO": "implicit.elbo",
     "FactorGraph": "fields.graph",
     "FactorType": "trees.factor_types",
@@ -66,8 +73,10 @@ _MODULES = {
     "decide": "scoring.decisions",
     "diagnose": "diagnostics.verdict",
     "energy_score": "scoring.score",
+    "find_modes": "diagnostics.modes",
     "load": "storage",
     "save": "storage",
+    "scored": "implicit.handler",
     "to_arviz": "diagnostics.bridge",
 }
 

@@ -11,10 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialize
 
 from pyro_disco.files import write_atomically
+from pyro_disco.implicit.regression.estimator import DiscoRegressor
+from pyro_disco.implicit.regression.serialization import regressor_from_parts, regressor_to_parts
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
 FORMAT_VERSION = 1
+_READERS = {"DecisionTreeField": field_from_parts, "DiscoRegressor": regressor_from_parts}
 _SIGNS_OF_DAMAGE = (
     SafetensorError,
     ValueError,
@@ -26,22 +29,27 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-def save(model: DecisionTreeField, path: str | PathLike[str]) -> None:
+def save(model: DecisionTreeField | DiscoRegressor, path: str | PathLike[str]) -> None:
     """Write a fitted model. If writing fails, a file that was already at ``path`` stays whole."""
-    if not isinstance(model, DecisionTreeField):
-        raise TypeError(f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField.")
-    settings, arrays = field_to_parts(model)
-    write_model_file(path, {"version": FORMAT_VERSION, "kind": "DecisionTreeField", "settings": settings}, arrays)
+    if isinstance(model, DecisionTreeField):
+        kind, (settings, arrays) = "DecisionTreeField", field_to_parts(model)
+    elif isinstance(model, DiscoRegressor):
+        kind, (settings, arrays) = "DiscoRegressor", regressor_to_parts(model)
+    else:
+        raise TypeError(
+            f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField or a DiscoRegressor. "
+            "For a DiscoNet, use safetensors.torch.save_file(net.state_dict(), path)."
+        )
+    write_model_file(path, {"version": FORMAT_VERSION, "kind": kind, "settings": settings}, arrays)
 
 
-def load(path: str | PathLike[str]) -> DecisionTreeField:
-    """Read a model that :func:`save` wrote. A damaged file raises ValueError."""
+def load(path: str | PathLike[str]) -> Any:
+    """Read the DecisionTreeField or DiscoRegressor that :func:`save` wrote. A damaged file raises ValueError."""
     Path(path).open("rb").close()  # for the usual errors of a wrong path
     try:
         header, arrays = read_model_file(path)
-        is_known = header["version"] <= FORMAT_VERSION and header["kind"] == "DecisionTreeField"
-        if is_known:
-            return field_from_parts(header["settings"], arrays)
+        if header["version"] <= FORMAT_VERSION and header["kind"] in _READERS:
+            return _READERS[header["kind"]](header["settings"], arrays)
     except _SIGNS_OF_DAMAGE as error:
         raise ValueError(
             f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."

@@ -5,8 +5,12 @@ from typing import Any, ClassVar
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.ops.provenance import ProvenanceTensor
 from torch import Tensor
 from torch.distributions import Distribution
+
+from pyro_disco.checks import as_tensor
+from pyro_disco.implicit.scopes import outside_data_plates
 
 
 class Implicit(TorchDistribution):
@@ -38,9 +42,10 @@ class Implicit(TorchDistribution):
         return Implicit(self.generator, self.noise.expand(batch_shape), self.event_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        draw = self.noise.rsample if self.noise.has_rsample else self.noise.sample
-        noise = draw(torch.Size(sample_shape))
-        value, expected = self.generator(noise), self.shape(torch.Size(sample_shape))
+        noise = self._draw_noise(torch.Size(sample_shape))
+        with outside_data_plates():
+            value = as_tensor("generator's result", self.generator(noise))
+        expected = self.shape(torch.Size(sample_shape))
         if value.shape != expected:
             raise ValueError(
                 f"generator turned noise of shape {tuple(noise.shape)} into {tuple(value.shape)}, not "
@@ -49,7 +54,20 @@ class Implicit(TorchDistribution):
             )
         return value
 
+    def _draw_noise(self, sample_shape: torch.Size) -> Tensor:
+        if self.noise.has_rsample:
+            return self.noise.rsample(sample_shape)
+        noise = self.noise.sample(sample_shape)
+        if torch.is_grad_enabled() and self.noise.log_prob(noise).requires_grad:
+            raise ValueError(
+                f"The noise {self.noise} has no rsample, so no gradient would reach its parameters. Use a relaxed "
+                "distribution, detach them, or draw under torch.no_grad()."
+            )
+        return noise
+
     def log_prob(self, value: Tensor) -> Tensor:
+        if isinstance(value, ProvenanceTensor):  # render_model asks only what the result depends on
+            return (self.rsample().sum() + value.sum()) * value.new_full(self.batch_shape, torch.nan, dtype=torch.float)
         raise NotImplementedError(
             "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the model in scored()."
         )

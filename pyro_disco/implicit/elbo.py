@@ -1,32 +1,103 @@
 """The ELBO with energy scores for implicit likelihoods."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoGuide, AutoGuideList
+from pyro.poutine import Trace
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
 
-from pyro_disco.implicit.handler import ScoreHandler
+from pyro_disco.checks import warn
+from pyro_disco.implicit.handler import SAMPLES_FOR_SVI, Scored, ScoreHandler, ScoreOptions
+from pyro_disco.implicit.observations import is_simulated
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss
 
 
 class EnergyScoreELBO(Trace_ELBO):
-    """``Trace_ELBO`` in which each observed :class:`Implicit` site has the log density −w·(energy score).
+    """``Trace_ELBO`` of the :func:`scored` model, whose options it takes.
 
-    :param num_samples: K, the draws that each datum is scored on.
-    :param weight: w. ``"auto"`` is D / (β·mean score), with D the event size and a running mean for each
-        site, which makes the fit independent of the data's scale. It is 1 for other losses than Euclidean.
+    :param fixed_noise: score on the same noise in every call, for a validation loss that does not jitter.
     :param options: those of ``Trace_ELBO``.
     """
 
     def __init__(
         self,
-        num_samples: int = 8,
+        num_samples: int = SAMPLES_FOR_SVI,
         dissimilarity: Loss = EUCLIDEAN,
         gamma: float = 0.5,
         weight: float | str = "auto",
+        *,
+        fixed_noise: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._handler = ScoreHandler(num_samples, dissimilarity, gamma, weight)
+        self._handler = ScoreHandler(ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise))
+        self._must_check_weights = self._has_stepped = False
 
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Any:
-        return super()._get_trace(self._handler(model), guide, args, kwargs)
+    def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Any:
+        self._must_check_weights, self._has_stepped = not self._has_stepped, True
+        return super().loss_and_grads(model, guide, *args, **kwargs)
+
+    def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[tuple[Trace, Trace]]:
+        _show_the_simulator(guide)
+        for model_trace, guide_trace in super()._get_traces(self._handler(model), guide, args, kwargs):
+            _check_stages(model_trace, guide_trace)
+            if self._must_check_weights:
+                self._must_check_weights = False
+                _check_weights(model_trace, guide_trace)
+            yield model_trace, guide_trace
+
+
+class _SimulatorPreview(Messenger):
+    """Shows an automatic guide the weights that generators sample, and hides the simulator's stages from it."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if is_simulated(msg):
+            value = msg["fn"].sample()
+            if not msg["is_observed"]:
+                msg["value"], msg["done"], msg["stop"] = value, True, True
+
+
+def _show_the_simulator(guide: Any) -> None:
+    """An automatic guide traces its own copy of the model, behind a block that no handler of ours can pass."""
+    if isinstance(guide, AutoGuide) and guide.prototype_trace is None and guide.model is not None:
+        guide._model = (_SimulatorPreview()(guide.model),)
+        for part in guide if isinstance(guide, AutoGuideList) else ():
+            _show_the_simulator(part)
+
+
+def _check_stages(model_trace: Trace, guide_trace: Trace) -> None:
+    for name, _ in guide_trace.iter_stochastic_nodes():
+        if name in model_trace and (model_trace.nodes[name].get("infer") or {}).get("_simulated"):
+            raise ValueError(
+                f"The guide samples {name!r}, an implicit site without a density. Leave it out, or build an "
+                "automatic guide on scored(model)."
+            )
+
+
+def _check_weights(model_trace: Trace, guide_trace: Trace) -> None:
+    """SVI steps only what it finds in the parameter store, where an older net may hold the same names."""
+    sites: list[Any] = [*model_trace.nodes.values(), *guide_trace.nodes.values()]
+    registered = _leaves([site["value"] for site in sites if site["type"] == "param"])
+    used = _leaves([site["fn"].log_density for site in sites if isinstance(site.get("fn"), Scored)])
+    if count := sum(isinstance(leaf, nn.Parameter) for leaf in used - registered):
+        warn(
+            f"SVI will not train {count} weight tensors that the score depends on. Call pyro.module(name, net) with a "
+            "name for each net, and pyro.clear_param_store() after making a net anew. If they are meant to stay "
+            "fixed, call .requires_grad_(False)."
+        )
+
+
+def _leaves(tensors: list[Any]) -> set[Tensor]:
+    """The tensors in which the gradients of these would end."""
+    tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    leaves, pending, visited = {t for t in tensors if t.is_leaf}, [t.grad_fn for t in tensors], {None}
+    while pending:
+        node = pending.pop()
+        if node not in visited:
+            visited.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            leaves.update([node.variable] if hasattr(node, "variable") else [])
+    return leaves

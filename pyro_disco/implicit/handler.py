@@ -1,90 +1,214 @@
 """The effect handler that puts the energy score in place of a missing density."""
 
-import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import Delta, TorchDistribution, constraints
+from pyro.poutine import get_mask
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import get_plates
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent
 
-from pyro_disco.checks import check_count, check_finite, check_positive
-from pyro_disco.dissimilarities import Euclidean
-from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.scoring.losses import Loss, check_loss
-from pyro_disco.scoring.score import check_gamma, energy_score
+from pyro_disco.checks import check_count, check_positive, warn
+from pyro_disco.dissimilarities import Euclidean, flatten_event
+from pyro_disco.implicit.observations import Observation, is_simulated, observe, plate_shape
+from pyro_disco.implicit.scopes import is_used_as_a_density, same_noise
+from pyro_disco.implicit.stages import Stages
+from pyro_disco.implicit.weighting import AutoWeight
+from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
+from pyro_disco.scoring.score import check_gamma, score
 
-_MEMORY = 0.95  # of the running mean behind the automatic weight
-
-
-class ScoreHandler(Messenger):
-    def __init__(self, num_samples: int, dissimilarity: Loss, gamma: float, weight: float | str) -> None:
-        check_gamma(gamma, check_count("num_samples", num_samples))
-        check_loss(dissimilarity)
-        self.num_samples, self.dissimilarity, self.gamma = num_samples, dissimilarity, gamma
-        self.weight = None if weight == "auto" else check_positive('weight, unless "auto",', weight)
-        self.mean_scores: dict[str, float] = {}
-
-    def __enter__(self) -> "ScoreHandler":
-        self._scored_any = False
-        return super().__enter__()
-
-    def __exit__(self, exc_type: Any, *rest: Any) -> None:
-        super().__exit__(exc_type, *rest)
-        if exc_type is None and not self._scored_any:
-            raise ValueError(
-                "model has nothing to score: it observes no Implicit site. Pass the data as obs=, or use "
-                "Trace_ELBO for a model with ordinary likelihoods."
-            )
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if not isinstance(_unwrap(msg["fn"]), Implicit):
-            return
-        name, source, value = msg["name"], msg["fn"], msg["value"]
-        if not msg["is_observed"]:
-            raise ValueError(f"The Implicit site {name!r} has nothing to score. Pass the data as obs=.")
-        if value.shape != source.shape()[-value.dim() :] or value.dim() < source.event_dim:
-            raise ValueError(
-                f"obs at site {name!r} has shape {tuple(value.shape)}, but the distribution's is "
-                f"{tuple(source.shape())}. Reshape obs, and index it by the plate when subsampling."
-            )
-        check_finite(f"obs at site {name!r}", value, "Drop those data.")
-        samples = source.rsample((self.num_samples,))
-        scores = energy_score(
-            samples,
-            value.expand(samples.shape[1:]).to(samples),
-            event_dim=source.event_dim,
-            dissimilarity=self.dissimilarity,
-            gamma=self.gamma,
-        )
-        msg["fn"] = _Scored(self._log_density(name, scores, source.event_shape.numel()), source.event_shape)
-        self._scored_any = True
-
-    def _log_density(self, name: str, scores: Tensor, event_size: int) -> Tensor:
-        if self.weight is not None or not isinstance(self.dissimilarity, Euclidean):
-            return -(self.weight or 1.0) * scores
-        current = max(float(scores.detach().abs().mean()), 1e-30)  # scores can be negative if β > 1 or γ > ½
-        mean = self.mean_scores.get(name, current)
-        if torch.is_grad_enabled():
-            self.mean_scores[name] = _MEMORY * mean + (1 - _MEMORY) * current
-        shape = event_size / self.dissimilarity.beta
-        return shape * (math.log(shape / mean) - scores / mean)
+SAMPLES_FOR_SVI, SAMPLES_FOR_MCMC = 8, 64
 
 
-class _Scored(TorchDistribution):
+def scored(
+    model: Callable[..., Any],
+    num_samples: int | None = None,
+    dissimilarity: Loss = EUCLIDEAN,
+    gamma: float = 0.5,
+    weight: float | str = "auto",
+    *,
+    fixed_noise: bool | None = None,
+) -> Callable[..., Any]:
+    """``model``, with the log density −w·(energy score) at each observed :class:`Implicit` site, for any inference.
+
+    A reparameterised site with ``infer={"score": True}`` is treated like an ``Implicit`` one. Unobserved sites
+    of both kinds are stages of the simulator: they are drawn K times, and no guide sees them.
+
+    :param num_samples: K, the draws that each datum is scored on. By default 8, or 64 with fixed noise.
+    :param weight: w. ``"auto"`` is D / (β·mean score) at each site, with D the event size, which makes the
+        posterior independent of the data's scale. It is 1 for other losses than ``Euclidean``.
+    :param fixed_noise: use the same noise in every run, so that the density is a function of the latents
+        alone. By default it is fixed under MCMC, which would freeze without it, and fresh otherwise.
+
+    >>> import pyro, pyro.distributions as dist
+    >>> def model(y):
+    ...     pyro.sample("y", dist.Normal(0.0, 1.0), obs=y, infer={"score": True})
+    >>> trace = pyro.poutine.trace(scored(model, num_samples=10_000, weight=1)).get_trace(torch.tensor(0.0))
+    >>> round(float(trace.log_prob_sum()), 1)  # minus the CRPS
+    -0.2
+    """
+    if not callable(model):
+        raise TypeError(f"model is {model!r}. Pass the model itself, as in scored(model).")
+    return ScoreHandler(ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise))(model)
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    num_samples: int | None
+    dissimilarity: Loss
+    gamma: float
+    weight: float | str
+    fixed_noise: bool | None
+
+    def __post_init__(self) -> None:
+        check_gamma(self.gamma, 2 if self.num_samples is None else check_count("num_samples", self.num_samples))
+        check_loss(self.dissimilarity)
+        if self.weight != "auto":
+            check_positive('weight, unless "auto",', self.weight)
+
+
+class Scored(TorchDistribution):
+    """Stands in for a distribution at the one value that it was scored on."""
+
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
-    def __init__(self, log_density: Tensor, event_shape: torch.Size) -> None:
-        self.log_density = log_density
+    def __init__(self, log_density: Tensor, event_shape: torch.Size, recipe: tuple[Any, ...]) -> None:
+        self.log_density, self.recipe = log_density, recipe
         super().__init__(log_density.shape, event_shape, validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Scored":
+        return Scored(self.log_density.expand(batch_shape), self.event_shape, self.recipe)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.log_density
 
 
-def _unwrap(distribution: Any) -> Any:
-    while isinstance(distribution, Independent):
-        distribution = distribution.base_dist
-    return distribution
+class ScoreHandler(Messenger):
+    def __init__(self, options: ScoreOptions) -> None:
+        self.options, self._seed = options, torch.initial_seed()
+        self._weights: dict[str, AutoWeight] = {}
+        self._warnings: set[str] = set()
+
+    def __enter__(self) -> "ScoreHandler":
+        self._is_in_mcmc = is_used_as_a_density()
+        self._is_fixed = self._is_in_mcmc if self.options.fixed_noise is None else self.options.fixed_noise
+        self._count = self.options.num_samples or (SAMPLES_FOR_MCMC if self._is_fixed else SAMPLES_FOR_SVI)
+        self._values: dict[str, Tensor] = {}  # of the sites that this run has drawn or scored
+        self._stages = Stages(self._count)
+        self._scored_any = self._has_latents = self._needs_gradient = self._has_gradient = False
+        return super().__enter__()
+
+    def __exit__(self, exc_type: Any, *rest: Any) -> None:
+        super().__exit__(exc_type, *rest)
+        self._values = {}
+        if exc_type is not None:
+            return
+        if not self._scored_any:
+            raise ValueError(
+                "model has nothing to score: it observes no Implicit site. Pass the data as obs=, or condition the "
+                "model before scoring it. For a model with only ordinary likelihoods, use Trace_ELBO."
+            )
+        if self._needs_gradient and not self._has_gradient and torch.is_grad_enabled():
+            self._warn_once(
+                "No gradient reaches the scored sites, so their data teach the model nothing. Write the generator in "
+                "differentiable torch operations, or use an inference that needs no gradient."
+            )
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if isinstance(msg["fn"], Scored):
+            self._accept_scored(msg)
+        elif site_is_subsample(msg) or msg["infer"].get("_deterministic"):
+            return
+        elif not is_simulated(msg):
+            self._check_ordinary(msg)
+        elif msg["is_observed"]:
+            self._score(msg)
+        else:
+            self._draw_stage(msg)
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        name = msg["name"]
+        if name in self._values and msg["value"] is not self._values[name]:
+            raise ValueError(f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, data)).")
+        if name not in self._values and isinstance(msg["value"], Tensor):
+            self._needs_gradient |= msg["value"].requires_grad
+            # Under Gibbs, the score may be there for the labels alone.
+            self._has_gradient |= self._is_in_mcmc and not (msg["value"].is_floating_point() or site_is_subsample(msg))
+
+    def _accept_scored(self, msg: Any) -> None:
+        if msg["fn"].recipe != self._recipe():
+            raise ValueError(
+                f"Site {msg['name']!r} is scored twice, with different options. Use EnergyScoreELBO on the plain "
+                "model, or Trace_ELBO on the scored one."
+            )
+        self._scored_any = self._has_gradient = True
+
+    def _check_ordinary(self, msg: Any) -> None:
+        self._has_latents |= not msg["is_observed"]
+        if self._stages.reach(getattr(msg["fn"], "batch_shape", ()), plate_shape(get_plates())):
+            kind = "unscored likelihood" if msg["is_observed"] else "latent variable"
+            raise ValueError(
+                f"The {kind} {msg['name']!r} depends on an unobserved implicit site {self._stages.names}, "
+                'which has no density. Make it part of the simulator, with infer={"score": True}.'
+            )
+
+    def _draw_stage(self, msg: Any) -> None:
+        name, plates = msg["name"], plate_shape(get_plates())
+        if name.endswith("_unobserved") and name.replace("_unobserved", "_observed") in self._values:
+            raise ValueError(
+                f"obs_mask cannot impute at the implicit site {name.removesuffix('_unobserved')!r}. Hide the missing "
+                "data with poutine.mask, and draw them afterwards with Predictive."
+            )
+        with self._noise_of(name):
+            value = self._stages.add(name, msg["fn"], plates)
+        # From here on it looks like pyro.deterministic, which guides and kernels pass over.
+        msg["fn"] = Delta(value, event_dim=value.dim(), validate_args=False).expand(plates).mask(False)
+        msg["infer"] = {"_deterministic": True, "_simulated": True}
+        msg["value"], msg["is_observed"], msg["done"] = self._values.setdefault(name, value), True, True
+
+    def _score(self, msg: Any) -> None:
+        name, source, options = msg["name"], msg["fn"], self.options
+        with self._noise_of(name):
+            samples = prepare(options.dissimilarity, self._stages.draw(name, source, plate_shape(get_plates())))
+        seen = observe(name, source, samples, msg["value"], get_mask())
+        target = prepare(options.dissimilarity, seen.target)
+        scores = score(seen.samples, target, source.event_dim, options.dissimilarity, options.gamma)
+        msg["fn"] = Scored(self._weigh(name, scores, seen, source.event_dim), source.event_shape, self._recipe())
+        self._values[name] = msg["value"]
+        self._scored_any, self._has_gradient = True, self._has_gradient or scores.requires_grad
+        if fault := getattr(options.dissimilarity, "training_fault", None):
+            self._warn_once(f"{options.dissimilarity} {fault}. Train on Euclidean(), and keep it for decide().")
+        if self._is_in_mcmc and (self._count < SAMPLES_FOR_MCMC or not self._is_fixed):
+            self._warn_once(f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the defaults.")
+
+    def _noise_of(self, name: str) -> AbstractContextManager[None]:
+        return same_noise(self._seed, name) if self._is_fixed else nullcontext()
+
+    def _weigh(self, name: str, scores: Tensor, seen: Observation, event_dim: int) -> Tensor:
+        loss, weight = self.options.dissimilarity, self.options.weight
+        if not isinstance(weight, str):
+            return -weight * scores
+        if not isinstance(loss, Euclidean):
+            return -scores
+        counts = loss.weights_for(seen.target, event_dim) > 0
+        sizes = flatten_event(counts if seen.is_seen is None else counts & seen.is_seen, event_dim).sum(-1)
+        auto = self._weights.setdefault(name, AutoWeight(name))
+        if self._has_latents and counts.sum() > 1:
+            points = loss.embed(seen.samples.detach(), event_dim)[..., counts.flatten()]
+            is_whole = (sizes == counts.sum()).expand(scores.shape).flatten()
+            auto.check_isotropy(points.reshape(len(points), -1, points.shape[-1])[:, is_whole])
+        return auto.log_density(scores, sizes.to(scores).expand(scores.shape) / loss.beta, self._is_fixed)
+
+    def _recipe(self) -> tuple[Any, ...]:
+        return self._count, self.options.dissimilarity, self.options.gamma, self.options.weight
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)

@@ -1,25 +1,34 @@
 """The noise-fed network."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
-from pyro.distributions import Normal
+import torch
+from pyro.distributions import Normal, Uniform
 from pyro.nn import PyroModule
+from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
-from pyro_disco.checks import as_tensor, check_count, check_finite
+from pyro_disco.checks import as_tensor, check_choice, check_count, check_finite
 from pyro_disco.implicit.distribution import Implicit, as_shape
+from pyro_disco.implicit.observations import plate_shape
+from pyro_disco.implicit.scopes import outside_data_plates
 
 
 class DiscoNet(PyroModule):
     """A network G(z, x) fed with noise z. ``net(x)`` is the :class:`Implicit` distribution of its output.
 
+    The encoder, and all layers up to the first noise, run once for all draws.
+
     :param input_dim: the number of features in x or, with an encoder, in the encoder's output.
     :param output_shape: the event shape; ``()`` for a scalar.
-    :param encoder: any module from x to (*batch, input_dim). It runs once for all draws.
+    :param encoder: any module from x to (*batch, input_dim).
+    :param noise: ``"normal"``, or ``"uniform"`` on (−1, 1) as in the paper.
+    :param noise_at: the layers whose input is joined with ``noise_dim`` numbers of noise, each with its own.
+        Layer 0 reads the features, and layer ``len(hidden_dims)`` gives the output.
 
     >>> import torch
     >>> DiscoNet(4, (2, 3))(torch.zeros(10, 4))
@@ -34,26 +43,53 @@ class DiscoNet(PyroModule):
         *,
         hidden_dims: Sequence[int] = (128, 128),
         noise_dim: int = 16,
+        noise: str = "normal",
+        noise_at: Sequence[int] = (0,),
+        activation: Callable[[Tensor], Tensor] = silu,
     ) -> None:
         super().__init__()
         self.input_dim, self.output_shape = check_count("input_dim", input_dim), as_shape(output_shape)
-        self.noise_dim = check_count("noise_dim", noise_dim)
+        check_choice("noise", noise, ("normal", "uniform"))
+        self.noise_dim, self.noise, self.activation = check_count("noise_dim", noise_dim), noise, activation
+        self.noise_at = sorted({check_count("noise_at", layer, 0, len(hidden_dims)) for layer in noise_at})
+        if not self.noise_at:
+            raise ValueError("noise_at is empty, so every draw would be the same. Name a layer, as in noise_at=[0].")
         widths = [input_dim, *(check_count("hidden_dims", size) for size in hidden_dims), self.output_shape.numel()]
         self.encoder = encoder
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
-        self.noise_layer = nn.Linear(noise_dim, widths[1], bias=False)
+        first, *later = (nn.Linear(noise_dim, widths[layer + 1], bias=False) for layer in self.noise_at)
+        self.noise_layer, self.later_noise_layers = first, nn.ModuleList(later)
         # Strong noise from the start lets the net carve sharp gaps between modes.
-        nn.init.normal_(self.noise_layer.weight, std=2 / noise_dim**0.5)
+        nn.init.normal_(first.weight, std=2 / noise_dim**0.5)
 
     def forward(self, x: Any) -> Implicit:
-        joined = self.layers[0](self._encode(x))
-        noise = Normal(joined.new_zeros(()), 1.0).expand((*joined.shape[:-1], self.noise_dim)).to_event(1)
-        return Implicit(partial(self._generate, joined), noise, self.output_shape)
+        with outside_data_plates():  # each weight is read once, and here, in case it is a PyroSample
+            joins = dict(zip(self.noise_at, [self.noise_layer, *self.later_noise_layers], strict=True))
+            layers = [
+                _Layer(
+                    _by_particle(layer.weight, 2),
+                    _by_particle(layer.bias, 1),
+                    _by_particle(joins[number].weight, 2) if number in joins else None,
+                )
+                for number, layer in enumerate(cast(Sequence[nn.Linear], self.layers))
+            ]
+            hidden = self._encode(x, layers[0].weight)
+        for layer in layers[: self.noise_at[0]]:
+            hidden = self.activation(_affine(hidden, layer.weight, layer.bias))
+        layers = layers[self.noise_at[0] :]
+        joined = _affine(hidden, layers[0].weight, layers[0].bias)
+        one = joined.new_ones(())
+        noise = Normal(0 * one, one, False) if self.noise == "normal" else Uniform(-one, one, False)
+        batch_shape = torch.broadcast_shapes(joined.shape[:-1], *(layer.batch_shape() for layer in layers))
+        noise = noise.expand((*batch_shape, self.noise_dim * len(self.noise_at))).to_event(1)
+        head = _Head(joined, layers, self.activation, self.noise_dim, self.output_shape)
+        return Implicit(head, noise, self.output_shape)
 
-    def _encode(self, x: Any) -> Tensor:
-        x, weight = as_tensor("x", x), self.noise_layer.weight
-        check_finite("x", x, "Fill in the missing inputs first.")
-        x = x.to(weight) if x.is_floating_point() or self.encoder is None else x  # an encoder may want indices
+    def _encode(self, x: Any, weight: Tensor) -> Tensor:
+        if self.encoder is None or isinstance(x, Tensor) or hasattr(x, "__array__"):  # an encoder may read anything
+            x = as_tensor("x", x).to(weight.device)
+            check_finite("x", x, "Fill in the missing inputs first.")
+            x = x.to(weight) if x.is_floating_point() or self.encoder is None else x  # or want indices
         features = x if self.encoder is None else self.encoder(x)
         if features.shape[-1:] != (self.input_dim,):
             source = "x" if self.encoder is None else "The encoder's output"
@@ -63,8 +99,50 @@ class DiscoNet(PyroModule):
             )
         return features
 
-    def _generate(self, joined: Tensor, noise: Tensor) -> Tensor:
-        hidden = joined + self.noise_layer(noise)
-        for layer in self.layers[1:]:
-            hidden = layer(silu(hidden))
+
+@dataclass
+class _Layer:
+    weight: Tensor
+    bias: Tensor
+    noise_weight: Tensor | None
+
+    def batch_shape(self) -> torch.Size:
+        noise_shape = () if self.noise_weight is None else self.noise_weight.shape[:-2]
+        return max(self.weight.shape[:-2], self.bias.shape[:-1], torch.Size(noise_shape), key=len)
+
+
+@dataclass
+class _Head:
+    """The layers that run once for each draw. The first has its product with the features in ``joined``."""
+
+    joined: Tensor
+    layers: list[_Layer]
+    activation: Callable[[Tensor], Tensor]
+    noise_dim: int
+    output_shape: tuple[int, ...]
+
+    def __call__(self, noise: Tensor) -> Tensor:
+        hidden, parts = self.joined, iter(noise.split(self.noise_dim, -1))
+        for number, layer in enumerate(self.layers):
+            if number:
+                hidden = _affine(self.activation(hidden), layer.weight, layer.bias)
+            if layer.noise_weight is not None:
+                hidden = hidden + _affine(next(parts), layer.noise_weight, None)
         return hidden.reshape(hidden.shape[:-1] + self.output_shape)
+
+
+def _by_particle(weight: Tensor, event_dim: int) -> Tensor:
+    """A parallel ``Predictive`` can hand over sampled weights with their draws on the data's axis."""
+    if weight.dim() == event_dim:
+        return weight
+    particles = plate_shape(get_plates())
+    is_batch_of_them = weight.shape[:-event_dim].numel() == particles.numel()
+    return weight.reshape(particles + weight.shape[-event_dim:]) if is_batch_of_them else weight
+
+
+def _affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Sampled weights may have a batch of particles."""
+    if weight.dim() == 2 and (bias is None or bias.dim() == 1):
+        return linear(inputs, weight, bias)
+    product = torch.einsum("...i,...oi->...o", inputs, weight)
+    return product if bias is None else product + bias

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["sweeps", "scaling", "uai", "images", "learning"]
+NAMES = ["sweeps", "scaling", "uai", "images", "learning", "scores", "tables", "workflow", "verdicts"]
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

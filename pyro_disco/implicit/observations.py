@@ -1,0 +1,76 @@
+"""Read a scored site: its sampler, its data, and which of them count."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions import ExpandedDistribution, MaskedDistribution
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from torch import Tensor
+from torch.distributions import Independent
+
+from pyro_disco.checks import as_tensor, check_finite
+from pyro_disco.implicit.distribution import Implicit
+
+
+class Observation(NamedTuple):
+    samples: Tensor  # (K, *batch, *event)
+    target: Tensor  # (*batch, *event)
+    is_seen: Tensor | None  # like the target. Where it is false, the samples and the target are zero.
+
+
+def is_simulated(site: Any) -> bool:
+    """Whether the site is drawn from, and never asked for a density."""
+    return bool(site["infer"].get("score")) or isinstance(_layers(site["fn"])[-1], Implicit)
+
+
+def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
+    sizes = {plate.dim: plate.size for plate in plates if plate.dim is not None}
+    return torch.Size(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
+
+
+def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | bool | None) -> Observation:
+    """``mask`` is that of Pyro's handlers. The source's own masks may also hide single coordinates."""
+    shape, target = samples.shape[1:], as_tensor(f"obs at site {name!r}", value).to(samples.device)
+    if samples.is_floating_point():
+        target = target.to(samples.dtype)
+    if not _fits(target.shape, shape, source.event_dim):
+        raise ValueError(
+            f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is {tuple(shape)}. "
+            "Reshape obs, and index it by the plate when subsampling."
+        )
+    masks = [(layer._mask, layer.event_dim) for layer in _layers(source) if isinstance(layer, MaskedDistribution)]
+    is_seen = None
+    for own, event_dim in [*masks, (mask, source.event_dim)]:
+        if own is not None and own is not True:
+            spread = _spread_mask(name, torch.as_tensor(own, device=samples.device), event_dim, shape)
+            is_seen = spread if is_seen is None else is_seen & spread
+    if is_seen is not None:
+        samples, target = samples.masked_fill(~is_seen, 0), target.masked_fill(~is_seen, 0)
+    check_finite(f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data.")
+    check_finite(f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate.")
+    return Observation(samples, target.expand(shape), is_seen)
+
+
+def _fits(given: torch.Size, expected: torch.Size, event_dim: int) -> bool:
+    """Only leading axes may broadcast: a column against a row would score every datum against every other."""
+    while len(given) > event_dim and given[0] == 1 and len(given) <= len(expected):
+        given = given[1:]
+    return event_dim <= len(given) <= len(expected) and given == expected[len(expected) - len(given) :]
+
+
+def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> Tensor:
+    try:
+        return mask.reshape(mask.shape + (1,) * event_dim).expand(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"The mask at site {name!r} has shape {tuple(mask.shape)}, but the batch has "
+            f"{tuple(shape[: len(shape) - event_dim])}. Give one entry for each datum, and index it by the plate."
+        ) from None
+
+
+def _layers(distribution: Any) -> list[Any]:
+    layers = [distribution]
+    while isinstance(layers[-1], Independent | MaskedDistribution | ExpandedDistribution):
+        layers.append(layers[-1].base_dist)
+    return layers

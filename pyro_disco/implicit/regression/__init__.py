@@ -1,0 +1,1 @@
+"""DiscoRegressor: an ensemble of noise-fed networks for tables."""

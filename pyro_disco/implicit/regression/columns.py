@@ -1,0 +1,112 @@
+"""Read tables as people have them into one matrix of floats, with NaN for what is missing."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+from torch import Tensor
+
+from pyro_disco.checks import as_array, warn
+
+_MOST_CATEGORIES = 128
+_FEWEST_OF_A_CATEGORY = 2
+RARE = -1  # the code of categories that are too rare to learn from, or new
+
+
+@dataclass(frozen=True)
+class Columns:
+    names: list[str]  # for messages
+    categories: list[list[str | None] | None]  # None for a numeric column, and in a list for "missing"
+    had_rare: list[bool]
+    had_missing: list[bool]
+
+    @classmethod
+    def learn(cls, names: list[str], columns: list[np.ndarray], is_categorical: list[bool]) -> "Columns":
+        categories: list[list[str | None] | None] = []
+        had_rare, had_missing = [], []
+        for column, is_marked in zip(columns, is_categorical, strict=True):
+            numbers = None if is_marked else _as_numbers(column)
+            counts = Counter(_as_keys(column)) if numbers is None else Counter()
+            common = sorted(counts, key=lambda key: (-counts[key], str(key)))[:_MOST_CATEGORIES]
+            common = [key for key in common if counts[key] >= _FEWEST_OF_A_CATEGORY]
+            categories.append(common if numbers is None else None)
+            had_rare.append(len(common) < len(counts))
+            had_missing.append(numbers is not None and bool(np.isnan(numbers).any()))
+        return cls(names, categories, had_rare, had_missing)
+
+    def read(self, columns: list[np.ndarray]) -> np.ndarray:
+        """(row, column) float64, in which categories are their codes."""
+        matrix = np.empty((len(columns[0]), len(columns)))
+        for number, (column, categories) in enumerate(zip(columns, self.categories, strict=True)):
+            matrix[:, number] = self._numbers(number, column) if categories is None else self._codes(number, column)
+        return matrix
+
+    def _numbers(self, number: int, column: np.ndarray) -> np.ndarray:
+        name, values = self.names[number], _as_numbers(column)
+        if values is None:
+            raise ValueError(f"Column {name} of X held numbers in training, but now holds text. Convert it.")
+        if np.isinf(values).any():
+            raise ValueError(f"Column {name} of X holds inf. Replace it with a number, or with NaN if it is missing.")
+        if not self.had_missing[number] and np.isnan(values).any():
+            warn(
+                f"Column {name} of X has missing values, but had none in training. A typical value stands in for them."
+            )
+        return values
+
+    def _codes(self, number: int, column: np.ndarray) -> list[int]:
+        codes, keys = {key: code for code, key in enumerate(self.categories[number] or ())}, _as_keys(column)
+        if not self.had_rare[number] and (new := set(keys) - codes.keys()):
+            warn(
+                f"Column {self.names[number]} of X has the categories {sorted(map(str, new))[:5]}, which training did "
+                "not. They are treated as no category in particular."
+            )
+        return [codes.get(key, RARE) for key in keys]
+
+
+def split_columns(table: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
+    """The columns' names, their values, and whether their dtype marks them as categorical."""
+    if hasattr(table, "columns") and 0 not in table.shape:
+        series = [table.iloc[:, n] if hasattr(table, "iloc") else table[name] for n, name in enumerate(table.columns)]
+        is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
+        return [repr(name) for name in table.columns], list(map(_values_of, series)), is_categorical
+    if isinstance(table, Tensor):
+        table = as_array("X", table)
+    elif np.ma.isMaskedArray(table):
+        table = np.where(np.ma.getmaskarray(table), np.nan, table)
+    elif isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
+        table = np.array(table, object)  # else numbers and None would turn to text
+    matrix = check_array(table, dtype=None, ensure_all_finite=False, input_name="X")
+    return [str(n) for n in range(matrix.shape[1])], list(matrix.T), [False] * matrix.shape[1]
+
+
+def _values_of(series: Any) -> np.ndarray:
+    if getattr(series.dtype, "tz", None) is not None:
+        series = series.dt.tz_convert(None)
+    values = series.to_numpy()
+    has_markers = values.dtype == object and hasattr(series, "isna")  # such as pandas.NA
+    return np.where(series.isna(), np.nan, values) if has_markers else values
+
+
+def _as_numbers(column: np.ndarray) -> np.ndarray | None:
+    if column.dtype.kind in "mM":
+        return (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
+    if column.dtype.kind == "c":
+        raise ValueError("Complex data not supported. Split each such column into its real and imaginary parts.")
+    try:
+        return column.astype(np.float64, copy=False)
+    except (ValueError, TypeError):
+        return None
+
+
+def _as_keys(column: np.ndarray) -> list[str | None]:
+    """Text that is the same for 1, 1.0 and True."""
+    return [
+        None
+        if value is None or (isinstance(value, float) and value != value)
+        else str(int(value))
+        if isinstance(value, int | np.integer | np.bool_) or (isinstance(value, float) and value.is_integer())
+        else str(value)
+        for value in column.tolist()
+    ]

@@ -1,0 +1,188 @@
+"""The scikit-learn estimator."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from pyro_disco.checks import as_array, check_count, new_rng
+from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.implicit.regression.columns import Columns, split_columns
+from pyro_disco.implicit.regression.fitting import fit_predictor
+from pyro_disco.threads import one_thread
+
+_NUM_SUMMARY_DRAWS = 1024
+_VALUES_AT_ONCE = 2**15
+
+
+class DiscoRegressor(RegressorMixin, BaseEstimator):
+    """The whole distribution of one or many targets, from an ensemble of DISCO Nets that needs no tuning.
+
+    ``X`` may hold missing values, and in a DataFrame or an object array, text, categories and dates.
+
+    :param random_state: None follows ``pyro.set_rng_seed``. With an integer, equal calls give equal results.
+    :param num_steps: of training. By default 1,700, and up to 6,800 on large tables.
+
+    >>> x = np.linspace(0, 1, 100)[:, None]
+    >>> regressor = DiscoRegressor(random_state=0, num_steps=50).fit(x, 3 * x[:, 0])
+    >>> regressor.sample(x[:7], 200).shape, regressor.predict_quantiles(x[:7], [0.05, 0.95]).shape
+    ((200, 7), (2, 7))
+    """
+
+    def __init__(self, random_state: Any = None, *, num_steps: int | None = None) -> None:
+        self.random_state, self.num_steps = random_state, num_steps
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """``y`` is (row,) or (row, output). A fit that fails leaves an earlier one as it was."""
+        num_steps = None if self.num_steps is None else check_count("num_steps", self.num_steps)
+        (names, values, is_categorical), targets = split_columns(X), _read_targets(y)
+        weights = _read_weights(sample_weight, len(targets))
+        check_consistent_length(values[0], targets)
+        if (count := np.count_nonzero(weights)) < 2:
+            raise ValueError(f"X has {count} sample with a weight above zero. Uncertainty needs at least 2.")
+        if count < len(weights):
+            values, targets, weights = [own[weights > 0] for own in values], targets[weights > 0], weights[weights > 0]
+        columns = Columns.learn(names, values, is_categorical)
+        matrix, outputs = torch.from_numpy(columns.read(values)), torch.from_numpy(targets.reshape(count, -1))
+        shares, generator = torch.from_numpy(weights / weights.max()), _generator(self.random_state)
+        # The operations are too small for threads to pay, and the result is then the same on any number of cores.
+        with one_thread(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            predictor = fit_predictor(columns, matrix, outputs, shares, num_steps, generator)
+        validate_data(self, X if hasattr(X, "columns") else np.empty((1, len(values))), skip_check_array=True)
+        self._columns, self._predictor, self.output_shape_ = columns, predictor, targets.shape[1:]
+        return self
+
+    def sample(self, X: Any, num_samples: int, *, random_state: Any = None) -> np.ndarray:
+        """Draws (num_samples, row, *y.shape[1:]), independent between rows.
+
+        :param random_state: by default the regressor's own.
+        """
+        matrix, count = self._read(X), check_count("num_samples", num_samples)
+        # Other rows get other noise, even under one seed.
+        generator = _generator(
+            self.random_state if random_state is None else random_state, zlib.crc32(matrix.numpy().data)
+        )
+
+        def draw(rows: Tensor) -> Tensor:
+            shape = count, len(rows), self._predictor.noise_size
+            return self._predictor.draw(rows, torch.randn(shape, generator=generator, dtype=torch.float32).double())
+
+        return self._by_blocks(draw, matrix, count)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean, (row, *y.shape[1:])."""
+        matrix = self._read(X)
+        if self._predictor.has_exact_mean:
+            return self._by_blocks(lambda rows: self._predictor.mean(rows)[None], matrix, 32)[0]
+        return self._summarise(lambda draws: draws.mean(0, keepdim=True), matrix, _NUM_SUMMARY_DRAWS // 4)[0]
+
+    def predict_quantiles(self, X: Any, q: Any) -> np.ndarray:
+        """Each output's quantiles, (*q.shape, row, *y.shape[1:]), as ``np.quantile`` would give them of the draws."""
+        matrix, levels = self._read(X), as_array("q", q)
+        if not ((levels >= 0) & (levels <= 1)).all():
+            raise ValueError(f"q must lie between 0 and 1, as in [0.05, 0.95], not {q!r}.")
+        found = self._summarise(
+            lambda draws: torch.from_numpy(np.quantile(draws.numpy(), levels.ravel(), 0, method="hazen")),
+            matrix,
+            _NUM_SUMMARY_DRAWS,
+        )
+        return found.reshape(levels.shape + found.shape[1:])
+
+    def distribution(self, X: Any) -> Implicit:
+        """For a Pyro model: its batch is the rows, and its event is one row of y.
+
+        A tensor ``X`` may have any batch shape, and gets a gradient. That leaves out the choice between modes.
+        """
+        check_is_fitted(self)
+        like = X if isinstance(X, Tensor) and X.is_floating_point() else torch.empty(0)
+        if not self._predictor.fits_in(like.dtype):
+            like = like.new_empty(0, dtype=torch.float64)
+        if not isinstance(X, Tensor) or not X.dim():
+            return self._predictor(self._read(X), self.output_shape_, like)
+        read = self._read(X.reshape(-1, X.shape[-1])).view(X.shape)
+        is_numeric = torch.tensor([own is None for own in self._columns.categories])
+        return self._predictor(X.to(read).where(is_numeric, read), self.output_shape_, like)
+
+    def _read(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        known = list(getattr(self, "feature_names_in_", ()))
+        if hasattr(X, "columns") and len(X.columns) == len(known) and set(X.columns) == set(known):
+            X = X[known]
+        _, values, _ = split_columns(X)
+        validate_data(
+            self, X if hasattr(X, "columns") else np.empty((1, len(values))), reset=False, skip_check_array=True
+        )
+        return torch.from_numpy(self._columns.read(values))
+
+    def _summarise(self, summary: Callable[[Tensor], Tensor], matrix: Tensor, count: int) -> np.ndarray:
+        """All rows get the same, evenly spread noise, so that a row's result is smooth and its own."""
+        points = torch.quasirandom.SobolEngine(self._predictor.noise_size, True, 0).draw(count, dtype=torch.float64)
+        noise = torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9))[:, None]
+        return self._by_blocks(lambda rows: summary(self._predictor.draw(rows, noise)), matrix, count)
+
+    def _by_blocks(self, work: Callable[[Tensor], Tensor], matrix: Tensor, count: int) -> np.ndarray:
+        step, results = max(_VALUES_AT_ONCE // (max(count, 32) * self._predictor.num_outputs), 1), None
+        for first in range(0, len(matrix), step):
+            block = work(matrix[first : first + step]).numpy()
+            results = np.empty((len(block), len(matrix), block.shape[2])) if results is None else results
+            results[:, first : first + step] = block
+        assert results is not None
+        return results.reshape(*results.shape[:2], *self.output_shape_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
+        return tags
+
+
+def _generator(random_state: Any, salt: int = 0) -> torch.Generator:
+    if isinstance(random_state, np.random.Generator):
+        rng = random_state
+    else:
+        rng = new_rng(None if random_state is None else check_random_state(random_state).randint(2**31))
+    return torch.Generator().manual_seed(int(rng.integers(2**62)) ^ salt)
+
+
+def _read_targets(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("DiscoRegressor requires y to be passed, but the target y is None.")
+    values = as_array("y", y) if isinstance(y, Tensor) or np.ma.isMaskedArray(y) else y
+    targets = check_array(
+        values,
+        dtype=np.float64,
+        ensure_2d=False,
+        allow_nd=True,
+        ensure_all_finite=False,
+        order="C",
+        copy=True,
+        input_name="y",
+    )
+    is_bad = ~np.isfinite(targets.reshape(len(targets), -1))
+    if is_bad.any():
+        names = np.array(list(getattr(y, "columns", range(is_bad.shape[1]))), object)[is_bad.any(0)].tolist()
+        which = (
+            f"y, in the columns {names},"
+            if targets.ndim > 1
+            else f"y ({y.name!r})"
+            if getattr(y, "name", None)
+            else "y"
+        )
+        raise ValueError(
+            f"{which} contains NaN or infinity in {is_bad.any(1).sum()} rows, first at position "
+            f"{is_bad.any(1).argmax()}. Drop those rows."
+        )
+    return targets
+
+
+def _read_weights(sample_weight: Any, count: int) -> np.ndarray:
+    weights = np.array(as_array("sample_weight", 1 if sample_weight is None else sample_weight), np.float64)
+    weights = weights if weights.ndim else np.full(count, weights)
+    if weights.shape != (count,) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"sample_weight must be {count} finite numbers, one for each row, and none negative.")
+    return weights

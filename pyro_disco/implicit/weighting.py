@@ -1,0 +1,61 @@
+"""The automatic weight, which turns a site's scores into log densities on the scale of a likelihood."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyro_disco.checks import warn
+
+_MEMORY = 0.95
+_LEAST_MEAN = 1e-30
+_CLEAR_ANISOTROPY = 1.15  # two outputs with sds 1 and 0.4, or ten with correlations of 0.2
+_WINDOW = 20_000  # pairs of directions
+
+
+class AutoWeight:
+    """w = D / (β · mean score) maximises (D/β)·ln w − w·score, the log density of a generalised Laplace law."""
+
+    def __init__(self, site: str) -> None:
+        self._site, self._mean = site, math.nan
+        self._alignment, self._num_pairs, self._has_warned = 0.0, 0, False
+
+    def log_density(self, scores: Tensor, shapes: Tensor, is_fixed: bool) -> Tensor:
+        """``shapes`` is D/β for each datum, and 0 where it is masked, as is the score.
+
+        Normally the mean is a running one of earlier calls. If ``is_fixed``, it is this call's, with its gradient:
+        that integrates w out under the prior 1/w, and leaves a function of the latents alone.
+        """
+        if not shapes.any():
+            return scores
+        current = (scores.abs().sum() / shapes.sum()).clamp(min=_LEAST_MEAN)  # β > 1 allows negative scores
+        inverse = current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
+        return -shapes * inverse.log() - scores / inverse
+
+    def _running_mean(self, current: float) -> float:
+        mean = self._mean if math.isfinite(self._mean) else current
+        if torch.is_grad_enabled():
+            self._mean = _MEMORY * mean + (1 - _MEMORY) * current
+        return mean
+
+    def check_isotropy(self, points: Tensor) -> None:
+        """Warn once if the draws (K, datum, D) clearly spread more in some directions than in others.
+
+        For two independent directions, D·cos² has the mean 1 under isotropy, and a larger one otherwise.
+        """
+        if self._has_warned or len(points) < 2:
+            return
+        differences = (points[1::2] - points[:-1:2]).transpose(0, 1).flatten(0, 1)
+        lengths = differences.norm(dim=1)
+        directions = (differences / lengths[:, None])[lengths > 0]
+        if self._num_pairs > _WINDOW:  # the draws change as training goes on
+            self._alignment, self._num_pairs = 0.0, 0
+        self._alignment += points.shape[2] * float((directions[1:] * directions[:-1]).sum(1).square().sum())
+        self._num_pairs += max(len(directions) - 1, 0)
+        if self._num_pairs and self._alignment / self._num_pairs * (1 - 6 / self._num_pairs**0.5) > _CLEAR_ANISOTROPY:
+            self._has_warned = True
+            warn(
+                f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or differ in scale. "
+                "The automatic weight then miscalibrates the posterior of latent variables. Whiten the outputs, or "
+                "pass Euclidean(weights=1 / variances) if only their scales differ."
+            )

@@ -1,0 +1,220 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from pyro.infer import SVI, Predictive
+from pyro.infer.autoguide import AutoNormal
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from pyro_disco import DiscoRegressor, EnergyScoreELBO, energy_score, load, save
+from pyro_disco.implicit.regression import smoother
+from pyro_disco.implicit.regression.members import Encoded
+from pyro_disco.implicit.regression.training import BranchScore
+from pyro_disco.storage import read_model_file, write_model_file
+
+EXCEPTIONS = {
+    "check_sample_weight_equivalence_on_dense_data": "Repeating rows changes the random batches and held-out rows, "
+    "so weights agree with repetition only in distribution."
+}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_kernel_fit(monkeypatch):
+    monkeypatch.setattr(smoother, "_NUM_STEPS", 4)
+
+
+def fit(x, y, num_steps=100, **options):
+    return DiscoRegressor(0, num_steps=num_steps).fit(x, y, **options)
+
+
+def messy_table(rng, count):
+    colour, size = rng.choice(["red", "green", None], count), rng.normal(size=count)
+    days, is_missing = rng.integers(300, size=count), rng.random(count) < 0.2
+    table = {
+        "colour": colour,
+        "size": pd.array(np.where(is_missing, np.nan, size), "Float64"),
+        "grade": pd.Categorical(rng.choice([1, 2, 10], count)),
+        "when": pd.Timestamp("2020-01-01", tz="UTC") + pd.to_timedelta(days, "D"),
+        "constant": 7,
+        "empty": np.nan,
+    }
+    mean = 3 * (colour == "red") + np.where(is_missing, -3, size) + 2 * (table["grade"] == 2) + days / 100
+    return pd.DataFrame(table), mean
+
+
+@pytest.fixture(scope="module")
+def messy():
+    rng = np.random.default_rng(1)
+    table, mean = messy_table(rng, 700)
+    return fit(table, pd.DataFrame({"a": mean, "b": -mean}) + 0.1 * rng.normal(size=(700, 2)), 200)
+
+
+@pytest.mark.filterwarnings("ignore:Skipping check", "ignore:Column .* has missing values")
+def test_it_passes_the_checks_of_scikit_learn():
+    results = check_estimator(DiscoRegressor(num_steps=5), expected_failed_checks=EXCEPTIONS)
+    assert {result["check_name"] for result in results if result["status"] == "xfail"} == EXCEPTIONS.keys()
+
+
+def test_it_works_in_a_pipeline_under_cross_validation(rng):
+    x = rng.normal(size=(120, 2))
+    pipeline = make_pipeline(StandardScaler(), DiscoRegressor(0, num_steps=40))
+    assert cross_val_score(pipeline, x, x[:, 0] - x[:, 1], cv=2).min() > 0.9
+
+
+def test_the_branch_score_is_the_mixtures_energy_score():
+    shares, locs, target = torch.tensor([0.6, 0.3, 0.1]), torch.randn(3, 2), torch.randn(2)
+    rows = (1, 3, 2, 50_000)
+    encoded = Encoded(shares[None, :, None], locs[None, ..., None].expand(rows), torch.ones(rows), None)
+    found = BranchScore()(encoded, torch.randn(1, 6, 2, 50_000), target[None, :, None].expand(1, 2, 50_000))
+    draws = locs[dist.Categorical(shares).sample((8, 20_000))] + torch.randn(8, 20_000, 2)
+    assert abs(found - energy_score(draws, target.expand(20_000, 2), event_dim=1).mean()) < 0.015
+
+
+def test_the_smoother_leaves_each_row_out_as_a_refit_would():
+    x, y, fitted = torch.randn(20, 2).double(), torch.randn(20, 1).double(), smoother.Smoother(20, 2, 1)
+    fitted.anchors = x
+    found = fitted._solve(y, torch.ones(20), torch.tensor([17, 19]))
+    fitted.anchors = x[:19]
+    fitted._solve(y[:19], torch.ones(19), torch.tensor([0]))
+    assert_allclose(found[1], fitted(x[19:])[0], atol=1e-6)
+
+
+def test_two_modes_get_their_weights_and_an_empty_gap(rng):
+    x = rng.uniform(-1, 1, (1500, 1))
+    y = x[:, 0] + np.where(rng.random(1500) < 0.3, 2, -2) + 0.2 * rng.normal(size=1500)
+    residuals = fit(x, y, 500).sample(x, 50) - x[:, 0]
+    assert (abs(residuals) < 1).mean() < 0.03
+    assert (residuals > 0).mean() == pytest.approx(0.3, abs=0.04)
+
+
+def test_intervals_cover_under_skew_and_changing_spread(rng):
+    x = rng.uniform(size=(4000, 2))
+    y = np.exp(2 * x[:, 0] + (0.3 + x[:, 1]) * rng.normal(size=4000))
+    regressor = fit(x[:1000], y[:1000], 300)
+    low, median, high = regressor.predict_quantiles(x[1000:2000], [0.05, 0.5, 0.95])
+    assert 0.86 < ((low < y[1000:2000]) & (y[1000:2000] < high)).mean() < 0.94
+    assert np.median(abs(np.log(median) - 2 * x[1000:2000, 0])) < 0.12
+    assert_allclose(regressor.predict(x[:20]).mean(), regressor.sample(x[:20], 4000).mean(), rtol=0.05)
+
+
+def test_ties_at_a_bound_are_drawn_exactly(rng):
+    x = rng.normal(size=(700, 1))
+    draws = fit(x, np.maximum(x[:, 0] + 0.3 * rng.normal(size=700), 0)).sample([[-2.0]], 200)
+    assert draws.min() == 0
+    assert (draws == 0).mean() > 0.2
+    assert draws.mean() < 0.05
+
+
+def test_the_scale_of_the_data_changes_nothing(rng):
+    x, y = rng.normal(size=(40, 2)), rng.normal(size=40)
+    expected = fit(x, y, 5).predict_quantiles(x, 0.9)
+    for offset, scale in ((0, 1e-30), (1e9, 1), (0, 1e40)):
+        regressor = fit(offset + scale * x, offset + scale * y, 5)
+        assert_allclose((regressor.predict_quantiles(offset + scale * x, 0.9) - offset) / scale, expected, atol=1e-3)
+        assert regressor.distribution(x).sample().dtype == torch.float64
+
+
+def test_a_constant_target_is_given_back(rng):
+    assert_array_equal(fit(rng.normal(size=(9, 2)), np.full(9, 0.1), 5).sample([[0, 0]], 3), 0.1)
+
+
+def test_weights_count_like_repeats(rng):
+    x, y = np.zeros((700, 1)), np.arange(700) % 2 + 0.05 * rng.normal(size=700)
+    assert fit(x, y, sample_weight=1 + 3 * (np.arange(700) % 2)).predict(x[:1]) == pytest.approx(0.8, abs=0.06)
+    dropped = fit(x[:30], y[:30], 5, sample_weight=np.arange(30) < 20)
+    assert_array_equal(dropped.predict(x[:1]), fit(x[:20], y[:20], 5).predict(x[:1]))
+
+
+def test_a_messy_table_is_learned_in_any_column_order(messy, rng):
+    table, mean = messy_table(rng, 200)
+    assert abs(messy.predict(table) - np.stack([mean, -mean], 1)).mean() < 0.2
+    other_types = table.astype({"colour": "string", "size": float, "grade": float}).iloc[:, ::-1]
+    assert_array_equal(messy.predict(other_types), messy.predict(table))
+
+
+def test_columns_that_differ_are_named(messy, rng):
+    table, _ = messy_table(rng, 5)
+    with pytest.raises(ValueError, match=r"unseen at fit time:\n- color\n.*missing:\n- colour"):
+        messy.predict(table.rename(columns={"colour": "color"}))
+    with pytest.raises(ValueError, match=r"'size' .* now holds text"):
+        messy.predict(table.assign(size="big"))
+    with pytest.raises(ValueError, match="'size' of X holds inf"):
+        messy.predict(table.assign(size=np.inf))
+    with pytest.warns(UserWarning, match=r"'colour' .* \['blue'\]"):
+        assert np.isfinite(messy.predict(table.assign(colour="blue"))).all()
+    with pytest.warns(UserWarning, match="'when' of X has missing values"):
+        assert np.isfinite(messy.predict(table.assign(when=pd.NaT))).all()
+
+
+def test_nan_targets_are_named_and_leave_the_old_fit(messy, rng):
+    table, mean = messy_table(rng, 5)
+    before = messy.predict(table)
+    with pytest.raises(ValueError, match=r"columns \['b'\], contains NaN .* in 1 rows, first at position 2"):
+        messy.fit(table[["size"]], pd.DataFrame({"a": mean, "b": [0, 0, None, 0, 0]}))
+    assert_array_equal(messy.predict(table), before)
+
+
+def test_its_distribution_drops_into_a_model(rng):
+    x = rng.uniform(-2, 2, (300, 1))
+    regressor = fit(x, 2 * x[:, 0] + 0.2 * rng.normal(size=300))
+
+    def model(y=None):
+        cause = pyro.sample("cause", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 30):
+            pyro.sample("y", regressor.distribution(cause[..., None]), obs=y)
+
+    guide, y = AutoNormal(model), 2 + 0.2 * torch.randn(30)
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.05}), EnergyScoreELBO())
+    for _ in range(80):
+        svi.step(y)
+    assert guide.median()["cause"].item() == pytest.approx(1, abs=0.15)
+    draws = Predictive(model, {"cause": torch.ones(40)}, parallel=True)()["y"]
+    assert (draws.shape, draws.dtype) == ((40, 30), torch.float32)
+    assert draws.std().item() == pytest.approx(regressor.sample([[1.0]], 2000).std(), rel=0.15)
+
+
+def test_seeds(rng):
+    x, regressors = rng.normal(size=(20, 1)), []
+    for _ in range(2):
+        pyro.set_rng_seed(3)
+        regressors.append(DiscoRegressor(num_steps=3).fit(x, x))
+    assert_array_equal(regressors[0].sample(x, 2, random_state=1), regressors[1].sample(x, 2, random_state=1))
+    assert (regressors[0].sample(x, 2) != regressors[0].sample(x, 2)).all()
+
+
+def test_it_survives_saving_and_pickling(messy, rng, tmp_path):
+    table, _ = messy_table(rng, 20)
+    save(messy, tmp_path / "model")
+    for other in (load(tmp_path / "model"), pickle.loads(pickle.dumps(messy))):
+        assert_array_equal(other.sample(table, 5), messy.sample(table, 5))
+        assert other.get_params() == messy.get_params()
+
+
+@pytest.mark.parametrize("damage", [lambda array: array[:, 1:], lambda array: array * np.nan])
+def test_a_file_whose_arrays_do_not_fit_is_refused(messy, damage, tmp_path):
+    save(messy, tmp_path / "model")
+    header, arrays = read_model_file(tmp_path / "model")
+    write_model_file(tmp_path / "model", header, arrays | {"members.phases": damage(arrays["members.phases"])})
+    with pytest.raises(ValueError, match=r"damaged.*members\.phases"):
+        load(tmp_path / "model")
+
+
+def test_a_file_of_format_1_gives_the_same_draws_from_the_same_noise():
+    folder = Path(__file__).parents[1] / "format_1"
+    kept = np.load(folder / "regressor.npz")
+    source = load(folder / "regressor.safetensors").distribution(kept["x"])
+    assert_allclose(source.generator(torch.from_numpy(kept["noise"])), kept["draws"], atol=1e-5)
