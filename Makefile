@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-latest lint bench
 
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
@@ -12,6 +12,17 @@ test: .venv/dev-installed
 
 test-slow: .venv/dev-installed
 	$(BIN)/python -m pytest -m slow
+
+# The newest Python gets ArviZ 1.x. `make test-latest TESTS=` runs the whole suite there.
+LATEST_PYTHON ?= 3.14
+TESTS ?= tests/diagnostics tests/plots pyro_disco/diagnostics
+test-latest: .venv-latest/installed
+	.venv-latest/bin/python -m pytest $(TESTS)
+
+.venv-latest/installed: pyproject.toml
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-latest --channel conda-forge python=$(LATEST_PYTHON) pytorch-cpu pip
+	.venv-latest/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

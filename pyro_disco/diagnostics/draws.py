@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from pyro.infer.mcmc.api import AbstractMCMC
-from torch import Tensor
 
+from pyro_disco.checks import as_array, warn
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
 
 Arrays = dict[str, np.ndarray]
+_TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps")
+_MOST_LIKELY_CHAINS = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Draws:
     stats: Arrays = field(default_factory=dict)
     warmup_stats: Arrays = field(default_factory=dict)
     is_posterior: bool = True
+    warmup_sites: Arrays = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,8 +34,8 @@ def is_labels(values: np.ndarray) -> bool:
     return values.dtype.kind in "biu"
 
 
-def to_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+def is_run(source: Any) -> bool:
+    return isinstance(source, AbstractMCMC | Mapping) or hasattr(source, "posterior")
 
 
 def read_draws(source: Any) -> Draws:
@@ -40,15 +43,26 @@ def read_draws(source: Any) -> Draws:
         draws = _from_mcmc(source)
     elif hasattr(source, "posterior"):
         draws = _from_arviz(source)
-    elif isinstance(source, Mapping):
-        draws = Draws({name: to_array(values) for name, values in source.items()})
+    elif isinstance(source, Mapping) and not hasattr(source, "groups"):
+        draws = Draws({name: as_array(f"source[{name!r}]", values) for name, values in source.items()})
+        if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
+            warn(
+                f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
+                "get_samples(group_by_chain=True), or add an axis with values[None]."
+            )
     else:
         raise TypeError(
-            f"source is a {type(source).__name__}. Pass a finished MCMC, an ArviZ object with a posterior, or "
-            "{name: array of shape (chain, draw, ...)}."
+            f"source is a {type(source).__name__} without a posterior. Pass a finished MCMC, an ArviZ object with "
+            "one, or {name: array of shape (chain, draw, ...)}."
         )
     _check(draws)
     return draws
+
+
+def compact(labels: np.ndarray) -> np.ndarray:
+    """The labels in a byte each, if they fit."""
+    fits = labels.dtype != np.uint8 and labels.min() >= 0 and labels.max() < 256
+    return labels.astype(np.uint8) if fits else labels
 
 
 def _from_mcmc(mcmc: Any) -> Draws:
@@ -57,16 +71,18 @@ def _from_mcmc(mcmc: Any) -> Draws:
     if mcmc._diagnostics[0] is None:
         raise ValueError("source has not been run. Call its run() first.")
     samples = mcmc.draws if isinstance(mcmc, VectorizedMCMC) else mcmc.get_samples(group_by_chain=True)
-    sites = {name: to_array(values) for name, values in samples.items()}
-    reports = mcmc._diagnostics  # the public diagnostics() raises on integer draws
-    traces = {}
-    if "temperature" in reports[0]:
-        energies = np.stack([report["energy"] for report in reports])
-        traces["energy"] = energies.reshape(*energies.shape[:2], -1).sum(-1)
-        traces["temperature"] = np.stack([report["temperature"] for report in reports])
-    stats = {name: trace[:, mcmc.warmup_steps :] for name, trace in traces.items()}
-    warmup_stats = {name: trace[:, : mcmc.warmup_steps] for name, trace in traces.items() if mcmc.warmup_steps}
-    return Draws(sites, stats, warmup_stats, getattr(mcmc.kernel, "draws_are_posterior", True))
+    sites = {name: as_array(name, values) for name, values in samples.items()}
+    reports, split = mcmc._diagnostics, mcmc.warmup_steps  # the public diagnostics() raises on integer draws
+    traces = {name: np.stack([report[name] for report in reports]) for name in _TRACES if name in reports[0]}
+    if "energy" in traces:
+        traces["energy"] = traces["energy"].reshape(*traces["energy"].shape[:2], -1).sum(-1)
+    stats = {name: trace[:, split:] for name, trace in traces.items()}
+    if "divergences" in reports[0] and "diverging" not in stats:  # Pyro's own HMC or NUTS
+        steps = np.arange(mcmc.num_samples)
+        stats["diverging"] = np.stack([np.isin(steps, report["divergences"]) for report in reports])
+    warmup_stats = {name: trace[:, :split] for name, trace in traces.items() if split}
+    is_posterior = getattr(mcmc.kernel, "draws_are_posterior", True)
+    return Draws(sites, stats, warmup_stats, is_posterior, getattr(mcmc, "_warmup_draws", {}))
 
 
 def _from_arviz(data: Any) -> Draws:
@@ -75,7 +91,9 @@ def _from_arviz(data: Any) -> Draws:
         return {name: values.transpose("chain", "draw", ...).to_numpy() for name, values in variables.items()}
 
     is_posterior = bool(data.posterior.attrs.get("draws_are_posterior", 1))
-    return Draws(read("posterior"), read("sample_stats"), read("warmup_sample_stats"), is_posterior)
+    return Draws(
+        read("posterior"), read("sample_stats"), read("warmup_sample_stats"), is_posterior, read("warmup_posterior")
+    )
 
 
 def _check(draws: Draws) -> None:

@@ -1,64 +1,89 @@
-"""Count the modes of draws."""
+"""Find the modes of draws."""
 
-from itertools import combinations
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-_NUM_DIRECTIONS = 4
-_SIGNIFICANCE = 4.0  # standard errors, high because many directions and widths are tried
-_DEEPEST_SHARE = 0.35  # a valley holds at most this share of the lower peak
+from pyro_disco.checks import as_array
+from pyro_disco.diagnostics.draws import Draws, compact, is_labels, is_run, read_draws
+from pyro_disco.diagnostics.points import continuous_points, label_points
+from pyro_disco.diagnostics.valleys import assign_modes
+from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels, indicator_statistics
+
+_FEWEST_DRAWS = 4
+_LEAST_ESS = 20  # of a mode's indicator, for its weight to mean anything
 
 
-def assign_modes(points: np.ndarray, blur: float, rng: np.random.Generator) -> np.ndarray:
-    """Split points (draw, coordinate), in time order, at every real dip in their density.
+@dataclass(frozen=True, repr=False)
+class Modes:
+    """The modes, heaviest first."""
 
-    ``blur`` is noise to add, so that the steps between discrete values do not count as dips.
+    weights: np.ndarray  # (mode,) shares of the draws
+    centers: np.ndarray  # (mode, *event) medians, or each variable's commonest label
+    assignments: np.ndarray  # (chain, draw), or (draw,) for independent draws
+    reliable: bool  # whether the chains cross often enough for the weights to be probabilities
+    site: str | None
+
+    def __repr__(self) -> str:
+        if len(self.weights) == 1:
+            return "One mode."
+        caveat = "" if self.reliable else " These are unreliable: the chains seldom or never cross between the modes."
+        return f"{len(self.weights)} modes, with {', '.join(f'{w:.0%}' for w in self.weights)} of the draws.{caveat}"
+
+
+def find_modes(source: Any, site: str | None = None) -> Modes:
+    """Group draws that a real dip in density separates. Skew and heavy tails make no such dip.
+
+    :param source: what :func:`diagnose` takes, or independent draws (num_draws, *event). Integers are labels.
+    :param site: by default, the site that has the most modes.
+
+    >>> rng = np.random.default_rng(0)
+    >>> find_modes(np.append(rng.normal(size=300), rng.normal(8, size=100)))
+    2 modes, with 75%, 25% of the draws.
     """
-    assignments, pending = np.zeros(len(points), int), [np.arange(len(points))]
-    while pending:
-        members = pending.pop()
-        above = _split(points[members], blur, rng)
-        if above is not None:
-            assignments[members[above]] = assignments.max() + 1
-            pending += [members[above], members[~above]]
-    return assignments
+    if not is_run(source):
+        values = as_array("source", source)
+        draws = read_draws({"source": values[None]})
+        found = modes_of(draws.sites["source"], None)
+        return Modes(found.weights, found.centers, found.assignments[0], True, None)
+    draws = read_draws(source)
+    if site is not None and site not in draws.sites:
+        raise ValueError(f"source has no site {site!r}. Choose from {list(draws.sites)}.")
+    found = most_modes(draws if site is None else Draws({site: draws.sites[site]}), {})
+    return found if draws.is_posterior else Modes(found.weights, found.centers, found.assignments, False, found.site)
 
 
-def _split(points: np.ndarray, blur: float, rng: np.random.Generator) -> np.ndarray | None:
-    from sklearn.utils.extmath import randomized_svd
-
-    centred = points - points.mean(0)
-    if len(points) < _SIGNIFICANCE**2 or not centred.any():
-        return None
-    left, lengths, _ = randomized_svd(centred, min(_NUM_DIRECTIONS, *centred.shape), random_state=0)
-    axes = list((left * lengths).T)
-    axes += [(a + sign * b) / np.sqrt(2) for a, b in combinations(axes, 2) for sign in (1, -1)]
-    valleys = [_deepest_valley(axis + blur * rng.normal(size=len(axis))) for axis in axes]
-    best = int(np.argmax([strength for strength, _ in valleys]))
-    strength, place = valleys[best]
-    above = axes[best] > place
-    return above if strength > _SIGNIFICANCE and 0 < above.sum() < len(above) else None
+def most_modes(draws: Draws, statistics: dict[str, IndicatorStatistics]) -> Modes:
+    """``statistics`` holds those of the label sites that are already worked out."""
+    found = (modes_of(values, name, statistics.get(name)) for name, values in draws.sites.items())
+    return max(found, key=lambda modes: len(modes.weights))
 
 
-def _deepest_valley(values: np.ndarray) -> tuple[float, float]:
-    """The significance and place of the window that holds fewest values against the fullest on either side."""
-    best, (low, high) = (0.0, 0.0), np.quantile(values, [0.005, 0.995])
-    counts, edges = np.histogram(values, 128, (low, high))
-    for width in (2, 4, 8, 16, 32):
-        windows = np.convolve(counts, np.ones(width), "valid")
-        left, right = np.maximum.accumulate(windows), np.maximum.accumulate(windows[::-1])[::-1]
-        peaks, valleys = np.minimum(left[: -2 * width], right[2 * width :]), windows[width:-width]
-        strengths = (peaks - valleys) / np.sqrt(peaks + valleys + 1) * (valleys <= _DEEPEST_SHARE * peaks)
-        ties = np.flatnonzero(strengths == strengths.max())
-        place = edges[ties[len(ties) // 2] + width + width // 2]
-        best = max(best, (strengths.max() / np.sqrt(_correlation_time(values, values > place)), place))
-    return best
+def modes_of(values: np.ndarray, site: str | None, statistics: IndicatorStatistics | None = None) -> Modes:
+    if values.shape[1] < _FEWEST_DRAWS:
+        raise ValueError(f"{values.shape[1]} draws cannot show a mode. Put 100 or more on the draws' axis.")
+    dtype, values = values.dtype, compact(values) if is_labels(values) else values
+    flat, rng = values.reshape(values.shape[0] * values.shape[1], -1), np.random.default_rng(0)
+    if is_labels(values):
+        found = assign_modes(label_points(flat, statistics or indicator_statistics(values)), 1.0, rng)
+    else:
+        found = assign_modes(continuous_points(flat, rng), 0.0, rng)
+    order = np.argsort(-np.bincount(found), kind="stable")
+    assignments = np.argsort(order)[found]
+    centers = np.stack([_center(flat[assignments == mode]).reshape(values.shape[2:]) for mode in range(len(order))])
+    centers = centers.astype(np.int64 if dtype.kind in "iu" else dtype)
+    by_chain = assignments.reshape(values.shape[:2])
+    return Modes(np.bincount(assignments) / len(flat), centers, by_chain, _chains_cross(by_chain), site)
 
 
-def _correlation_time(values: np.ndarray, above: np.ndarray) -> float:
-    """Within the two sides. Slow chains leave clumps, which weigh less than independent draws do."""
-    if above.all() or not above.any():
-        return np.inf
-    residuals = values - np.where(above, values[above].mean(), values[~above].mean())
-    correlation = np.clip(residuals[1:] @ residuals[:-1] / max(residuals @ residuals, 1e-300), 0, 0.999)
-    return (1 + correlation) / (1 - correlation)
+def _center(members: np.ndarray) -> np.ndarray:
+    if not is_labels(members):
+        return np.median(members, 0)
+    labels = distinct_labels(members)
+    return labels[np.argmax([(members == label).sum(0, np.uint32) for label in labels], 0)]
+
+
+def _chains_cross(assignments: np.ndarray) -> bool:
+    visits_all = all(len(np.unique(chain)) > assignments.max() for chain in assignments)
+    return visits_all and bool((indicator_statistics(assignments).ess >= _LEAST_ESS).all())

@@ -1,58 +1,90 @@
 """The verdict on a run."""
 
-from dataclasses import dataclass
-from typing import Any
+import html
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import chi2
 
-from pyro_disco.diagnostics.draws import Draws, is_labels, read_draws
-from pyro_disco.diagnostics.modes import assign_modes
-from pyro_disco.mcmc.label_statistics import indicators, label_statistics
+from pyro_disco.diagnostics.agreement import LEAST_ESS, Quantities
+from pyro_disco.diagnostics.burn_in import drifting, settling_step
+from pyro_disco.diagnostics.draws import Arrays, Draws, compact, is_labels, read_draws
+from pyro_disco.diagnostics.modes import Modes, most_modes
+from pyro_disco.diagnostics.summaries import label_summaries, without_rounding
+from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels, indicator_statistics
 
 _FEWEST_DRAWS = 20
-_LEAST_ESS = 100
-_ENERGY_ROUNDING = 1e-3
-_FALSE_ALARM_RATE = 0.005
+_FALSE_ALARMS = 0.01 / 3  # for each of the three tests: labels, other series, and drift
+_MOST_DIVERGENCES = 0.01
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """``burn_in`` counts steps from the start of the warm-up. It is None without an energy trace."""
-
     converged: bool
-    burn_in: int | None
-    r_hat: float
-    ess: float
+    burn_in: int | None  # the steps needed, counted from the first that the source has an energy or a draw for
+    r_hat: float  # the worst
+    ess: float  # the least
     num_modes: int
     findings: tuple[str, ...]
+    disagreement: Arrays  # for each site, true where the chains disagree
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)
 
+    def _repr_html_(self) -> str:
+        headline, *rest = map(html.escape, self.findings)
+        return f"<p><strong>{headline}</strong></p><ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>"
+
+
+class _Faults(NamedTuple):
+    places: Arrays
+    in_totals: bool  # the chains disagree on the energy, or on a sum over pixels
+    drifts: bool
+    is_slow: bool
+    divergences: float
+
+    @property
+    def disagree(self) -> bool:
+        return self.in_totals or any(place.any() for place in self.places.values())
+
 
 def diagnose(source: Any) -> Diagnosis:
-    """Say whether a run has burnt in, whether its chains agree, and how many modes they found.
+    """Say whether a run has burnt in, whether its chains agree, how many modes they found, and what to try next.
+
+    Fewer than 1% of good runs are called unconverged, however many pixels they have.
 
     :param source: a finished MCMC, an ArviZ object, or {name: array of shape (chain, draw, ...)}.
+
+    >>> diagnose({"y": np.random.default_rng(0).integers(3, size=(4, 200, 8, 8))}).converged
+    True
     """
     draws = read_draws(source)
+    draws = replace(draws, sites={name: compact(x) if is_labels(x) else x for name, x in draws.sites.items()})
     if reason := _why_undecidable(draws):
-        return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",))
-    statistics = [*map(_statistics, draws.sites.values()), _energy_statistics(draws)]
-    r_hats, sizes = (np.concatenate([np.ravel(pair[side]) for pair in statistics]) for side in range(2))
-    r_hats, ess = r_hats[~np.isnan(r_hats)], float(np.nanmin(sizes))
-    num_bad = int((r_hats > _r_hat_limit(len(r_hats), draws.shape[0])).sum())
-    burn_in, num_modes = _burn_in(draws), _count_modes(draws)
+        return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",), {})
+    by_label = {name: indicator_statistics(values) for name, values in draws.sites.items() if is_labels(values)}
+    series, sizes = _series(draws, by_label)
+    quantities = Quantities.of_series(series)
+    faults = _find_faults(draws, by_label, series, sizes, quantities)
+    reported = sum(sizes.values()) + ("energy" in draws.stats)  # the summaries come after these
+    r_hat = float(
+        np.nanmax(np.hstack([quantities.r_hat[:reported], *(own.r_hat for own in by_label.values())]), initial=0)
+    )
+    ess = float(
+        np.nanmin(np.hstack([quantities.ess[:reported], *(own.ess for own in by_label.values())]), initial=np.inf)
+    )
+    modes, burn_in = most_modes(draws, by_label), _burn_in(draws, series, faults.drifts)
+    converged = not (faults.disagree or faults.drifts or faults.is_slow or faults.divergences > _MOST_DIVERGENCES)
     findings = [
-        f"Not converged: the chains disagree on {num_bad} of {len(r_hats)} quantities. Run longer."
-        if num_bad
-        else "Converged: the chains agree.",
-        f"Worst R-hat {r_hats.max():.3f}; least effective sample size {ess:.0f}.",
-        *([] if burn_in is None else [f"The energy had burnt in by step {burn_in}, counting the warm-up."]),
-        f"Modes found: {num_modes}.",
+        "Converged: the chains have burnt in, and they agree." if converged else f"Not converged: {_causes(faults)}.",
+        *(_describe_places(name, place) for name, place in faults.places.items() if place.any()),
+        _describe_burn_in(draws, burn_in),
+        f"Worst R-hat {r_hat:.3f}; least effective sample size {ess:.0f}.",
+        repr(modes),
+        *([f"NUTS diverged in {faults.divergences:.1%} of its steps."] if faults.divergences else []),
+        *([] if converged else [f"Next: {_advice(draws, faults, modes)}"]),
     ]
-    return Diagnosis(not num_bad, burn_in, float(r_hats.max()), ess, num_modes, tuple(findings))
+    return Diagnosis(converged, burn_in, r_hat, ess, len(modes.weights), tuple(findings), faults.places)
 
 
 def _why_undecidable(draws: Draws) -> str | None:
@@ -68,51 +100,103 @@ def _why_undecidable(draws: Draws) -> str | None:
     return None
 
 
-def _energy_statistics(draws: Draws) -> tuple[Any, Any]:
-    """Not by ranks: a field's tracked energies carry rounding errors, which would break their many ties."""
-    import arviz
-
-    energies = draws.stats.get("energy")
-    if energies is None or np.ptp(energies) <= _ENERGY_ROUNDING:
-        return np.nan, np.nan
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return arviz.rhat(energies, method="split"), arviz.ess(energies, method="mean")
+def _series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> tuple[np.ndarray, dict[str, int]]:
+    """(chain, draw, series): the continuous sites, whose sizes come with it; then the energy; then the summaries."""
+    continuous = {name: x.reshape(*draws.shape, -1) for name, x in draws.sites.items() if name not in by_label}
+    energies = [without_rounding(draws.stats["energy"])[..., None]] if "energy" in draws.stats else []
+    summaries = [label_summaries(draws.sites[name], found) for name, found in by_label.items()]
+    sizes = {name: values.shape[2] for name, values in continuous.items()}
+    return np.concatenate([*continuous.values(), *energies, *summaries], 2, dtype=np.float64), sizes
 
 
-def _statistics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    import arviz
-
-    if is_labels(values):
-        return label_statistics(values)
-    columns = np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        pairs = [(arviz.rhat(c), arviz.ess(c)) if np.ptp(c) else (np.nan, np.nan) for c in columns]
-    return np.array([pair[0] for pair in pairs]), np.array([pair[1] for pair in pairs])
-
-
-def _r_hat_limit(num_quantities: int, num_chains: int) -> float:
-    """What the worst of this many R-hats would rarely pass if each quantity had enough effective draws."""
-    freedom = 2 * num_chains - 1
-    ratio = chi2.isf(_FALSE_ALARM_RATE / num_quantities, freedom) / freedom
-    return float(np.sqrt(1 + ratio * 2 * num_chains / _LEAST_ESS))
-
-
-def _burn_in(draws: Draws) -> int | None:
-    """The step by which every chain's energy has crossed the median of the run's second half."""
-    if "energy" not in draws.stats:
-        return None
-    kept = draws.stats["energy"]
-    trace = np.concatenate([draws.warmup_stats.get("energy", kept[:, :0]), kept], 1)
-    excess = trace - np.median(kept[:, kept.shape[1] // 2 :])
-    sides = np.sign(excess) * (abs(excess) > _ENERGY_ROUNDING)
-    crossed = sides * sides[:, :1] <= 0
-    return int(crossed.argmax(1).max()) if crossed.any(1).all() else None
+def _find_faults(
+    draws: Draws,
+    by_label: dict[str, IndicatorStatistics],
+    series: np.ndarray,
+    sizes: dict[str, int],
+    quantities: Quantities,
+) -> _Faults:
+    places = {name: np.zeros(values.shape[2:], bool) for name, values in draws.sites.items()}
+    for name, found in by_label.items():
+        is_bad = Quantities.of_indicators(found).disagree(draws.shape, _FALSE_ALARMS / len(by_label))
+        places[name].flat[found.variables[is_bad]] = True
+    *by_site, in_totals = np.split(
+        quantities.disagree(draws.shape, _FALSE_ALARMS / 2), np.cumsum([*sizes.values()], dtype=int)
+    )
+    places |= {name: is_bad.reshape(places[name].shape) for name, is_bad in zip(sizes, by_site, strict=True)}
+    is_slow = bool((quantities.ess < min(LEAST_ESS, series.shape[0] * series.shape[1] / 8) / 2).any())
+    divergences = float(np.mean(draws.stats.get("diverging", 0.0)))
+    return _Faults(places, bool(in_totals.any()), bool(drifting(series, _FALSE_ALARMS).any()), is_slow, divergences)
 
 
-def _count_modes(draws: Draws) -> int:
-    counts = []
-    for values in draws.sites.values():
-        points = indicators(values) if is_labels(values) else values
-        points = points.reshape(draws.shape[0] * draws.shape[1], -1).astype(np.float32)
-        counts.append(assign_modes(points, float(is_labels(values)), np.random.default_rng(0)).max() + 1)
-    return int(max(counts))
+def _burn_in(draws: Draws, series: np.ndarray, drifts: bool) -> int | None:
+    num_late, warmup = draws.shape[1] // 2, draws.warmup_stats.get("energy")
+    in_kept = settling_step(series, num_late) if drifts else 0
+    if warmup is not None and "energy" in draws.stats:
+        energies = without_rounding(np.concatenate([warmup, draws.stats["energy"]], 1))
+        in_energy = settling_step(energies[..., None], num_late) or 0
+        in_kept = warmup.shape[1] + max(in_kept or 0, 1) if drifts else min(in_energy, warmup.shape[1])
+    # A drift that ends only as the reference draws begin has not been seen to end at all.
+    is_late = drifts and in_kept is not None and in_kept >= _num_warmup(draws) + num_late
+    return None if is_late else in_kept
+
+
+def _num_warmup(draws: Draws) -> int:
+    return draws.warmup_stats["energy"].shape[1] if "energy" in draws.warmup_stats and "energy" in draws.stats else 0
+
+
+def _causes(faults: _Faults) -> str:
+    causes = {
+        "the first draws have not burnt in": faults.drifts,
+        "the chains disagree": faults.disagree,
+        "they move too slowly": faults.is_slow and not faults.disagree,
+        "NUTS diverges": faults.divergences > _MOST_DIVERGENCES,
+    }
+    return "; ".join(cause for cause, holds in causes.items() if holds)
+
+
+def _describe_places(name: str, is_bad: np.ndarray) -> str:
+    if not is_bad.ndim:
+        return f"They disagree on {name!r}."
+    box = ", ".join(f"{axis.min()}:{axis.max() + 1}" for axis in np.nonzero(is_bad))
+    return f"They disagree at {is_bad.sum():,} of the {is_bad.size:,} places of {name!r}, within {name}[{box}]."
+
+
+def _describe_burn_in(draws: Draws, burn_in: int | None) -> str:
+    num_warmup = _num_warmup(draws)
+    if burn_in is None:
+        return "The draws were still drifting in the second half of the run."
+    if burn_in > num_warmup:
+        return f"Burn-in lasted to sweep {burn_in}, so {burn_in - num_warmup} kept draws a chain belong to it."
+    return (
+        f"Burnt in by sweep {burn_in} of the {num_warmup} of warm-up."
+        if num_warmup
+        else "The first draws show no drift."
+    )
+
+
+def _advice(draws: Draws, faults: _Faults, modes: Modes) -> str:
+    if faults.disagree and any(_switches_labels(values) for values in draws.sites.values() if is_labels(values)):
+        return (
+            "the chains show one labelling under different names. If the names mean nothing, break the symmetry, as "
+            "with ordered means; if they do, use ParallelTempering."
+        )
+    if faults.drifts:
+        return "raise warmup_steps, to twice the burn-in or more, and check again."
+    if faults.divergences > _MOST_DIVERGENCES:
+        return "raise NUTS's target_accept_prob, or reparameterise the model."
+    if not modes.reliable:
+        return "the chains are stuck in different modes. Use ParallelTempering, or a tighter prior."
+    return "run longer, with thinning if memory is short. If that fails, use ParallelTempering."
+
+
+def _switches_labels(labels: np.ndarray) -> bool:
+    """Whether two chains' last draws differ much as they are, and far less after renaming."""
+    first, *others = labels[:, -1].reshape(len(labels), -1)
+    present = distinct_labels(labels[:, -1])
+    for other in others if 1 < len(present) <= 256 else ():
+        table = np.zeros((len(present), len(present)))
+        np.add.at(table, (np.searchsorted(present, first), np.searchsorted(present, other)), 1 / len(first))
+        if table.trace() < 0.7 and min(table.max(0).sum(), table.max(1).sum()) > 0.9 > 1.05 * table.max():
+            return len(first) > 4 * len(present)
+    return False

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pyro_disco.checks import as_floats, as_integers, check_range
 from pyro_disco.fields.factors import Factors, as_energies, check_energies
 
 Offset = tuple[int, ...]
+_MOST_CACHED_PIXELS = 2**16
 
 
 def member_windows(shape: Sequence[int], offsets: Sequence[Offset]) -> list[tuple[slice, ...]]:
@@ -58,9 +60,9 @@ def grid_factors(shape: torch.Size, num_labels: int, offset: Offset, energies: A
         )
     check_energies(name, tables)
     offsets = [(0,) * len(shape), offset]
-    variables = grid_variables(shape, offsets)
+    variables, zeros = (_cached_pairs if shape.numel() <= _MOST_CACHED_PIXELS else _pairs)(shape, offset)
     if not indexed:
-        return Factors.trusted(variables, tables[None], variables.new_zeros(len(variables)))
+        return Factors.trusted(variables, tables[None], zeros)
     image = as_integers(f"The index image of {name}", energies[1]).cpu()
     if image.shape[-len(shape) :] != shape:
         raise ValueError(
@@ -70,6 +72,16 @@ def grid_factors(shape: torch.Size, num_labels: int, offset: Offset, energies: A
     index = image[(slice(None),) * (image.dim() - len(shape)) + member_windows(shape, offsets)[0]]
     check_range(f"The index image of {name}", index, 0, len(tables) - 1, "Each entry must pick a table.")
     return Factors.trusted(variables, tables, index.int().flatten(-len(shape)))
+
+
+@torch.inference_mode(False)
+def _pairs(shape: torch.Size, offset: Offset) -> tuple[Tensor, Tensor]:
+    """The variables of an offset's factors, and an index that gives them all the first table."""
+    variables = grid_variables(shape, [(0,) * len(shape), offset])
+    return variables, variables.new_zeros(len(variables))
+
+
+_cached_pairs = lru_cache(maxsize=32)(_pairs)  # under MCMC, a model builds the same grid thousands of times
 
 
 def _is_stack(tables: Any) -> bool:

@@ -86,7 +86,7 @@ def _check_weights(model_trace: Trace, guide_trace: Trace) -> None:
         warn(
             f"SVI will not train {count} weight tensors that the score depends on. Call pyro.module(name, net) with a "
             "name for each net, and pyro.clear_param_store() after making a net anew. If they are meant to stay "
-            "fixed, call .requires_grad_(False)."
+            "fixed, call .requires_grad_(False).eval()."
         )
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from pyro_disco.checks import check_positive, warn
 from pyro_disco.fields.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
-from pyro_disco.mcmc.gibbs import sweeps_of_step
 from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
+from pyro_disco.mcmc.sites import BoundModel, Values
 
 _FEWEST_USEFUL_STEPS = 10
 
@@ -21,7 +22,6 @@ class SimulatedAnnealing(FieldKernel):
     """
 
     draws_are_posterior = False
-    _metropolis = True
 
     def __init__(
         self,
@@ -35,18 +35,27 @@ class SimulatedAnnealing(FieldKernel):
         if end_temperature > start_temperature:
             raise ValueError("end_temperature is above start_temperature. Swap them: annealing cools.")
 
-    def _prepare(self, warmup_steps: int) -> None:
+    def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        run = _AnnealingRun(model, model.survey(), num_chains, warmup_steps, starts)
         if warmup_steps < _FEWEST_USEFUL_STEPS:
             warn(
                 f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave it far from the "
                 "minimum. Pass warmup_steps=200 or more; Pyro's default is num_samples."
             )
-        self._schedule = cooling(self.start_temperature, self.end_temperature, warmup_steps)
-        self._restart_from(self._chains.labels)
+        run.prepare(cooling(self.start_temperature, self.end_temperature, warmup_steps))
+        return run
 
-    def _restart_from(self, labels: np.ndarray) -> None:
+
+class _AnnealingRun(FieldRun):
+    _metropolis = True
+
+    def prepare(self, schedule: np.ndarray) -> None:
+        self._schedule = schedule
+        self._adopt(self._chains.labels)
+
+    def _adopt(self, labels: np.ndarray) -> None:
         self._best_labels = labels.copy()
-        super()._restart_from(self._best_labels)
+        super()._adopt(self._best_labels)
         self._best_energies = self._chains.energies()
 
     def _move(self, step: int, num_sweeps: int) -> float:

@@ -1,21 +1,29 @@
 """The Gibbs sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pyro_disco.checks import check_positive
 from pyro_disco.fields.schedules import START_TEMPERATURE, cooling
+from pyro_disco.mcmc.continuous import check_nuts_options
+from pyro_disco.mcmc.joint import JointRun
 from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
+from pyro_disco.mcmc.sites import BoundModel, Values, latent_values
 
 
 class Gibbs(FieldKernel):
-    """Gibbs sampling of a model's latent :class:`FactorGraph`: Algorithm 1 of the DTF supplement.
+    """Gibbs sampling of a model's latent :class:`FactorGraph` sites: Algorithm 1 of the DTF supplement.
 
     ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one more sweep.
 
+    The model may have several fields, likelihoods that factorise over their pixels, and continuous latents,
+    which Pyro's NUTS updates between sweeps. With those, cooling takes the first tenth of the warm-up.
+
     :param start_temperature: 1 turns the cooling off, and so keeps the influence of ``initial_params``.
+    :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or ``init_strategy``.
 
     >>> import pyro, torch
     >>> from pyro_disco import FactorGraph
@@ -27,21 +35,32 @@ class Gibbs(FieldKernel):
     torch.Size([20, 4, 4])
     """
 
-    def __init__(self, model: Callable[..., Any], start_temperature: float = START_TEMPERATURE) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        start_temperature: float = START_TEMPERATURE,
+        *,
+        nuts_options: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(model)
         self.start_temperature = check_positive("start_temperature", start_temperature)
+        self.nuts_options = dict(nuts_options or {})
+        check_nuts_options(self.nuts_options)
+        self.transforms = None  # so that after parallel chains, Pyro calls setup here too to learn the fields' names
 
-    def _prepare(self, warmup_steps: int) -> None:
-        self._schedule = cooling(self.start_temperature, 1.0, warmup_steps)
+    def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        sites = model.survey()
+        if len(latent_values(sites)) > 1:
+            return JointRun(model, sites, num_chains, warmup_steps, starts, self.start_temperature, self.nuts_options)
+        run = _GibbsRun(model, sites, num_chains, warmup_steps, starts)
+        run.schedule = cooling(self.start_temperature, 1.0, warmup_steps)
+        return run
+
+
+class _GibbsRun(FieldRun):
+    schedule: np.ndarray
 
     def _move(self, step: int, num_sweeps: int) -> float:
-        temperatures = sweeps_of_step(self._schedule, step, num_sweeps)
+        temperatures = sweeps_of_step(self.schedule, step, num_sweeps)
         self._chains.sweep(temperatures)
         return temperatures[-1]
-
-
-def sweeps_of_step(schedule: np.ndarray, step: int, num_sweeps: int) -> np.ndarray:
-    """B warm-up steps cover the B + 1 temperatures, two in the first. Later steps stay at the last."""
-    if step + 1 < len(schedule):
-        return schedule[step + 1 if step else 0 : step + 2]
-    return schedule[-1:].repeat(num_sweeps)

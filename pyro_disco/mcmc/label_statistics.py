@@ -1,26 +1,25 @@
-"""R-hat and effective sample size for labels. Label numbers have no order, so each gets its own indicator."""
+"""R-hat and effective sample size for labels. Label numbers have no order, so each gets its own indicator.
+
+An indicator's history is packed into bits, so that an autocovariance is a shift, an AND and a count.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
-_VALUES_AT_ONCE = 2**20
-
-
-def indicators(labels: np.ndarray) -> np.ndarray:
-    """(chain, draw, column) booleans: a column for each label that a variable takes, but not always."""
-    return np.concatenate(
-        [column for _, column in _indicators_by_label(labels)] or [np.zeros((*labels.shape[:2], 0), bool)], 2
-    )
+_WORDS_AT_ONCE = 2**16
 
 
-def _indicators_by_label(labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    flat = labels.reshape(*labels.shape[:2], -1)
-    for label in np.unique(flat):
-        is_label = flat == label
-        varying = np.flatnonzero(is_label.any((0, 1)) & ~is_label.all((0, 1)))
-        yield varying, is_label[..., varying]
+class IndicatorStatistics(NamedTuple):
+    """One entry for each label that a variable takes, but not always."""
+
+    variables: np.ndarray
+    labels: np.ndarray
+    means: np.ndarray
+    r_hat: np.ndarray  # ArviZ's method="split"; infinite where chains are stuck apart
+    ess: np.ndarray  # ArviZ's method="mean"
+    memory: np.ndarray  # the autocorrelation time within half-chains, which ignores how far apart they lie
 
 
 def split_chains(values: np.ndarray) -> np.ndarray:
@@ -29,43 +28,104 @@ def split_chains(values: np.ndarray) -> np.ndarray:
 
 
 def label_statistics(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each variable's worst split R-hat and least ESS over its labels.
-
-    Both are NaN for a variable that never changes. R-hat is infinite where chains are stuck apart.
-    """
+    """Each variable's worst split R-hat and least ESS over its labels; NaN for one that never changes."""
+    found = indicator_statistics(labels)
     r_hat, ess = np.full((2, labels[0, 0].size), np.nan)
-    for variables, columns in _indicators_by_label(split_chains(labels)):
-        r_hat[variables] = np.fmax(r_hat[variables], _r_hat(columns))
-        step = max(_VALUES_AT_ONCE // (labels.shape[0] * labels.shape[1]), 1)
-        for first in range(0, len(variables), step):
-            part = variables[first : first + step]
-            ess[part] = np.fmin(ess[part], _ess(columns[..., first : first + step]))
+    np.fmax.at(r_hat, found.variables, found.r_hat)
+    np.fmin.at(ess, found.variables, found.ess)
     return r_hat.reshape(labels.shape[2:]), ess.reshape(labels.shape[2:])
 
 
-def _variances(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variance within chains, and the pooled estimate that adds the variance between them."""
-    length, means = columns.shape[1], columns.mean(1)
-    biased = (means * (1 - means)).mean(0)
-    return biased * length / (length - 1), biased + means.var(0, ddof=1)
+def distinct_labels(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype != np.uint8:
+        return np.unique(labels)
+    return np.array([label for label in range(int(labels.max()) + 1) if (labels == label).any()], np.uint8)
 
 
-def _r_hat(columns: np.ndarray) -> np.ndarray:
-    within, pooled = _variances(columns)
+def indicator_statistics(labels: np.ndarray) -> IndicatorStatistics:
+    """Of labels (chain, draw, ...)."""
+    halves = split_chains(labels.reshape(*labels.shape[:2], -1))
+    length, parts = halves.shape[1], [(np.empty(0, int), np.empty(0, labels.dtype), *np.empty((4, 0)))]
+    for variables, label, bits in _packed_indicators(halves):
+        parts.append((variables, np.full(len(variables), label), *_statistics(bits, length)))
+    return IndicatorStatistics(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _packed_indicators(halves: np.ndarray) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
+    """Blocks (word, half-chain, variable) of uint64, in which bit t is draw t."""
+    num_halves, length, num_variables = halves.shape
+    num_words = -(-length // 64)
+    step = max(_WORDS_AT_ONCE // (num_halves * num_words), 1)
+    for first in range(0, num_variables, step):
+        histories = np.ascontiguousarray(halves[..., first : first + step].transpose(0, 2, 1))
+        matches = np.zeros((*histories.shape[:2], 64 * num_words), bool)
+        for label in distinct_labels(histories):
+            np.equal(histories, label, out=matches[..., :length])
+            bits = np.packbits(matches.ravel(), bitorder="little").view("<u8").reshape(num_halves, -1, num_words)
+            bits = np.ascontiguousarray(bits.transpose(2, 0, 1))
+            counts = _count(bits).sum(0)
+            varying = np.flatnonzero((counts > 0) & (counts < num_halves * length))
+            yield first + varying, label, bits.take(varying, 2)
+
+
+def _count(bits: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(bits).sum(0, dtype=np.int32)
+
+
+def _statistics(bits: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
+    means = _count(bits) / length
+    variance = (means * (1 - means)).mean(0)
+    within, pooled = variance * length / (length - 1), variance + means.var(0, ddof=1)
+    times, memory = _correlation_times(_Lags(bits, length), variance, within, pooled)
+    size = len(means) * length
     with np.errstate(divide="ignore"):
-        return np.sqrt(pooled / within)
+        return means.mean(0), np.sqrt(pooled / within), size / np.maximum(times, 1 / np.log10(size)), memory
 
 
-def _ess(columns: np.ndarray) -> np.ndarray:
-    """By Geyer's initial monotone sequence."""
-    num_chains, length, _ = columns.shape
-    within, pooled = _variances(columns)
-    centred = columns.astype(np.float32)
-    centred -= centred.mean(1, keepdims=True)
-    size = fft.next_fast_len(2 * length, real=True)
-    covariance = fft.irfft((np.abs(fft.rfft(centred, size, axis=1)) ** 2).mean(0), size, axis=0)[:length] / length
-    correlation = 1 - (within - covariance) / pooled
-    correlation[0] = 1
-    pairs = correlation[: length // 2 * 2].reshape(length // 2, 2, -1).sum(1)
-    time = 2 * np.minimum.accumulate(pairs).clip(min=0).sum(0) - 1
-    return num_chains * length / np.maximum(time, 1 / np.log10(num_chains * length))
+class _Lags:
+    """The autocovariances at lags 1, 2, …, averaged over half-chains, of a shrinking set of indicators."""
+
+    def __init__(self, bits: np.ndarray, length: int) -> None:
+        self.length, self._lag = length, 0
+        self._bits, self._later = bits, bits.copy()
+        self._means = _count(bits) / length
+        self._dropped = np.zeros(self._means.shape, np.uint8 if length < 128 else np.uint32)  # ones at either end
+
+    def next(self) -> np.ndarray:
+        self._lag += 1
+        word, bit = divmod(self.length - self._lag, 64)
+        self._dropped += ((self._later[0] & 1) + (self._bits[word] >> bit & 1)).astype(self._dropped.dtype)
+        carried = self._later[1:] << 63
+        self._later >>= 1
+        self._later[:-1] |= carried
+        both = _count(self._bits & self._later)
+        return (both + self._means * (self._dropped - (self.length + self._lag) * self._means)).mean(0) / self.length
+
+    def keep(self, chosen: np.ndarray) -> None:
+        self._bits, self._later, self._means, self._dropped = (
+            part.compress(chosen, -1) for part in (self._bits, self._later, self._means, self._dropped)
+        )
+
+
+def _correlation_times(lags: _Lags, variance: np.ndarray, within: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+    """By Geyer's initial monotone sequence: with the differences between chains counted, and without."""
+    times, active = np.full((2, len(variance)), -1.0), np.arange(len(variance))
+    offsets, scales = np.stack([1 - within / pooled, 0 * variance]), np.stack([pooled, np.maximum(variance, 1e-300)])
+    last_lag, least = max(lags.length - 3, 0) // 2 * 2, np.full(times.shape, np.inf)
+    for lag in range(0, last_lag + 1, 2):
+        even = offsets + lags.next() / scales if lag else np.ones(times.shape)
+        pairs = even + offsets + lags.next() / scales
+        is_frozen = variance[active] == 0  # every correlation is 1
+        times[0, active[is_frozen]] = 2 * last_lag
+        goes_on = (pairs[0] > 0) & (lag < last_lag) & ~is_frozen
+        least = np.minimum(least, pairs).clip(min=0)
+        ends = ~goes_on & ~is_frozen
+        times[0, active] += np.where(
+            goes_on, 2 * least[0], ends * np.where(pairs[0] >= 0, even[0], even[0].clip(min=0))
+        )
+        times[1, active] += 2 * least[1]
+        active, offsets, scales, least = (part.compress(goes_on, -1) for part in (active, offsets, scales, least))
+        if not len(active):
+            break
+        lags.keep(goes_on)
+    return times

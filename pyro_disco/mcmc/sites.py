@@ -1,76 +1,181 @@
-"""Find the latent field in a Pyro model."""
+"""Run a Pyro model at given values of its latents, and read its sites."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
-from pyro.distributions.torch_distribution import ExpandedDistribution
-from pyro.poutine.messenger import Messenger
+from pyro.distributions import ExpandedDistribution, MaskedDistribution
+from pyro.infer.autoguide import init_to_median, init_to_uniform
+from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.util import site_is_subsample
+from torch import Tensor
 from torch.distributions import Independent
 
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
+from pyro_disco.implicit.distribution import Implicit
+
+Values = dict[str, Tensor]
+NEAR_THE_PRIOR = partial(init_to_median, num_samples=5, fallback=init_to_uniform)
 
 
-class FieldSite(NamedTuple):
+@dataclass(frozen=True)
+class Site:
     name: str
-    graph: FactorGraph
+    distribution: Any  # without Pyro's wrappers, and with their event axes as batch axes
+    value: Tensor
+    is_latent: bool
+    mask: Tensor | None
+    scale: Any
+
+    @property
+    def graph(self) -> FactorGraph | None:
+        inner = self.distribution.graph if isinstance(self.distribution, Pseudolikelihood) else self.distribution
+        return inner if isinstance(inner, FactorGraph) else None
+
+    def log_terms(self) -> Tensor:
+        """The log density, left as many separate terms as the distribution allows."""
+        value = self.value
+        if self.mask is not None and value.is_floating_point():  # a masked NaN would still spoil the gradient
+            hidden = ~self.mask.reshape(self.mask.shape + (1,) * len(self.distribution.event_shape))
+            value = torch.where(hidden & value.isnan(), value.detach().nanmedian().nan_to_num(), value)
+        terms = self.distribution.log_prob(value)
+        terms = terms if self.mask is None else torch.where(self.mask, terms, 0)
+        return terms if isinstance(self.scale, float) and self.scale == 1 else terms * self.scale
+
+    def log_terms_of_variables(self) -> Tensor:
+        """Of a field without factors."""
+        assert self.graph is not None
+        labels = self.graph._flat_labels(self.name, self.value, lowest=-1)[..., None]
+        terms = (-self.graph._unary).log_softmax(-1).expand(*labels.shape[:-1], -1).gather(-1, labels.clamp(min=0))
+        weights = torch.as_tensor(self.scale * (1.0 if self.mask is None else self.mask))
+        return terms.masked_fill(labels < 0, 0)[..., 0] * weights[..., None]
 
 
-def find_field(model: Callable[..., Any], args: Any, kwargs: Any) -> FieldSite:
-    finder = _FieldFinder()
-    with poutine.block(), torch.no_grad(), finder:
-        model(*args, **kwargs)
-    if finder.field is None:
-        raise ValueError(
-            'model has no latent field. Give it an unobserved site such as pyro.sample("y", FactorGraph(...)), '
-            "or use NUTS for continuous models."
-        )
-    if finder.unsupported:
-        raise NotImplementedError(
-            f"model has the sites {finder.unsupported} beside the field {finder.field.name!r}. The kernel takes "
-            "one latent field and no likelihood after it: add the evidence to the field's unaries, and fix "
-            "other latents with poutine.condition."
-        )
-    return finder.field
+Sites = dict[str, Site]
 
 
-class _FieldFinder(Messenger):
-    def __init__(self) -> None:
-        self.field: FieldSite | None = None
-        self.unsupported: list[str] = []
+@dataclass(frozen=True)
+class BoundModel:
+    model: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    init_strategy: Callable[[Any], Tensor] = NEAR_THE_PRIOR
+
+    def run(self, values: Values) -> Sites:
+        """Latents that have no value get a starting one."""
+        recorder = _Recorder(values, self.init_strategy)
+        with poutine.block(), recorder:
+            self.model(*self.args, **self.kwargs)
+        return recorder.sites
+
+    @torch.no_grad()
+    def survey(self) -> Sites:
+        sites = self.run({})
+        if not latent_fields(sites):
+            raise ValueError(
+                'model has no latent field. Give it an unobserved site such as pyro.sample("y", FactorGraph(...)), '
+                "or use NUTS for continuous models."
+            )
+        return sites
+
+
+def latent_fields(sites: Sites) -> dict[str, FactorGraph]:
+    return {name: site.graph for name, site in sites.items() if site.is_latent and site.graph is not None}
+
+
+def latent_values(sites: Sites) -> Values:
+    return {name: site.value for name, site in sites.items() if site.is_latent}
+
+
+def same_energies(first: FactorGraph, second: FactorGraph) -> bool:
+    ours, theirs = (
+        [graph._unary, *(part for group in graph._factors for part in (group.energies, group.index, group.variables))]
+        for graph in (first, second)
+    )
+    return len(ours) == len(theirs) and all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+class _Recorder(ConditionMessenger):
+    """It is a ConditionMessenger so that a scored model knows to hold its noise fixed."""
+
+    def __init__(self, values: Values, init_strategy: Callable[[Any], Tensor]) -> None:
+        super().__init__(values)
+        self._values, self._init_strategy = values, init_strategy
+        self.sites: Sites = {}
 
     def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg) or msg["infer"].get("_deterministic"):
+        name = msg["name"]
+        if site_is_subsample(msg):
+            if not msg["is_observed"] and msg["value"] is None and (msg["fn"].subsample_size or 1e300) < msg["fn"].size:
+                raise ValueError(f"The plate {name!r} is subsampled, which MCMC cannot be. Use all the data.")
             return
-        graph = None if msg["is_observed"] else _graph_at(msg)
-        if graph is not None:
-            # Every label occurs, so that sites which only some labels bring about are seen too.
-            labels = torch.arange(graph.shape().numel(), device=graph._unary.device) % graph.num_labels
-            msg["value"] = (graph.num_labels - 1 - labels).reshape(graph.shape())
-        if graph is not None and self.field is None:
-            self.field = FieldSite(msg["name"], graph)
-        elif self.field is not None or not msg["is_observed"]:
-            self.unsupported.append(msg["name"])
+        if msg["infer"].get("_deterministic"):
+            return
+        distribution, mask = _unwrap(msg)
+        site = Site(name, distribution, msg["value"], not msg["is_observed"], mask, msg["scale"])
+        _check_site(site)
+        if site.is_latent:
+            msg["value"] = self._values[name] if name in self._values else self._starting_value(site, msg)
+            msg["is_observed"] = True
+        if name in self.sites:
+            raise ValueError(f"model has two sites named {name!r}. Give each a name of its own.")
+        self.sites[name] = replace(site, value=torch.as_tensor(msg["value"]))
+
+    def _starting_value(self, site: Site, msg: Any) -> Tensor:
+        graph = site.graph
+        if graph is None:
+            return self._init_strategy(msg).detach()
+        # Every label occurs, so that sites which only some labels bring about are seen too.
+        labels = torch.arange(graph.shape().numel(), device=graph._unary.device) % graph.num_labels
+        return within_counts(graph, graph.num_labels - 1 - labels)
 
 
-def _graph_at(msg: Any) -> FactorGraph | None:
-    distribution, masked = msg["fn"], msg["mask"] is not None
+def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
+    """Flat labels in the graph's shape, lowered where a variable has fewer."""
+    highest = torch.from_numpy(graph._label_counts).to(graph._unary.device, torch.long) - 1
+    return torch.minimum(labels.to(highest).reshape(-1, len(highest)), highest).reshape(graph.shape())
+
+
+def _unwrap(msg: Any) -> tuple[Any, Tensor | None]:
+    distribution, mask = msg["fn"], _both(None, msg["mask"])
     while isinstance(distribution, Independent | ExpandedDistribution | MaskedDistribution):
-        masked = masked or isinstance(distribution, MaskedDistribution)
+        if isinstance(distribution, MaskedDistribution):
+            mask = _both(mask, distribution._mask)
+        if isinstance(distribution, Independent) and mask is not None:
+            mask = mask.reshape(mask.shape + (1,) * distribution.reinterpreted_batch_ndims)
         distribution = distribution.base_dist
-    if isinstance(distribution, Pseudolikelihood):
-        distribution = distribution.graph
-    if not isinstance(distribution, FactorGraph):
-        return None
-    if masked:
+    shape = msg["fn"].batch_shape + msg["fn"].event_shape
+    batch_shape = shape[: len(shape) - len(distribution.event_shape)]
+    return distribution if batch_shape == distribution.batch_shape else distribution.expand(batch_shape), mask
+
+
+def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
+    if other is None or other is True:
+        return mask
+    return torch.as_tensor(other) if mask is None else mask & other
+
+
+def _check_site(site: Site) -> None:
+    if isinstance(site.distribution, Implicit):
         raise ValueError(
-            f"The field {msg['name']!r} is masked, which cannot hide single pixels. Hold known labels with "
+            f"The Implicit site {site.name!r} has no density. If it is observed or leads to an observed one, wrap the "
+            "model in scored(). If it feeds the field, make its noise the latent: net(x).generator(pyro.sample("
+            '"noise", net(x).noise)).'
+        )
+    if site.graph is None:
+        if site.is_latent and site.distribution.support.is_discrete:
+            raise ValueError(
+                f"The latent {site.name!r} is discrete, but no FactorGraph. Write it as FactorGraph(logits=...), which "
+                "needs no factors, or fix it with poutine.condition."
+            )
+    elif site.mask is not None and (site.is_latent or site.mask.dim() > len(site.distribution.batch_shape)):
+        raise ValueError(
+            f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known labels with "
             "graph.clamp(given) instead."
         )
-    if (torch.as_tensor(msg["scale"]) != 1).any():
-        raise ValueError(f"The field {msg['name']!r} is scaled or subsampled. Remove that, or scale its energies.")
-    return distribution.expand(msg["fn"].shape()[: -distribution.event_dim])
+    elif site.is_latent and (torch.as_tensor(site.scale) != 1).any():
+        raise ValueError(f"The field {site.name!r} is scaled or subsampled. Remove that, or scale its energies.")

@@ -10,6 +10,8 @@ from pyro_disco.fields.chains import Chains
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.schedules import coupling_strengths
 from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.runs import FieldRun, Run
+from pyro_disco.mcmc.sites import BoundModel, Values
 
 _FIRST_ROUND = 16
 _LEAST_SWAP_RATE = 0.05
@@ -62,19 +64,28 @@ class ParallelTempering(FieldKernel):
             raise ValueError(f"max_temperature must be above 1, not {max_temperature}. Leave it out for a default.")
         self.max_temperature = max_temperature
 
-    def _start_chains(self, labels: np.ndarray | None) -> Chains:
-        replicas = None if labels is None else labels.repeat(self.num_temperatures, 0)
-        return start_chains(self._potentials, self._num_chains * self.num_temperatures, self._rng, replicas)
+    def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        return _TemperingRun(self, model, model.survey(), num_chains, warmup_steps, starts)
 
-    def _restart_from(self, labels: np.ndarray) -> None:
+
+class _TemperingRun(FieldRun):
+    def __init__(self, kernel: ParallelTempering, *arguments: Any) -> None:
+        self._num_rungs = kernel.num_temperatures
+        super().__init__(*arguments)
+        self._prepare(kernel.max_temperature or max(coupling_strengths(self._potentials)[1], 2.0))
+
+    def _start_chains(self, labels: np.ndarray | None) -> Chains:
+        replicas = None if labels is None else labels.repeat(self._num_rungs, 0)
+        return start_chains(self._potentials, self._num_chains * self._num_rungs, self._rng, replicas)
+
+    def _adopt(self, labels: np.ndarray) -> None:
         replicas = self._chains.labels.copy()
         replicas[self._replicas[..., 0], self._graphs[:, 0]] = labels
-        super()._restart_from(replicas)
+        super()._adopt(replicas)
 
-    def _prepare(self, warmup_steps: int) -> None:
-        num_graphs = self._potentials.num_graphs
-        hottest = self.max_temperature or max(coupling_strengths(self._potentials)[1], 2.0)
-        self._ladder = Ladder(num_graphs, self.num_temperatures, hottest)
+    def _prepare(self, hottest: float) -> None:
+        num_graphs, warmup_steps = self._potentials.num_graphs, self._warmup_steps
+        self._ladder = Ladder(num_graphs, self._num_rungs, hottest)
         # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
         self._replicas = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1).repeat(num_graphs, 1)
         self._graphs, self._parity = np.arange(num_graphs)[:, None], 0
@@ -114,7 +125,7 @@ class ParallelTempering(FieldKernel):
         return self._chains.energies()[self._replicas[..., 0], self._graphs[:, 0]]
 
     def report(self, chain: int) -> dict[str, Any]:
-        shape = (*self._site.graph.batch_shape, -1)
+        shape = (*self._graph.batch_shape, -1)
         ladder = {"temperatures": 1 / self._ladder.betas, "swap_rates": self._ladder.swap_rates}
         return super().report(chain) | {name: values.reshape(shape) for name, values in ladder.items()}
 

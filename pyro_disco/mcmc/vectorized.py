@@ -4,16 +4,20 @@ import os
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from pyro import poutine
 from pyro.infer.mcmc.api import AbstractMCMC
-from pyro.infer.mcmc.util import select_samples
+from pyro.infer.mcmc.util import print_summary, select_samples
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 from tqdm.auto import trange
 
 from pyro_disco.checks import as_tensor, check_count
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
+from pyro_disco.mcmc.runs import Run
+from pyro_disco.mcmc.sites import BoundModel
 
 _ROWS_IN_SUMMARY = 10
 
@@ -23,6 +27,7 @@ class VectorizedMCMC(AbstractMCMC):
 
     :param warmup_steps: as in Pyro, ``num_samples`` by default.
     :param thinning: the sweeps between kept draws.
+    :param save_warmup: keep the warm-up's draws too, for :func:`to_arviz`.
     :param initial_params: as in Pyro, with a leading axis of chains if there are several.
 
     >>> import pyro
@@ -44,6 +49,7 @@ class VectorizedMCMC(AbstractMCMC):
         thinning: int = 1,
         initial_params: dict[str, Any] | None = None,
         disable_progbar: bool = False,
+        save_warmup: bool = False,
     ) -> None:
         if not isinstance(kernel, FieldKernel):
             raise TypeError(
@@ -53,7 +59,9 @@ class VectorizedMCMC(AbstractMCMC):
         self.num_samples, self.thinning = check_count("num_samples", num_samples), check_count("thinning", thinning)
         self.warmup_steps = num_samples if warmup_steps is None else check_count("warmup_steps", warmup_steps, 0)
         self.initial_params, self.disable_progbar = initial_params, disable_progbar
+        self.save_warmup = save_warmup
         self._draws: dict[str, np.ndarray] = {}
+        self._warmup_draws: dict[str, np.ndarray] = {}
         self._diagnostics: list[Any] = [None] * num_chains
 
     def run(self, *args: Any, **kwargs: Any) -> None:
@@ -61,32 +69,35 @@ class VectorizedMCMC(AbstractMCMC):
         starts = {name: as_tensor("initial_params", value) for name, value in (self.initial_params or {}).items()}
         if self.num_chains == 1:
             starts = {name: value[None] for name, value in starts.items()}
-        try:
-            with poutine.block():
-                self.kernel.start(self.num_chains, self.warmup_steps, starts, args, kwargs)
-                self._draws = self._collect()
-            self._diagnostics = [self.kernel.report(chain) for chain in range(self.num_chains)]
-            self._device = self.kernel.device
-        finally:
-            self.kernel.cleanup()
+        with poutine.block(), pyro.validation_enabled(False):  # as Pyro's MCMC does, since NUTS steps out of bounds
+            run = self.kernel.start(
+                BoundModel(self.kernel.model, args, kwargs), self.num_chains, self.warmup_steps, starts
+            )
+            draws = self._collect(run)
+        split = self.warmup_steps if self.save_warmup else 0
+        self._draws = {name: values[:, split:] for name, values in draws.items()}
+        self._warmup_draws = {name: values[:, :split] for name, values in draws.items() if split}
+        self._diagnostics = [run.report(chain) for chain in range(self.num_chains)]
+        self._devices, self._args, self._kwargs = run.devices, args, kwargs
 
-    def _collect(self) -> dict[str, np.ndarray]:
-        draws = {name: self._allocate(values) for name, values in self.kernel.draws().items()}
+    def _collect(self, run: Run) -> dict[str, np.ndarray]:
+        first_kept = -self.warmup_steps if self.save_warmup else 0
+        draws = {name: self._allocate(values, self.num_samples - first_kept) for name, values in run.draws().items()}
         for step in trange(-self.warmup_steps, self.num_samples, desc="Sampling", disable=self.disable_progbar):
-            self.kernel.advance(1 if step < 0 else self.thinning)
-            if step >= 0:
-                for name, values in self.kernel.draws().items():
-                    draws[name][:, step] = values
+            run.advance(1 if step < 0 else self.thinning)
+            if step >= first_kept:
+                for name, values in run.draws().items():
+                    draws[name][:, step - first_kept] = values
         return draws
 
-    def _allocate(self, one_draw: np.ndarray) -> np.ndarray:
-        size = one_draw.nbytes * self.num_samples
+    def _allocate(self, one_draw: np.ndarray, num_draws: int) -> np.ndarray:
+        size = one_draw.nbytes * num_draws
         if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
             raise MemoryError(
                 f"The kept draws would take {size / 1e9:,.0f} GB, more than this machine has. Keep fewer with "
                 'thinning, or use graph.marginals("gibbs"), which keeps none.'
             )
-        return np.empty((self.num_chains, self.num_samples, *one_draw.shape[1:]), one_draw.dtype)
+        return np.empty((self.num_chains, num_draws, *one_draw.shape[1:]), one_draw.dtype)
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
@@ -99,7 +110,10 @@ class VectorizedMCMC(AbstractMCMC):
         """The draws, with labels as int64; or ``num_samples`` of them, chosen with replacement."""
         stored = {name: torch.from_numpy(values) for name, values in self.draws.items()}
         chosen = select_samples(stored, num_samples, group_by_chain)
-        return {name: values.to(self._device, torch.long) for name, values in chosen.items()}
+        return {
+            name: values.to(self._devices[name], values.dtype if values.is_floating_point() else torch.long)
+            for name, values in chosen.items()
+        }
 
     def diagnostics(self) -> dict[str, Any]:
         """Each variable's worst ``r_hat`` and least ``n_eff`` over its labels, and the kernel's traces by chain.
@@ -108,10 +122,7 @@ class VectorizedMCMC(AbstractMCMC):
         """
         if self.num_samples < 4:
             raise ValueError(f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. Keep more.")
-        report: dict[str, Any] = {
-            name: dict(zip(("r_hat", "n_eff"), map(torch.from_numpy, label_statistics(values)), strict=True))
-            for name, values in self.draws.items()
-        }
+        report: dict[str, Any] = {name: _site_statistics(values) for name, values in self.draws.items()}
         traces = {
             key: {f"chain {i}": own[key] for i, own in enumerate(self._diagnostics)} for key in self._diagnostics[0]
         }
@@ -120,8 +131,11 @@ class VectorizedMCMC(AbstractMCMC):
     def summary(self, prob: float = 0.9) -> None:
         """Print the variables that mix worst, with the fewest labels that hold ``prob`` of their draws."""
         report = self.diagnostics()
+        fields = {name: values for name, values in self.draws.items() if values.dtype == np.uint8}
+        if others := {name: torch.from_numpy(values) for name, values in self.draws.items() if name not in fields}:
+            print_summary(others, prob)
         print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
-        for name, labels in self.draws.items():
+        for name, labels in fields.items():
             r_hat, n_eff = report[name]["r_hat"].numpy(), report[name]["n_eff"].numpy()
             for flat in np.argsort(-r_hat, axis=None, kind="stable")[:_ROWS_IN_SUMMARY]:
                 place = tuple(map(int, np.unravel_index(flat, r_hat.shape)))
@@ -131,3 +145,11 @@ class VectorizedMCMC(AbstractMCMC):
                 likely = ranked[: 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())].tolist()
                 print(f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}  {likely}")
             print(f"{name}: {r_hat.size} variables, the worst first; {np.isnan(r_hat).sum()} never change.")
+
+
+def _site_statistics(values: np.ndarray) -> dict[str, Tensor]:
+    if values.dtype != np.uint8:
+        draws = torch.from_numpy(values)
+        return {"r_hat": split_gelman_rubin(draws), "n_eff": effective_sample_size(draws)}
+    r_hat, ess = label_statistics(values)
+    return {"r_hat": torch.from_numpy(r_hat), "n_eff": torch.from_numpy(ess)}

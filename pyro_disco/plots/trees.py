@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 from pyro_disco.checks import check_count
+from pyro_disco.plots.canvas import axes_or_new
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.inspection import Tree, mean_patches, pick_tree
 
@@ -26,7 +26,7 @@ def plot_tree_tables(
     """
     chosen = pick_tree(dtf, factor_type, tree)
     nodes = _lay_out(chosen, check_count("max_depth", max_depth, maximum=8))
-    ax = ax or plt.figure(figsize=(9, 5), layout="constrained").subplots()
+    ax = axes_or_new(ax, (9, 5))
     colours = CenteredNorm(halfrange=max(abs(table).max() for _, table, _, _ in nodes) or 1)
     for node, table, (x, y), (parent_x, parent_y) in nodes:
         ax.plot([x, parent_x], [y, parent_y], color="0.6", linewidth=0.8, zorder=-1)
@@ -83,7 +83,7 @@ def plot_leaf_patches(
     shown = np.argsort(-counts, kind="stable")[: check_count("max_leaves", max_leaves)]
     patches = (patches - patches[shown].min()) / (np.ptp(patches[shown]) or 1)
     pictures = patches if patches.shape[3] == 3 else patches.mean(3, keepdims=True).repeat(3, 3)
-    ax = ax or plt.figure(figsize=(9, 6), layout="constrained").subplots()
+    ax = axes_or_new(ax, (9, 6))
     num_columns, offsets = math.ceil(math.sqrt(2 * len(shown))), chosen.forest.offsets[0]
     for place, leaf in enumerate(shown):
         y, x = 1.3 * side * (place // num_columns), 1.1 * side * (place % num_columns)

@@ -1,0 +1,43 @@
+"""Turn draws into points among which to look for modes."""
+
+import numpy as np
+
+from pyro_disco.mcmc.label_statistics import IndicatorStatistics
+
+_MOST_ENTRIES = 2**23
+_STUCK = 1.5  # an R-hat that chance does not give
+
+
+def label_points(labels: np.ndarray, statistics: IndicatorStatistics) -> np.ndarray:
+    """The indicators of labels (draw, variable), or as many as fit: first the stuck, then the liveliest.
+
+    Choosing by slight differences between chains would make modes out of noise.
+    """
+    variables, own = statistics.variables, statistics.labels
+    # A column's own history breaks ties, so that the names of the labels decide nothing.
+    order = np.lexsort((statistics.ess, variables, -np.round(statistics.means * (1 - statistics.means), 9)))
+    order = order[np.argsort(statistics.r_hat[order] < _STUCK, kind="stable")][: max(_MOST_ENTRIES // len(labels), 256)]
+    order = order[np.argsort(variables[order], kind="stable")]
+    return (labels.take(variables[order], 1) == own[order]).astype(np.float32)
+
+
+def continuous_points(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Standardised, with outliers drawn in so that they choose no direction, and with rounding undone."""
+    values = values[:, np.ptp(values, axis=0) > 0].astype(np.float64)
+    values += _lattice_steps(values) * rng.uniform(-0.5, 0.5, values.shape)
+    low, middle, high = np.quantile(values, [0.03, 0.5, 0.97], axis=0)
+    scales = np.where(high > low, high - low, np.ptp(values, axis=0)) / 4
+    return 4 * np.arcsinh((values - middle) / scales / 4) if values.shape[1] > 1 else (values - middle) / scales
+
+
+def _lattice_steps(values: np.ndarray) -> np.ndarray:
+    """The spacing of each column whose many ties lie on a grid, as counts and rounded values do; else 0."""
+    steps = np.zeros(values.shape[1])
+    gaps = np.diff(np.sort(values, 0), axis=0)
+    for column in np.flatnonzero((gaps == 0).mean(0) > 0.25):
+        own = gaps[:, column][gaps[:, column] > 0]
+        if (values[:, column] == values[:, column].round()).all():
+            steps[column] = 1
+        if len(own) > 4 and np.median(own) < 1.01 * own.min():
+            steps[column] = own.min()
+    return steps

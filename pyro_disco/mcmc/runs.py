@@ -1,0 +1,132 @@
+"""The state of a run, kept apart from the kernel that describes it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_disco.checks import new_rng
+from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.mcmc.evidence import Evidence
+from pyro_disco.mcmc.sites import BoundModel, Sites, Values, latent_fields, latent_values
+
+_STEPS_BETWEEN_CHECKS = 16
+
+
+class Run(ABC):
+    """Some chains. Values that go in or out have a leading axis of chains."""
+
+    fields: list[str]  # the names of the sites that hold labels
+    devices: dict[str, torch.device]  # of every latent
+
+    @abstractmethod
+    def advance(self, num_sweeps: int = 1) -> None: ...
+
+    @abstractmethod
+    def draws(self) -> dict[str, np.ndarray]:
+        """The current draws, with labels as uint8. They may change at the next step."""
+
+    @abstractmethod
+    def restart_from(self, values: Values) -> None: ...
+
+    @abstractmethod
+    def report(self, chain: int) -> dict[str, Any]:
+        """One chain's traces, warm-up included."""
+
+    @abstractmethod
+    def logging(self) -> dict[str, str]: ...
+
+
+class FieldRun(Run):
+    """Compiled chains over a model's only latent, a field, with any likelihood folded into its unaries."""
+
+    _metropolis = False
+
+    def __init__(self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values) -> None:
+        if len(latents := latent_values(sites)) > 1:
+            raise ValueError(
+                f"model has the latents {list(latents)}, but annealing and tempering take one field alone. Use Gibbs, "
+                "or fix the others with poutine.condition."
+            )
+        ((self._name, self._graph),) = latent_fields(sites).items()
+        self.fields, self.devices = [self._name], {self._name: self._graph._unary.device}
+        self._shape, self._num_chains, self._warmup_steps = tuple(self._graph.shape()), num_chains, warmup_steps
+        self._rng = new_rng()
+        self._energies: list[np.ndarray] = []
+        self._temperatures: list[float] = []
+        self._evidence = None if list(sites)[-1] == self._name else Evidence(model, self._name)
+        if self._evidence:
+            self._potentials = self._evidence.posterior(latents)
+            self._evidence.check_at_random(self._rng)
+        else:
+            self._potentials = self._graph._potentials(with_copies=True)
+        self._chains = self._start_chains(self._read_labels(starts) if starts else None)
+
+    @abstractmethod
+    def _move(self, step: int, num_sweeps: int) -> float:
+        """Take a step, and return its temperature."""
+
+    def advance(self, num_sweeps: int = 1) -> None:
+        step = len(self._temperatures)
+        self._temperatures.append(self._move(step, num_sweeps))
+        self._energies.append(self._current_energies())
+        if self._evidence and step % _STEPS_BETWEEN_CHECKS == 0:  # likely labellings may show what random ones hid
+            labels = self.draws()[self._name][step // _STEPS_BETWEEN_CHECKS % self._num_chains]
+            self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
+
+    def draws(self) -> dict[str, np.ndarray]:
+        return {self._name: self._current_labels().reshape(-1, *self._shape)}
+
+    def restart_from(self, values: Values) -> None:
+        self._adopt(self._read_labels(values))
+
+    def report(self, chain: int) -> dict[str, Any]:
+        energies = np.array([energies[chain] for energies in self._energies])
+        return {"energy": energies.reshape(-1, *self._graph.batch_shape), "temperature": np.array(self._temperatures)}
+
+    def logging(self) -> dict[str, str]:
+        return {"energy": f"{sum(self._energies[-1][0].tolist()):.6g}"}
+
+    def _start_chains(self, labels: np.ndarray | None) -> Chains:
+        return start_chains(self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis)
+
+    def _adopt(self, labels: np.ndarray) -> None:
+        self._chains.labels = labels
+
+    def _current_labels(self) -> np.ndarray:
+        return self._chains.labels
+
+    def _current_energies(self) -> np.ndarray:
+        return self._chains.energies()
+
+    def _read_labels(self, values: Values) -> np.ndarray:
+        if set(values) != {self._name} or tuple(values[self._name].shape) != (self._num_chains, *self._shape):
+            raise ValueError(
+                f"initial_params must hold only {self._name!r}, with labels of shape {self._shape} for each chain."
+            )
+        return read_labels(self._name, self._graph, self._potentials, values[self._name])
+
+
+def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Tensor) -> np.ndarray:
+    """Starting labels (chain, *batch, *event), as the chains take them."""
+    labels = graph._flat_labels(f"initial_params[{name!r}]", value).cpu().numpy()
+    labels = labels.astype(np.uint8).reshape(len(value), *potentials.fixed.shape)
+    is_allowed = np.take_along_axis(potentials.allowed[None], labels[..., None], -1).all()
+    if not is_allowed or np.isinf(potentials.energies(labels)).any():
+        raise ValueError(
+            f"initial_params[{name!r}] has infinite energy. Start from labels that keep to the clamps and "
+            "hard constraints, or leave initial_params out."
+        )
+    return labels
+
+
+def sweeps_of_step(schedule: np.ndarray, step: int, num_sweeps: int) -> np.ndarray:
+    """B warm-up steps cover the B + 1 temperatures, two in the first. Later steps stay at the last."""
+    if step + 1 < len(schedule):
+        return schedule[step + 1 if step else 0 : step + 2]
+    return schedule[-1:].repeat(num_sweeps)
