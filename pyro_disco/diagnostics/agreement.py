@@ -11,6 +11,7 @@ from pyro_disco.mcmc.label_statistics import IndicatorStatistics, split_chains
 _LEAST_R_HAT = 1.01  # below this, a difference between chains does not matter even if it is real
 _MEMORY_MARGIN = 1.5  # estimates from short chains are noisy and low
 _RARE_LABEL_MARGIN = 1.7  # a few long spells of a label have heavier tails than χ²
+_CLEAR_LAG = 15
 LEAST_ESS = 40
 
 
@@ -30,6 +31,8 @@ class Quantities(NamedTuple):
         """ArviZ's rank-normalised R-hat and bulk ESS of (chain, draw, quantity). Constants get NaN."""
         import arviz
 
+        if not series.shape[2]:
+            return cls(*np.empty((3, 0)))
         results = np.full((2, series.shape[2]), np.nan)
         with np.errstate(divide="ignore", invalid="ignore"):
             for number in np.flatnonzero(np.ptp(series, axis=(0, 1)) > 0):
@@ -52,6 +55,11 @@ class Quantities(NamedTuple):
         memory = np.minimum(memory, max(shape[0] * shape[1] / LEAST_ESS, _MEMORY_MARGIN))
         chance = chi2.isf(false_alarms / len(self.r_hat), freedom) / freedom
         return self.r_hat > np.maximum(np.sqrt(1 + chance * memory / length), _LEAST_R_HAT)
+
+
+def lagging(found: IndicatorStatistics) -> np.ndarray:
+    """Indicators with too few effective draws, and so many fewer than the rest that chance is not the cause."""
+    return found.ess < min(LEAST_ESS, np.median(found.ess) / _CLEAR_LAG if len(found.ess) else 0)
 
 
 def with_folded(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

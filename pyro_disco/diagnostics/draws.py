@@ -12,7 +12,7 @@ from pyro_disco.mcmc.vectorized import VectorizedMCMC
 
 Arrays = dict[str, np.ndarray]
 _TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps")
-_MOST_LIKELY_CHAINS = 32
+_MOST_LIKELY_CHAINS = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def read_draws(source: Any) -> Draws:
         if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
             warn(
                 f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
-                "get_samples(group_by_chain=True), or add an axis with values[None]."
+                "get_samples(group_by_chain=True), or add an axis with values[None]. Predictive's output goes to "
+                "to_arviz as posterior_predictive."
             )
     else:
         raise TypeError(

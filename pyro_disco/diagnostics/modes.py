@@ -7,7 +7,7 @@ import numpy as np
 
 from pyro_disco.checks import as_array
 from pyro_disco.diagnostics.draws import Draws, compact, is_labels, is_run, read_draws
-from pyro_disco.diagnostics.points import continuous_points, label_points
+from pyro_disco.diagnostics.points import continuous_points, label_points, without_copies
 from pyro_disco.diagnostics.valleys import assign_modes
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels, indicator_statistics
 
@@ -66,9 +66,11 @@ def modes_of(values: np.ndarray, site: str | None, statistics: IndicatorStatisti
     dtype, values = values.dtype, compact(values) if is_labels(values) else values
     flat, rng = values.reshape(values.shape[0] * values.shape[1], -1), np.random.default_rng(0)
     if is_labels(values):
-        found = assign_modes(label_points(flat, statistics or indicator_statistics(values)), 1.0, rng)
+        points, blur = label_points(flat, statistics or indicator_statistics(values)), 1.0
     else:
-        found = assign_modes(continuous_points(flat, rng), 0.0, rng)
+        points, blur = continuous_points(flat, rng), 0.0
+    kept, stand_ins = without_copies(points, is_labels(values))
+    found = assign_modes(points if len(kept) == len(points) else points[kept], blur, rng)[stand_ins]
     order = np.argsort(-np.bincount(found), kind="stable")
     assignments = np.argsort(order)[found]
     centers = np.stack([_center(flat[assignments == mode]).reshape(values.shape[2:]) for mode in range(len(order))])

@@ -41,3 +41,15 @@ def _lattice_steps(values: np.ndarray) -> np.ndarray:
         if len(own) > 4 and np.median(own) < 1.01 * own.min():
             steps[column] = own.min()
     return steps
+
+
+def without_copies(points: np.ndarray, are_labels: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to keep, and each row's place among them. Copies, as from resampling, would pass for peaks.
+
+    A value that is very common is a real peak. Labels that have such a value have no mere copies.
+    """
+    keys = np.einsum("ij,j->i", points, np.random.default_rng(0).normal(size=points.shape[1]))
+    _, firsts, groups, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    is_real = counts > max(0.02 * len(points), 15)
+    is_real |= are_labels and (is_real.any() or points.shape[1] < 100)
+    return np.unique(np.where(is_real[groups], np.arange(len(points)), firsts[groups]), return_inverse=True)

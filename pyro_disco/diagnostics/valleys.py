@@ -8,6 +8,7 @@ _NUM_DIRECTIONS = 6
 _MOST_COORDINATES = 16
 _POINTS_PER_FITTED_DIRECTION = 30
 _SIGNIFICANCE = 4.0  # standard errors, high because many directions and widths are tried
+_DOUBT = 0.8  # more of them for a valley that is not empty, as chance makes many of those
 _DEEPEST_SHARE = 0.45  # a valley holds at most this share of the lower peak
 
 
@@ -95,7 +96,8 @@ def _deepest_valley(values: np.ndarray) -> tuple[float, float]:
             windows = np.convolve(counts, np.ones(width), "valid")
             left, right = np.maximum.accumulate(windows), np.maximum.accumulate(windows[::-1])[::-1]
             peaks, valleys = np.minimum(left[: -2 * width], right[2 * width :]), windows[width:-width]
-            strengths = (peaks - valleys) / np.sqrt(peaks + valleys + 1) * (valleys <= _DEEPEST_SHARE * peaks)
+            strengths = (peaks - valleys) / np.sqrt(peaks + valleys + 1) - _DOUBT * (valleys > 1)
+            strengths *= valleys <= _DEEPEST_SHARE * peaks
             if strengths.max() > max(best[0], _SIGNIFICANCE):
                 ties = np.flatnonzero(strengths == strengths.max())
                 place = edges[ties[len(ties) // 2] + width + width // 2]

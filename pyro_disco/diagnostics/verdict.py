@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyro_disco.diagnostics.agreement import LEAST_ESS, Quantities
+from pyro_disco.diagnostics.agreement import LEAST_ESS, Quantities, lagging
 from pyro_disco.diagnostics.burn_in import drifting, settling_step
 from pyro_disco.diagnostics.draws import Arrays, Draws, compact, is_labels, read_draws
 from pyro_disco.diagnostics.modes import Modes, most_modes
@@ -78,6 +78,11 @@ def diagnose(source: Any) -> Diagnosis:
     findings = [
         "Converged: the chains have burnt in, and they agree." if converged else f"Not converged: {_causes(faults)}.",
         *(_describe_places(name, place) for name, place in faults.places.items() if place.any()),
+        *(
+            f"Cannot tell for {name!r}: it never changes, so it is certain or frozen."
+            for name, values in draws.sites.items()
+            if _is_frozen(values)
+        ),
         _describe_burn_in(draws, burn_in),
         f"Worst R-hat {r_hat:.3f}; least effective sample size {ess:.0f}.",
         repr(modes),
@@ -95,9 +100,13 @@ def _why_undecidable(draws: Draws) -> str | None:
         return "one chain cannot show what it missed. Run with num_chains=4."
     if num_draws < _FEWEST_DRAWS:
         return f"{num_draws} draws a chain are too few. Keep 100 or more."
-    if all((values == values[:1, :1]).all() for values in draws.sites.values()):
+    if all(map(_is_frozen, draws.sites.values())):
         return "every draw is the same, so the state is certain or the chains are frozen. Start them apart."
     return None
+
+
+def _is_frozen(values: np.ndarray) -> bool:
+    return bool((values == values[:1, :1]).all())
 
 
 def _series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> tuple[np.ndarray, dict[str, int]]:
@@ -117,14 +126,15 @@ def _find_faults(
     quantities: Quantities,
 ) -> _Faults:
     places = {name: np.zeros(values.shape[2:], bool) for name, values in draws.sites.items()}
+    least_ess = min(LEAST_ESS, series.shape[0] * series.shape[1] / 8) / 2
     for name, found in by_label.items():
         is_bad = Quantities.of_indicators(found).disagree(draws.shape, _FALSE_ALARMS / len(by_label))
-        places[name].flat[found.variables[is_bad]] = True
+        places[name].flat[found.variables[is_bad | lagging(found)]] = True
     *by_site, in_totals = np.split(
         quantities.disagree(draws.shape, _FALSE_ALARMS / 2), np.cumsum([*sizes.values()], dtype=int)
     )
     places |= {name: is_bad.reshape(places[name].shape) for name, is_bad in zip(sizes, by_site, strict=True)}
-    is_slow = bool((quantities.ess < min(LEAST_ESS, series.shape[0] * series.shape[1] / 8) / 2).any())
+    is_slow = bool((quantities.ess < least_ess).any())
     divergences = float(np.mean(draws.stats.get("diverging", 0.0)))
     return _Faults(places, bool(in_totals.any()), bool(drifting(series, _FALSE_ALARMS).any()), is_slow, divergences)
 

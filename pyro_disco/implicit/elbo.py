@@ -1,11 +1,14 @@
 """The ELBO with energy scores for implicit likelihoods."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoGuide, AutoGuideList
 from pyro.poutine import Trace
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
@@ -42,12 +45,31 @@ class EnergyScoreELBO(Trace_ELBO):
 
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[tuple[Trace, Trace]]:
         _show_the_simulator(guide)
-        for model_trace, guide_trace in super()._get_traces(self._handler(model), guide, args, kwargs):
+        traces = super()._get_traces(self._handler(model), guide, args, kwargs)
+        while True:
+            with self._scoring_inside(poutine.unwrap(guide)):
+                model_trace, guide_trace = next(traces, (None, None))
+            if model_trace is None or guide_trace is None:
+                return
             _check_stages(model_trace, guide_trace)
             if self._must_check_weights:
                 self._must_check_weights = False
                 _check_weights(model_trace, guide_trace)
             yield model_trace, guide_trace
+
+    @contextmanager
+    def _scoring_inside(self, guide: Any) -> Iterator[None]:
+        """Pyro runs a messenger guide's own copy of the model, and not the one that it is handed."""
+        if not isinstance(guide, GuideMessenger):
+            yield
+            return
+        own, guide._model = guide._model, (self._handler(guide.model),)
+        try:
+            yield
+        finally:
+            guide._model = own
+        if names := self._handler.stage_names:
+            raise ValueError(f"The guide would later sample the implicit sites {names}. Build it on scored(model).")
 
 
 class _SimulatorPreview(Messenger):

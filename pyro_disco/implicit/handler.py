@@ -14,8 +14,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_disco.checks import check_count, check_positive, warn
-from pyro_disco.dissimilarities import Euclidean, flatten_event
-from pyro_disco.implicit.observations import Observation, is_simulated, observe, plate_shape
+from pyro_disco.dissimilarities import Euclidean, Manhattan, Variogram, flatten_event
+from pyro_disco.implicit.observations import Observation, check_whole_events, is_simulated, observe, plate_shape
 from pyro_disco.implicit.scopes import is_used_as_a_density, same_noise
 from pyro_disco.implicit.stages import Stages
 from pyro_disco.implicit.weighting import AutoWeight
@@ -94,18 +94,32 @@ class ScoreHandler(Messenger):
         self.options, self._seed = options, torch.initial_seed()
         self._weights: dict[str, AutoWeight] = {}
         self._warnings: set[str] = set()
+        self._stages = Stages(SAMPLES_FOR_SVI)
+
+    @property
+    def stage_names(self) -> list[str]:
+        """Of the last run."""
+        return self._stages.names
 
     def __enter__(self) -> "ScoreHandler":
         self._is_in_mcmc = is_used_as_a_density()
         self._is_fixed = self._is_in_mcmc if self.options.fixed_noise is None else self.options.fixed_noise
         self._count = self.options.num_samples or (SAMPLES_FOR_MCMC if self._is_fixed else SAMPLES_FOR_SVI)
+        if torch.jit.is_tracing() and (self._is_fixed or self.options.weight == "auto"):
+            raise ValueError("JIT compilation would break the fixed noise and the automatic weight. Turn it off.")
+        self._enumerated: dict[str, int] = {}
         self._values: dict[str, Tensor] = {}  # of the sites that this run has drawn or scored
         self._stages = Stages(self._count)
         self._scored_any = self._has_latents = self._needs_gradient = self._has_gradient = False
         return super().__enter__()
 
-    def __exit__(self, exc_type: Any, *rest: Any) -> None:
-        super().__exit__(exc_type, *rest)
+    def __exit__(self, exc_type: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(exc_type, error, traceback)
+        if isinstance(error, RuntimeError | IndexError) and self._stages.names:
+            error.add_note(
+                f"The values of {self._stages.names} carry {self._count} draws on extra leading axes. Count their axes "
+                "from the right, as in z[..., group] and z.sum(-1)."
+            )
         self._values = {}
         if exc_type is not None:
             return
@@ -136,6 +150,8 @@ class ScoreHandler(Messenger):
         name = msg["name"]
         if name in self._values and msg["value"] is not self._values[name]:
             raise ValueError(f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, data)).")
+        if msg["infer"].get("_enumerate_dim") is not None:
+            self._enumerated[name] = msg["infer"]["_enumerate_dim"]
         if name not in self._values and isinstance(msg["value"], Tensor):
             self._needs_gradient |= msg["value"].requires_grad
             # Under Gibbs, the score may be there for the labels alone.
@@ -177,10 +193,14 @@ class ScoreHandler(Messenger):
         with self._noise_of(name):
             samples = prepare(options.dissimilarity, self._stages.draw(name, source, plate_shape(get_plates())))
         seen = observe(name, source, samples, msg["value"], get_mask())
+        if isinstance(options.dissimilarity, Variogram):
+            check_whole_events(name, seen, source.event_dim)
         target = prepare(options.dissimilarity, seen.target)
         scores = score(seen.samples, target, source.event_dim, options.dissimilarity, options.gamma)
         msg["fn"] = Scored(self._weigh(name, scores, seen, source.event_dim), source.event_shape, self._recipe())
         self._values[name] = msg["value"]
+        if scores.requires_grad and _is_piecewise_linear(options.dissimilarity, source.event_shape):
+            scores.register_hook(_warn_of_second_derivative)
         self._scored_any, self._has_gradient = True, self._has_gradient or scores.requires_grad
         if fault := getattr(options.dissimilarity, "training_fault", None):
             self._warn_once(f"{options.dissimilarity} {fault}. Train on Euclidean(), and keep it for decide().")
@@ -196,6 +216,11 @@ class ScoreHandler(Messenger):
             return -weight * scores
         if not isinstance(loss, Euclidean):
             return -scores
+        if names := [own for own, dim in self._enumerated.items() if scores.dim() >= -dim and scores.shape[dim] > 1]:
+            raise ValueError(
+                f"Site {name!r} depends on the enumerated {names}, whose wrong values spoil the automatic weight. "
+                "Pass a number as weight: the event size over the score that a good fit gets."
+            )
         counts = loss.weights_for(seen.target, event_dim) > 0
         sizes = flatten_event(counts if seen.is_seen is None else counts & seen.is_seen, event_dim).sum(-1)
         auto = self._weights.setdefault(name, AutoWeight(name))
@@ -212,3 +237,15 @@ class ScoreHandler(Messenger):
         if message not in self._warnings:
             self._warnings.add(message)
             warn(message)
+
+
+def _is_piecewise_linear(loss: Loss, event_shape: torch.Size) -> bool:
+    return isinstance(loss, Manhattan) or (isinstance(loss, Euclidean) and loss.beta <= 1 and event_shape.numel() == 1)
+
+
+def _warn_of_second_derivative(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():  # in a backward pass, only if it will be differentiated again
+        warn(
+            "This score has kinks in place of curvature, so a Hessian, as in a Laplace approximation, ignores the "
+            "data. Use AutoNormal or NUTS."
+        )

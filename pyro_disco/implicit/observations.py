@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from pyro_disco.checks import as_tensor, check_finite
+from pyro_disco.dissimilarities import flatten_event
 from pyro_disco.implicit.distribution import Implicit
 
 
@@ -50,6 +51,12 @@ def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | 
     check_finite(f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data.")
     check_finite(f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate.")
     return Observation(samples, target.expand(shape), is_seen)
+
+
+def check_whole_events(name: str, seen: Observation, event_dim: int) -> None:
+    """For losses that compare coordinates, to which a hidden one's zero would be data."""
+    if seen.is_seen is not None and (flat := flatten_event(seen.is_seen, event_dim)).any(-1).ne(flat.all(-1)).any():
+        raise ValueError(f"The mask at site {name!r} hides single coordinates. Hide whole data, or use Euclidean().")
 
 
 def _fits(given: torch.Size, expected: torch.Size, event_dim: int) -> bool:

@@ -22,14 +22,11 @@ def check_nuts_options(options: dict[str, Any]) -> None:
 class ContinuousBlock:
     def __init__(self, model: BoundModel, sites: Sites, options: dict[str, Any]) -> None:
         self._model, self._nuts = model, NUTS(potential_fn=self._potential, **options)
-        self._transforms = {
-            name: biject_to(site.distribution.support)
-            for name, site in sites.items()
-            if site.is_latent and site.graph is None
-        }
-        labels = {name: value for name, value in latent_values(sites).items() if name not in self._transforms}
+        self._names = [name for name, site in sites.items() if site.is_latent and site.graph is None]
+        free = self._unconstrain(sites)
         with torch.no_grad():
-            probes = [model.run(labels | self._shaken(sites)) for _ in range(_NUM_PROBES)]
+            shaken = ({name: x + torch.randn_like(x) for name, x in free.items()} for _ in range(_NUM_PROBES))
+            probes = [model.run(latent_values(sites), own) for own in shaken]
         # A field that no continuous latent moves is a constant to NUTS, so its partition function is not needed.
         self._constant_fields = {
             name: site
@@ -39,24 +36,24 @@ class ContinuousBlock:
         self._values: Values = {}
         self._num_evaluations = self._num_divergences = 0
 
-    def start(self, values: Values, warmup_steps: int) -> None:
-        self._values, self._steps_to_adapt = values, warmup_steps
-        self._nuts.initial_params = self._unconstrain(values)
+    def start(self, sites: Sites, warmup_steps: int) -> None:
+        self._values, self._steps_to_adapt = latent_values(sites), warmup_steps
+        self._nuts.initial_params = self._unconstrain(sites)
         with torch.no_grad():
             if not self._potential(self._nuts.initial_params).isfinite():
                 raise ValueError(
-                    f"The model's density is zero or NaN where {list(self._transforms)} start. Pass initial_params "
+                    f"The model's density is zero or NaN where {self._names} start. Pass initial_params "
                     "inside their supports, and mask missing data."
                 )
         with torch.enable_grad():
             self._nuts.setup(warmup_steps)
 
-    def step(self, values: Values) -> tuple[Values, dict[str, Any]]:
-        """New continuous values, and NUTS's statistics under ArviZ's names."""
-        self._values, self._num_evaluations = values, 0
+    def step(self, sites: Sites) -> tuple[Values, dict[str, Any]]:
+        """The values with new continuous ones, and NUTS's statistics under ArviZ's names."""
+        self._values, self._num_evaluations = latent_values(sites), 0
         self._nuts.clear_cache()  # the labels have changed the potential
         with torch.enable_grad():
-            moved = self._nuts.sample(self._unconstrain(values))
+            moved = self._nuts.sample(self._unconstrain(sites))
         self._steps_to_adapt -= 1
         before = self._num_divergences
         if self._steps_to_adapt < 0:
@@ -66,7 +63,10 @@ class ContinuousBlock:
             "step_size": float(self._nuts.step_size),
             "n_steps": self._num_evaluations - 1,
         }
-        return {name: self._transforms[name](value.detach()) for name, value in moved.items()}, statistics
+        with torch.no_grad():
+            return latent_values(
+                self._model.run(self._values, {name: x.detach() for name, x in moved.items()})
+            ), statistics
 
     def report(self) -> dict[str, Any]:
         return self._nuts.diagnostics() if self._steps_to_adapt < 0 else {}
@@ -79,23 +79,19 @@ class ContinuousBlock:
                     "at the start. Make the dependence smooth, or pass initial_params at which it shows."
                 )
 
-    def _shaken(self, sites: Sites) -> Values:
-        free = self._unconstrain(latent_values(sites))
-        return {name: self._transforms[name](value + torch.randn_like(value)) for name, value in free.items()}
-
-    def _unconstrain(self, values: Values) -> Values:
-        return {name: transform.inv(values[name]).detach().clone() for name, transform in self._transforms.items()}
+    def _unconstrain(self, sites: Sites) -> Values:
+        chosen = (sites[name] for name in self._names)
+        return {site.name: biject_to(site.distribution.support).inv(site.value).detach().clone() for site in chosen}
 
     def _potential(self, free: Values) -> Tensor:
         self._num_evaluations += 1
-        values = {name: self._transforms[name](value) for name, value in free.items()}
-        terms = [self._transforms[name].log_abs_det_jacobian(free[name], values[name]) for name in free]
         try:
-            sites = self._model.run(self._values | values)
+            sites = self._model.run(self._values, free)
         except ValueError:
             if self._num_evaluations <= 1:
                 raise
             return torch.inf + torch.stack([value.sum() for value in free.values()]).sum()  # an overflow: a divergence
+        terms = [site.log_jacobian for site in sites.values() if site.log_jacobian is not None]
         terms += [_log_terms(site) for name, site in sites.items() if name not in self._constant_fields]
         potential = -torch.stack([term.sum(dtype=torch.float64) for term in terms]).sum()
         if self._num_evaluations == 1:  # NUTS needs only differences within a step, which float32 can then resolve

@@ -20,7 +20,7 @@ _COOLING_SHARE = 0.1  # of the warm-up, where NUTS needs the rest to adapt to th
 
 class JointChain:
     def __init__(self, model: BoundModel, start: Values, options: dict[str, Any]) -> None:
-        self._rng = new_rng()
+        self._model, self._rng = model, new_rng()
         with torch.no_grad():
             sites = model.run(start)
         self.values, self._graphs = latent_values(sites), latent_fields(sites)
@@ -42,16 +42,20 @@ class JointChain:
             chains.sweep(temperatures)
             self.values = self.values | {name: torch.from_numpy(chains.labels.reshape(old.shape)).to(old)}
             sites = evidence.check(self.values[name])
-        self._unstarted = set()
+        self._unstarted, self.sites = set(), sites
         if self.continuous:
             self.continuous.check(sites)
         return _energy(sites)
 
+    @torch.no_grad()
+    def move_to(self, values: Values) -> None:
+        self.values = self.values | values
+        self.sites = self._model.run(self.values)
+
     def step(self, temperatures: np.ndarray) -> dict[str, Any]:
         statistics: dict[str, Any] = {}
         if self.continuous:
-            moved, statistics = self.continuous.step(self.values)
-            self.values = self.values | moved
+            self.values, statistics = self.continuous.step(self.sites)
         return statistics | {"energy": self.sweep(temperatures), "temperature": temperatures[-1]}
 
 
@@ -94,7 +98,7 @@ class JointRun(Run):
         for chain in self._chains:
             chain.sweep(self._schedule[:1])
             if chain.continuous:
-                chain.continuous.start(chain.values, warmup_steps)
+                chain.continuous.start(chain.sites, warmup_steps)
 
     def advance(self, num_sweeps: int = 1) -> None:
         temperatures = sweeps_of_step(self._schedule, len(self._statistics[0]), 1)[-1:]
@@ -120,8 +124,7 @@ class JointRun(Run):
         return {key.replace("_", " "): f"{last[key]:.6g}" for key in ("energy", "step_size") if key in last}
 
     def restart_from(self, values: Values) -> None:
-        chain = self._chains[0]
-        chain.values = chain.values | {name: value[0] for name, value in self._read_values(values, 1).items()}
+        self._chains[0].move_to({name: value[0] for name, value in self._read_values(values, 1).items()})
 
     def _read_values(self, values: Values, num_chains: int) -> Values:
         checked: dict[str, Tensor] = {}

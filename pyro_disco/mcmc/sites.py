@@ -12,7 +12,7 @@ from pyro.infer.autoguide import init_to_median, init_to_uniform
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent
+from torch.distributions import Independent, biject_to
 
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
@@ -30,6 +30,7 @@ class Site:
     is_latent: bool
     mask: Tensor | None
     scale: Any
+    log_jacobian: Tensor | None = None  # if the value came from an unconstrained one
 
     @property
     def graph(self) -> FactorGraph | None:
@@ -39,10 +40,16 @@ class Site:
     def log_terms(self) -> Tensor:
         """The log density, left as many separate terms as the distribution allows."""
         value = self.value
-        if self.mask is not None and value.is_floating_point():  # a masked NaN would still spoil the gradient
+        if self.mask is not None:  # what is hidden may be NaN or −1, which would spoil a gradient or an index
             hidden = ~self.mask.reshape(self.mask.shape + (1,) * len(self.distribution.event_shape))
-            value = torch.where(hidden & value.isnan(), value.detach().nanmedian().nan_to_num(), value)
-        terms = self.distribution.log_prob(value)
+            if value.is_floating_point():
+                seen = value.detach().masked_fill(hidden & (value == -1), torch.nan)
+                value = torch.where(hidden & seen.isnan(), seen.nanmedian().nan_to_num(), value)
+            else:
+                value = value.masked_fill(hidden, 0)
+        terms, support = self.distribution.log_prob(value), self.distribution.support
+        if any(isinstance(getattr(support, end, None), Tensor) for end in ("lower_bound", "upper_bound")):
+            terms = terms.where(support.check(value) | value.isnan(), -torch.inf)  # another latent may move the bounds
         terms = terms if self.mask is None else torch.where(self.mask, terms, 0)
         return terms if isinstance(self.scale, float) and self.scale == 1 else terms * self.scale
 
@@ -65,9 +72,9 @@ class BoundModel:
     kwargs: Any
     init_strategy: Callable[[Any], Tensor] = NEAR_THE_PRIOR
 
-    def run(self, values: Values) -> Sites:
-        """Latents that have no value get a starting one."""
-        recorder = _Recorder(values, self.init_strategy)
+    def run(self, values: Values, free: Values | None = None) -> Sites:
+        """``free`` holds unconstrained values, which come first. Latents that have no value get a starting one."""
+        recorder = _Recorder(values, free or {}, self.init_strategy)
         with poutine.block(), recorder:
             self.model(*self.args, **self.kwargs)
         return recorder.sites
@@ -102,9 +109,9 @@ def same_energies(first: FactorGraph, second: FactorGraph) -> bool:
 class _Recorder(ConditionMessenger):
     """It is a ConditionMessenger so that a scored model knows to hold its noise fixed."""
 
-    def __init__(self, values: Values, init_strategy: Callable[[Any], Tensor]) -> None:
+    def __init__(self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor]) -> None:
         super().__init__(values)
-        self._values, self._init_strategy = values, init_strategy
+        self._values, self._free, self._init_strategy = values, free, init_strategy
         self.sites: Sites = {}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -115,12 +122,16 @@ class _Recorder(ConditionMessenger):
             return
         if msg["infer"].get("_deterministic"):
             return
-        distribution, mask = _unwrap(msg)
-        site = Site(name, distribution, msg["value"], not msg["is_observed"], mask, msg["scale"])
+        distribution, mask, scale = _unwrap(msg)
+        site = Site(name, distribution, msg["value"], not msg["is_observed"], mask, scale)
         _check_site(site)
-        if site.is_latent:
+        if name in self._free:  # through the support as it is now, which other latents may have moved
+            transform = biject_to(distribution.support)
+            msg["value"] = transform(self._free[name])
+            site = replace(site, log_jacobian=transform.log_abs_det_jacobian(self._free[name], msg["value"]))
+        elif site.is_latent:
             msg["value"] = self._values[name] if name in self._values else self._starting_value(site, msg)
-            msg["is_observed"] = True
+        msg["is_observed"] = True
         if name in self.sites:
             raise ValueError(f"model has two sites named {name!r}. Give each a name of its own.")
         self.sites[name] = replace(site, value=torch.as_tensor(msg["value"]))
@@ -140,17 +151,18 @@ def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
     return torch.minimum(labels.to(highest).reshape(-1, len(highest)), highest).reshape(graph.shape())
 
 
-def _unwrap(msg: Any) -> tuple[Any, Tensor | None]:
-    distribution, mask = msg["fn"], _both(None, msg["mask"])
+def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:
+    distribution, mask, scale = msg["fn"], _both(None, msg["mask"]), msg["scale"]
     while isinstance(distribution, Independent | ExpandedDistribution | MaskedDistribution):
         if isinstance(distribution, MaskedDistribution):
             mask = _both(mask, distribution._mask)
-        if isinstance(distribution, Independent) and mask is not None:
-            mask = mask.reshape(mask.shape + (1,) * distribution.reinterpreted_batch_ndims)
+        if isinstance(distribution, Independent):
+            new_axes = (..., *[None] * distribution.reinterpreted_batch_ndims)
+            mask, scale = mask if mask is None else mask[new_axes], scale[new_axes] if torch.is_tensor(scale) else scale
         distribution = distribution.base_dist
     shape = msg["fn"].batch_shape + msg["fn"].event_shape
     batch_shape = shape[: len(shape) - len(distribution.event_shape)]
-    return distribution if batch_shape == distribution.batch_shape else distribution.expand(batch_shape), mask
+    return distribution if batch_shape == distribution.batch_shape else distribution.expand(batch_shape), mask, scale
 
 
 def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
@@ -166,6 +178,8 @@ def _check_site(site: Site) -> None:
             "model in scored(). If it feeds the field, make its noise the latent: net(x).generator(pyro.sample("
             '"noise", net(x).noise)).'
         )
+    if site.is_latent and site.mask is not None and site.name.endswith("_unobserved"):
+        raise ValueError(f"obs_mask made the latent {site.name!r}, on which NUTS would stall. Use .mask(seen) instead.")
     if site.graph is None:
         if site.is_latent and site.distribution.support.is_discrete:
             raise ValueError(

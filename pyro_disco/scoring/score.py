@@ -29,8 +29,8 @@ def energy_score(
     >>> energy_score([0.0, 2.0], 3.0, event_dim=0)
     tensor(1.)
     """
-    samples = prepare(dissimilarity, read_samples(samples, event_dim))
-    target = prepare(dissimilarity, _read_target(target, samples, event_dim))
+    samples = read_samples(samples, event_dim)
+    samples, target = (prepare(dissimilarity, values) for values in (samples, _read_target(target, samples, event_dim)))
     check_gamma(gamma, len(samples))
     return score(samples, target, event_dim, dissimilarity, gamma)
 
@@ -96,4 +96,5 @@ def _read_target(target: Any, samples: Tensor, event_dim: int) -> Tensor:
             "as (num_samples, *target.shape)."
         )
     check_finite("target", target, "Drop those data, or mask them.")
-    return target
+    is_counts = samples.is_floating_point() and not target.is_floating_point()
+    return target.to(samples.dtype) if is_counts else target

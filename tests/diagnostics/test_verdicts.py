@@ -107,3 +107,20 @@ def test_weights_are_reliable_only_if_the_chains_cross(rng):
     assert (mixed.reliable, stuck.reliable, stuck.site) == (True, False, "y")
     assert_array_equal(mixed.centers, stuck.centers)
     assert (images == mixed.centers[mixed.assignments.ravel()]).mean() == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_patch_that_seldom_flips_is_flagged(rng):
+    labels = rng.integers(2, size=(4, 200, 30, 30))
+    labels[:, :, 3:8, 3:8] = ((np.arange(200) + 35 * np.arange(4)[:, None]) // 70 % 2)[..., None, None]
+    assert diagnose({"y": labels}).disagreement["y"].sum() == 25
+
+
+def test_a_single_label_and_a_frozen_site_are_described(rng):
+    verdict = diagnose({"k": rng.integers(2, size=(4, 200)), "z": np.zeros((4, 200), int)})
+    assert "Cannot tell for 'z'" in repr(verdict)
+    assert verdict.r_hat < 1.02
+
+
+def test_resampling_makes_no_modes(rng):
+    for draws in (rng.normal(size=400), rng.normal(size=(200, 3)), rng.integers(2, size=(200, 10, 10))):
+        assert len(find_modes(rng.choice(draws, 1000)).weights) == 1

@@ -15,7 +15,7 @@ from pyro.optim import Adam
 from torch.testing import assert_close
 
 from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score, scored
-from pyro_disco.dissimilarities import FrameWithin, Hamming, MaxJointError
+from pyro_disco.dissimilarities import FrameWithin, Hamming, MaxJointError, Variogram
 from tests.implicit.test_training import no_guide, regression
 
 
@@ -112,8 +112,8 @@ def test_ordinary_terms_equal_those_of_trace_elbo():
         autoguide.AutoNormal,
         autoguide.AutoDelta,
         autoguide.AutoMultivariateNormal,
-        lambda model: autoguide.AutoNormal(scored(model)),
         lambda model: autoguide.AutoNormalMessenger(scored(model)),
+        lambda model: autoguide.AutoNormal(scored(model)),
     ],
 )
 def test_guides_fit_latents_above_stacked_stages_and_do_not_see_those(make_guide, particles):
@@ -305,3 +305,49 @@ def test_noise_is_joined_where_it_is_asked_for():
         hidden = torch.nn.functional.silu(output)
     assert_close(source.generator(noise), output)
     assert 0.9 < noise.abs().max() <= 1
+
+
+def test_a_laplace_approximation_of_kinks_warns():
+    guide = autoguide.AutoLaplaceApproximation(scored(location))
+    guide(torch.randn(5))
+    with pytest.warns(UserWarning, match="Hessian"):
+        guide.laplace_approximation(torch.randn(5))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_is_refused():
+    with pytest.raises(ValueError, match="JIT compilation would break"):
+        pyro.infer.NUTS(scored(location), jit_compile=True).setup(1, torch.randn(5))
+
+
+def test_the_automatic_weight_refuses_enumerated_values():
+    def marked():
+        loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 3):
+            z = pyro.sample("z", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Normal(loc * z, 1.0), obs=torch.zeros(3), infer={"score": True})
+
+    with pytest.raises(ValueError, match=r"enumerated \['z'\].*a number as weight"):
+        pyro.infer.NUTS(scored(marked)).setup(1)
+
+
+def test_a_variogram_refuses_hidden_coordinates():
+    source = shifted(0.0).expand([3]).mask(torch.tensor([True, True, False])).to_event(1)
+    with pytest.raises(ValueError, match="hides single coordinates"):
+        log_density(lambda: pyro.sample("y", source, obs=torch.zeros(3)), dissimilarity=Variogram())
+
+
+def test_indexing_a_stage_from_the_left_gets_a_hint():
+    with pytest.raises(IndexError, match=r"z\[\.\.\., group\]"):
+        scored(lambda: pyro.sample("z", shifted(0.0).expand([20]).to_event(1))[15])()
+
+
+def test_a_messenger_guide_runs_the_scored_model():
+    y = torch.cat([2 + torch.randn(50), torch.tensor([500.0])])
+    guide = autoguide.AutoNormalMessenger(location)
+    svi = SVI(location, guide, Adam({"lr": 0.1}), EnergyScoreELBO(weight=2))
+    for _ in range(80):
+        svi.step(y)
+    assert abs(guide.median(y)["loc"] - 2) < 0.6
+    with pytest.raises(ValueError, match=r"implicit sites \['shared', 'own'\]"):
+        EnergyScoreELBO().loss(stacked, autoguide.AutoNormalMessenger(stacked), y)

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, energy_score, load, save
 from pyro_disco.implicit.regression import smoother
+from pyro_disco.implicit.regression.columns import Columns, split_columns
 from pyro_disco.implicit.regression.members import Encoded
 from pyro_disco.implicit.regression.training import BranchScore
 from pyro_disco.storage import read_model_file, write_model_file
@@ -112,11 +113,48 @@ def test_intervals_cover_under_skew_and_changing_spread(rng):
 
 
 def test_ties_at_a_bound_are_drawn_exactly(rng):
-    x = rng.normal(size=(700, 1))
-    draws = fit(x, np.maximum(x[:, 0] + 0.3 * rng.normal(size=700), 0)).sample([[-2.0]], 200)
+    x, y = rng.normal(size=(700, 1)), (rng.random(700) < 0.3) * rng.lognormal(5, 0.5, 700)
+    draws = fit(x, y, 200).sample(x, 20)
     assert draws.min() == 0
-    assert (draws == 0).mean() > 0.2
-    assert draws.mean() < 0.05
+    assert (draws == 0).mean() == pytest.approx((y == 0).mean(), abs=0.1)
+    assert draws.mean() == pytest.approx(y.mean(), rel=0.15)
+
+
+def test_a_rare_event_keeps_its_chance(rng):
+    x, y = rng.normal(size=(300, 2)), 1.0 * (np.arange(300) % 20 == 0)
+    assert fit(x, y, 200).predict(x).mean() == pytest.approx(0.05, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda dates: dates.dt.date,
+        lambda dates: dates.dt.to_period("D"),
+        lambda dates: dates.dt.tz_localize("UTC").astype(object),
+        lambda dates: (dates - pd.Timestamp(0)).astype(object),
+        lambda dates: (dates - pd.Timestamp(0)).dt.total_seconds().astype("Float64").astype(object),
+        lambda dates: (dates - pd.Timestamp(0)).dt.total_seconds().astype(str).replace("nan", "?").fillna("?"),
+    ],
+)
+def test_numbers_and_dates_are_read_in_any_dress(spoil):
+    table = spoil(pd.Series(pd.to_datetime(["1970-01-02", None, "1970-01-05"]))).to_frame().to_numpy()
+    parts = split_columns(table)
+    assert_array_equal(Columns.learn(*parts).read(parts[1])[:, 0], [86400, np.nan, 4 * 86400])
+
+
+def test_columns_that_would_be_lost_are_named():
+    with pytest.raises(ValueError, match=r"'a' of X holds numbers, and the text \['<5'\]"):
+        fit(pd.DataFrame({"a": [*range(40), "<5"]}), np.zeros(41))
+    with pytest.warns(UserWarning, match="column 'id' of X are too rare"):
+        fit(pd.DataFrame({"id": list("abcde")}), np.arange(5), 1)
+
+
+def test_labels_that_are_not_text_are_matched_too(rng):
+    table = pd.DataFrame(rng.normal(size=(9, 2)), columns=[2020, 2021])
+    regressor = fit(table, table[2020], 3)
+    assert_array_equal(regressor.predict(table[[2021, 2020]]), regressor.predict(table))
+    with pytest.raises(ValueError, match=r"columns \['5', '6'\], but training had"):
+        regressor.predict(table.set_axis([5, 6], axis=1))
 
 
 def test_the_scale_of_the_data_changes_nothing(rng):

@@ -69,10 +69,16 @@ def with_holes(z):
     pyro.sample("x", dist.Normal(MEANS[z], 1.0).mask(seen).to_event(2), obs=IMAGE.where(seen, torch.nan))
 
 
+def weighted_views(z):
+    with pyro.plate("views", 3), poutine.scale(scale=torch.tensor([1, 0.1, 0.01])):
+        gaussian(z)
+
+
 LIKELIHOODS = {
     "gaussian": gaussian,
     "plates": in_plates,
     "holes": with_holes,
+    "weighted views": weighted_views,
     "transposed": lambda z: gaussian(z.T.flip(0)),
     "channels first": lambda z: pyro.sample(
         "x", dist.Poisson(1 + torch.stack([z, 2 - z])).to_event(3), obs=torch.ones(2, 3, 3)
@@ -235,6 +241,7 @@ def subsampled(z):
         (lambda z: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin' is discrete"),
         (dependent_field, "'w' changes with the labels of 'z'"),
         (subsampled, "'data' is subsampled"),
+        (lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE, obs_mask=IMAGE > 1), r"Use \.mask"),
     ],
 )
 def test_what_would_be_approximated_is_refused(likelihood, message):
@@ -247,3 +254,22 @@ def test_kernels_refuse_what_they_cannot_do():
         Gibbs(unknown_scale, nuts_options={"jit_compile": True})
     with pytest.raises(ValueError, match=r"one field alone\. Use Gibbs"):
         sample(ParallelTempering(unknown_scale))
+
+
+def test_masked_categories_may_be_unknown():
+    def likelihood(z):
+        seen = torch.tensor([1, -1])
+        pyro.sample("x", dist.Categorical(logits=torch.eye(2)[z]).mask(seen >= 0).to_event(1), obs=seen)
+
+    draws = sample(Gibbs(hidden(likelihood, FactorGraph(energies=torch.zeros(2, 2)))), num_chains=4)
+    assert_mean(draws["z"], torch.tensor([1.0, 0.0]).sigmoid())
+
+
+def test_supports_may_move_with_other_latents():
+    def likelihood(z):
+        low = pyro.sample("low", dist.Uniform(0.0, 1.0))
+        pyro.sample("high", dist.Uniform(low, 1.0 + z[0]))
+
+    draws = sample(Gibbs(hidden(likelihood, FactorGraph(energies=torch.zeros(1, 2)))), num_samples=300)
+    assert_mean(draws["z"], 0.5)
+    assert_mean(draws["high"], 1.0)

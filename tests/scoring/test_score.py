@@ -75,3 +75,10 @@ def test_decisions_on_labels_and_by_the_other_methods():
 def test_bad_input_is_refused_with_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_whole_targets_of_continuous_draws_are_numbers():
+    samples = 5 * torch.rand(10, 4)
+    assert_allclose(
+        energy_score(samples, [0, 1, 2, 3], event_dim=0), energy_score(samples, torch.arange(4.0), event_dim=0)
+    )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.implicit.regression.members import Members
+from pyro_disco.implicit.regression.rows import Rows
 from pyro_disco.scoring.losses import EUCLIDEAN
 from pyro_disco.scoring.score import score
 
@@ -17,6 +18,7 @@ _CHOICES = {
     "stretch": (1.0, 0.5, 0.65, 0.8, 0.9, 1.1, 1.25, 1.5, 2.0),
 }
 _LEAST_GAIN = 5e-4
+_MANY_TIES = 0.1
 
 
 class Correction(NamedTuple):
@@ -28,16 +30,11 @@ class Correction(NamedTuple):
 class HeldOut:
     """Each member's own rows, and the same noise for every comparison."""
 
-    def __init__(
-        self,
-        rows: Tensor,
-        inputs: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        noise_size: int,
-        generator: torch.Generator,
-    ) -> None:
-        self.rows, self._inputs, self._targets, self._weights = rows, inputs, targets.mT, weights / weights.sum()
+    def __init__(self, rows: Tensor, data: Rows, bounds: Tensor, noise_size: int, generator: torch.Generator) -> None:
+        self.rows, self.bounds = rows, bounds if bounds.isfinite().any() else None
+        self._inputs, targets = data.take(rows)
+        self._targets, self._weights = targets.mT, data.weights[rows] / data.weights[rows].sum()
+        self._has_ties = bool(((data.targets == data.targets.mode(0).values).float().mean(0) > _MANY_TIES).any())
         shapes = (1 + noise_size, _NUM_DRAWS, rows.shape[1]), (_NUM_DRAWS, *self._targets.shape)
         self._noise, self._extra = (torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes)
 
@@ -74,7 +71,11 @@ class HeldOut:
 
     def _score(self, errors: Tensor, deviations: Tensor, correction: Correction, strict: bool = True) -> float:
         draws = correction.stretch * deviations + correction.extra_noise * self._typical(errors) * self._extra
-        coverage = (((draws.amin(0) < -errors) & (-errors < draws.amax(0))).float().mean(2) * self._weights).sum()
-        # The score alone would let heavy-tailed errors fall outside the intervals too often.
-        penalty = 1 + (strict and _COVERAGE_PENALTY * (coverage - 0.9) ** 2)
-        return float((score(draws, -errors, 1, EUCLIDEAN, 0.5) * self._weights).sum() * penalty)
+        draws = draws + errors
+        if self.bounds is not None:
+            draws = draws.clamp(*(self.bounds[:, None, None] - self._targets))
+        is_inside = (draws.amin(0) <= 0) & (draws.amax(0) >= 0)
+        excess = float((is_inside.float().mean(2) * self._weights).sum()) - 0.9
+        # The score alone would let heavy-tailed errors fall outside too often. Tied targets are rightly over-covered.
+        penalty = 1 + strict * _COVERAGE_PENALTY * (min(excess, 0) if self._has_ties else excess) ** 2
+        return float((score(draws, torch.zeros_like(errors), 1, EUCLIDEAN, 0.5) * self._weights).sum()) * penalty

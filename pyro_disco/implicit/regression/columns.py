@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pyro_disco.checks import as_array, warn
 
 _MOST_CATEGORIES = 128
 _FEWEST_OF_A_CATEGORY = 2
+_MISSING_SIGNS = {"", "?", "-", "na", "n/a", "none", "null"}
 RARE = -1  # the code of categories that are too rare to learn from, or new
 
 
@@ -26,11 +28,12 @@ class Columns:
     def learn(cls, names: list[str], columns: list[np.ndarray], is_categorical: list[bool]) -> "Columns":
         categories: list[list[str | None] | None] = []
         had_rare, had_missing = [], []
-        for column, is_marked in zip(columns, is_categorical, strict=True):
+        for name, column, is_marked in zip(names, columns, is_categorical, strict=True):
             numbers = None if is_marked else _as_numbers(column)
             counts = Counter(_as_keys(column)) if numbers is None else Counter()
             common = sorted(counts, key=lambda key: (-counts[key], str(key)))[:_MOST_CATEGORIES]
             common = [key for key in common if counts[key] >= _FEWEST_OF_A_CATEGORY]
+            _check_categories(name, counts, common, is_marked)
             categories.append(common if numbers is None else None)
             had_rare.append(len(common) < len(counts))
             had_missing.append(numbers is not None and bool(np.isnan(numbers).any()))
@@ -84,9 +87,7 @@ def split_columns(table: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
 def _values_of(series: Any) -> np.ndarray:
     if getattr(series.dtype, "tz", None) is not None:
         series = series.dt.tz_convert(None)
-    values = series.to_numpy()
-    has_markers = values.dtype == object and hasattr(series, "isna")  # such as pandas.NA
-    return np.where(series.isna(), np.nan, values) if has_markers else values
+    return series.to_numpy()
 
 
 def _as_numbers(column: np.ndarray) -> np.ndarray | None:
@@ -97,14 +98,46 @@ def _as_numbers(column: np.ndarray) -> np.ndarray | None:
     try:
         return column.astype(np.float64, copy=False)
     except (ValueError, TypeError):
+        numbers = list(map(_as_number, column.tolist()))
+        return None if None in numbers else np.array(numbers)
+
+
+def _as_number(value: Any) -> float | None:
+    """Times are in seconds, as above. Text that is no number, and no usual sign for a missing one, gives None."""
+    if _is_missing(value) or (isinstance(value, str) and value.strip().lower() in _MISSING_SIGNS):
+        return np.nan
+    value = getattr(value, "start_time", value)  # of a period
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.timestamp()
+    if isinstance(value, date | timedelta):
+        moment = np.timedelta64(value) if isinstance(value, timedelta) else np.datetime64(value) - np.datetime64(0, "s")
+        return float(moment / np.timedelta64(1, "s"))
+    try:
+        return float(value)
+    except (ValueError, TypeError):
         return None
+
+
+def _is_missing(value: Any) -> bool:
+    return type(value).__name__ in ("NoneType", "NAType", "NaTType") or (isinstance(value, float) and value != value)
+
+
+def _check_categories(name: str, counts: Counter[str | None], common: list[str | None], is_marked: bool) -> None:
+    texts = [key for key in counts if _as_number(key) is None]
+    if not is_marked and len(counts) > 10 * len(texts) + 10:
+        raise ValueError(
+            f"Column {name} of X holds numbers, and the text {texts[:3]}. Replace that with NaN, or make the column "
+            "categorical."
+        )
+    if sum(counts[key] for key in common) < counts.total() / 2:
+        warn(f"Most categories in column {name} of X are too rare to learn from. Drop it, group them, or use numbers.")
 
 
 def _as_keys(column: np.ndarray) -> list[str | None]:
     """Text that is the same for 1, 1.0 and True."""
     return [
         None
-        if value is None or (isinstance(value, float) and value != value)
+        if _is_missing(value)
         else str(int(value))
         if isinstance(value, int | np.integer | np.bool_) or (isinstance(value, float) and value.is_integer())
         else str(value)

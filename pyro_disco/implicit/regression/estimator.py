@@ -111,10 +111,14 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
 
     def _read(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        known = list(getattr(self, "feature_names_in_", ()))
-        if hasattr(X, "columns") and len(X.columns) == len(known) and set(X.columns) == set(known):
-            X = X[known]
-        _, values, _ = split_columns(X)
+        (names, values, _), known = split_columns(X), self._columns.names
+        if names != known and sorted(names) == sorted(known) and hasattr(X, "columns"):
+            X = X[[X.columns[names.index(name)] for name in known]]
+            names, values, _ = split_columns(X)
+        # scikit-learn checks names only if they are text.
+        is_labelled = hasattr(X, "columns") and known != list(map(str, range(len(known))))
+        if is_labelled and names != known and not hasattr(self, "feature_names_in_"):
+            raise ValueError(f"X has the columns {names}, but training had {known}. Pass the same ones.")
         validate_data(
             self, X if hasattr(X, "columns") else np.empty((1, len(values))), reset=False, skip_check_array=True
         )

@@ -7,8 +7,9 @@ from pyro_disco.implicit.regression.calibration import HeldOut
 from pyro_disco.implicit.regression.columns import Columns
 from pyro_disco.implicit.regression.members import NUM_MEMBERS
 from pyro_disco.implicit.regression.predictor import Predictor
+from pyro_disco.implicit.regression.rows import Rows
 from pyro_disco.implicit.regression.smoother import MOST_ANCHORS
-from pyro_disco.implicit.regression.training import Rows, train
+from pyro_disco.implicit.regression.training import train
 
 _NUM_STEPS, _BATCH_SIZE = 1700, 128
 _MUCH_DATA = 20_000  # rows, past which training grows and the smoother has too small a share of them to help
@@ -37,7 +38,8 @@ def fit_predictor(
     size = min(max(count // 10, min(count // NUM_MEMBERS, 40), 1), _MOST_HELD_OUT)
     places = (num_anchors or count) - 1 - torch.arange(NUM_MEMBERS * size).view(NUM_MEMBERS, size) % count
     rows, anchors, smoothed = order[places], order[:num_anchors], None
-    held_out = HeldOut(rows, *data.take(rows), weights[rows], predictor.members.noise_size, generator)
+    bounds = predictor.targets(predictor.bounds).where(predictor.bounds.isfinite(), predictor.bounds).float()
+    held_out = HeldOut(rows, data, bounds, predictor.members.noise_size, generator)
     if num_anchors:  # they include every held-out row
         inputs = data.expand(compact[anchors])
         smoothed = predictor.smoother.learn(inputs, data.targets[anchors], weights[anchors], places, generator).float()

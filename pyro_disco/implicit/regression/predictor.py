@@ -64,7 +64,10 @@ class Predictor(nn.Module):
         inputs = self.inputs.expand(self.inputs.compact(matrix))
         encoded = self.members(inputs.T.expand(NUM_MEMBERS, -1, -1))
         means = self.members.means(encoded)
-        centres = means.mean(0).lerp(means, _KEPT_DISAGREEMENT)
+        # Beyond a bound, draws may lie anywhere, so there the members' means are not comparable.
+        centres = means.mean(0).lerp(
+            means, torch.where(self.bounds.isfinite().any(0), 1, _KEPT_DISAGREEMENT).to(means)[:, None]
+        )
         if self.smoother_share > 0:
             centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
         return encoded, means, centres

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_disco.dissimilarities import norm_power
 from pyro_disco.implicit.regression.calibration import HeldOut
 from pyro_disco.implicit.regression.members import NUM_BRANCHES, NUM_MEMBERS, Encoded, Members
+from pyro_disco.implicit.regression.rows import Rows
 
 _RATE, _WAVE_RATE, _DECAY = 0.02, 0.1, 0.05
 _WARM_STEPS = 30
@@ -19,21 +20,11 @@ _AVERAGED_SHARE = 0.05  # of the steps so far
 _BATCHES_AT_ONCE = 64
 
 
-class Rows(NamedTuple):
-    inputs: Tensor  # compact
-    targets: Tensor
-    weights: Tensor
-    expand: Callable[[Tensor], Tensor]
-
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """(member, feature, row) and (member, output, row), of rows (member, row)."""
-        return self.expand(self.inputs[rows]).mT.contiguous(), self.targets[rows].mT.contiguous()
-
-
 class BranchScore:
     """The energy score of a mixture from two draws of each branch. Their shares weigh them, and so get a gradient."""
 
-    def __init__(self) -> None:
+    def __init__(self, bounds: Tensor | None = None) -> None:
+        self._bounds = bounds
         each = torch.eye(2 * NUM_BRANCHES, dtype=torch.float32)
         first, second = torch.triu_indices(len(each), len(each), 1)
         branch_of = each.view(-1, NUM_BRANCHES, 2).sum(2)
@@ -47,6 +38,8 @@ class BranchScore:
         """(member,) mean scores."""
         offsets = (encoded.locs - targets[:, None])[:, :, None]
         errors = torch.addcmul(offsets, encoded.scales[:, :, None], deviations.unflatten(1, (NUM_BRANCHES, 2)))
+        if self._bounds is not None:  # so that a whole share of the draws can lie beyond a bound, and end up on it
+            errors = errors.clamp(*(self._bounds[:, None, :, None] - targets)[:, :, None, None])
         vectors = _mix(self._contrasts, errors.flatten(1, 2).flatten(2)).unflatten(2, targets.shape[1:])
         norms = (vectors.square().sum(2) + 1e-12).sqrt() if targets.shape[1] > 1 else norm_power(vectors.mT, 1)
         return (norms * _mix(self._left, encoded.shares) * _mix(self._right, encoded.shares)).sum((1, 2)) / norms.shape[
@@ -63,7 +56,11 @@ def train(
 ) -> None:
     """Start afresh, and leave ``members`` at the running average of their weights with the best held-out score."""
     members.randomize(generator)
-    learner, average, score = copy.deepcopy(members), copy.deepcopy(members).requires_grad_(False), BranchScore()
+    learner, average, score = (
+        copy.deepcopy(members),
+        copy.deepcopy(members).requires_grad_(False),
+        BranchScore(held_out.bounds),
+    )
     weights, averages = list(learner.parameters()), list(average.parameters())
     waves: dict[str, Any] = {"params": weights[:2], "weight_decay": 0}
     optimizer = torch.optim.AdamW([waves, {"params": weights[2:]}], betas=(0.9, 0.99), weight_decay=_DECAY, fused=True)
