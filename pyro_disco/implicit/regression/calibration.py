@@ -18,6 +18,7 @@ _CHOICES = {
     "stretch": (1.0, 0.5, 0.65, 0.8, 0.9, 1.1, 1.25, 1.5, 2.0),
 }
 _LEAST_GAIN = 5e-4
+_LEAST_GAIN_AT_BOUNDS = 0.02  # where a slight correction moves much mass on or off the bound
 _MANY_TIES = 0.1
 
 
@@ -53,9 +54,10 @@ class HeldOut:
             return errors if smoothed is None else errors.lerp(smoothed - self._targets, correction.smoother_share)
 
         best, least = Correction(), self._score(errors, deviations, Correction())
+        least_gain = _LEAST_GAIN if self.bounds is None else _LEAST_GAIN_AT_BOUNDS
         for name in 2 * list(_CHOICES):
             for trial in [best._replace(**{name: value}) for value in _CHOICES[name]]:
-                if (found := self._score(blended(trial), deviations, trial)) < (1 - _LEAST_GAIN) * least:
+                if (found := self._score(blended(trial), deviations, trial)) < (1 - least_gain) * least:
                     best, least = trial, found
         return best, best.extra_noise * self._typical(blended(best))
 

@@ -65,7 +65,8 @@ class Members(nn.Module):
         self.register_buffer("probes", torch.zeros(self.noise_size, _NUM_PROBES, 1, dtype=torch.float32))
 
     @torch.no_grad()
-    def randomize(self, generator: torch.Generator) -> None:
+    def randomize(self, starts: Tensor, logits: Tensor, generator: torch.Generator) -> None:
+        """``starts`` (branch, output) and ``logits`` (branch,) are the branches' first locations and shares."""
         self.frequencies.normal_(0, _FREQUENCY, generator=generator)
         self.phases.uniform_(0, 2 * math.pi, generator=generator)
         for layer, gain in [
@@ -76,7 +77,8 @@ class Members(nn.Module):
         ]:
             layer.randomize(gain, generator)  # type: ignore[operator]
         own_locs = self.readout.bias.split(self._sizes, 1)[1].unflatten(1, (-1, self.num_outputs))[:, 1:]
-        own_locs += torch.linspace(-0.5, 0.5, NUM_BRANCHES)[:, None, None]  # so that the branches can specialise
+        own_locs += starts[..., None]
+        self.readout.bias[:, :NUM_BRANCHES] += logits[:, None]
 
         half = self.probes[:, ::2].normal_(generator=generator)
         self.probes[:, 1::2] = -half

@@ -14,6 +14,7 @@ from pyro_disco.implicit.regression.members import NUM_BRANCHES, NUM_MEMBERS, En
 from pyro_disco.implicit.regression.rows import Rows
 
 _RATE, _WAVE_RATE, _DECAY = 0.02, 0.1, 0.05
+_BARRIER = 2e-3
 _WARM_STEPS = 30
 _NUM_CHECKPOINTS = 12
 _AVERAGED_SHARE = 0.05  # of the steps so far
@@ -55,7 +56,7 @@ def train(
     members: Members, data: Rows, held_out: HeldOut, num_steps: int, batch_size: int, generator: torch.Generator
 ) -> None:
     """Start afresh, and leave ``members`` at the running average of their weights with the best held-out score."""
-    members.randomize(generator)
+    members.randomize(*_branch_starts(data.targets, held_out.bounds), generator)
     learner, average, score = (
         copy.deepcopy(members),
         copy.deepcopy(members).requires_grad_(False),
@@ -72,7 +73,10 @@ def train(
         encoded = learner(inputs)
         noise = torch.randn(members.noise_size, 2 * NUM_BRANCHES, batch_size, generator=generator, dtype=torch.float32)
         optimizer.zero_grad()
-        score(encoded, learner.deviations(encoded.hidden, noise), targets).sum().backward()
+        loss = score(encoded, learner.deviations(encoded.hidden, noise), targets).sum()
+        if held_out.bounds is not None:  # a rare branch's share would overshoot to 0, where it has no gradient
+            loss = loss - _BARRIER * (encoded.shares + 1e-30).log().mean(2).sum()
+        loss.backward()
         optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(averages, weights, 1 / (1 + _AVERAGED_SHARE * step))  # type: ignore[arg-type]
@@ -84,6 +88,21 @@ def train(
                 break
     if not best_step:
         raise FloatingPointError("Training diverged. Look for extreme values in X, y and sample_weight.")
+
+
+def _branch_starts(targets: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Locations and log shares. A branch that is dragged beyond a bound never returns, so there they start well."""
+    starts = torch.linspace(-0.5, 0.5, NUM_BRANCHES, dtype=torch.float32)[:, None].repeat(1, targets.shape[1])
+    if bounds is None:
+        return starts, torch.zeros_like(starts[:, 0])
+    for output, (low, high) in enumerate(bounds.T):
+        if low.isfinite() or high.isfinite():
+            values = targets[:, output].unique()
+            starts[:, output] = values[[len(values) // 6, len(values) // 2, 5 * len(values) // 6]]
+            starts[0, output] = low - 0.5 if low.isfinite() else starts[0, output]
+            starts[-1, output] = high + 0.5 if high.isfinite() else starts[-1, output]
+    nearest = torch.cdist(targets, starts).argmin(1)
+    return starts, (nearest.bincount(minlength=NUM_BRANCHES) / len(targets) + 0.003).log()
 
 
 def _batches(data: Rows, held_out: Tensor, size: int, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
