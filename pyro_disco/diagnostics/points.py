@@ -4,7 +4,7 @@ import numpy as np
 
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics
 
-_MOST_ENTRIES = 2**23
+_MOST_ENTRIES = 2**22
 _STUCK = 1.5  # an R-hat that chance does not give
 
 

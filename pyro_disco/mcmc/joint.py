@@ -61,13 +61,10 @@ class JointChain:
 
 @torch.no_grad()
 def _energy(sites: Sites) -> float:
-    """Minus the log density, without the latent fields' partition functions."""
-    return sum(
-        -float(site.log_terms().sum(dtype=torch.float64))
-        if site.graph is None
-        else site.is_latent and float(site.graph._energy(site.value).sum())
-        for site in sites.values()
-    )
+    """Minus the log density, without the latent fields' partition functions or the observed fields."""
+    terms = [-site.log_terms() for site in sites.values() if site.graph is None]
+    terms += [graph._energy(sites[name].value) for name, graph in latent_fields(sites).items()]
+    return sum(float(own.sum(dtype=torch.float64)) for own in terms)
 
 
 class JointRun(Run):
@@ -104,9 +101,9 @@ class JointRun(Run):
         temperatures = sweeps_of_step(self._schedule, len(self._statistics[0]), 1)[-1:]
         for chain, record in zip(self._chains, self._statistics, strict=True):
             steps = [chain.step(temperatures) for _ in range(num_sweeps)]
-            record.append(
-                max(reversed(steps), key=lambda step: step.get("diverging", False)) | {"energy": steps[-1]["energy"]}
-            )
+            if any(step.get("diverging") for step in steps):  # thinning must not hide one
+                steps[-1]["diverging"] = True
+            record.append(steps[-1])
 
     def draws(self) -> dict[str, np.ndarray]:
         stacks = {name: torch.stack([chain.values[name] for chain in self._chains]) for name in self._template}

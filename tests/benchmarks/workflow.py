@@ -21,22 +21,24 @@ def potts(side, num_labels, coupling, **options):
     )
 
 
-def segmentation(image):
-    means = pyro.sample(
-        "means", dist.TransformedDistribution(dist.Normal(torch.zeros(3), 2.0).to_event(1), OrderedTransform())
-    )
+def segmentation(image, ordered):
+    prior = dist.Normal(torch.zeros(3), 2.0).to_event(1)
+    means = pyro.sample("means", dist.TransformedDistribution(prior, OrderedTransform()) if ordered else prior)
     scales = pyro.sample("scales", dist.LogNormal(torch.zeros(3), 1.0).to_event(1))
     z = pyro.sample("z", potts(128, 3, 1.0))
     pyro.sample("image", dist.Normal(means[z], scales[z]).to_event(2), obs=image)
 
 
-def time_segmentation():
+def time_segmentation(ordered):
     truth = potts(128, 3, 1.0, num_sweeps=100).sample()
     image = torch.normal(torch.tensor([-1.5, 0.0, 2.0])[truth], torch.tensor([0.5, 0.4, 0.7])[truth])
     start = time.perf_counter()
-    mcmc = run_mcmc(Gibbs(segmentation), image, runner=VectorizedMCMC, num_samples=500, warmup_steps=200, num_chains=4)
+    mcmc = run_mcmc(
+        Gibbs(segmentation), image, ordered, runner=VectorizedMCMC, num_samples=500, warmup_steps=200, num_chains=4
+    )
     seconds, draws = time.perf_counter() - start, mcmc.get_samples(group_by_chain=True)
-    accuracy = (draws["z"].flatten(0, 1).mode(0).values == truth).float().mean()
+    ranks = draws["means"][0].mean(0).argsort().argsort()
+    accuracy = (ranks[draws["z"][0].mode(0).values] == truth).float().mean()
     print(f"128×128 hidden Potts, 4 chains of 200 + 500: {seconds:.0f} s, {accuracy:.1%} of the labels right")
     print(f"Means by chain:\n{draws['means'].mean(1).numpy().round(2)}\n{diagnose(mcmc)}", flush=True)
 
@@ -96,7 +98,8 @@ def pseudolikelihood_bias(count=8):
 
 
 PARTS = {
-    "speed": time_segmentation,
+    "speed": lambda: time_segmentation(False),
+    "ordered": lambda: time_segmentation(True),
     "exact": lambda: calibration("Exact likelihood", False),
     "scored": lambda: calibration("Scored likelihood", True),
     "pseudolikelihood": pseudolikelihood_bias,
