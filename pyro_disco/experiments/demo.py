@@ -52,7 +52,7 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
     dtf = DecisionTreeField(features=CategoryTests()).fit(train.occluded(), train.ink, given=train.occluded(-1))
 
     field = complete_with_field(dtf, test)
-    chains = to_arviz(run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), num_samples=1000, num_chains=NUM_CHAINS))
+    chains = to_arviz(run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), 1000, NUM_CHAINS, warmup_steps=200))
     verdict = diagnose(chains)
     print(f"\n{NUM_CHAINS} Gibbs chains on the first digit:\n{verdict}\n")
 
