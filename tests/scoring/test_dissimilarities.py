@@ -87,7 +87,7 @@ def test_tight_distant_clusters_and_ties_keep_their_digits(beta):
 def test_scores_agree_with_the_fair_estimators_of_scoringrules():
     samples, target = torch.randn(30, 6, 4).double(), torch.randn(6, 4).double()
     theirs = target.numpy(), samples.transpose(0, 1).numpy()
-    options = {"estimator": "fair", "backend": "numpy"}
+    options = {"estimator": "fair"}
     crps = scoringrules.crps_ensemble(*theirs, m_axis=1, **options)
     assert_allclose(energy_score(samples, target, event_dim=0), crps)
     for loss, expected in {
