@@ -9,7 +9,7 @@ from scipy.stats import chi2, norm, rankdata
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics, split_chains
 
 _LEAST_R_HAT = 1.01  # below this, a difference between chains does not matter even if it is real
-_MEMORY_MARGIN = 1.5  # estimates from short chains are noisy and low
+MEMORY_MARGIN = 1.5  # estimates from short chains are noisy and low
 _RARE_LABEL_MARGIN = 1.7  # a few long spells of a label have heavier tails than χ²
 _CLEAR_LAG = 15
 LEAST_ESS = 40
@@ -51,8 +51,8 @@ class Quantities(NamedTuple):
         if not len(self.r_hat):
             return np.zeros(0, bool)
         freedom, length = 2 * shape[0] - 1, shape[1] // 2
-        memory = _MEMORY_MARGIN * np.maximum(self.memory, max(np.quantile(self.memory, 0.5), 1))
-        memory = np.minimum(memory, max(shape[0] * shape[1] / LEAST_ESS, _MEMORY_MARGIN))
+        memory = MEMORY_MARGIN * np.maximum(self.memory, max(np.quantile(self.memory, 0.5), 1))
+        memory = np.minimum(memory, max(shape[0] * shape[1] / LEAST_ESS, MEMORY_MARGIN))
         chance = chi2.isf(false_alarms / len(self.r_hat), freedom) / freedom
         return self.r_hat > np.maximum(np.sqrt(1 + chance * memory / length), _LEAST_R_HAT)
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import norm
 
-from pyro_disco.diagnostics.agreement import memory_of, normal_scores, with_folded
+from pyro_disco.diagnostics.agreement import MEMORY_MARGIN, memory_of, normal_scores, with_folded
 
 
 def drifting(series: np.ndarray, false_alarms: float) -> np.ndarray:
@@ -18,14 +18,14 @@ def drifting(series: np.ndarray, false_alarms: float) -> np.ndarray:
     limit, found = norm.isf(false_alarms / (4 * len(windows) * count)), np.zeros(count, bool)
     for part in with_folded(series):
         scores = normal_scores(part)
-        memory = 1.5 * memory_of(normal_scores(part[:, num_draws // 4 :]))
+        memory = MEMORY_MARGIN * memory_of(normal_scores(part[:, num_draws // 4 :]))
         means = scores.mean(0).cumsum(0)[windows - 1] / windows[:, None]
         found |= (abs(means) > limit * np.sqrt(np.minimum(memory / windows[:, None], 1) / num_chains)).any(0)
     return found
 
 
-def settling_step(series: np.ndarray, num_late: int) -> int | None:
+def settling_step(series: np.ndarray, num_late: int) -> int:
     """The step by which every series of every chain has reached the middle half of its last ``num_late`` draws."""
     low, high = np.quantile(series[:, -num_late:], [0.25, 0.75], axis=1, keepdims=True)
     has_arrived = np.maximum.accumulate(series >= low, 1) & np.maximum.accumulate(series <= high, 1)
-    return int(has_arrived.argmax(1).max()) if series.shape[2] else None
+    return int(has_arrived.argmax(1).max())

@@ -1,6 +1,6 @@
 """Find the modes of draws."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,12 +46,12 @@ def find_modes(source: Any, site: str | None = None) -> Modes:
         values = as_array("source", source)
         draws = read_draws({"source": values[None]})
         found = modes_of(draws.sites["source"], None)
-        return Modes(found.weights, found.centers, found.assignments[0], True, None)
+        return replace(found, assignments=found.assignments[0], reliable=True)
     draws = read_draws(source)
     if site is not None and site not in draws.sites:
         raise ValueError(f"source has no site {site!r}. Choose from {list(draws.sites)}.")
     found = most_modes(draws if site is None else Draws({site: draws.sites[site]}), {})
-    return found if draws.is_posterior else Modes(found.weights, found.centers, found.assignments, False, found.site)
+    return found if draws.is_posterior else replace(found, reliable=False)
 
 
 def most_modes(draws: Draws, statistics: dict[str, IndicatorStatistics]) -> Modes:

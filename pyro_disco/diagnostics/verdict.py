@@ -140,15 +140,15 @@ def _find_faults(
 
 
 def _burn_in(draws: Draws, series: np.ndarray, drifts: bool) -> int | None:
-    num_late, warmup = draws.shape[1] // 2, draws.warmup_stats.get("energy")
-    in_kept = settling_step(series, num_late) if drifts else 0
-    if warmup is not None and "energy" in draws.stats:
-        energies = without_rounding(np.concatenate([warmup, draws.stats["energy"]], 1))
-        in_energy = settling_step(energies[..., None], num_late) or 0
-        in_kept = warmup.shape[1] + max(in_kept or 0, 1) if drifts else min(in_energy, warmup.shape[1])
-    # A drift that ends only as the reference draws begin has not been seen to end at all.
-    is_late = drifts and in_kept is not None and in_kept >= _num_warmup(draws) + num_late
-    return None if is_late else in_kept
+    num_late, num_warmup = draws.shape[1] // 2, _num_warmup(draws)
+    if drifts:
+        step = max(settling_step(series, num_late), min(num_warmup, 1))  # a drift outlasts any warm-up
+        # One that ends only as the reference draws begin has not been seen to end at all.
+        return num_warmup + step if step < num_late else None
+    if not num_warmup:
+        return 0
+    energies = without_rounding(np.hstack([draws.warmup_stats["energy"], draws.stats["energy"]]))
+    return min(settling_step(energies[..., None], num_late), num_warmup)
 
 
 def _num_warmup(draws: Draws) -> int:

@@ -31,10 +31,11 @@ class Evidence:
     def posterior(self, values: Values) -> Potentials:
         """The field given all the other values."""
         self._values, self._sites = values, self._model.run(values | {self._name: torch.zeros_like(values[self._name])})
-        self._sizes = {name: terms.numel() for name, terms in self._terms_by_site(self._sites).items()}
+        at_zero = self._terms_by_site(self._sites)
+        self._sizes = {name: terms.numel() for name, terms in at_zero.items()}
         graph = self._graph
         rest = (self._probe(torch.tensor(label).expand(graph.shape().numel())) for label in range(1, graph.num_labels))
-        self._table = np.stack([self._terms(self._sites), *rest])  # (label, term)
+        self._table = np.stack([self._joined(self._sites, at_zero), *rest])  # (label, term)
         owners = self._find_owners()
         owned = np.flatnonzero(owners >= 0)
         energies = np.stack(
@@ -96,7 +97,9 @@ class Evidence:
         return self._terms(self._model.run(self._values | {self._name: within_counts(self._graph, flat_labels)}))
 
     def _terms(self, sites: Sites) -> np.ndarray:
-        by_site = self._terms_by_site(sites)
+        return self._joined(sites, self._terms_by_site(sites))
+
+    def _joined(self, sites: Sites, by_site: dict[str, Tensor]) -> np.ndarray:
         sizes = {name: terms.numel() for name, terms in by_site.items()}
         if changed := {name for name, _ in sizes.items() ^ self._sizes.items()} | (
             latent_values(sites).keys() ^ self._values.keys()

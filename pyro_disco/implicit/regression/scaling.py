@@ -1,5 +1,6 @@
 """Put inputs and targets on the scale that the networks work at."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -62,7 +63,7 @@ class Inputs(nn.Module):
         self._categorical = [number for number, own in enumerate(columns.categories) if own is not None]
         self.num_numeric, first_code = len(self._numeric), len(self._numeric) + len(self._flagged)
         sizes = [len(own) for own in columns.categories if own is not None]
-        self._indicators = [(first_code + place, code) for place, size in enumerate(sizes) for code in range(size)]
+        self._indicators = np.array([(first_code + n, code) for n, size in enumerate(sizes) for code in range(size)])
         self._first_code, self.size = first_code, max(first_code + len(self._indicators), 1)
         self.scaling = Scaling(self.num_numeric)
 
@@ -78,7 +79,7 @@ class Inputs(nn.Module):
     def expand(self, compact: Tensor) -> Tensor:
         if not self._categorical:
             return compact
-        if not self._indicators:
+        if not len(self._indicators):
             return compact[..., : self._first_code] if self._first_code else 0 * compact[..., :1]
-        places, codes = torch.tensor(self._indicators, device=compact.device).T
+        places, codes = torch.as_tensor(self._indicators, device=compact.device).T
         return torch.cat([compact[..., : self._first_code], compact[..., places] == codes], -1)
