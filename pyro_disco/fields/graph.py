@@ -15,7 +15,7 @@ from pyro_disco.fields import ais, assembly, minimize, uai
 from pyro_disco.fields.elimination_order import Plan
 from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.factors import Factors
-from pyro_disco.fields.grid import Offset, grid_dimensions, grid_factors
+from pyro_disco.fields.grid import grid_dimensions, grid_factors
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
@@ -72,7 +72,7 @@ class FactorGraph(TorchDistribution):
         *,
         energies: Any = None,
         logits: Any = None,
-        pair_energies: Mapping[Offset, Any],
+        pair_energies: Mapping[Any, Any],
         num_sweeps: int | None = None,
     ) -> "FactorGraph":
         """A graph over an image or a volume, with unaries of shape (*batch, H, W, L) or (*batch, D, H, W, L).

@@ -16,6 +16,7 @@ class FactorType:
         ``[(0, 0), (0, 1)]`` joins horizontal neighbours.
     :param max_depth: 1 is the root alone, whose one table makes an ordinary Markov random field.
     :param prior_scale: σ of the Gaussian prior on every table entry. None leaves it to ``fit``.
+    :param max_offset: how far this type's tests may look, if less far than the feature tests allow.
 
     >>> FactorType([(0, 0), (1, 0)], max_depth=4).arity
     2
@@ -25,6 +26,7 @@ class FactorType:
     num_trees: int = 1
     max_depth: int = 6
     prior_scale: float | None = None
+    max_offset: int | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -32,6 +34,7 @@ class FactorType:
             num_trees=check_count("num_trees", self.num_trees),
             max_depth=check_count("max_depth", self.max_depth),
             prior_scale=None if self.prior_scale is None else check_positive("prior_scale", self.prior_scale),
+            max_offset=None if self.max_offset is None else check_count("max_offset", self.max_offset, 0),
         )
 
     @property

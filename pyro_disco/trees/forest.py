@@ -40,7 +40,8 @@ def grow_forests(
         kind = factor_types[owner]
         offsets = np.array(kind.offsets)
         sites, labels = _draw_factors(data, pixels, offsets, own_rng)
-        pool = propose_from(banks, POOL_PER_TEST * num_tests, kind.arity, own_rng)
+        own_banks = [(bank.within(kind.max_offset), share) for bank, share in banks]
+        pool = propose_from(own_banks, POOL_PER_TEST * num_tests, kind.arity, own_rng)
         limits = Limits(kind.max_depth, _MIN_LEAF_SIZE, num_tests)
         tree = grow(data.planes, offsets, sites, classes_to_split(labels), pool, limits, own_rng)
         return tree._replace(factor_types=np.array([owner]))

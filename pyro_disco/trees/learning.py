@@ -16,7 +16,7 @@ from pyro_disco.trees.model import Structure
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.selection import WeightFitter
 from pyro_disco.trees.stages import banks_after_a_stage, fit_stage, num_marginal_planes
-from pyro_disco.trees.tiles import cut_into_tiles, group_of_pixels, held_out_groups
+from pyro_disco.trees.tiles import Tile, cut_into_tiles, group_of_pixels, held_out_groups
 from pyro_disco.trees.unrolled import Tables, Unrolled, unroll
 
 MAX_TABLE_SIZE = 2**16
@@ -48,6 +48,8 @@ def learn(
         banks = banks_after_a_stage(features, num_labels) if stages else features.banks()
         pixels = np.flatnonzero(data.is_target & ~np.isin(groups, held_out))
         forests = grow_forests(data, pixels, recipe.factor_types, banks, features.num_tests, rng)
+        if not recipe.refines:  # tiles serve as minibatches, at the price of the factors across their edges
+            tiles = [Tile(image) for image in dict.fromkeys(tile.image for tile in tiles)]
         graphs = thread_map(partial(unroll, forests, data), tiles)
         _warn_of_untrained_types(recipe, forests, graphs)
         del data

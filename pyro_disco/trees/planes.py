@@ -1,7 +1,7 @@
 """Planes of box averages, and random tests on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.ndimage import uniform_filter
@@ -40,6 +40,9 @@ class Bank:
     @property
     def end(self) -> int:
         return self.first_plane + self.num_channels * len(self.radii)
+
+    def within(self, max_offset: int | None) -> "Bank":
+        return self if max_offset is None else replace(self, max_offset=min(max_offset, self.max_offset))
 
     def propose(self, count: int, arity: int, rng: np.random.Generator) -> np.ndarray:
         """(count, TEST_SIZE)"""

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import entropy
 
-from pyro_disco import DepthTests, IntensityTests
+from pyro_disco import DecisionTreeField, DepthTests, FactorType, IntensityTests
 from pyro_disco.fields.compiled.simd import width_of
 from pyro_disco.trees.compiled.growing import Limits, Slopes, classes_to_split, grow_tree
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
@@ -80,3 +80,10 @@ def test_copies_of_an_image_are_held_out_together():
     groups = np.array([tile.group for tile in tiles]).reshape(3, 30)
     assert (groups == groups[0]).all()
     assert len(set(groups[0])) == 24
+
+
+def test_a_factor_type_may_look_less_far_than_the_others():
+    kinds = [FactorType([(0, 0)], 2, 6), FactorType([(0, 0), (0, 1)], 2, 6, max_offset=1)]
+    dtf = DecisionTreeField(kinds, IntensityTests(max_offset=6), objective="pseudolikelihood", progress=False)
+    unary, pair = (abs(forest.tests[:, [1, 2, 5, 6]]).max() for forest in dtf.fit(*blocks(6))._structure.forests)
+    assert (unary > 1, pair) == (True, 1)

@@ -1,0 +1,1 @@
+"""The hand pose experiment of DISCO Nets."""

@@ -1,0 +1,1 @@
+"""The experiments of Decision Tree Fields, which label images."""

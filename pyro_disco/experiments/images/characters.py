@@ -1,0 +1,151 @@
+"""Complete occluded characters: sections 2.2 and 3.3 of the supplement to Decision Tree Fields."""
+
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyro
+import torch
+from scipy.ndimage import uniform_filter
+
+from pyro_disco import (
+    CategoryTests,
+    DecisionTreeField,
+    FactorGraph,
+    FactorType,
+    Gibbs,
+    SimulatedAnnealing,
+    VectorizedMCMC,
+)
+from pyro_disco.experiments.estimates import Estimate
+from pyro_disco.experiments.images.character_data import BOX_SIDES, HIDDEN, find_characters
+from pyro_disco.experiments.images.forest import PixelForest, look_around
+from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
+from pyro_disco.experiments.report import Cell, Report
+
+
+class Sizes(NamedTuple):
+    training_images: int
+    test_images: int
+    tests_per_node: int
+    pair_priors: tuple[float, ...]
+    exported_problems: int
+
+
+SIZES = {
+    "quick": Sizes(12, 4, 10, (0.1,), 1),
+    "default": Sizes(300, 100, 100, (0.1, 0.01, 0.001), 10),
+    "paper": Sizes(300, 100, 2000, (0.1, 0.01, 0.001), 100),
+}
+# Those of the authors' program. Each pair of pixels is joined once.
+_NEAR, _FAR = product(range(-2, 3), repeat=2), product(range(-9, 10, 3), repeat=2)
+OFFSETS = [(down, across) for down, across in (*_NEAR, *_FAR) if (down, across) > (0, 0)]
+_PAPER, _OURS = "DTF, paper's settings", "DTF, our defaults"
+_PUBLISHED = {"Annealing < TRW-S": 59, "Truth < TRW-S": 15, "Truth < annealing": 2}
+_TIE = 1e-3
+
+
+class Solution(NamedTuple):
+    mpm: np.ndarray
+    map: np.ndarray
+    energies: dict[str, float]
+
+
+def run(report: Report, data: Path | None) -> None:
+    characters, sizes = find_characters(data), SIZES[report.scale]
+    report.start(characters.description, False, **report.against(sizes, SIZES["paper"]))
+    accuracies: dict[str, dict[str, Cell]] = {}
+    orders: dict[str, dict[str, Estimate]] = {}
+    for size in BOX_SIDES:
+        train, test = characters.occluded(size, np.random.default_rng(report.seed))
+        train, test = train.at_most(sizes.training_images), test.at_most(sizes.test_images)
+        fields = {
+            _PAPER: _fit_as_the_paper(train, sizes),
+            _OURS: train.fit(DecisionTreeField(features=CategoryTests())),
+        }
+        report.details[f"pairwise prior scale, {size}"] = fields[_PAPER].factor_types_[1].prior_scale
+        predictions = {"Forest": PixelForest(_describe, train, 50, 100_000, report.seed).predict(test)}
+        for name, field in fields.items():
+            solutions = [_solve(_graph(field, test, number), test.labels[number]) for number in range(len(test))]
+            mpm = [own.mpm for own in solutions] if name == _PAPER else field.predict(test.images, test.given)
+            predictions |= {f"{name}: MPM": mpm, f"{name}: MAP": [own.map for own in solutions]}
+            orders[f"{name}: {size} box"] = _compare_energies(solutions)
+            report.details[f"energies, {name}, {size}"] = [own.energies for own in solutions]
+        for name, predicted in predictions.items():
+            accuracies.setdefault(name, {})[f"{size.title()} box"] = test.accuracy(predicted)
+        _export(fields[_PAPER], test, sizes.exported_problems, report.folder / "uai", size)
+        columns = {
+            "Input": [np.array([0, 1, 0.4])[image] for image in test.images],
+            "Truth": test.labels,
+            **predictions,
+        }
+        report.figure(size, gallery(columns, {}, {"cmap": "Greys", "vmin": 0, "vmax": 1}))
+    report.table("Accuracy inside the box, in %", accuracies)
+    published = {f"{_PAPER}: {size} box": _PUBLISHED for size in BOX_SIDES}
+    report.table("How often one energy is below another, in % of the test images", orders, published, digits=0)
+    for size in BOX_SIDES:
+        order = orders[f"{_PAPER}: {size} box"]
+        report.finding(
+            f"Annealing beats TRW-S more often than not, {size} box",
+            order["Annealing < TRW-S"] - order["TRW-S < annealing"],
+        )
+
+
+def _fit_as_the_paper(train: Labelled, sizes: Sizes) -> DecisionTreeField:
+    def fit(part: Labelled, scale: float) -> DecisionTreeField:
+        pairs = [FactorType([(0, 0), step], 1, 6, scale) for step in OFFSETS]
+        features = CategoryTests(max_offset=80, radii=[0], position=False, num_tests=sizes.tests_per_node)
+        kinds = [FactorType([(0, 0)], 1, 15, 1.0), *pairs]
+        return part.fit(DecisionTreeField(kinds, features, objective="pseudolikelihood", subsample=0.5))
+
+    fitted, held_out = train.hold_out()
+    return fit(train, held_out.best(sizes.pair_priors, lambda scale: _predict(fit(fitted, scale), held_out)))
+
+
+def _predict(field: DecisionTreeField, part: Labelled) -> Images:
+    return field.predict(part.images, part.given)
+
+
+def _describe(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    planes = np.dstack([image == 1, image == HIDDEN]).astype(np.float32)
+    near = look_around(planes, rows, columns, (-6, -4, -2, -1, 0, 1, 2, 4, 6))
+    far = look_around(uniform_filter(planes, 3, axes=(0, 1)), rows, columns, (-20, -14, -9, -4, 0, 4, 9, 14, 20))
+    return np.column_stack([near, far, rows, columns])
+
+
+@torch.no_grad()
+def _graph(field: DecisionTreeField, part: Labelled, number: int) -> FactorGraph:
+    return field(part.images[number], part.given and part.given[number])
+
+
+def _solve(graph: FactorGraph, truth: np.ndarray) -> Solution:
+    """By Algorithms 1 and 2 with the paper's numbers of sweeps, and by TRW-S."""
+
+    def model() -> None:
+        pyro.sample("y", graph)
+
+    gibbs = VectorizedMCMC(Gibbs(model), 200, warmup_steps=50, num_chains=1, disable_progbar=True)
+    annealing = VectorizedMCMC(SimulatedAnnealing(model), 1, warmup_steps=200, num_chains=1, disable_progbar=True)
+    gibbs.run()
+    annealing.run()
+    annealed = annealing.get_samples()["y"][0]
+    labellings = {"annealing": annealed, "TRW-S": graph.map("trws").labels, "truth": truth}
+    energies = {name: float(graph.energy(labels)) for name, labels in labellings.items()}
+    return Solution((gibbs.get_samples()["y"].float().mean(0) > 0.5).long().numpy(), annealed.numpy(), energies)
+
+
+def _compare_energies(solutions: list[Solution]) -> dict[str, Estimate]:
+    pairs = [("annealing", "TRW-S"), ("TRW-S", "annealing"), ("truth", "TRW-S"), ("truth", "annealing")]
+    return {
+        f"{low[0].upper()}{low[1:]} < {high}": Estimate.mean(
+            [100 * (own.energies[low] < own.energies[high] - _TIE) for own in solutions]
+        )
+        for low, high in pairs
+    }
+
+
+def _export(field: DecisionTreeField, test: Labelled, count: int, folder: Path, size: str) -> None:
+    folder.mkdir(exist_ok=True)
+    for number in range(min(count, len(test))):
+        _graph(field, test, number).to_uai(folder / f"{size}_{number:03d}.uai.gz")
