@@ -16,7 +16,7 @@ from pyro_disco.implicit.regression.serialization import regressor_from_parts, r
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _READERS = {"DecisionTreeField": field_from_parts, "DiscoRegressor": regressor_from_parts}
 _SIGNS_OF_DAMAGE = (
     SafetensorError,

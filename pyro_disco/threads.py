@@ -7,9 +7,9 @@ GIL and run here instead.
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from threading import local
+from threading import Event, local
 from typing import TypeVar
 
 import numpy as np
@@ -29,21 +29,36 @@ def num_threads() -> int:
 
 def thread_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
     """``[function(task) for task in tasks]``, computed on the pool."""
-    tasks = list(tasks)
+    tasks, cancelled = list(tasks), Event()
     if len(tasks) < 2 or num_threads() == 1:
-        return [function(task) for task in tasks]
-    pool = _pool(os.getpid(), num_threads())
-    futures = [pool.submit(function, task) for task in tasks]
+        return [_run(function, task, getattr(_this_thread, "cancelled", None)) for task in tasks]
+    pool, futures = _pool(os.getpid(), num_threads()), []
     try:
+        for task in tasks:
+            futures.append(pool.submit(_run, function, task, cancelled))
         return [future.result() for future in futures]
     except BaseException:
+        cancelled.set()
         wait([future for future in futures if not future.cancel()])
         raise
+
+
+def _run(function: Callable[[Task], Result], task: Task, cancelled: Event | None) -> Result:
+    _this_thread.cancelled = cancelled
+    stop_if_cancelled()
+    return function(task)
+
+
+def stop_if_cancelled() -> None:
+    """Ctrl-C reaches only the main thread, so a long task of the pool calls this between its compiled calls."""
+    if (cancelled := getattr(_this_thread, "cancelled", None)) and cancelled.is_set():
+        raise CancelledError
 
 
 def share_out(function: Callable[[np.ndarray], None], items: np.ndarray, num_visits: int) -> None:
     """Call ``function`` on one part of ``items`` per thread, if that many visits to variables are worth threads."""
     if num_visits < _VISITS_WORTH_THREADS or len(items) < 2 or num_threads() == 1:
+        stop_if_cancelled()
         function(items)
     else:
         thread_map(function, np.array_split(items, min(num_threads(), len(items))))

@@ -93,8 +93,8 @@ def test_a_missing_or_reshaped_array_is_refused(saved, tmp_path, data):
 
 def test_a_newer_format_asks_for_an_upgrade(saved, tmp_path):
     header, arrays = read_model_file(saved)
-    write_model_file(tmp_path / "newer", header | {"version": 2}, arrays)
-    with pytest.raises(ValueError, match=r"format 2\. Upgrade"):
+    write_model_file(tmp_path / "newer", header | {"version": 99}, arrays)
+    with pytest.raises(ValueError, match=r"format 99\. Upgrade"):
         load(tmp_path / "newer")
 
 

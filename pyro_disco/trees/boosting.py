@@ -24,7 +24,6 @@ _MIN_LEAF_SIZE = 24
 _RATE = 0.25
 _PRECISION = 40.0
 _LARGEST_STEP = 3.0
-_UNARY = np.zeros((1, 2), np.int64)
 
 
 class Ensemble(NamedTuple):
@@ -72,12 +71,12 @@ def boost(
     rng: np.random.Generator,
 ) -> Ensemble:
     """Add trees until the held-out loss stops falling."""
-    limits = Limits(_MAX_DEPTH, _MIN_LEAF_SIZE, num_tests)
+    limits, unary = Limits(_MAX_DEPTH, _MIN_LEAF_SIZE, num_tests), np.zeros((1, len(planes.axes)), np.int64)
     trees: list[Ensemble] = []
     losses: list[float] = []
     while len(trees) < MAX_ROUNDS and len(trees) - np.argmin(losses or 0) <= _PATIENCE:
-        pool = propose_from(banks, POOL_PER_TEST * num_tests, 1, rng)
-        tree = grow(planes, _UNARY, *_informative_sample(train, rng), pool, limits, rng)
+        pool = propose_from(banks, POOL_PER_TEST * num_tests, unary.shape, rng)
+        tree = grow(planes, unary, *_informative_sample(train, rng), pool, limits, rng)
         leaves = find_leaves(tree, 0, planes, train.sites)
         tables = _newton_tables(tree, leaves, train)
         train.add(leaves, tables)

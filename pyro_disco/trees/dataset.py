@@ -1,5 +1,6 @@
 """Images, end to end in flat arrays."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +9,13 @@ import numpy as np
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.compiled.layout import Planes
 from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.patches import Patch
 
 
 @dataclass(frozen=True)
 class Dataset:
     planes: Planes
-    images: np.ndarray  # (image, 3): first pixel, height, width
+    images: np.ndarray  # (image, 1 + axis): its first pixel and its shape
     labels: np.ndarray  # (pixel,) −1 where unknown
     is_given: np.ndarray  # (pixel,) not to be predicted; with a label of −1, it is background and gets no factors
     base: np.ndarray  # (pixel, label) the energies of the last boosted stage, or zeros
@@ -27,8 +29,10 @@ class Dataset:
         given: Sequence[np.ndarray],
         num_labels: int,
         num_spare_planes: int = 0,
+        patches: Sequence[Patch] | None = None,
     ) -> "Dataset":
-        shapes = np.array([image.shape[:2] for image in images])
+        """``patches`` says where the images were cut from, if they are parts of larger ones."""
+        shapes = np.array([image.shape[:-1] for image in images])
         sizes, num_planes = shapes.prod(1), features.banks()[-1][0].end
         flat_labels, flat_given = (
             np.concatenate([image.ravel() for image in part], dtype=np.int16) for part in (labels, given)
@@ -38,13 +42,19 @@ class Dataset:
         background = np.concatenate([features.background_of(image).ravel() for image in images])
         flat_labels[background] = flat_given[background] = -1
         data = cls(
-            Planes(np.zeros((sizes.sum(), num_planes + num_spare_planes), np.int16), features.depth_plane),
+            Planes(
+                np.zeros((sizes.sum(), num_planes + num_spare_planes), np.int16),
+                features.depth_plane,
+                (0,) * features.num_axes,
+            ),
             np.column_stack([sizes.cumsum() - sizes, shapes]),
             np.where(flat_given >= 0, flat_given, flat_labels),
             (flat_given >= 0) | background,
             np.zeros((sizes.sum(), num_labels), np.float32),
         )
-        data.fill_planes(slice(num_planes), lambda image: features.planes(images[image]))
+        data.fill_planes(
+            slice(num_planes), lambda image: features.planes(images[image], patches[image] if patches else None)
+        )
         return data
 
     @property
@@ -66,11 +76,14 @@ class Dataset:
         thread_map(fill, range(len(self.images)))
 
     def sites(self, pixels: np.ndarray) -> np.ndarray:
-        """(pixel, SITE_SIZE)"""
         images = self.images[np.searchsorted(self.images[:, 0], pixels, side="right") - 1]
-        return np.column_stack([images, *np.divmod(pixels - images[:, 0], images[:, 2])]).astype(np.int32)
+        rest, places = pixels - images[:, 0], []
+        for size in images.T[:0:-1]:
+            rest, place = np.divmod(rest, size)
+            places.append(place)
+        return np.column_stack([images, *reversed(places)]).astype(np.int32)
 
     def view(self, values: np.ndarray, image: int) -> np.ndarray:
-        """One image's part of an array over pixels, as (H, W, …)."""
-        first, height, width = self.images[image]
-        return values[first : first + height * width].reshape(height, width, *values.shape[1:])
+        """One image's part of an array over pixels, in the image's shape."""
+        first, *shape = self.images[image].tolist()
+        return values[first : first + math.prod(shape)].reshape(*shape, *values.shape[1:])

@@ -13,7 +13,7 @@ class FactorType:
     """Factors that repeat across the image, and the trees that choose their energies.
 
     :param offsets: the (row, column) of each of the factor's pixels: ``[(0, 0)]`` is a unary, and
-        ``[(0, 0), (0, 1)]`` joins horizontal neighbours.
+        ``[(0, 0), (0, 1)]`` joins horizontal neighbours. In a volume, each is (slice, row, column).
     :param max_depth: 1 is the root alone, whose one table makes an ordinary Markov random field.
     :param prior_scale: σ of the Gaussian prior on every table entry. None leaves it to ``fit``.
     :param max_offset: how far this type's tests may look, if less far than the feature tests allow.
@@ -22,7 +22,7 @@ class FactorType:
     2
     """
 
-    offsets: Sequence[tuple[int, int]]
+    offsets: Sequence[tuple[int, ...]]
     num_trees: int = 1
     max_depth: int = 6
     prior_scale: float | None = None
@@ -42,9 +42,14 @@ class FactorType:
         return len(self.offsets)
 
 
+def reach_of(factor_types: Sequence[FactorType]) -> int:
+    """How far apart the pixels of a factor lie, at most."""
+    return max(max(steps) - min(steps) for kind in factor_types for steps in zip(*kind.offsets, strict=True))
+
+
 def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
     array = as_integers("offsets", offsets)
-    if array.dim() != 2 or array.shape[1] != 2 or not 0 < len(array) == len(array.unique(dim=0)):
+    if array.dim() != 2 or array.shape[1] not in (2, 3) or not 0 < len(array) == len(array.unique(dim=0)):
         raise ValueError(
             f"offsets is {offsets!r}. List a different (row, column) for each pixel of the factor, as in "
             "[(0, 0), (0, 1)]."

@@ -1,5 +1,6 @@
 """The Decision Tree Field."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -10,14 +11,16 @@ from tqdm.auto import tqdm
 
 from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng
 from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.ranks import Team
+from pyro_disco.trees.examples import Source, collect
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
-from pyro_disco.trees.inputs import Entries, is_grey_as_rgb, read_new_images, read_training_images, split
-from pyro_disco.trees.labels import LabelCode, read_label_images, read_whole_numbers
+from pyro_disco.trees.inputs import Entries, Layout, is_grey_as_rgb, read_new_images, split
+from pyro_disco.trees.labels import LabelCode, check_one_each, read_given, read_whole_numbers
 from pyro_disco.trees.learning import learn
 from pyro_disco.trees.model import NUM_SWEEPS, Structure
-from pyro_disco.trees.prediction import Solver, map_solver, marginal_solver, solve_images
+from pyro_disco.trees.prediction import Predictor, Solver, map_solver, marginal_solver
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.unrolled import Tables
 
@@ -39,6 +42,8 @@ class DecisionTreeField(nn.Module):
     :param subsample: the share of pixels in the pseudolikelihood; by default, as many as fit a fixed budget.
     :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
+    :param spatial_dims: 3 for volumes (D, H, W).
+    :param memory_gb: about how much training may keep of the images. Past that, it learns from random patches.
     """
 
     def __init__(
@@ -53,30 +58,34 @@ class DecisionTreeField(nn.Module):
         subsample: float | None = None,
         channel_axis: int | None = None,
         progress: bool = True,
+        spatial_dims: int = 2,
+        memory_gb: float = 4.0,
     ) -> None:
         super().__init__()
         self.factor_types, self.features, self.channel_axis = factor_types, features, channel_axis
         self.ignore_label, self.random_state, self.progress = ignore_label, random_state, progress
         self.objective, self.boosted_stages, self.subsample = objective, boosted_stages, subsample
+        self.spatial_dims, self.memory_gb = spatial_dims, memory_gb
         self._structure: Structure | None = None
         self._recipe()
 
-    def fit(self, images: Any, labels: Any, given: Any = None) -> Self:
-        """Grow the trees and fit their tables. Each argument is a list of images of any sizes, or a stack.
+    def fit(self, images: Any, labels: Any, given: Any = None, *, distributed: Any = None) -> Self:
+        """Grow the trees and fit their tables. Each argument is a stack, or a sequence of any sizes, which may be lazy.
 
         :param given: the labels that will be known at prediction too, and ``ignore_label`` elsewhere.
+        :param distributed: True, or a process group, to fit one field with the other ranks of ``torch.distributed``.
+            Each passes its own images.
         """
-        recipe, label_entries = self._recipe(), split("labels", labels)
-        entries = split("images", images, is_single=label_entries.form == "single")
-        labels = read_label_images(label_entries, entries)
-        features = self.features or IntensityTests()
-        images = read_training_images(entries, [image.shape for image in labels], features, self.channel_axis)
-        code = LabelCode.of(labels, self.ignore_label)
-        labels, given = [code.encode("labels", image) for image in labels], _read_given(given, entries, images, code)
-        rng = new_rng(self.random_state)
+        team, features = Team.asked_for(distributed), self.features or IntensityTests()
+        with team.failing_together():
+            recipe = self._recipe()
+            source = Source(images, labels, given, features, Layout(self.spatial_dims, self.channel_axis))
+        if len(set(team.gather(repr((recipe._replace(progress=False), features, self.ignore_label))))) > 1:
+            raise ValueError("The ranks' fields have different settings. Build the same DecisionTreeField on each.")
+        rng = team.gather(new_rng(self.random_state))[0]
+        examples = collect(source, recipe, self.ignore_label, team, copy.deepcopy(rng))
         with torch.enable_grad():
-            learned = learn(recipe, features.calibrate(images), images, labels, given, len(code.classes), rng)
-        return self._adopt(code, *learned)
+            return self._adopt(examples.code, *learn(recipe, features, examples, team, rng))
 
     def forward(self, image: Any, given: Any = None) -> FactorGraph:
         """The distribution over label indices, for one image or a batch of one size. ``given`` is clamped."""
@@ -94,7 +103,7 @@ class DecisionTreeField(nn.Module):
         entries, solved = self._solve(
             images, given, map_solver if method == "map" else marginal_solver(None, NUM_SWEEPS)
         )
-        return entries.like_input([self._code.decode(np.where(p.any(2), p.argmax(2), -1)) for p in solved])
+        return entries.like_input([self._code.decode(np.where(p.any(-1), p.argmax(-1), -1)) for p in solved])
 
     def predict_proba(
         self, images: Any, given: Any = None, *, num_chains: int | None = None, num_sweeps: int = NUM_SWEEPS
@@ -135,7 +144,10 @@ class DecisionTreeField(nn.Module):
             )
         if self.random_state is not None:
             check_count("random_state", self.random_state, minimum=0)
-        return Recipe.of(self.factor_types, self.objective, self.boosted_stages, self.subsample, self.progress)
+        options = self.objective, self.boosted_stages, self.subsample, self.progress
+        return Recipe.of(
+            self.factor_types, *options, check_count("spatial_dims", self.spatial_dims, 2, 3), self.memory_gb
+        )
 
     def _adopt(self, code: LabelCode, structure: Structure, weights: Tables) -> Self:
         self._code, self._structure = code, structure
@@ -161,24 +173,16 @@ class DecisionTreeField(nn.Module):
                 "This field was fitted with given=, and never learned to predict those pixels. Pass given here too; "
                 "it may be ignore_label everywhere."
             )
-        entries = split(name, images, has_channels=structure.features.num_channels > 1 or is_grey_as_rgb(images))
-        arrays = read_new_images(entries, structure.features, self.channel_axis)
-        return entries, arrays, _read_given(given, entries, arrays, self._code)
+        layout = Layout(structure.features.num_axes, self.channel_axis)
+        entries = split(
+            name, images, layout, has_channels=structure.features.num_channels > 1 or is_grey_as_rgb(images)
+        )
+        arrays = read_new_images(entries, structure.features, layout)
+        known = None if given is None else split("given", given, layout, entries.form == "single")
+        check_one_each(known or entries, entries)
+        return entries, arrays, [read_given(known, n, image.shape[:-1], self._code) for n, image in enumerate(arrays)]
 
     def _solve(self, images: Any, given: Any, solver: Solver) -> tuple[Entries, Iterator[np.ndarray]]:
         entries, images, given = self._read("images", images, given)
-        solved = solve_images(self._fitted(), self._tables(), images, given, solver, new_rng(self.random_state))
+        solved = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))(images, given)
         return entries, iter(tqdm(solved, "Predicting", len(images), leave=False, disable=not self.progress, delay=1))
-
-
-def _read_given(given: Any, entries: Entries, images: list[np.ndarray], code: LabelCode) -> list[np.ndarray]:
-    if given is None:
-        return [np.broadcast_to(np.int16(-1), image.shape[:2]) for image in images]
-    given_entries = split("given", given, is_single=entries.form == "single")
-    arrays = read_label_images(given_entries, entries)
-    for name, array, image in zip(given_entries.names, arrays, images, strict=True):
-        if array.shape != image.shape[:2]:
-            raise ValueError(
-                f"{name} has shape {array.shape}, but its image is {image.shape[:2]}. Pass one label for each pixel."
-            )
-    return [code.encode(*entry) for entry in zip(given_entries.names, arrays, strict=True)]

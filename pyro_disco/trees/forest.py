@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.threads import thread_map
+from pyro_disco.ranks import ALONE, Team
 from pyro_disco.trees.compiled.growing import Limits, classes_to_split
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.paths import add_ancestors, add_descendants
@@ -28,6 +28,7 @@ def grow_forests(
     banks: Sequence[tuple[Bank, float]],
     num_tests: int,
     rng: np.random.Generator,
+    team: Team = ALONE,
 ) -> list[Forest]:
     """Grow trees by information gain on the joint labels of the factors at ``pixels``.
 
@@ -41,12 +42,12 @@ def grow_forests(
         offsets = np.array(kind.offsets)
         sites, labels = _draw_factors(data, pixels, offsets, own_rng)
         own_banks = [(bank.within(kind.max_offset), share) for bank, share in banks]
-        pool = propose_from(own_banks, POOL_PER_TEST * num_tests, kind.arity, own_rng)
+        pool = propose_from(own_banks, POOL_PER_TEST * num_tests, offsets.shape, own_rng)
         limits = Limits(kind.max_depth, _MIN_LEAF_SIZE, num_tests)
         tree = grow(data.planes, offsets, sites, classes_to_split(labels), pool, limits, own_rng)
         return tree._replace(factor_types=np.array([owner]))
 
-    trees = thread_map(grow_one, zip(owners, rng.spawn(len(owners)), strict=True))
+    trees = team.map(grow_one, zip(owners, rng.spawn(len(owners)), strict=True))
     arities = sorted({kind.arity for kind in factor_types})
     return [join_trees([tree for tree in trees if arity_of(tree) == arity]) for arity in arities]
 
@@ -56,11 +57,12 @@ def _draw_factors(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sites and joint labels of factors that touch ``pixels``, lie inside their image, and are fully labelled."""
     drawn = subsample(pixels, _EXAMPLES_PER_TREE // len(offsets), rng)
-    sites = np.repeat(data.sites(drawn), len(offsets), 0)
-    sites[:, 3:] -= np.tile(offsets, (len(drawn), 1))
-    places = sites[:, None, 3:] + offsets
-    inside = ((places >= 0) & (places < sites[:, None, 1:3])).all((1, 2))
-    members = (sites[:, :1] + places[..., 0] * sites[:, 2:3] + places[..., 1])[inside]
+    firsts, shapes, places = np.split(
+        np.repeat(data.sites(drawn), len(offsets), 0)[:, None], [1, 1 + offsets.shape[1]], 2
+    )
+    places = places - np.tile(offsets, (len(drawn), 1))[:, None] + offsets
+    strides = np.cumprod(shapes[..., ::-1], 2)[..., ::-1] // shapes
+    members = (firsts[..., 0] + (places * strides).sum(2))[((places >= 0) & (places < shapes)).all((1, 2))]
     members = members[np.unique(members[:, 0], return_index=True)[1]]
     members = members[(data.labels[members] >= 0).all(1)]
     return data.sites(members[:, 0]), np.ravel_multi_index(

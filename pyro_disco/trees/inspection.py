@@ -34,6 +34,8 @@ def mean_patches(
     """The leaves that are reached, how often, and the mean patch (leaf, side, side, C) around their factors."""
     _, images, given = dtf._read("images", images, given)
     structure, side = dtf._fitted(), 2 * radius + 1
+    if structure.features.num_axes != 2:
+        raise ValueError("dtf labels volumes, whose patches cannot be drawn. Use plot_tree_tables.")
     sums = np.zeros((len(tree.tables), side, side, images[0].shape[2]))
     counts = np.zeros(len(tree.tables), int)
     for image, known in zip(images, given, strict=True):

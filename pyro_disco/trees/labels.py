@@ -10,26 +10,37 @@ from pyro_disco.fields.packing import MAX_LABELS
 from pyro_disco.trees.inputs import Entries
 
 
-def read_label_images(entries: Entries, images: Entries) -> list[np.ndarray]:
-    """Each as (H, W)."""
-    if len(entries.items) != len(images.items):
+def check_one_each(entries: Entries, images: Entries) -> None:
+    if len(entries.names) != len(images.names):
         name = entries.names[0].partition("[")[0]
-        raise ValueError(f"{name} has {len(entries.items)} entries for {len(images.items)} images. Pass one for each.")
-    return [_read_label_image(*entry) for entry in zip(entries.names, entries.items, strict=True)]
+        raise ValueError(f"{name} has {len(entries.names)} entries for {len(images.names)} images. Pass one for each.")
 
 
-def _read_label_image(name: str, item: Any) -> np.ndarray:
+def read_given(given: Entries | None, number: int, shape: tuple[int, ...], code: "LabelCode") -> np.ndarray:
+    """One image's known labels, as indices."""
+    if given is None:
+        return np.broadcast_to(np.int16(-1), shape)
+    name = given.names[number]
+    labels = read_label_image(name, given.items[number], len(shape))
+    if labels.shape != shape:
+        raise ValueError(f"{name} has shape {labels.shape}, but its image is {shape}. Pass one label for each pixel.")
+    return code.encode(name, labels)
+
+
+def read_label_image(name: str, item: Any, num_axes: int) -> np.ndarray:
     labels = read_whole_numbers(name, item)
-    if labels.ndim == 3:
-        channels = np.moveaxis(labels, 0, 2) if labels.shape[0] <= 4 < labels.shape[2] else labels
+    if labels.ndim == num_axes + 1 and labels.size:
+        channels = np.moveaxis(labels, 0, -1) if labels.shape[0] <= 4 < labels.shape[-1] else labels
         if (channels[..., :3] != channels[..., :1]).any():
             raise ValueError(
                 f"{name} has shape {labels.shape}, so it is colour-coded or one-hot. Give each pixel one integer, "
-                "such as red·65536 + green·256 + blue, or the argmax."
+                "such as red·65536 + green·256 + blue, or the argmax. For volumes, set the field's spatial_dims=3."
             )
         labels = channels[..., 0]
-    if labels.ndim != 2:
-        raise ValueError(f"{name} has shape {labels.shape}. A label image is (H, W).")
+    if labels.ndim != num_axes or not labels.size:
+        raise ValueError(
+            f"{name} has shape {labels.shape}. A label image is {'(H, W)' if num_axes == 2 else '(D, H, W)'}."
+        )
     return labels
 
 

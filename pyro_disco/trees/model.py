@@ -15,11 +15,12 @@ from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.patches import Patch
 from pyro_disco.trees.stages import apply_stage, num_marginal_planes
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import Tables, energies_of, route_factors
 
-_OFF_BACKGROUND = np.float32(40)
+_OFF_BACKGROUND = 40
 NUM_SWEEPS = 50  # of each chain at prediction
 
 
@@ -43,10 +44,16 @@ class Structure:
     def known_labels(self, background: np.ndarray, given: np.ndarray) -> np.ndarray:
         return np.where(background & (given < 0), self.background_label, given)
 
-    def read(self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Dataset:
+    def read(
+        self,
+        images: Sequence[np.ndarray],
+        given: Sequence[np.ndarray],
+        patches: Sequence[Patch] | None = None,
+        labels: Sequence[np.ndarray] | None = None,
+    ) -> Dataset:
         """The images' planes, with the boosted stages run on them."""
         spare = num_marginal_planes(self.features, self.num_labels) if self.stages else 0
-        data = Dataset.build(self.features, images, given, given, self.num_labels, spare)
+        data = Dataset.build(self.features, images, labels or given, given, self.num_labels, spare, patches)
         for stage in self.stages:
             apply_stage(data, stage, self.features)
         return data
@@ -55,7 +62,7 @@ class Structure:
         self, weights: Tables, images: Sequence[np.ndarray], given: Sequence[np.ndarray], batch_shape: tuple[int, ...]
     ) -> FactorGraph:
         """The graph of images of one size. Factors among pixels given in all of them are constant, and left out."""
-        data, shape = self.read(images, given), images[0].shape[:2]
+        data, shape = self.read(images, given), images[0].shape[:-1]
         is_free = np.logical_not(data.is_given.reshape(len(images), *shape).all(0))
         background = np.stack([data.background_of(image).ravel() for image in range(len(images))])
         groups = []
@@ -67,15 +74,10 @@ class Structure:
                 tables = torch.cat([tables, torch.zeros_like(tables[:1])])
             index = torch.from_numpy(leaves).reshape(*batch_shape, len(members))
             groups.append(Factors.trusted(torch.from_numpy(members), tables, index))
-        # A finite penalty holds the background, so that a labelled hole in a depth image has a finite likelihood.
-
-        penalties = (
-            _OFF_BACKGROUND * background[..., None] * (np.arange(self.num_labels) != max(self.background_label, 0))
-        )
-        base, penalties = (
-            torch.from_numpy(part).reshape(*batch_shape, -1, self.num_labels).to(weights.trust)
-            for part in (data.base, penalties)
-        )
-        graph = FactorGraph._from_checked(weights.trust * base + penalties, groups, shape, NUM_SWEEPS)
+        unary = weights.trust * torch.from_numpy(data.base).to(weights.trust)
+        if background.any():  # a finite penalty holds it, so that a labelled hole in a depth image has a likelihood
+            is_wrong = background.reshape(-1, 1) & (np.arange(self.num_labels) != max(self.background_label, 0))
+            unary = unary + _OFF_BACKGROUND * torch.from_numpy(is_wrong).to(unary)
+        graph = FactorGraph._from_checked(unary.reshape(*batch_shape, -1, self.num_labels), groups, shape, NUM_SWEEPS)
         known = np.stack(given).reshape(graph.shape())
         return graph.clamp(known) if (known >= 0).any() else graph

@@ -6,24 +6,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from pyro_disco.trees.compiled.layout import SIGN, TEST_SIZE
+from pyro_disco.threads import stop_if_cancelled
+from pyro_disco.trees.patches import Patch
 
 UNIT = 2048  # planes are int16, so channels keep 11 bits after the point and may range over ±16
 
 
 def box_averages(channels: np.ndarray, radii: Sequence[int]) -> np.ndarray:
-    """(H, W, radius·channel) int16"""
-    height, width, count = channels.shape
+    """(*shape, radius·channel) int16"""
+    *shape, count = channels.shape
     scaled = np.clip(channels * UNIT, -(2**15) + 1, 2**15 - 1, dtype=np.float32)
-    planes = np.empty((height, width, len(radii), count), np.int16)
+    planes, axes = np.empty((*shape, len(radii), count), np.int16), tuple(range(len(shape)))
     for place, radius in enumerate(radii):
-        planes[:, :, place] = np.rint(uniform_filter(scaled, 2 * radius + 1, mode="nearest", axes=(0, 1)))
-    return planes.reshape(height, width, -1)
+        stop_if_cancelled()
+        planes[..., place, :] = np.rint(uniform_filter(scaled, 2 * radius + 1, mode="nearest", axes=axes))
+    return planes.reshape(*shape, -1)
 
 
-def position_planes(height: int, width: int) -> np.ndarray:
-    """(H, W, 2): each pixel's row and column as a share of the image."""
-    return ((np.indices((height, width)).transpose(1, 2, 0) + 0.5) / (height, width) * UNIT).astype(np.int16)
+def position_planes(patch: Patch) -> np.ndarray:
+    """(*shape, axis): each pixel's place as a share of the whole image."""
+    places = np.moveaxis(np.mgrid[patch.window], 0, -1)
+    return ((places + 0.5) / patch.image_shape * UNIT).astype(np.int16)
 
 
 @dataclass(frozen=True)
@@ -44,31 +47,30 @@ class Bank:
     def within(self, max_offset: int | None) -> "Bank":
         return self if max_offset is None else replace(self, max_offset=min(max_offset, self.max_offset))
 
-    def propose(self, count: int, arity: int, rng: np.random.Generator) -> np.ndarray:
-        """(count, TEST_SIZE)"""
+    def propose(self, count: int, factor_shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Tests for factors whose offsets have the shape (member, axis)."""
         channels = rng.integers(self.num_channels, size=(2, count))
         channels[1] = np.where(self.mixes_channels & (rng.random(count) < 0.5), channels[1], channels[0])
-        first, second = (self._probes(own, arity, rng) for own in channels)
-        return join_probes(first, second, rng.choice(self.signs, count))
+        first, second = (self._probes(own, factor_shape, rng) for own in channels)
+        signs = rng.choice(self.signs, count)[:, None]
+        return np.hstack([first, np.where(signs == 0, first, second), signs]).astype(np.int32)
 
-    def _probes(self, channels: np.ndarray, arity: int, rng: np.random.Generator) -> np.ndarray:
+    def _probes(self, channels: np.ndarray, factor_shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         """Offsets are log-uniform, so that every scale gets its share, and farther ones get larger boxes."""
-        count = len(channels)
+        count, (arity, num_axes) = len(channels), factor_shape
         lengths = np.minimum((4 * self.max_offset + 2) ** rng.random(count) - 1, self.max_offset)
-        offsets = np.rint(lengths[:, None] * rng.uniform(-1, 1, (count, 2)))
+        offsets = np.rint(lengths[:, None] * rng.uniform(-1, 1, (count, num_axes)))
         boxes = rng.integers(np.maximum(np.searchsorted(self.radii, 3 + lengths, side="right"), 1))
         planes = self.first_plane + boxes * self.num_channels + channels
         return np.column_stack([rng.integers(arity, size=count), offsets, planes])
 
 
-def join_probes(first: np.ndarray, second: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    tests = np.empty((len(first), TEST_SIZE), np.int32)
-    tests[:, :SIGN], tests[:, SIGN] = np.hstack([first, np.where(signs[:, None] == 0, first, second)]), signs
-    return tests
-
-
-def propose_from(banks: Sequence[tuple[Bank, float]], count: int, arity: int, rng: np.random.Generator) -> np.ndarray:
+def propose_from(
+    banks: Sequence[tuple[Bank, float]], count: int, factor_shape: tuple[int, ...], rng: np.random.Generator
+) -> np.ndarray:
     """Shuffled tests from several banks, each with its weight."""
     weights = np.array([weight for _, weight in banks])
     counts = rng.multinomial(count, weights / weights.sum())
-    return rng.permutation(np.vstack([bank.propose(n, arity, rng) for (bank, _), n in zip(banks, counts, strict=True)]))
+    return rng.permutation(
+        np.vstack([bank.propose(n, factor_shape, rng) for (bank, _), n in zip(banks, counts, strict=True)])
+    )

@@ -1,20 +1,23 @@
 """Marginals and best labellings of whole images."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
-import torch
 
 from pyro_disco.fields.minimize import by_any_means
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.sampling import gibbs_marginals
 from pyro_disco.threads import thread_map
-from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.model import Structure, default_chains
+from pyro_disco.trees.patches import Patch, cut_into_patches
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import Tables, energies_of, to_potentials, unroll
 
 Solver = Callable[[Potentials, np.random.Generator], np.ndarray]  # gives (variable, label) probabilities
+LARGEST_WHOLE_IMAGE = 2**21  # pixels
+PATCHES = {2: (768, 64), 3: (64, 16)}  # by the number of axes: a core's side, and its least halo
 _PIXELS_AT_ONCE = 200_000
 
 
@@ -32,33 +35,46 @@ def map_solver(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
     return np.eye(potentials.max_labels, dtype=bool)[by_any_means(potentials, 1, None, rng).labels[0]]
 
 
-def solve_images(
-    structure: Structure,
-    weights: Tables,
-    images: Sequence[np.ndarray],
-    given: Sequence[np.ndarray],
-    solver: Solver,
-    rng: np.random.Generator,
-) -> Iterator[np.ndarray]:
-    """Yield each image's probabilities (H, W, L). They are all zero on a background that has no class."""
-    with torch.no_grad():
-        energies = energies_of(
-            structure.forests, Tables([w.cpu().float() for w in weights.nodes], weights.trust.detach())
-        )
+class Predictor:
+    """Gives probabilities (*shape, L), which are all zero on a background that has no class."""
 
-    def solve(data: Dataset, image: int, own_given: np.ndarray, own_rng: np.random.Generator) -> np.ndarray:
-        known = structure.known_labels(data.background_of(image), own_given)
-        probabilities = (known[..., None] == np.arange(data.num_labels)).astype(np.float32)
-        graph = unroll(structure.forests, data, Tile(image))
-        if len(graph.labels):
-            probabilities[~data.view(data.is_given, image)] = solver(to_potentials(graph, energies), own_rng)[
-                ~graph.is_given
-            ]
+    def __init__(self, structure: Structure, weights: Tables, solver: Solver, rng: np.random.Generator) -> None:
+        self._structure, self._solver, self._rng = structure, solver, rng
+        on_cpu = Tables([table.detach().cpu().float() for table in weights.nodes], weights.trust.detach().cpu())
+        self._energies = energies_of(structure.forests, on_cpu)
+
+    def __call__(self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """Small images are solved several at a time, and large ones patch by patch."""
+        sizes = np.array([image.size for image in given])
+        batches = np.cumsum(sizes) // _PIXELS_AT_ONCE
+        for is_large, numbers in groupby(range(len(images)), lambda number: sizes[number] > LARGEST_WHOLE_IMAGE):
+            for _, batch in groupby(numbers, batches.__getitem__):
+                own_images, own_given = zip(*((images[number], given[number]) for number in batch), strict=True)
+                yield from (
+                    map(self._by_patches, own_images, own_given) if is_large else self._solve(own_images, own_given)
+                )
+
+    def _by_patches(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
+        probabilities = np.empty((*given.shape, self._structure.num_labels), np.float32)
+        side, halo = PATCHES[given.ndim]
+        reach = max(reach_of(self._structure.factor_types), self._structure.features.max_offset or 0)
+        for patch in cut_into_patches(given.shape, side, max(halo, reach)):
+            (solved,) = self._solve([image[patch.window]], [given[patch.window]], [patch])
+            probabilities[patch.core] = solved[patch.inner]
         return probabilities
 
-    batches = np.cumsum([image.size for image in given]) // _PIXELS_AT_ONCE
-    for batch in np.unique(batches):
-        first, last = np.searchsorted(batches, [batch, batch + 1])
-        data = structure.read(images[first:last], given[first:last])
-        tasks = [(data, n, given[first + n], own_rng) for n, own_rng in enumerate(rng.spawn(last - first))]
-        yield from thread_map(lambda task: solve(*task), tasks)
+    def _solve(
+        self, images: Sequence[np.ndarray], given: Sequence[np.ndarray], patches: Sequence[Patch] | None = None
+    ) -> list[np.ndarray]:
+        data, rngs = self._structure.read(images, given, patches), self._rng.spawn(len(images))
+
+        def solve(image: int) -> np.ndarray:
+            known = self._structure.known_labels(data.background_of(image), given[image])
+            probabilities = (known[..., None] == np.arange(data.num_labels)).astype(np.float32)
+            graph = unroll(self._structure.forests, data, Tile(image))
+            if len(graph.labels):
+                solved = self._solver(to_potentials(graph, self._energies), rngs[image])
+                probabilities[~data.view(data.is_given, image)] = solved[~graph.is_given]
+            return probabilities
+
+        return thread_map(solve, range(len(images)))

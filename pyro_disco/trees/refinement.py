@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_disco.fields.chains import Chains
 from pyro_disco.fields.schedules import burn_in
+from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import add_contrast
@@ -29,7 +30,12 @@ _TEMPERATURES = np.append(burn_in(6), np.ones(14))
 
 
 def refine(
-    forests: Sequence[Forest], graphs: Sequence[Unrolled], start: Tables, precisions: Tables, rng: np.random.Generator
+    forests: Sequence[Forest],
+    graphs: Sequence[Unrolled],
+    start: Tables,
+    precisions: Tables,
+    rng: np.random.Generator,
+    team: Team,
 ) -> Iterator[tuple[int, Tables]]:
     """Yield step numbers and running averages of the weights, as Adam moves them."""
     weights, average = _copy(start), _copy(start)
@@ -38,19 +44,23 @@ def refine(
 
     mean_size = np.mean([(~graph.is_given).sum() for graph in graphs])
     shard_size = int(np.clip(_PIXELS_PER_SHARD / mean_size + 0.5, 1, max(len(graphs) // 8, 1)))
-    enough_steps = _ENOUGH_EPOCHS * len(graphs) / (_NUM_SHARDS * shard_size)
+    num_shards = max(_NUM_SHARDS // team.size, 1)
+    steps_per_epoch = len(graphs) / (num_shards * shard_size)
+    enough_steps = _ENOUGH_EPOCHS * max(team.gather(steps_per_epoch))
     num_steps = next((steps for steps in CHECKPOINTS[1:] if steps >= enough_steps), CHECKPOINTS[-1])
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, num_steps)
     for step in range(1, num_steps + 1):
-        shards = [[graphs[n] for n in rng.choice(len(graphs), shard_size, replace=False)] for _ in range(_NUM_SHARDS)]
-        gradients = _gradients(forests, shards, weights, rng)
+        shards = [[graphs[n] for n in rng.choice(len(graphs), shard_size, replace=False)] for _ in range(num_shards)]
+        gradients = [steps_per_epoch * gradient for gradient in _gradients(forests, shards, weights, rng)]
+        team.sum_(gradients)
         for tensor, precision, gradient in zip(weights.tensors(), precisions.tensors(), gradients, strict=True):
-            tensor.grad = gradient.addcmul_(precision, tensor, value=_NUM_SHARDS * shard_size / len(graphs))
+            tensor.grad = gradient.addcmul_(precision, tensor)
         optimizer.step()
         decay.step()
         for mean, tensor in zip(average.tensors(), weights.tensors(), strict=True):
             mean.lerp_(tensor, 1 / (1 + _AVERAGED_SHARE * step))
         if step in CHECKPOINTS:
+            team.follow_first_([*weights.tensors(), *average.tensors()])  # machines may round differently
             yield step, _copy(average)
 
 

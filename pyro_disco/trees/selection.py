@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pyro_disco.fields.sampling import gibbs_marginals
-from pyro_disco.threads import thread_map
+from pyro_disco.ranks import Team
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.forest import arity_of, factor_type_of_nodes
@@ -55,17 +55,21 @@ class WeightFitter:
         validation: list[Unrolled],
         rng: np.random.Generator,
         show: Callable[[str], None],
+        team: Team,
     ) -> None:
+        """Each rank has its own ``training`` graphs, and all have the same ``validation`` graphs."""
+        self._team = team
         self._factor_types, self._forests, self._training = recipe.factor_types, forests, training
         self._rng, self._show, self._validation_seed = rng, show, int(rng.integers(2**62))
         budget = _MAX_TERMS if recipe.refines else _MAX_PAPER_TERMS
-        self._num_targets = sum(int(graph.is_target.sum()) for graph in training)
-        self._share, self._everything = recipe.subsample or budget / self._num_targets, training + validation
-        self._terms = Terms(forests, training, self._share, rng)
+        self._num_targets = sum(team.gather(sum(int(graph.is_target.sum()) for graph in training)))
+        self._share, self._everything = recipe.subsample or budget / self._num_targets, training + team.own(validation)
+        self._terms = Terms(forests, training, self._share, rng, team)
         self._num_lbfgs_steps = int(np.clip(_LBFGS_TERMS / self._num_targets, _FEWEST_STEPS, _MOST_STEPS))
         self._is_boosted = recipe.num_stages > 0
         self._last_fit: Tables | None = None
-        self._validation = _spread_sample(validation or training)  # tiny data has nothing to spare
+        if recipe.refines:  # tiny data has nothing to spare, and is validated on itself
+            self._validation = _spread_sample(validation or [graph for own in team.gather(training) for graph in own])
 
     def convex_fit(self) -> tuple[list[FactorType], Tables]:
         return self._with_scales(_PAPER_SCALES), fit_pseudolikelihood(self._terms, self._precisions(_PAPER_SCALES), 200)
@@ -83,11 +87,11 @@ class WeightFitter:
         """Without boosted stages, nothing has learned from the held-out images yet. Repeat the best fit with them."""
         precisions, terms = (
             self._precisions(best.scales),
-            Terms(self._forests, self._everything, self._share, self._rng),
+            Terms(self._forests, self._everything, self._share, self._rng, self._team),
         )
         weights = fit_pseudolikelihood(terms, precisions, 2 * self._num_lbfgs_steps, best.weights)
         if best.num_steps:
-            checkpoints = refine(self._forests, self._everything, weights, precisions, self._rng)
+            checkpoints = refine(self._forests, self._everything, weights, precisions, self._rng, self._team)
             *_, (_, weights) = islice(checkpoints, 1 + CHECKPOINTS.index(best.num_steps))
         return weights
 
@@ -122,7 +126,9 @@ class WeightFitter:
         precisions = self._precisions(scales)
 
         start = self._last_fit = fit_pseudolikelihood(self._terms, precisions, self._num_lbfgs_steps, self._last_fit)
-        trial = _Trial(scales, start, 0, np.inf, refine(self._forests, self._training, start, precisions, self._rng))
+        trial = _Trial(
+            scales, start, 0, np.inf, refine(self._forests, self._training, start, precisions, self._rng, self._team)
+        )
         for num_steps, weights in ((0, start), next(trial.checkpoints)):
             self._offer(trial, num_steps, weights)
         return trial
@@ -151,7 +157,7 @@ class WeightFitter:
             )
             return ((first - truth) * (second - truth)).sum(1)
 
-        return float(np.concatenate(thread_map(squared_errors, self._validation)).mean())
+        return float(np.concatenate(self._team.map(squared_errors, self._validation)).mean())
 
     def _with_scales(self, scales: Scales) -> list[FactorType]:
         return [replace(kind, prior_scale=kind.prior_scale or scales[kind.arity > 1]) for kind in self._factor_types]

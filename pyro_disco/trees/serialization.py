@@ -7,17 +7,7 @@ import numpy as np
 import torch
 
 from pyro_disco.trees.boosting import Ensemble
-from pyro_disco.trees.compiled.layout import (
-    COLUMN,
-    MAX_OFFSET,
-    MEMBER,
-    PLANE,
-    ROW,
-    SECOND_PROBE,
-    SIGN,
-    TEST_SIZE,
-    Forest,
-)
+from pyro_disco.trees.compiled.layout import MAX_OFFSET, Forest
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.category import CategoryTests
@@ -33,7 +23,17 @@ from pyro_disco.trees.unrolled import Tables
 Arrays = dict[str, np.ndarray]
 
 _FAMILIES: dict[str, Any] = {"CategoryTests": CategoryTests, "DepthTests": DepthTests, "IntensityTests": IntensityTests}
-_OPTIONS = ("ignore_label", "random_state", "objective", "boosted_stages", "subsample", "channel_axis", "progress")
+_OPTIONS = (
+    "ignore_label",
+    "random_state",
+    "objective",
+    "boosted_stages",
+    "subsample",
+    "channel_axis",
+    "progress",
+    "spatial_dims",
+    "memory_gb",
+)
 _FOREST_TYPES = (np.int64, np.int64, np.int64, np.int32, np.float32, np.uint32)
 
 
@@ -78,8 +78,14 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
     )
     factor_types = [FactorType(**kind) for kind in settings["factor_types"]]
     arities = sorted({kind.arity for kind in factor_types})
-    stages = [_read_ensemble(arrays, f"stage.{n}", 1, num_planes, len(classes)) for n in range(settings["num_stages"])]
-    own = [_read_ensemble(arrays, f"forest.{n}", arity, num_planes, len(classes)) for n, arity in enumerate(arities)]
+    stages = [
+        _read_ensemble(arrays, f"stage.{n}", (1, features.num_axes), num_planes, len(classes))
+        for n in range(settings["num_stages"])
+    ]
+    own = [
+        _read_ensemble(arrays, f"forest.{n}", (arity, features.num_axes), num_planes, len(classes))
+        for n, arity in enumerate(arities)
+    ]
     _require(bool(own) and all(_has_types(forest, factor_types) for forest, _ in own), "factor types")
     structure = Structure(
         features,
@@ -103,23 +109,36 @@ def _describe(features: FeatureTests) -> dict[str, Any]:
 
 
 def _restore(description: dict[str, Any]) -> FeatureTests:
-    family, values = _FAMILIES[description["family"]], description["values"]
+    family, values = (
+        _FAMILIES[description["family"]],
+        {"num_axes": 2} | description["values"],
+    )  # format 1 has no volumes
     features = family(**{field.name: values[field.name] for field in fields(family) if field.init})
     return features.with_measurements(**{field.name: values[field.name] for field in fields(family) if not field.init})
 
 
 def _count_planes(features: FeatureTests) -> int:
     """Computing the planes of a tiny image also tries out the calibration."""
+    _require(type(features.num_axes) is int and features.num_axes in (2, 3), "number of axes")
     with np.errstate(all="raise"):
-        count = features.planes(np.ones((2, 2, features.num_channels))).shape[2]
+        count = features.planes(np.ones((*[2] * features.num_axes, features.num_channels))).shape[-1]
     _require(count == features.banks()[-1][0].end, "features")
     return count
 
 
-def _read_ensemble(arrays: Arrays, prefix: str, arity: int, num_planes: int, num_labels: int) -> Ensemble:
+def _read_ensemble(
+    arrays: Arrays, prefix: str, factor_shape: tuple[int, int], num_planes: int, num_labels: int
+) -> Ensemble:
     forest, tables = Forest(*(arrays[f"{prefix}.{name}"] for name in Forest._fields)), arrays[f"{prefix}.tables"]
-    num_trees, num_nodes = len(forest.roots), len(forest.tests)
-    shapes = [(num_trees, arity, 2), (num_trees,), (num_trees,), (num_nodes, TEST_SIZE), (num_nodes,), (num_nodes,)]
+    num_trees, num_nodes, (arity, num_axes) = len(forest.roots), len(forest.tests), factor_shape
+    shapes = [
+        (num_trees, *factor_shape),
+        (num_trees,),
+        (num_trees,),
+        (num_nodes, 2 * num_axes + 5),
+        (num_nodes,),
+        (num_nodes,),
+    ]
     _require(
         num_trees > 0 and [(a.shape, a.dtype) for a in forest] == list(zip(shapes, _FOREST_TYPES, strict=True)), prefix
     )
@@ -141,12 +160,12 @@ def _are_trees(forest: Forest) -> bool:
 
 
 def _stays_in_bounds(forest: Forest, num_planes: int) -> bool:
-    probes = np.vstack([forest.tests[:, :SECOND_PROBE], forest.tests[:, SECOND_PROBE:SIGN]])
+    probes = np.vstack(np.hsplit(forest.tests[:, :-1], 2))
     ranges = [
-        (probes[:, MEMBER], 0, arity_of(forest) - 1),
-        (probes[:, PLANE], 0, num_planes - 1),
-        (probes[:, [ROW, COLUMN]], -MAX_OFFSET, MAX_OFFSET),
-        (forest.tests[:, SIGN], -1, 1),
+        (probes[:, 0], 0, arity_of(forest) - 1),
+        (probes[:, 1:-1], -MAX_OFFSET, MAX_OFFSET),
+        (probes[:, -1], 0, num_planes - 1),
+        (forest.tests[:, -1], -1, 1),
         (forest.offsets[:, 0], 0, 0),
     ]
     return all(lowest <= values.min() and values.max() <= highest for values, lowest, highest in ranges)

@@ -8,6 +8,7 @@ the images out and labels only that fold. New images get the ensembles' mean.
 import numpy as np
 from scipy.special import softmax
 
+from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.boosting import Ensemble, Pixels, boost, join_ensembles
 from pyro_disco.trees.dataset import Dataset
@@ -40,7 +41,7 @@ def banks_after_a_stage(features: FeatureTests, num_labels: int) -> list[tuple[B
 
 
 def fit_stage(
-    data: Dataset, groups: np.ndarray, features: FeatureTests, is_first: bool, rng: np.random.Generator
+    data: Dataset, groups: np.ndarray, features: FeatureTests, is_first: bool, rng: np.random.Generator, team: Team
 ) -> Ensemble:
     """Fit a stage, and leave its held-out energies and marginals in ``data``."""
     banks = features.banks() if is_first else banks_after_a_stage(features, data.num_labels)
@@ -55,7 +56,7 @@ def fit_stage(
         held_out = _draw_pixels(data, is_target & inside, _HELD_OUT_PIXELS, own_rng)
         return boost(data.planes, train, held_out, banks, features.num_tests, own_rng)
 
-    ensembles = thread_map(fit_fold, enumerate(rng.spawn(num_folds)))
+    ensembles = team.map(fit_fold, enumerate(rng.spawn(num_folds)))
     for fold, ensemble in enumerate(ensembles):
         _set_energies(data, ensemble, np.flatnonzero((folds == fold) & ~data.is_given))
     _show_marginals(data, features)

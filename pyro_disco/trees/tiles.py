@@ -1,20 +1,20 @@
 """Cut the training images into tiles, and deal those into groups for cross-fitting and validation."""
 
-from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
 from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.patches import Window, even_windows
 
 NUM_GROUPS = 24
-_SIDES = (128, 64, 32, 16)
+_SIDES = {2: (128, 64, 32, 16), 3: (24, 16, 12)}
 _ENOUGH_UNITS = 8
 
 
 class Tile(NamedTuple):
     image: int
-    window: tuple[slice, slice] = (slice(0, None), slice(0, None))
+    window: Window = ()  # the whole image
     group: int = 0
 
 
@@ -25,7 +25,7 @@ def cut_into_tiles(data: Dataset, reach: int = 0) -> list[Tile]:
     them; and images with identical labels stay together. Else a held-out group would flatter the model.
     """
     is_target = data.is_target
-    for side in (max(side, 4 * reach) for side in _SIDES):
+    for side in (max(side, 4 * reach) for side in _SIDES[len(data.planes.axes)]):
         tiles = [
             tile for image in range(len(data.images)) for tile in _tiles_of(data.view(is_target, image), image, side)
         ]
@@ -43,9 +43,7 @@ def cut_into_tiles(data: Dataset, reach: int = 0) -> list[Tile]:
 
 
 def _tiles_of(is_target: np.ndarray, image: int, side: int) -> list[Tile]:
-    cuts = (np.linspace(0, size, 1 + -(-size // side)).astype(int).tolist() for size in is_target.shape)
-    rows, columns = ([slice(*bounds) for bounds in pairwise(places)] for places in cuts)
-    return [Tile(image, window) for window in product(rows, columns) if is_target[window].any()]
+    return [Tile(image, window) for window in even_windows(is_target.shape, side) if is_target[window].any()]
 
 
 def held_out_groups(tiles: list[Tile]) -> list[int]:

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.trees.compiled.layout import SITE_SIZE, Forest
+from pyro_disco.threads import stop_if_cancelled
+from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.compiled.objectives import add_unary_factors
 from pyro_disco.trees.compiled.routing import find_leaves, list_factors
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.forest import path_sums
 from pyro_disco.trees.tiles import Tile
+
+_FACTORS_AT_ONCE = 2**18
 
 
 class Tables(NamedTuple):
@@ -43,14 +46,16 @@ class Unrolled(NamedTuple):
 
 def route_factors(forest: Forest, data: Dataset, tile: Tile, is_free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The pixel numbers within the tile, and the leaf, of each factor that has a free member."""
-    rows, columns = np.nonzero(is_free)
-    corner, members, leaves = [part.start for part in tile.window], [], []
+    free_places, header = np.argwhere(is_free), data.images[tile.image]
+    corner, members, leaves = [part.start for part in tile.window] or 0, [], []
     for tree, offsets in enumerate(forest.offsets):
-        places = list_factors(offsets, is_free, rows, columns)
-        sites = np.empty((len(places), SITE_SIZE), np.int32)
-        sites[:, :3], sites[:, 3:] = data.images[tile.image], places[:, 0] + corner
-        members.append(places[..., 0] * is_free.shape[1] + places[..., 1])
-        leaves.append(find_leaves(forest, tree, data.planes, sites))
+        pixels, places = list_factors(offsets, is_free.shape, is_free.ravel(), free_places)
+        members.append(pixels)
+        for part in np.array_split(places, 1 + len(places) // _FACTORS_AT_ONCE):
+            stop_if_cancelled()
+            sites = np.empty((len(part), len(header) + is_free.ndim), np.int32)
+            sites[:, : len(header)], sites[:, len(header) :] = header, part + corner
+            leaves.append(find_leaves(forest, tree, data.planes, sites))
     return np.concatenate(members), np.concatenate(leaves)
 
 
@@ -62,7 +67,7 @@ def unroll(forests: Sequence[Forest], data: Dataset, tile: Tile) -> Unrolled:
         kept = ~background[pixels].any(1) if background.any() else slice(None)
         members.append(pixels[kept])
         leaves.append(reached[kept])
-    in_use = ~is_given
+    in_use = ~np.ascontiguousarray(is_given)
     for pixels in members:
         in_use.reshape(-1)[pixels] = True
     variable_of_pixel = np.cumsum(in_use, dtype=np.int32) - 1

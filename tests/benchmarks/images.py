@@ -54,7 +54,7 @@ def run_forest(task, seed, same_channels):
     features = task.options["features"].calibrate([np.atleast_3d(image) for image in task.train.images])
     if same_channels:
         bank, planes = features.banks()[0][0], features.planes
-        drawn = bank.propose(200, 1, rng)[:, [3, 1, 2]]
+        drawn = bank.propose(200, (1, 2), rng)[:, [3, 1, 2]]
         probes = np.unique(np.vstack([drawn, [(plane, 0, 0) for plane in range(bank.end)]]), axis=0)
     else:
         steps, planes = (-12, -6, -3, -1, 0, 1, 3, 6, 12) if min(first.shape[:2]) > 12 else range(-2, 3), np.asarray

@@ -46,7 +46,9 @@ def growth():
     for copies in (1, 10):
         task = [[np.roll(image, shift, 1) for image in part for shift in range(copies)] for part in (images, labels)]
         start = time.perf_counter()
-        megabytes = peak_growth(lambda task=task: DecisionTreeField(random_state=0, progress=False).fit(*task))
+        megabytes = peak_growth(
+            lambda task=task: DecisionTreeField(random_state=0, progress=False, memory_gb=16).fit(*task)
+        )
         print(f"Fitting {copies}× camvid: {time.perf_counter() - start:.0f} s, {megabytes / 1024:.1f} GB", flush=True)
 
 

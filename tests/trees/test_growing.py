@@ -5,10 +5,11 @@ from scipy.stats import entropy
 
 from pyro_disco import DecisionTreeField, DepthTests, FactorType, IntensityTests
 from pyro_disco.fields.compiled.simd import width_of
-from pyro_disco.trees.compiled.growing import Limits, Slopes, classes_to_split, grow_tree
+from pyro_disco.trees.compiled.growing import Limits, Slopes, classes_to_split
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
 from pyro_disco.trees.compiled.routing import respond
 from pyro_disco.trees.dataset import Dataset
+from pyro_disco.trees.growth import grow_nodes
 from pyro_disco.trees.planes import UNIT, box_averages
 from pyro_disco.trees.tiles import Tile, cut_into_tiles
 from pyro_disco.trees.unrolled import route_factors
@@ -60,9 +61,9 @@ def test_the_root_takes_the_best_split_under_either_criterion(seed):
         ]
         return max(splits, key=lambda split: sum(gain((ranks[:, split[0]] <= split[1]) == side) for side in (0, 1)))
 
-    by_entropy = grow_tree(ranks, classes_to_split(labels), None, Limits(2, 8, 12), rng)[0]
+    by_entropy = tuple(grow_nodes(ranks, classes_to_split(labels), Limits(2, 8, 12), rng)[0])
     assert by_entropy[:2] == best(lambda side: -side.sum() * entropy(np.bincount(labels[side])))
-    by_slopes = grow_tree(ranks, None, Slopes(values, width_of(4)), Limits(2, 8, 12), rng)[0]
+    by_slopes = tuple(grow_nodes(ranks, Slopes(values, width_of(4)), Limits(2, 8, 12), rng)[0])
     assert by_slopes[:2] == best(lambda side: (values[side, :3].sum(0) ** 2).sum() / (side.sum() + 5))
 
 

@@ -69,7 +69,9 @@ def gan_learner(encoder: Any, is_fixed: bool, decay: float) -> Learner:
     """Both networks' convolutions start from ``encoder``, if there is one. The generator's loss is non-saturating."""
     generator, critic = initialise(disco_net()), initialise(Discriminator())
     if encoder is not None:
-        generator.encoder, critic.encoder = (copy.deepcopy(encoder).requires_grad_(not is_fixed).eval() for _ in range(2))
+        generator.encoder, critic.encoder = (
+            copy.deepcopy(encoder).requires_grad_(not is_fixed).eval() for _ in range(2)
+        )
     generator_optimizer, critic_optimizer = _sgd(generator, decay), _sgd(critic, decay)
 
     def step(batch: Frames) -> float:

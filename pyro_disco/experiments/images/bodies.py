@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 from pyro_disco.experiments.capsules import Camera, render, sense
 from pyro_disco.experiments.images.labelled import Labelled
 
-CAMERA = Camera(150, 150, 190.0, 190.0)
+CAMERA = Camera(150, 150, 235.0, 235.0)
 _ARM = ("shoulder", "upper arm", "elbow", "lower arm", "wrist", "hand")
 _LEG = ("upper leg", "knee", "lower leg", "ankle", "foot")
 _HALF = ("upper head", "lower head", "upper torso", "lower torso", *_ARM, *_LEG)
@@ -33,7 +33,7 @@ def random_body(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     ends, radii = np.array([capsule[:2] for capsule in capsules]), np.array([capsule[2] for capsule in capsules])
     size, girth = rng.uniform(0.72, 1.1), rng.uniform(0.85, 1.25)
     turn = Rotation.from_euler("yxz", rng.normal(0, [0.7, 0.12, 0.1]))
-    place = rng.normal([0, 30, 0], [100, 50, 0]) - rng.uniform(2500, 3300) * _FORWARDS
+    place = rng.normal([0, 100, 0], [100, 50, 0]) - rng.uniform(2600, 3200) * _FORWARDS
     return size * turn.apply(ends.reshape(-1, 3)).reshape(ends.shape) + place, size * girth * radii
 
 

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 
 SIZES = {
     "quick": Sizes((3,), 2, 10, (0.1,), (1, 6), 3),
-    "default": Sizes((30,), 30, 200, (0.1, 0.2, 0.5), (1, 2, 3, 4, 5, 6), 50),
+    "default": Sizes((30,), 150, 200, (0.1, 0.2, 0.5), (1, 2, 3, 4, 5, 6), 300),
     "paper": Sizes((30, 1500), 150, 2000, (0.1, 0.2, 0.5), (1, 2, 3, 4, 5, 6), 300),
 }
 _ONE, _FIVE, _TWENTY = [(0, 1), (1, 0)], [(0, 5), (5, 0), (5, 5), (5, -5)], [(0, 20), (20, 0)]
@@ -55,8 +55,8 @@ def run(report: Report, data: Path | None) -> None:
     for count in dict.fromkeys(min(count, len(pool)) for count in sizes.training_images):
         train = pool.at_most(count)
         outcomes = _run_forests(train, validation, test, sizes, report.seed)
-        solve = partial(_fit_and_solve, train, sizes)
-        scale = _choose_scale(train, validation, sizes)
+        solve = partial(_fit_and_solve, train, sizes, report.seed)
+        scale = _choose_scale(train, validation, sizes, report.seed)
         report.details[f"pairwise prior scale, {count} images"] = scale
         outcomes |= {f"DTF {name}": solve(test, name, 6, scale) for name in STRUCTURES}
         by_depth = {depth: solve(test, FULL, depth, scale) for depth in sizes.pair_depths[:-1]}
@@ -64,7 +64,7 @@ def run(report: Report, data: Path | None) -> None:
 
 
 def _find_bodies(data: Path | None, sizes: Sizes, rng: np.random.Generator) -> tuple[str, Labelled, Labelled, Labelled]:
-    num_validation = max(sizes.test_images // 5, 1)
+    num_validation = max(sizes.test_images // 10, 1)
     if data is None:
         counts = max(sizes.training_images), num_validation, sizes.test_images
         pool, validation, test = map(render_bodies, counts, rng.spawn(3))
@@ -94,16 +94,24 @@ def _run_forests(train: Labelled, validation: Labelled, test: Labelled, sizes: S
     return {f"Forest {name}": solve(test, steps, tune(steps) if steps else 0) for name, steps in STRUCTURES.items()}
 
 
-def _choose_scale(train: Labelled, validation: Labelled, sizes: Sizes) -> float:
-    return validation.best(sizes.pair_priors, lambda own: _fit_and_solve(train, sizes, validation, FULL, 6, own).labels)
+def _choose_scale(train: Labelled, validation: Labelled, sizes: Sizes, seed: int) -> float:
+    return validation.best(
+        sizes.pair_priors, lambda own: _fit_and_solve(train, sizes, seed, validation, FULL, 6, own).labels
+    )
 
 
-def _fit_and_solve(train: Labelled, sizes: Sizes, part: Labelled, structure: str, depth: int, scale: float) -> Outcome:
+def _fit_and_solve(
+    train: Labelled, sizes: Sizes, seed: int, part: Labelled, structure: str, depth: int, scale: float
+) -> Outcome:
+    """The seed gives all the fields the same unary trees."""
     unary = FactorType([(0, 0)], 4, 16 if len(train) <= 30 else 20, 1.0)
     kinds = [unary, *(FactorType([(0, 0), step], 1, depth, scale) for step in STRUCTURES[structure])]
     share = min(_PIXELS_PER_IMAGE / np.mean([mask.sum() for mask in train.targets()]), 1.0)
     features = DepthTests(max_offset=60, num_tests=sizes.tests_per_node)
-    field = train.fit(DecisionTreeField(kinds, features, objective="pseudolikelihood", subsample=float(share)))
+    field = DecisionTreeField(
+        kinds, features, -1, seed, objective="pseudolikelihood", subsample=float(share), memory_gb=16
+    )
+    train.fit(field)
 
     @torch.no_grad()
     def graph_of(image: np.ndarray) -> FactorGraph:

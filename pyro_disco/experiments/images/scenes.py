@@ -51,7 +51,7 @@ def run(report: Report, data: Path | None) -> None:
     for train, test in folds:
         found = _run_baselines(train, test, sizes.forest_pixels // len(folds), report.seed)
         found[_PAPER] = _run_paper_field(train, test, sizes.priors)
-        found[_OURS] = train.fit(DecisionTreeField()).predict(test.images)
+        found[_OURS] = train.fit(DecisionTreeField(memory_gb=16)).predict(test.images)
         for name, predicted in found.items():
             predictions[name] += predicted
     tested = Labelled(*([own for _, test in folds for own in getattr(test, kind)] for kind in ("images", "labels")))
@@ -79,7 +79,7 @@ def _run_paper_field(train: Labelled, test: Labelled, scales: tuple[tuple[float,
     def predict(fitted: Labelled, part: Labelled, scale: tuple[float, float]) -> Images:
         pairs = [FactorType([(0, 0), step], 1, 6, scale[1]) for step in ((0, 1), (1, 0))]
         kinds = [FactorType([(0, 0)], 10, 12, scale[0]), *pairs]
-        field = DecisionTreeField(kinds, IntensityTests(), objective="pseudolikelihood", subsample=0.1)
+        field = DecisionTreeField(kinds, IntensityTests(), objective="pseudolikelihood", subsample=0.1, memory_gb=16)
         return fitted.fit(field).predict(part.images)
 
     fitted, held_out = train.hold_out()

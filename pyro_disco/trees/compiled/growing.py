@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled
+from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.simd import Width, full, lane_numbers, load, store, sum_of, to_float, where
 from pyro_disco.trees.compiled.layout import MAX_THRESHOLDS
 
@@ -115,34 +115,49 @@ def _partition(examples: np.ndarray, ranks: np.ndarray, test: int, rank: int) ->
     return num_left
 
 
-@compiled
-def grow_tree(
-    ranks: np.ndarray, classes: Classes | None, slopes: Slopes | None, limits: Limits, rng: np.random.Generator
-) -> list[tuple[int, int, int]]:
-    """Split breadth first, each node trying a random run of the tests.
+class Growth(NamedTuple):
+    """A tree that is growing breadth first. Each node owns a span of the examples."""
 
-    Returns each node's test, rank and left child, which is 0 at a leaf.
-    """
-    examples, chosen = np.empty(len(ranks), np.uint32), np.empty(_EXAMPLES_PER_NODE, np.uint32)
-    for example in range(len(ranks)):
-        examples[example] = example
-    spans, nodes = [(0, len(ranks), 1)], [(0, 0, 0)][:0]
-    while len(nodes) < len(spans):
-        first, size, depth = spans[len(nodes)]
-        test, rank, num_chosen = -1, 0, min(size, _EXAMPLES_PER_NODE)
-        if depth < limits.max_depth and size >= 2 * limits.min_leaf_size:
-            phase, first_test = rng.random(), int(rng.random() * (ranks.shape[1] - limits.tests_per_node + 1))
-            for place in range(num_chosen):
-                chosen[place] = examples[first + int((place + phase) * size / num_chosen)]
-            if classes is not None:
-                _, test, rank = _split_classes(classes, ranks, chosen[:num_chosen], first_test, limits)
-            if slopes is not None:
-                _, test, rank = _split_slopes(slopes, ranks, chosen[:num_chosen], first_test, limits)
-        if test < 0:
-            nodes.append((0, 0, 0))
+    examples: np.ndarray
+    spans: np.ndarray  # (node, 3): first example, size, depth
+    nodes: np.ndarray  # (node, 3): test, rank, left child; all 0 at a leaf
+
+
+@compiled
+def split_nodes(
+    ranks: np.ndarray,
+    classes: Classes | None,
+    slopes: Slopes | None,
+    limits: Limits,
+    rng: np.random.Generator,
+    growth: Growth,
+    first_node: int,
+    last_node: int,
+    num_nodes: int,
+) -> int:
+    """Try a random run of the tests at each node from ``first_node`` to ``last_node``. Returns the nodes' new count."""
+    (examples, spans, nodes), chosen = growth, np.empty(_EXAMPLES_PER_NODE, np.uint32)
+    for node in range(first_node, last_node):
+        first, size, depth = spans[node]
+        if depth >= limits.max_depth or size < 2 * limits.min_leaf_size:
             continue
-        nodes.append((test, rank, len(spans)))
-        num_left = _partition(examples[first : first + size], ranks, test, rank)
-        spans.append((first, num_left, depth + 1))
-        spans.append((first + num_left, size - num_left, depth + 1))
-    return nodes
+        test, rank, num_chosen = -1, 0, min(size, _EXAMPLES_PER_NODE)
+        phase, first_test = rng.random(), int(rng.random() * (ranks.shape[1] - limits.tests_per_node + 1))
+        for place in range(num_chosen):
+            chosen[place] = examples[first + min(int((place + phase) * size / num_chosen), size - 1)]
+        if classes is not None:
+            _, test, rank = _split_classes(classes, ranks, chosen[:num_chosen], first_test, limits)
+        if slopes is not None:
+            _, test, rank = _split_slopes(slopes, ranks, chosen[:num_chosen], first_test, limits)
+        if test >= 0:
+            num_left = _partition(examples[first : first + size], ranks, test, rank)
+            _set_row(nodes, node, test, rank, num_nodes)
+            _set_row(spans, num_nodes, first, num_left, depth + 1)
+            _set_row(spans, num_nodes + 1, first + num_left, size - num_left, depth + 1)
+            num_nodes += 2
+    return num_nodes
+
+
+@inlined
+def _set_row(array: np.ndarray, row: int, first: int, second: int, third: int) -> None:
+    array[row, 0], array[row, 1], array[row, 2] = first, second, third

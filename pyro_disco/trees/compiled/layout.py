@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The columns of a test. Its response is A + sign·B, where A and B are *probes*: the value of one plane at an
-# offset from one member of the factor. A sign of 0 leaves the first probe alone.
-MEMBER, ROW, COLUMN, PLANE = range(4)
-SECOND_PROBE = 4
-SIGN = 8
-TEST_SIZE = 9
+# A *probe* is the value of one plane at an offset from one member of a factor: (member, *offset, plane).
+# A *test* is (*probe A, *probe B, sign), and its response is A + sign·B. A sign of 0 leaves the first probe alone.
+# A *site* is where a factor's first member lies: (the image's first pixel, *the image's shape, *the place in it).
 
 MAX_OFFSET = 2**14  # keeps the arithmetic of probes within 32 bits
 MAX_THRESHOLDS = 24  # of one test while growing; a whole number of vectors
@@ -23,18 +20,15 @@ class Planes(NamedTuple):
 
     values: np.ndarray  # (pixel, plane) int16
     depth_plane: int | None  # None is a type of its own, so the depth arithmetic is compiled away
+    axes: tuple[int, ...]  # one zero for each axis of an image, so that loops over them are unrolled
 
 
 class Forest(NamedTuple):
     """All the trees whose factors have the same number of pixels. A parent comes before its children."""
 
-    offsets: np.ndarray  # (tree, member, 2), the first member's being (0, 0)
+    offsets: np.ndarray  # (tree, member, axis), the first member's being zero
     roots: np.ndarray  # (tree,)
     factor_types: np.ndarray  # (tree,) its place in the field's list
-    tests: np.ndarray  # (node, TEST_SIZE) int32
+    tests: np.ndarray  # (node, column) int32
     thresholds: np.ndarray  # (node,) a response above it goes right
     left_children: np.ndarray  # (node,) 0 at a leaf; the right child is the next node
-
-
-# A *site* is where a factor's first member lies: (the image's first pixel, height, width, row, column).
-SITE_SIZE = 5

@@ -3,16 +3,17 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from pyro_disco.checks import check_count
 from pyro_disco.trees.compiled.layout import MAX_OFFSET
+from pyro_disco.trees.patches import Patch, whole
 from pyro_disco.trees.planes import Bank, box_averages, position_planes
 
-_USUAL_REACH = 40
+USUAL_REACH = 40
 _POSITION_SHARE = 0.04
 
 
@@ -24,6 +25,7 @@ class FeatureTests(ABC):
     radii: Sequence[int] | None = None
     position: bool = True
     num_tests: int = 64
+    num_axes: int = field(default=2, init=False, repr=False)
 
     depth_plane: ClassVar[int | None] = None
     takes_nan: ClassVar[bool] = False
@@ -45,7 +47,7 @@ class FeatureTests(ABC):
 
     @abstractmethod
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
-        """A copy with every open setting chosen from the training images, each (H, W, C)."""
+        """A copy with every open setting chosen from the training images, each (*shape, channel)."""
 
     @abstractmethod
     def check(self, name: str, image: np.ndarray) -> None:
@@ -53,24 +55,26 @@ class FeatureTests(ABC):
 
     @abstractmethod
     def _channels(self, image: np.ndarray) -> np.ndarray:
-        """(H, W, channel), of about unit size."""
+        """(*shape, channel), of about unit size."""
 
     @abstractmethod
     def _bank(self) -> Bank: ...
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
-        """(H, W): the pixels that are no part of the field."""
-        return np.zeros(image.shape[:2], bool)
+        """The pixels that are no part of the field."""
+        return np.zeros(image.shape[:-1], bool)
 
-    def planes(self, image: np.ndarray) -> np.ndarray:
-        """(H, W, plane) int16. Saved trees test these values, so their definition is part of the file format."""
+    def planes(self, image: np.ndarray, patch: Patch | None = None) -> np.ndarray:
+        """(*shape, plane) int16. Saved trees test these values, so their definition is part of the file format."""
         planes = box_averages(self._channels(image), self._bank().radii)
-        return np.dstack([planes, position_planes(*image.shape[:2])]) if self.position else planes
+        if not self.position:
+            return planes
+        return np.concatenate([planes, position_planes(patch or whole(image.shape[:-1]))], -1)
 
     def banks(self) -> list[tuple[Bank, float]]:
         """The planes' banks, each with its share of the proposed tests."""
         bank = self._bank()
-        return [(bank, 1.0), *[(Bank(bank.end, 2, (0,), 0, signs=(0,)), _POSITION_SHARE)] * self.position]
+        return [(bank, 1.0), *[(Bank(bank.end, self.num_axes, (0,), 0, signs=(0,)), _POSITION_SHARE)] * self.position]
 
     def with_measurements(self, **measurements: Any) -> Self:
         calibrated = copy.copy(self)
@@ -78,9 +82,10 @@ class FeatureTests(ABC):
         return calibrated
 
     def _with_scales(self, images: Sequence[np.ndarray], radii: Sequence[int]) -> Self:
-        side = int(np.median([max(image.shape[:2]) for image in images]))
+        side = int(np.median([max(image.shape[:-1]) for image in images]))
         return self.with_measurements(
-            max_offset=min(side, _USUAL_REACH) if self.max_offset is None else self.max_offset,
+            num_axes=images[0].ndim - 1,
+            max_offset=min(side, USUAL_REACH) if self.max_offset is None else self.max_offset,
             radii=self.radii or tuple(radius for radius in radii if 6 * radius <= side),
         )
 
@@ -88,4 +93,4 @@ class FeatureTests(ABC):
 def sample_pixels(images: Sequence[np.ndarray], count: int = 100_000) -> np.ndarray:
     """(pixel, channel) float64"""
     step = (sum(image[..., 0].size for image in images) // count) | 1
-    return np.vstack([image.reshape(-1, image.shape[2])[::step] for image in images], dtype=float)
+    return np.vstack([image.reshape(-1, image.shape[-1])[::step] for image in images], dtype=float)

@@ -27,9 +27,9 @@ class CategoryTests(FeatureTests):
         return len(self.categories[0])
 
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
-        found = np.empty((0, images[0].shape[2]))
+        found = np.empty((0, images[0].shape[-1]))
         for image in images:
-            new = image[~_matches(image, found).any(2)]
+            new = image[~_matches(image, found).any(-1)]
             found = np.unique(np.vstack([found, new]), axis=0) if len(new) else found
             if len(found) > MAX_CATEGORIES:
                 raise ValueError(
@@ -39,7 +39,7 @@ class CategoryTests(FeatureTests):
         return self._with_scales(images, (0, 1, 2, 5)).with_measurements(categories=found.tolist())
 
     def check(self, name: str, image: np.ndarray) -> None:
-        strangers = image[~_matches(image, np.array(self.categories)).any(2)]
+        strangers = image[~_matches(image, np.array(self.categories)).any(-1)]
         if len(strangers):
             raise ValueError(
                 f"{name} has the value {strangers[0].squeeze().tolist()}, but the field was fitted on the categories "
@@ -54,7 +54,7 @@ class CategoryTests(FeatureTests):
 
 
 def _matches(image: np.ndarray, categories: np.ndarray) -> np.ndarray:
-    """(H, W, category)"""
+    """(*shape, category)"""
     if image.dtype.kind == "f":
         categories = categories.astype(image.dtype)  # so that 0.1 matches at any precision
-    return (image[:, :, None] == categories).all(3)
+    return (image[..., None, :] == categories).all(-1)

@@ -41,6 +41,8 @@ class DepthTests(FeatureTests):
         return 1
 
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        if images[0].ndim != 3:
+            raise ValueError("DepthTests reads depth images, and no volumes. Use IntensityTests.")
         if images[0].shape[2] != 1:
             raise ValueError(f"images has {images[0].shape[2]} channels, but DepthTests takes one, the depth.")
         foreground = [image[~self.background_of(image)][None] for image in images]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from pyro_disco.trees.features.base import FeatureTests, sample_pixels
 from pyro_disco.trees.planes import Bank
 
 _MOST_COLOURS = 4  # more channels are taken for feature maps
-_NUM_EDGE_CHANNELS = 5
+
 _OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
 _SUSPICIOUS_RATIO = 20
 
@@ -21,8 +22,8 @@ _SUSPICIOUS_RATIO = 20
 class IntensityTests(FeatureTests):
     """Thresholds on a pixel or a box average, or on the difference of two, in any number of channels.
 
-    Channels are standardised, three are read as RGB, and five channels of edge strength are added. Settings
-    left at None are chosen by ``fit``, which shows them in ``features_``.
+    Channels are standardised, three are read as RGB, and five channels of edge strength are added (ten in
+    a volume). Settings left at None are chosen by ``fit``, which shows them in ``features_``.
 
     :param max_offset: how far from its factor a test may look, in pixels.
     :param radii: of the boxes that a test may average over; 0 is a single pixel.
@@ -71,16 +72,16 @@ class IntensityTests(FeatureTests):
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
         colours = ((image - np.array(self.means)) / np.array(self.scales)).astype(np.float32)
-        grey = colours.mean(2)
+        grey = colours.mean(-1)
         if self.num_channels == 3:
             colours = colours @ _OPPONENT_COLOURS
-        down, across = (correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in range(2))
-        fine = sum(correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(2))
-        edges = [down, across, (down + across) / 1.4, (down - across) / 1.4, fine]
-        return np.dstack([colours, *(np.sqrt(abs(edge)) for edge in edges)])
+        slopes = [correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in range(grey.ndim)]
+        diagonals = [both / 1.4 for a, b in combinations(slopes, 2) for both in (a + b, a - b)]
+        fine = sum(correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(grey.ndim))
+        return np.concatenate([colours, np.sqrt(abs(np.stack([*slopes, *diagonals, fine], -1)))], -1)
 
     def _bank(self) -> Bank:
-        return Bank(0, self.num_channels + _NUM_EDGE_CHANNELS, self.radii or (), self.max_offset or 0)
+        return Bank(0, self.num_channels + self.num_axes**2 + 1, self.radii or (), self.max_offset or 0)
 
 
 def _value_type(image: np.ndarray) -> str:
