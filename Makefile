@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-latest lint bench
+.PHONY: demo test test-slow test-bounds test-latest lint bench
 
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
@@ -13,6 +13,10 @@ test: .venv/dev-installed
 
 test-slow: .venv/dev-installed
 	$(BIN)/python -m pytest -m slow
+
+# numba's cache does not record the checks, so they get a cache of their own.
+test-bounds: .venv/dev-installed
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/build/bounds $(MAKE) test
 
 # The newest Python gets ArviZ 1.x. `make test-latest TESTS=` runs the whole suite there.
 LATEST_PYTHON ?= 3.14

@@ -53,7 +53,8 @@ def as_integers(name: str, value: Any) -> Tensor:
 
 def check_finite(name: str, tensor: Tensor, fix: str = "Remove or fill them.") -> None:
     # The sum needs no memory, and is finite only if every term is.
-    if tensor.is_floating_point() and not math.isfinite(tensor.detach().sum()) and not tensor.isfinite().all():
+    is_readable = tensor.is_floating_point() and not tensor.is_meta
+    if is_readable and not math.isfinite(tensor.detach().sum()) and not tensor.isfinite().all():
         raise ValueError(f"{name} holds {int((~tensor.isfinite()).sum())} NaN or infinite values. {fix}")
 
 

@@ -18,6 +18,7 @@ import torch
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+WORK_PER_CALL = 2**25  # vector operations; Ctrl-C is seen only between compiled calls
 _VISITS_WORTH_THREADS = 2**14
 _this_thread = local()
 

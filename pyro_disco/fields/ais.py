@@ -9,9 +9,9 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 from pyro_disco.checks import warn
-from pyro_disco.fields.chains import Chains
 from pyro_disco.fields.exact import InfeasibleError
 from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import coupling_strengths
 
@@ -28,7 +28,7 @@ def estimate_log_partition(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimates (B,) and their standard errors. The path multiplies every energy by β, from 0 to 1."""
     softened = _soften(potentials)
-    chains = Chains(softened, num_chains, rng)  # uniform on the allowed labels, which is the distribution at β = 0
+    chains = start_chains(softened, num_chains, rng)  # uniform on the allowed labels, as at β = 0
     log_weights = np.log(softened.allowed.sum(-1)).sum(-1) + np.zeros((num_chains, 1))
     betas = _schedule(softened, num_sweeps)
     for previous, beta in pairwise(betas):

@@ -6,7 +6,9 @@ on the graph alone, so the draws do not depend on the number of threads.
 
 import numpy as np
 
+from pyro_disco.fields.compiled.adjacency import colour_greedily
 from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Ising, Pairwise
+from pyro_disco.fields.potentials import Potentials
 
 BLOCK_SIZE = 8192
 _NUM_RUNS = 2
@@ -49,6 +51,14 @@ def colour_blocks(blocks: Blocks, graph: Pairwise | Ising, higher: HigherOrder |
         last_touched[colour : colour + 1] = [last]
         colours[block] = colour
     return [np.flatnonzero(colours == colour) for colour in range(colours.max() + 1)]
+
+
+def colour_variables(potentials: Potentials) -> np.ndarray:
+    """(V,): two variables of one colour share no factor. Those that every graph fixes get −1."""
+    free = potentials.fixed.min(0) < 0
+    adjacency, colours = potentials.adjacency(free), np.full(len(free), -1)
+    colours[free] = colour_greedily(adjacency.indptr, adjacency.indices)
+    return colours
 
 
 def _touched_span(blocks: Blocks, block: int, graph: Pairwise | Ising, higher: HigherOrder | None) -> tuple[int, int]:

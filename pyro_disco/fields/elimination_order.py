@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ class Plan(NamedTuple):
 def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
     """An order for the variables where ``free`` is true, or None if none is found within the budget."""
     variables = np.flatnonzero(free)
-    adjacency = _adjacency(potentials, free)
+    adjacency = potentials.adjacency(free)
     sizes = potentials.num_labels[variables]
     # If a part of the graph is over the budget, so is the whole; and parts are quick to try.
     for part in _growing_parts(adjacency):
@@ -33,17 +32,6 @@ def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
             return None
     plan = _best_plan(adjacency, sizes)
     return plan and Plan(variables[plan.order].tolist(), plan.cost)
-
-
-def _adjacency(potentials: Potentials, free: np.ndarray) -> sparse.csr_array:
-    """Which free variables share a factor, numbered among themselves."""
-    edges = [np.empty((0, 2), np.int32)]
-    for group in potentials.factors:
-        edges += [group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)]
-    first, second = np.concatenate(edges).T
-    matrix = sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(len(free), len(free)))
-    matrix = matrix + matrix.T
-    return matrix if free.all() else matrix[free][:, free]
 
 
 def _growing_parts(adjacency: sparse.csr_array) -> Iterator[np.ndarray]:

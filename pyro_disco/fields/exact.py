@@ -153,7 +153,7 @@ def _conditioned_tables(potentials: Potentials, rank: dict[int, int]) -> Iterato
 
 
 def _finite(energies: Tensor) -> Tensor:
-    return energies.to("cpu", torch.float64).clamp(max=FORBIDDEN)
+    return energies.cpu().double().clamp(max=FORBIDDEN)
 
 
 def _decode(

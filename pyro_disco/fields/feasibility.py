@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.chains import BaseChains, Chains, random_labels
+from pyro_disco.fields.device import DeviceChains
 from pyro_disco.fields.exact import Exact, InfeasibleError
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import cooling
 from pyro_disco.fields.trws import DEFAULT_ITERATIONS, trws
+from pyro_disco.memory import check_fits
+
+_BYTES_PER_LABEL = 4  # of the state, and the copies that starting it makes
 
 
 def start_chains(
@@ -21,13 +25,19 @@ def start_chains(
     labels: np.ndarray | None = None,
     *,
     metropolis: bool = False,
-) -> Chains:
+) -> BaseChains:
     """Chains at ``labels``, or else at random labellings of finite energy, which a sweep never leaves."""
-    chains = Chains(potentials, num_chains, rng, metropolis=metropolis)
-    if labels is not None:
-        chains.labels = labels
-    elif potentials.has_hard_factors:
-        chains.labels = _feasible_labels(potentials, chains.labels.copy(), rng)
+    num_labels = num_chains * potentials.num_graphs * potentials.num_variables
+    check_fits(num_labels * _BYTES_PER_LABEL, f"{num_chains:,} chains on each graph", "Ask for fewer at a time.")
+    chains = (
+        Chains(potentials, num_chains, rng, metropolis=metropolis)
+        if potentials.is_on_cpu
+        else DeviceChains(potentials, num_chains)
+    )
+    if labels is None:
+        labels = random_labels(potentials, num_chains, rng)
+        labels = _feasible_labels(potentials, labels, rng) if potentials.has_hard_factors else labels
+    chains.labels = labels
     return chains
 
 
@@ -56,7 +66,7 @@ def _count_violations(potentials: Potentials) -> Potentials:
 
 def _candidates(violations: Potentials, num_chains: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Labellings to try: first those that differ between chains, so that they can reveal poor mixing."""
-    search = Chains(violations, num_chains, rng)
+    search = start_chains(violations, num_chains, rng)
     yield _anneal(search, 10)
     yield _anneal(search, 100)
     hard = violations.with_tables(lambda tables: torch.where(tables > 0, torch.inf, 0.0))
@@ -72,6 +82,6 @@ def _candidates(violations: Potentials, num_chains: int, rng: np.random.Generato
     yield _anneal(search, 2000)
 
 
-def _anneal(search: Chains, num_steps: int) -> np.ndarray:
+def _anneal(search: BaseChains, num_steps: int) -> np.ndarray:
     search.sweep(cooling(0.5, 0.04, num_steps))
     return search.labels

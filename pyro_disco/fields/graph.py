@@ -19,6 +19,9 @@ from pyro_disco.fields.grid import grid_dimensions, grid_factors
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
+from pyro_disco.memory import check_fits
+
+_BYTES_PER_DRAWN_LABEL = 16  # an int64, and a copy in another order
 
 
 class MapResult(NamedTuple):
@@ -183,6 +186,11 @@ class FactorGraph(TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Independent draws: exact within the budget, and past it the ends of annealed Gibbs chains."""
         shape = torch.Size(sample_shape) + self.batch_shape
+        check_fits(
+            _BYTES_PER_DRAWN_LABEL * (shape + self.event_shape).numel(),
+            "The draws",
+            "Draw fewer at a time, or use marginals().",
+        )
         potentials, rng = self._potentials(), new_rng()
         graph_of_draw = torch.arange(potentials.num_graphs, device="cpu").reshape(self._distinct_shape())
         order = graph_of_draw.expand(shape).flatten().argsort(stable=True)
@@ -255,7 +263,9 @@ class FactorGraph(TorchDistribution):
         unary = self._unary.expand(*labels.shape, -1).gather(-1, labels[..., None])
         total = unary.sum((-1, -2), dtype=torch.float64)
         for group in self._factors:
-            total = total + group.energies.flatten()[group.entries(labels)].sum(-1, dtype=torch.float64)
+            total = total + group.energies.to(labels.device).flatten()[group.entries(labels)].sum(
+                -1, dtype=torch.float64
+            )
         return total
 
     def _flat_labels(self, name: str, value: Any, lowest: int = 0) -> Tensor:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.chains import BaseChains
 from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.potentials import Potentials
@@ -68,12 +68,12 @@ def _anneal_some(
     return best._replace(bounds=np.minimum(best.bounds, best.energies))
 
 
-def _descend(chains: Chains) -> Minimum:
+def _descend(chains: BaseChains) -> Minimum:
     """Take the best label at each variable until nothing changes (iterated conditional modes)."""
     for _ in range(_MAX_DESCENT_SWEEPS):
-        before = chains.raw_state.copy()
+        before = chains.labels.copy(order="K")
         chains.sweep(np.zeros(1))
-        if np.array_equal(before, chains.raw_state):
+        if np.array_equal(before, chains.labels):
             break
     energies = chains.energies()
     return Minimum(chains.labels_of(energies.argmin(0)[None])[0], energies.min(0), np.full(energies.shape[1], -np.inf))

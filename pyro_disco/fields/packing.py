@@ -55,7 +55,7 @@ def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwis
 
 
 def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pairwise, np.ndarray]:
-    _check_limits(potentials)
+    check_limits(potentials)
     fixed = potentials.fixed
     groups = [
         (to_numpy(group.variables), to_numpy(group.index), tables)
@@ -82,7 +82,7 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
     return packed, factor_of_slot
 
 
-def _check_limits(potentials: Potentials) -> None:
+def check_limits(potentials: Potentials) -> None:
     if potentials.max_labels > MAX_LABELS:
         raise ValueError(
             f"The graph has {potentials.max_labels} labels, but sweeps and TRW-S take at most {MAX_LABELS}. "
@@ -114,7 +114,7 @@ def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
     return np.where(rows < FORBIDDEN, np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN), forbidden)
 
 
-def _shifted_tables(tables: np.ndarray) -> np.ndarray:
+def shifted_tables(tables: np.ndarray) -> np.ndarray:
     return _from_zero(tables.reshape(len(tables), -1), FORBIDDEN).reshape(tables.shape)
 
 
@@ -122,7 +122,7 @@ def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int) -> 
     """Rows 2t and 2t + 1 hold table t as its first and its second variable see it."""
     oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN)
     first = 0
-    for stack in map(_shifted_tables, stacks):
+    for stack in map(shifted_tables, stacks):
         count, height, width = stack.shape
         oriented[first : first + count, 0, :width, :height] = stack.transpose(0, 2, 1)
         oriented[first : first + count, 1, :height, :width] = stack
@@ -154,7 +154,7 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         members.append(np.pad(variables, ((0, 0), padding), mode="edge"))
         strides.append(np.tile(np.pad(label_strides, padding), (len(variables), 1)))
         bases.append(first_value + index.ravel() * table_stride)
-        values.append(_shifted_tables(tables).ravel().astype(np.float32))
+        values.append(shifted_tables(tables).ravel().astype(np.float32))
         first_value += tables.size
     all_members, all_strides = np.concatenate(members), np.concatenate(strides)
     factors, positions = np.nonzero(all_strides)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from pyro_disco.fields.compiled.readout import add_factor_energies
@@ -15,7 +17,7 @@ from pyro_disco.fields.factors import FORBIDDEN, Factors
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A contiguous array of the tensor's values. Integers become unsigned, which numba indexes faster."""
     if tensor.is_floating_point():
-        return tensor.detach().to("cpu", torch.float64).contiguous().numpy()
+        return tensor.detach().cpu().double().contiguous().numpy()
     return tensor.to("cpu", torch.int32).contiguous().numpy().view(np.uint32)
 
 
@@ -42,6 +44,26 @@ class Potentials:
     @property
     def is_pairwise(self) -> bool:
         return all(group.arity == 2 for group in self.factors)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.unary.device.type == "cpu"
+
+    @property
+    def work_per_visit(self) -> int:
+        """Roughly the vector operations of updating one variable."""
+        num_ends = sum(group.variables.numel() * (group.arity - 1) ** 2 for group in self.factors)
+        return (4 + num_ends // self.num_variables) * -(-self.max_labels // 8)
+
+    def adjacency(self, free: np.ndarray) -> sparse.csr_array:
+        """Which free variables share a factor, numbered among themselves."""
+        edges = [np.empty((0, 2), np.int32)]
+        for group in self.factors:
+            edges += [group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)]
+        first, second = np.concatenate(edges).T
+        matrix = sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(len(free), len(free)))
+        matrix = matrix + matrix.T
+        return matrix if free.all() else matrix[free][:, free]
 
     @cached_property
     def unary_array(self) -> np.ndarray:

@@ -55,7 +55,7 @@ class Pseudolikelihood(TorchDistribution):
             variables = group.variables.to(labels.device, torch.long)
             complete = known[..., variables].all(-1, keepdim=True)
             for position in range(group.arity):
-                lines = group.energies.to(energies.dtype).clamp(max=FORBIDDEN).movedim(1 + position, -1).flatten(0, -2)
+                lines = group.energies.to(energies).clamp(max=FORBIDDEN).movedim(1 + position, -1).flatten(0, -2)
                 lines = pad(lines, (0, num_labels - lines.shape[1]))
                 chosen = lines[group.entries(labels, skip=position)] * complete
                 energies = energies.index_add(-2, variables[:, position], chosen)

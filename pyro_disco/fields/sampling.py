@@ -22,12 +22,8 @@ def gibbs_marginals(potentials: Potentials, num_chains: int, num_sweeps: int, rn
     chains = start_chains(potentials, num_chains, rng)
     num_cooling, num_settling = num_sweeps // 5, num_sweeps // 10
     chains.sweep(np.append(burn_in(num_cooling)[:-1], np.ones(num_settling)))
-    counts = np.zeros((potentials.fixed.size, potentials.max_labels), np.uint32)
-    num_kept, at_one = num_sweeps - num_cooling - num_settling, np.ones(1)
-    for _ in range(num_kept):
-        chains.sweep(at_one)
-        chains.count_labels(counts)
-    frequencies = counts.reshape(potentials.unary.shape) / (num_kept * num_chains)
+    num_kept = num_sweeps - num_cooling - num_settling
+    frequencies = chains.count_labels(num_kept) / (num_kept * num_chains)
     is_fixed = potentials.fixed >= 0
     frequencies[is_fixed] = potentials.allowed[is_fixed]
     return frequencies

@@ -13,7 +13,7 @@ from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.packing import aligned, pack_numbered_pairwise, padded_size
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import typical_gaps
-from pyro_disco.threads import share_out
+from pyro_disco.threads import WORK_PER_CALL, share_out
 
 DEFAULT_ITERATIONS = 300
 TOLERANCE = 1e-6  # of the gap, relative to the energy above its trivial bound
@@ -31,11 +31,18 @@ def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.nd
     graph, factors = pack_numbered_pairwise(capped, padded)
     messages = Messages(aligned((len(factors) // 2, padded), 0), factors, int(np.diff(graph.starts).max()))
     labels, results = np.maximum(capped.fixed, 0).astype(np.uint8), np.empty((2, capped.num_graphs))
-    iterate = partial(pass_messages, graph, messages, width_of(padded), capped.fixed < 0, labels.reshape(-1), results)
+    visit = partial(pass_messages, graph, messages, width_of(padded), capped.fixed < 0, labels.reshape(-1))
+    num_calls = 1 + capped.fixed.size * capped.work_per_visit * capped.max_labels // (4 * WORK_PER_CALL)
+    forwards, backwards = (
+        np.array_split(np.arange(capped.num_variables)[::step].copy(), num_calls) for step in (1, -1)
+    )
     best_labels, best_energies = labels.copy(), np.full(capped.num_graphs, np.inf)
     bounds, unfinished = deque([-best_energies], _PATIENCE + 1), np.arange(capped.num_graphs)
     for _ in range(max_iterations):
-        share_out(iterate, unfinished, len(factors))
+        results[:, unfinished] = 0
+        for totals, parts in zip(results, (forwards, backwards), strict=True):
+            for places in parts:
+                share_out(partial(visit, totals, places, parts is forwards), unfinished, len(factors))
         improved = results[0] < best_energies
         best_labels[improved], best_energies[improved] = labels[improved], results[0, improved]
         bounds.append(np.maximum(bounds[-1], results[1]))

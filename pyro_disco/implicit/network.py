@@ -128,6 +128,7 @@ class _Head:
                 hidden = _affine(self.activation(hidden), layer.weight, layer.bias)
             if layer.noise_weight is not None:
                 hidden = hidden + _affine(next(parts), layer.noise_weight, None)
+        check_finite("The net's draw", hidden, "Its training has diverged. Start again at a lower learning rate.")
         return hidden.reshape(hidden.shape[:-1] + self.output_shape)
 
 

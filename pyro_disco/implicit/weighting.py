@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import warn
+from pyro_disco.ranks import Team
 
 _MEMORY = 0.95
 _LEAST_MEAN = 1e-30
@@ -25,10 +26,17 @@ class AutoWeight:
 
         Normally the mean is a running one of earlier calls. If ``is_fixed``, it is this call's, with its gradient:
         that integrates w out under the prior 1/w, and leaves a function of the latents alone.
+        Under DistributedDataParallel, the mean is over the data of all ranks.
         """
-        if not shapes.any():
+        totals, team = (
+            torch.stack([scores.abs().sum(), shapes.sum()]),
+            Team.of_running_module(),
+        )  # β > 1 allows negative scores
+        if team.size > 1:
+            team.sum_([totals := totals.detach()])
+        if not totals[1]:
             return scores
-        current = (scores.abs().sum() / shapes.sum()).clamp(min=_LEAST_MEAN)  # β > 1 allows negative scores
+        current = (totals[0] / totals[1]).clamp(min=_LEAST_MEAN)
         inverse = current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
         return -shapes * inverse.log() - scores / inverse
 

@@ -1,5 +1,6 @@
 """What the field kernels share: Pyro's protocol around a run."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -8,14 +9,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer import MCMC
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_disco.checks import as_tensor
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.memory import check_fits
 
 _BACK_TO_LABELS = SimpleNamespace(inv=Tensor.long)  # Pyro joins all sites in one tensor, which may be of floats
+
+
+KEEP_FEWER = 'Keep fewer with the thinning of VectorizedMCMC, or use graph.marginals("gibbs"), which keeps none.'
+_BYTES_PER_STOCK_VALUE = 24  # three int64 copies, at the peak
 
 
 class FieldKernel(MCMCKernel):
@@ -46,6 +53,8 @@ class FieldKernel(MCMCKernel):
         self.transforms = dict.fromkeys(self._run.fields, _BACK_TO_LABELS)
         if not set(self._save_params or ()) <= self._run.devices.keys():
             raise ValueError(f"save_params can name only the model's latent sites, {list(self._run.devices)}.")
+        size = _BYTES_PER_STOCK_VALUE * sum(self._run.draws()[name].size for name in self.save_params)
+        check_fits(size * _draws_kept_by_caller(), "The draws that Pyro's MCMC keeps", KEEP_FEWER)
 
     @property
     def save_params(self) -> list[str]:
@@ -93,3 +102,13 @@ class FieldKernel(MCMCKernel):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_run"} | {"_latest": {}}
+
+
+def _draws_kept_by_caller() -> int:
+    """Pyro does not tell a kernel how long its run is, so look for the runner among the callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "run" and isinstance(runner := frame.f_locals.get("self"), MCMC):
+            return runner.num_chains * runner.num_samples
+        frame = frame.f_back
+    return 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import new_rng
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.chains import BaseChains
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.potentials import Potentials
@@ -92,7 +92,7 @@ class FieldRun(Run):
     def logging(self) -> dict[str, str]:
         return {"energy": f"{sum(self._energies[-1][0].tolist()):.6g}"}
 
-    def _start_chains(self, labels: np.ndarray | None) -> Chains:
+    def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
         return start_chains(self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis)
 
     def _adopt(self, labels: np.ndarray) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyro_disco.checks import check_count, check_positive, warn
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.chains import BaseChains
 from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.schedules import coupling_strengths
 from pyro_disco.mcmc.kernel import FieldKernel
@@ -74,7 +74,7 @@ class _TemperingRun(FieldRun):
         super().__init__(*arguments)
         self._prepare(kernel.max_temperature or max(coupling_strengths(self._potentials)[1], 2.0))
 
-    def _start_chains(self, labels: np.ndarray | None) -> Chains:
+    def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
         replicas = None if labels is None else labels.repeat(self._num_rungs, 0)
         return start_chains(self._potentials, self._num_chains * self._num_rungs, self._rng, replicas)
 

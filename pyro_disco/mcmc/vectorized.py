@@ -1,6 +1,6 @@
 """A runner that keeps all its chains in one process."""
 
-import os
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from torch import Tensor
 from tqdm.auto import trange
 
 from pyro_disco.checks import as_tensor, check_count
-from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.kernel import KEEP_FEWER, FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.memory import check_fits
 
 _ROWS_IN_SUMMARY = 10
+_PYROS_HANDLERS = RLock()  # Pyro has one stack of them for all threads
 
 
 class VectorizedMCMC(AbstractMCMC):
@@ -69,7 +71,8 @@ class VectorizedMCMC(AbstractMCMC):
         starts = {name: as_tensor("initial_params", value) for name, value in (self.initial_params or {}).items()}
         if self.num_chains == 1:
             starts = {name: value[None] for name, value in starts.items()}
-        with poutine.block(), pyro.validation_enabled(False):  # as Pyro's MCMC does, since NUTS steps out of bounds
+        # Pyro's MCMC turns validation off too, since NUTS steps out of bounds.
+        with _PYROS_HANDLERS, poutine.block(), pyro.validation_enabled(False):
             run = self.kernel.start(
                 BoundModel(self.kernel.model, args, kwargs), self.num_chains, self.warmup_steps, starts
             )
@@ -82,22 +85,15 @@ class VectorizedMCMC(AbstractMCMC):
 
     def _collect(self, run: Run) -> dict[str, np.ndarray]:
         first_kept = -self.warmup_steps if self.save_warmup else 0
-        draws = {name: self._allocate(values, self.num_samples - first_kept) for name, values in run.draws().items()}
+        count, first = self.num_samples - first_kept, run.draws()
+        check_fits(count * sum(values.nbytes for values in first.values()), "The kept draws", KEEP_FEWER)
+        draws = {name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype) for name, own in first.items()}
         for step in trange(-self.warmup_steps, self.num_samples, desc="Sampling", disable=self.disable_progbar):
             run.advance(1 if step < 0 else self.thinning)
             if step >= first_kept:
                 for name, values in run.draws().items():
                     draws[name][:, step - first_kept] = values
         return draws
-
-    def _allocate(self, one_draw: np.ndarray, num_draws: int) -> np.ndarray:
-        size = one_draw.nbytes * num_draws
-        if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-            raise MemoryError(
-                f"The kept draws would take {size / 1e9:,.0f} GB, more than this machine has. Keep fewer with "
-                'thinning, or use graph.marginals("gibbs"), which keeps none.'
-            )
-        return np.empty((self.num_chains, num_draws, *one_draw.shape[1:]), one_draw.dtype)
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
@@ -109,6 +105,8 @@ class VectorizedMCMC(AbstractMCMC):
     def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws, with labels as int64; or ``num_samples`` of them, chosen with replacement."""
         stored = {name: torch.from_numpy(values) for name, values in self.draws.items()}
+        size = (num_samples or self.num_chains * self.num_samples) * sum(own[0, 0].numel() for own in stored.values())
+        check_fits(8 * size, "The samples as int64", "Pass num_samples, or read the bytes in .draws.")
         chosen = select_samples(stored, num_samples, group_by_chain)
         return {
             name: values.to(self._devices[name], values.dtype if values.is_floating_point() else torch.long)

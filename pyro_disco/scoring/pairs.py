@@ -1,5 +1,6 @@
 """Distances between all pairs of many samples, in blocks that fit the cache."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ from torch.autograd.function import once_differentiable
 
 BLOCK_SIZE = 2**18  # entries of a table of distances
 _LEAST_SAFE_SQUARE = 1000  # in units of the rounding error of the largest squared norm
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def sum_over_pairs(points: Tensor, beta: float) -> Tensor:
@@ -19,7 +24,7 @@ def sum_over_pairs(points: Tensor, beta: float) -> Tensor:
         ordered = (points - points.detach().mean(0))[..., 0].movedim(0, -1).sort().values
         return (ordered * torch.arange(1 - count, count, 2, device=points.device)).sum(-1)
     by_datum = points.reshape(count, points.shape[1:-1].numel(), points.shape[-1]).transpose(0, 1)
-    with torch.autocast(points.device.type, enabled=False):
+    with full_precision(points.device):
         return _PairSums.apply(by_datum, beta).view(points.shape[1:-1])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_disco.checks import as_floats, as_tensor, check_finite
 from pyro_disco.dissimilarities import Dissimilarity, DistancePower, Euclidean, Manhattan, flatten_event, norm_power
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, prepare, read_samples
-from pyro_disco.scoring.pairs import sum_over_pairs
+from pyro_disco.scoring.pairs import full_precision, sum_over_pairs
 
 _FEW_SAMPLES = 8
 
@@ -64,7 +64,7 @@ def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
     if count > _FEW_SAMPLES:
         return norm_power(errors, beta).mean(0) - pair_weight * sum_over_pairs(errors, beta)
     contrasts, weights = _terms(count, pair_weight, errors.dtype, errors.device)
-    with torch.autocast(errors.device.type, enabled=False):
+    with full_precision(errors.device):
         vectors = (contrasts @ errors.reshape(count, -1)).view(
             len(contrasts), errors.shape[1:-1].numel(), errors.shape[-1]
         )

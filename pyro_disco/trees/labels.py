@@ -31,10 +31,10 @@ def read_label_image(name: str, item: Any, num_axes: int) -> np.ndarray:
     labels = read_whole_numbers(name, item)
     if labels.ndim == num_axes + 1 and labels.size:
         channels = np.moveaxis(labels, 0, -1) if labels.shape[0] <= 4 < labels.shape[-1] else labels
-        if (channels[..., :3] != channels[..., :1]).any():
+        if channels.shape[-1] > 4 or (channels[..., :3] != channels[..., :1]).any():
             raise ValueError(
-                f"{name} has shape {labels.shape}, so it is colour-coded or one-hot. Give each pixel one integer, "
-                "such as red·65536 + green·256 + blue, or the argmax. For volumes, set the field's spatial_dims=3."
+                f"{name} has shape {labels.shape}, so it is colour-coded, one-hot or a volume. Give each pixel "
+                "one integer, such as red·65536 + green·256 + blue, or the argmax. For volumes, set spatial_dims=3."
             )
         labels = channels[..., 0]
     if labels.ndim != num_axes or not labels.size:

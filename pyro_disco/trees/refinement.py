@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.feasibility import start_chains
 from pyro_disco.fields.schedules import burn_in
 from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
@@ -81,7 +81,7 @@ def _gradients(
 
 def _contrast(graph: Unrolled, energies: Tables, rng: np.random.Generator) -> list[np.ndarray]:
     """The data's statistics minus those of a short chain: one array for each forest, then the trust's."""
-    chains = Chains(to_potentials(graph, energies), 1, rng)
+    chains = start_chains(to_potentials(graph, energies), 1, rng)
     chains.sweep(_TEMPERATURES)
     draws, contrasts = np.ascontiguousarray(chains.labels[:, 0]), []
     for members, leaves, tables in zip(graph.members, graph.leaves, energies.nodes, strict=True):

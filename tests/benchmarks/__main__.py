@@ -3,7 +3,21 @@
 import subprocess
 import sys
 
-NAMES = ["sweeps", "scaling", "uai", "images", "learning", "scores", "tables", "workflow", "verdicts"]
+NAMES = [
+    "sweeps",
+    "scaling",
+    "uai",
+    "images",
+    "learning",
+    "scores",
+    "tables",
+    "workflow",
+    "verdicts",
+    "size",
+    "ranks",
+    "devices",
+    "interrupts",
+]
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

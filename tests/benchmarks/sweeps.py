@@ -9,7 +9,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
 from pyro_disco import Gibbs
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.feasibility import start_chains
 from tests.benchmarks import peers, plain
 from tests.benchmarks.timing import best_times, pin_to_one_core, report
 from tests.benchmarks.workloads import W1, W2, W3, build
@@ -92,7 +92,7 @@ def under_stock_mcmc(num_sweeps=200):
     arrays, options = W1.arrays(), {"num_samples": num_sweeps, "warmup_steps": 0}
     ours, bare, idle = best_times(
         lambda: run_mcmc(Gibbs(field_model), build(*arrays), **options),
-        lambda: Chains(build(*arrays)._potentials(), 1, np.random.default_rng(0)).sweep(np.ones(num_sweeps)),
+        lambda: start_chains(build(*arrays)._potentials(), 1, np.random.default_rng(0)).sweep(np.ones(num_sweeps)),
         lambda: run_mcmc(DoNothing(torch.zeros(W1.side, W1.side, dtype=torch.long)), **options),
         repeats=30,
     )

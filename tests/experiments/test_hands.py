@@ -41,7 +41,7 @@ def test_training_lowers_the_validation_loss_or_reports_divergence():
 @pytest.mark.parametrize("is_fixed", [False, True])
 def test_a_cgan_keeps_its_convolutions_only_if_asked(is_fixed):
     encoder = Encoder()
-    generator, step = gan_learner(encoder, is_fixed, 1e-2)
+    generator, step = gan_learner(encoder, is_fixed, 1e-2, False)
     step(FRAMES)
     assert torch.equal(generator.encoder.layers[0].weight, encoder.layers[0].weight) == is_fixed
 

@@ -32,3 +32,17 @@ def discs(depths, side=48, seed=0):
         images.append(np.where(inside, depth, 0).astype(np.uint16))
         labels.append(np.where(inside, 1 + (rows > 0), 0))
     return np.stack(images), np.stack(labels)
+
+
+def cubes(count, seed=0):
+    """Noisy volumes of 8×12×16, whose labels are 4×4×4 blocks."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(2, size=(count, 2, 3, 4)).repeat(4, 1).repeat(4, 2).repeat(4, 3)
+    return rng.normal(labels, 0.8), labels
+
+
+def volume_field(features=None, **options):
+    pairs = [FactorType([(0, 0, 0), step], 1, 2, 1.0) for step in [(0, 0, 1), (0, 1, 0), (1, 0, 0)]]
+    options = {"objective": "pseudolikelihood", "random_state": 0, "progress": False, "spatial_dims": 3} | options
+    features = features or IntensityTests(max_offset=2, num_tests=20)
+    return DecisionTreeField([FactorType([(0, 0, 0)], 2, 4), *pairs], features, **options)

@@ -41,12 +41,14 @@ class Sizes(NamedTuple):
     cgan_epochs: float
     values_of_C: tuple[float, ...]
     seeds: int
+    initial_convolutions: str
 
 
+_PAPER_START = "N(0, 0.01²)"
 SIZES = {
-    "quick": Sizes(32, 4, 8, 2, 16, 1, 1, (1e-3,), 1),
-    "default": Sizes(5777, 100, 600, 100, 32, 12, 3, (1e-4, 1e-3), 1),
-    "paper": Sizes(None, None, None, None, 256, 400, 400, (1e-4, 1e-3, 1e-2), 3),
+    "quick": Sizes(32, 4, 8, 2, 16, 1, 1, (1e-3,), 1, _PAPER_START),
+    "default": Sizes(5777, 100, 600, 100, 32, 12, 3, (1e-4, 1e-3), 1, "scaled by fan-in"),
+    "paper": Sizes(None, None, None, None, 256, 400, 400, (1e-4, 1e-3, 1e-2), 3, _PAPER_START),
 }
 _DISCOS = {f"DISCO γ={gamma:g}": gamma for gamma in (0, 0.25, 0.5)}
 _VARIANCES = (1, 5, 10)  # of BASE's noise, in mm²
@@ -99,8 +101,13 @@ def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
     best: dict[str, Trial] = {}
     curves: dict[str, Curves] = report.details.setdefault("validation curves", {})
 
-    def search(name: str, learner: Callable[[float], Learner], epochs: float, num_seeds: int) -> None:
-        schedule = Schedule(sizes.batch_size, epochs, max(int(epochs) // 2, min(int(epochs), 3)))
+    def search(name: str, learner: Callable[[float, bool], Learner], epochs: float, num_seeds: int) -> None:
+        schedule = Schedule(
+            sizes.batch_size,
+            epochs,
+            max(int(epochs) // 2, min(int(epochs), 3)),
+            sizes.initial_convolutions != _PAPER_START,
+        )
         for decay, seed in product(sizes.values_of_C, range(report.seed, report.seed + num_seeds)):
             trial = train(name, learner, decay, seed, split, schedule)
             curves.setdefault(name, {})[f"C={decay:g}, seed {seed}"] = trial.curve

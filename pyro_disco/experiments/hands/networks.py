@@ -71,9 +71,15 @@ def _head(num_inputs: int, num_outputs: int) -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(_WIDTH, num_outputs))
 
 
-def initialise(network: Network) -> Network:
+def initialise(network: Network, warm: bool = False) -> Network:
+    """N(0, 0.01²) weights and zero biases, as in the paper.
+
+    So little signal then passes the convolutions that a network predicts the mean pose for thousands of steps.
+    ``warm`` scales them by their fan-in instead, for runs that are not much longer than that.
+    """
     for weights in network.parameters():
-        nn.init.normal_(weights, std=0.01 if weights.dim() > 1 else 0)
+        scale = (2 / weights[0].numel()) ** 0.5 if warm and weights.dim() == 4 else 0.01
+        nn.init.normal_(weights, std=scale if weights.dim() > 1 else 0)
     return network
 
 

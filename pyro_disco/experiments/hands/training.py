@@ -25,6 +25,7 @@ class Schedule(NamedTuple):
     batch_size: int
     epochs: float
     num_checks: int  # of the validation loss
+    warm: bool = False  # see initialise
 
 
 class Trial(NamedTuple):
@@ -41,8 +42,8 @@ class Trial(NamedTuple):
 Learner = tuple[nn.Module, Callable[[Frames], float]]  # a network, and a step of its training that returns the loss
 
 
-def base_learner(decay: float) -> Learner:
-    network = initialise(PointNet())
+def base_learner(decay: float, warm: bool) -> Learner:
+    network = initialise(PointNet(), warm)
     optimizer = _sgd(network, decay)
 
     def step(batch: Frames) -> float:
@@ -51,8 +52,8 @@ def base_learner(decay: float) -> Learner:
     return network, step
 
 
-def disco_learner(gamma: float, decay: float) -> Learner:
-    network = initialise(disco_net())
+def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
+    network = initialise(disco_net(), warm)
     optimizer, elbo = _sgd(network, decay), EnergyScoreELBO(num_samples=2, gamma=gamma, weight=1, max_plate_nesting=1)
 
     def model(batch: Frames) -> None:
@@ -65,9 +66,9 @@ def disco_learner(gamma: float, decay: float) -> Learner:
     return network, step
 
 
-def gan_learner(encoder: Any, is_fixed: bool, decay: float) -> Learner:
+def gan_learner(encoder: Any, is_fixed: bool, decay: float, warm: bool) -> Learner:
     """Both networks' convolutions start from ``encoder``, if there is one. The generator's loss is non-saturating."""
-    generator, critic = initialise(disco_net()), initialise(Discriminator())
+    generator, critic = initialise(disco_net(), warm), initialise(Discriminator(), warm)
     if encoder is not None:
         generator.encoder, critic.encoder = (
             copy.deepcopy(encoder).requires_grad_(not is_fixed).eval() for _ in range(2)
@@ -85,10 +86,10 @@ def gan_learner(encoder: Any, is_fixed: bool, decay: float) -> Learner:
 
 
 def train(
-    name: str, learner: Callable[[float], Learner], decay: float, seed: int, split: Split, schedule: Schedule
+    name: str, learner: Callable[[float, bool], Learner], decay: float, seed: int, split: Split, schedule: Schedule
 ) -> Trial:
     pyro.set_rng_seed(seed)
-    (network, step), steps_per_epoch = learner(decay), math.ceil(len(split.train) / schedule.batch_size)
+    (network, step), steps_per_epoch = learner(decay, schedule.warm), math.ceil(len(split.train) / schedule.batch_size)
     trial, num_steps = Trial(network, decay, seed, []), math.ceil(schedule.epochs * steps_per_epoch)
     checks = {math.ceil(num_steps * (check + 1) / schedule.num_checks) for check in range(schedule.num_checks)}
     batches = islice(_batches(split.train, schedule.batch_size), num_steps)

@@ -53,3 +53,16 @@ def fill_slots(
                 neighbours[slot], rows[slot], next_slot[v] = graph * size + other, row, slot + 1
                 if factor_of_slot is not None:
                     factor_of_slot[slot] = first_factor + graph * len(pairs) + factor
+
+
+@compiled
+def colour_greedily(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """Give each variable in turn the least colour that no earlier neighbour has."""
+    colours, taken_at = np.zeros(len(starts) - 1, np.int64), np.full(len(starts), -1)
+    for v in range(len(colours)):
+        for neighbour in neighbours[starts[v] : starts[v + 1]]:
+            if neighbour < v:
+                taken_at[colours[neighbour]] = v
+        while taken_at[colours[v]] == v:
+            colours[v] += 1
+    return colours

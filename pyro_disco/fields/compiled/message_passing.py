@@ -1,4 +1,4 @@
-"""One iteration of sequential tree-reweighted message passing (Kolmogorov 2006), with labels in the SIMD lanes.
+"""Sequential tree-reweighted message passing (Kolmogorov 2006), with labels in the SIMD lanes.
 
 Each factor stores one message, which points at whichever of its ends is visited next.
 """
@@ -87,20 +87,20 @@ def pass_messages(
     width: Width,
     is_free: np.ndarray,
     labels: np.ndarray,
-    results: np.ndarray,
+    totals: np.ndarray,
+    places: np.ndarray,
+    forward: bool,
     graphs: np.ndarray,
 ) -> None:
-    """A forward and a backward pass over each of ``graphs``. Notes the new labels' energy, and the bound."""
+    """Visit ``places`` in each of ``graphs``. ``totals`` gains the labels' energy forwards, and the bound backwards."""
     size, scratch = is_free.shape[1], np.empty(len(width), np.float32)
     slots = np.empty(messages.max_degree + 1, np.uint32)
     for number in graphs:
-        energy = bound = 0.0
-        for place in range(size):
+        total = 0.0
+        for place in places:
             if is_free[number, place]:
                 v = np.uint32(number * size + place)
-                energy += _choose_label(graph, messages, v, labels, scratch, width)
-                _send_messages(graph, messages, v, True, slots, scratch, width)
-        for place in range(size - 1, -1, -1):
-            if is_free[number, place]:
-                bound += _send_messages(graph, messages, np.uint32(number * size + place), False, slots, scratch, width)
-        results[0, number], results[1, number] = energy, bound
+                energy = _choose_label(graph, messages, v, labels, scratch, width) if forward else 0.0
+                bound = _send_messages(graph, messages, v, forward, slots, scratch, width)
+                total += energy if forward else bound
+        totals[number] += total

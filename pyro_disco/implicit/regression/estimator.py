@@ -15,6 +15,7 @@ from pyro_disco.checks import as_array, check_count, new_rng
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.implicit.regression.columns import Columns, split_columns
 from pyro_disco.implicit.regression.fitting import fit_predictor
+from pyro_disco.memory import check_fits
 from pyro_disco.threads import one_thread
 
 _NUM_SUMMARY_DRAWS = 1024
@@ -64,6 +65,7 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         :param random_state: by default the regressor's own.
         """
         matrix, count = self._read(X), check_count("num_samples", num_samples)
+        check_fits(8 * count * len(matrix) * self._predictor.num_outputs, "The draws", "Pass fewer rows at a time.")
         # Other rows get other noise, even under one seed.
         generator = _generator(
             self.random_state if random_state is None else random_state, zlib.crc32(matrix.numpy().data)

@@ -1,0 +1,78 @@
+"""Two ranks against one, each rank on one thread, and the bytes that cross the loopback interface."""
+
+import sys
+import time
+
+import numpy as np
+import pyro
+import torch
+from pyro.nn import PyroModule
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from pyro_disco import DecisionTreeField, DiscoNet, EnergyScoreELBO
+from tests.benchmarks.data import data_folder
+from tests.benchmarks.image_tasks import load_task
+from tests.distributed.test_ranks import torchrun
+
+
+class Regression(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.net = DiscoNet(64, 8, hidden_dims=(256, 256))
+
+    def forward(self, x, y):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", self.net(x), obs=y)
+
+
+def loopback_megabytes():
+    with open("/proc/net/dev") as counters:
+        return next(int(line.split()[1]) for line in counters if line.split()[0] == "lo:") / 1e6
+
+
+def step_net(rank, size, num_steps=50):
+    x, y = (torch.randn(2048 // size, width) for width in (64, 8))
+    loss = DistributedDataParallel(EnergyScoreELBO(max_plate_nesting=1)(Regression(), lambda x, y: None))
+    optimizer = torch.optim.Adam(loss.parameters())
+    for step in range(-3, num_steps):
+        if step == 0:
+            start, sent = time.perf_counter(), loopback_megabytes()
+        optimizer.zero_grad()
+        loss(x, y).backward()
+        optimizer.step()
+    count, sent = (
+        sum(weights.numel() for weights in loss.parameters()),
+        (loopback_megabytes() - sent) / num_steps / size,
+    )
+    return f"a net of {count:,} weights: {1000 * (time.perf_counter() - start) / num_steps:.0f} ms and {sent:.2f} MB a step and rank"
+
+
+def fit_field(rank, size):
+    task = load_task("membranes", 0)
+    images, labels = (np.array_split(part, size)[rank] for part in task.train[:2])
+    DecisionTreeField(progress=False).fit(
+        np.random.default_rng(0).random((8, 8)), np.eye(8), distributed=False
+    )  # compiles
+    start, sent = time.perf_counter(), loopback_megabytes()
+    dtf = DecisionTreeField(random_state=0, progress=False).fit(images, labels, distributed=True)
+    seconds, sent = time.perf_counter() - start, (loopback_megabytes() - sent) / size
+    count, accuracy = (
+        sum(weights.numel() for weights in dtf.parameters()),
+        np.mean(np.equal(dtf.predict(task.test.images), task.test.labels)),
+    )
+    return f"a field of {count:,} weights: {seconds:.0f} s and {sent:.0f} MB a rank in all; {accuracy:.1%} right"
+
+
+if __name__ == "__main__":
+    data_folder("images")
+    if sys.argv[1:] == ["rank"]:
+        distributed.init_process_group("gloo")
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        results = [job(rank, size) for job in (step_net, fit_field)]
+        for result in results * (rank == 0):
+            print(f"{size} rank{'s' * (size > 1)}, {result}", flush=True)
+        distributed.destroy_process_group()
+    else:
+        for size in (1, 2):
+            torchrun(size, __spec__.name, "rank")
