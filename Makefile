@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-bounds test-latest lint bench
+.PHONY: demo test test-slow test-bounds test-latest test-package lint docs notebooks bench
 
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
@@ -18,7 +18,8 @@ test-slow: .venv/dev-installed
 test-bounds: .venv/dev-installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/build/bounds $(MAKE) test
 
-# The newest Python gets ArviZ 1.x. `make test-latest TESTS=` runs the whole suite there.
+# The newest Python that conda-forge's small torch supports. It gets ArviZ 1.x.
+# `make test-latest TESTS=` runs the whole suite there.
 LATEST_PYTHON ?= 3.14
 TESTS ?= tests/diagnostics tests/plots pyro_disco/diagnostics
 test-latest: .venv-latest/installed
@@ -34,6 +35,15 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-package:
+	tests/package.sh $(PYTHON) 3.15
+
+docs: .venv/dev-installed
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
+
+notebooks: .venv/notebooks-installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace --timeout 300 notebooks/*.ipynb
 
 # ONLY picks benchmarks by name, as in `make bench ONLY=sweeps`.
 bench: .venv/bench-installed

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from os import PathLike
+from os import SEEK_END, PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from safetensors.numpy import save as serialize
 from pyro_disco.files import write_atomically
 from pyro_disco.implicit.regression.estimator import DiscoRegressor
 from pyro_disco.implicit.regression.serialization import regressor_from_parts, regressor_to_parts
+from pyro_disco.memory import check_fits
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
@@ -45,7 +46,8 @@ def save(model: DecisionTreeField | DiscoRegressor, path: str | PathLike[str]) -
 
 def load(path: str | PathLike[str]) -> Any:
     """Read the DecisionTreeField or DiscoRegressor that :func:`save` wrote. A damaged file raises ValueError."""
-    Path(path).open("rb").close()  # for the usual errors of a wrong path
+    with Path(path).open("rb") as file:  # for the usual errors of a wrong path
+        check_fits(file.seek(0, SEEK_END), f"Loading {path}", "Use a larger machine.")
     try:
         header, arrays = read_model_file(path)
         if header["version"] <= FORMAT_VERSION and header["kind"] in _READERS:

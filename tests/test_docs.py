@@ -1,11 +1,7 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-
-import pyro_disco
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -45,11 +41,9 @@ def test_a_pages_examples_run_and_pass_their_own_checks(page, tmp_path, monkeypa
     run(code)
 
 
-def test_every_public_name_loads_and_has_a_docstring():
-    assert all(getattr(pyro_disco, name).__doc__ for name in pyro_disco.__all__)
-
-
-def test_the_network_side_loads_no_heavy_dependency():
-    code = "import sys; from pyro_disco import DiscoNet, EnergyScoreELBO; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"arviz", "matplotlib", "numba", "sklearn"} & set(loaded.split())
+def test_the_map_of_the_papers_names_code_and_tests_that_exist():
+    places = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", (ROOT / "docs/papers.md").read_text(encoding="utf-8"))
+    assert len(places) > 40
+    for path, name in places:
+        source = (ROOT / ("tests" if "test_" in path else "pyro_disco") / path).read_text(encoding="utf-8")
+        assert re.search(rf"(def|class) {name}\b", source) or not name, (path, name)

@@ -111,14 +111,13 @@ def _has_one_shape(name: str, groups: dict[str, Arrays]) -> bool:
 
 
 def _read_model(source: Any, draws: Draws) -> tuple[Arrays, Dims]:
-    """The observed data and the axes' names, from one run of the model at the first draw."""
+    """The observed data and the axes' names, from one run of the model at one of the draws."""
     model = getattr(getattr(source, "kernel", None), "model", None)
     if model is None:
         return {}, {}
-    first = {name: values[0, 0] for name, values in _widened({n: x[:1, :1] for n, x in draws.sites.items()}).items()}
-    at_first = poutine.condition(model, {name: torch.tensor(values) for name, values in first.items()})
     with poutine.block(), torch.no_grad(), torch.random.fork_rng([]):
-        nodes: Any = poutine.trace(at_first).get_trace(*source._args, **source._kwargs).nodes
+        at_a_draw = poutine.condition(model, {name: values[0] for name, values in source.get_samples(1).items()})
+        nodes: Any = poutine.trace(at_a_draw).get_trace(*source._args, **source._kwargs).nodes
     sites = {
         name: site
         for name, site in nodes.items()

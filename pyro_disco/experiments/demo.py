@@ -59,7 +59,7 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
     methods = {"Random forest": forest, "DISCO Net": net, "Decision Tree Field": field}
     scores = {name: score(completions, test.ink) for name, completions in methods.items()}
     print_table(scores)
-    draw_figure(test, methods, chains, verdict.burn_in).savefig(output, dpi=110)
+    draw_figure(test, methods, chains).savefig(output, dpi=110)
     print(f"\nSaved {output}")
     return scores
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from pyro_disco.experiments.digits import HALF, Digits
+from pyro_disco.plots import plot_burn_in
 
 _NUM_DIGITS = 5
 _SHOWN = {"Random forest": (1, None), "DISCO Net": (3, "MEU"), "Decision Tree Field": (3, "MAP")}
@@ -19,7 +20,7 @@ class Completions(NamedTuple):
     decision: Tensor
 
 
-def draw_figure(test: Digits, methods: dict[str, Completions], chains: Any, burn_in: int | None) -> Figure:
+def draw_figure(test: Digits, methods: dict[str, Completions], chains: Any) -> Figure:
     groups = {"Data": {"input": test.occluded(0), "truth": test.ink}}
     groups |= {name: _columns(completions, *_SHOWN[name]) for name, completions in methods.items()}
     figure = Figure(figsize=(11.5, 7), layout="constrained")
@@ -32,7 +33,8 @@ def draw_figure(test: Digits, methods: dict[str, Completions], chains: Any, burn
             column[0].set_title(title, fontsize=9)
             for axes, image in zip(column, images, strict=False):
                 _draw_digit(axes, image.float().numpy(), hidden=title == "input")
-    _draw_energies(bottom.subplots(), chains, burn_in)
+    axes = plot_burn_in(chains, ax=bottom.subplots())
+    axes.set_title("Gibbs chains on the field of the first digit", fontweight="bold")
     return figure
 
 
@@ -50,15 +52,3 @@ def _draw_digit(axes: Axes, ink: np.ndarray, hidden: bool) -> None:
     axes.set(xticks=[], yticks=[])
     for spine in axes.spines.values():
         spine.set_color("0.8")
-
-
-def _draw_energies(axes: Axes, chains: Any, burn_in: int | None) -> None:
-    warmup = chains.warmup_sample_stats["energy"].to_numpy()
-    energies = np.hstack([warmup, chains.sample_stats["energy"].to_numpy()])[:, : 5 * warmup.shape[1]]
-    axes.axvspan(0, warmup.shape[1], color="0.92", label="warm-up: temperature 20 → 1")
-    axes.plot(energies.T, linewidth=0.9)
-    if burn_in is not None:
-        axes.axvline(burn_in, color="black", linestyle="--", label=f"burnt in by step {burn_in}")
-    axes.set(xlabel="step (one sweep each)", ylabel="energy", xlim=(0, energies.shape[1]))
-    axes.set_title(f"{len(energies)} Gibbs chains on the field of the first digit", fontweight="bold")
-    axes.legend(loc="upper right", frameon=False)

@@ -22,7 +22,7 @@ class Observation(NamedTuple):
 
 def is_simulated(site: Any) -> bool:
     """Whether the site is drawn from, and never asked for a density."""
-    return bool(site["infer"].get("score")) or isinstance(_layers(site["fn"])[-1], Implicit)
+    return bool(site["infer"].get("score")) or isinstance(layers_of(site["fn"])[-1], Implicit)
 
 
 def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
@@ -40,7 +40,7 @@ def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | 
             f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is {tuple(shape)}. "
             "Reshape obs, and index it by the plate when subsampling."
         )
-    masks = [(layer._mask, layer.event_dim) for layer in _layers(source) if isinstance(layer, MaskedDistribution)]
+    masks = [(layer._mask, layer.event_dim) for layer in layers_of(source) if isinstance(layer, MaskedDistribution)]
     is_seen = None
     for own, event_dim in [*masks, (mask, source.event_dim)]:
         if own is not None and own is not True:
@@ -76,7 +76,8 @@ def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> 
         ) from None
 
 
-def _layers(distribution: Any) -> list[Any]:
+def layers_of(distribution: Any) -> list[Any]:
+    """From the outside in: Pyro's wrappers, and last the distribution itself."""
     layers = [distribution]
     while isinstance(layers[-1], Independent | MaskedDistribution | ExpandedDistribution):
         layers.append(layers[-1].base_dist)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.distributions import ExpandedDistribution, MaskedDistribution
+from pyro.distributions import MaskedDistribution
 from pyro.infer.autoguide import init_to_median, init_to_uniform
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.util import site_is_subsample
@@ -17,6 +17,7 @@ from torch.distributions import Independent, biject_to
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.implicit.observations import layers_of
 
 Values = dict[str, Tensor]
 NEAR_THE_PRIOR = partial(init_to_median, num_samples=5, fallback=init_to_uniform)
@@ -58,7 +59,7 @@ class Site:
         assert self.graph is not None
         labels = self.graph._flat_labels(self.name, self.value, lowest=-1)[..., None]
         terms = (-self.graph._unary).log_softmax(-1).expand(*labels.shape[:-1], -1).gather(-1, labels.clamp(min=0))
-        weights = torch.as_tensor(self.scale * (1.0 if self.mask is None else self.mask))
+        weights = torch.as_tensor(self.scale * (1.0 if self.mask is None else self.mask)).to(terms)
         return terms.masked_fill(labels < 0, 0)[..., 0] * weights[..., None]
 
 
@@ -152,14 +153,13 @@ def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
 
 
 def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:
-    distribution, mask, scale = msg["fn"], _both(None, msg["mask"]), msg["scale"]
-    while isinstance(distribution, Independent | ExpandedDistribution | MaskedDistribution):
-        if isinstance(distribution, MaskedDistribution):
-            mask = _both(mask, distribution._mask)
-        if isinstance(distribution, Independent):
-            new_axes = (..., *[None] * distribution.reinterpreted_batch_ndims)
+    (*wrappers, distribution), mask, scale = layers_of(msg["fn"]), _both(None, msg["mask"]), msg["scale"]
+    for wrapper in wrappers:
+        if isinstance(wrapper, MaskedDistribution):
+            mask = _both(mask, wrapper._mask)
+        if isinstance(wrapper, Independent):
+            new_axes = (..., *[None] * wrapper.reinterpreted_batch_ndims)
             mask, scale = mask if mask is None else mask[new_axes], scale[new_axes] if torch.is_tensor(scale) else scale
-        distribution = distribution.base_dist
     shape = msg["fn"].batch_shape + msg["fn"].event_shape
     batch_shape = shape[: len(shape) - len(distribution.event_shape)]
     return distribution if batch_shape == distribution.batch_shape else distribution.expand(batch_shape), mask, scale

@@ -22,8 +22,13 @@ def plot_pit(samples: Any, target: Any, *, num_bins: int = 20, ax: Axes | None =
     low, high = np.array(binom.interval(0.95, len(ranks), 1 / num_bins)) * num_bins / len(ranks)
     ax.fill_between([0, 1], low, high, **_BAND)
     ax.stairs(counts * num_bins / len(ranks), edges, linewidth=2, baseline=None)
-    ax.set(xlabel="share of the draws below the target (PIT)", ylabel="density", xlim=(0, 1), ylim=(0, None))
-    ax.legend()
+    ax.set(
+        xlabel="share of the draws below the target (PIT)",
+        ylabel="density",
+        xlim=(0, 1),
+        ylim=(0, 1.2 * ax.get_ylim()[1]),
+    )
+    ax.legend(loc="upper center")
     return ax
 
 
@@ -66,7 +71,7 @@ def plot_reliability(
 def _finish(ax: Axes, across: str, up: str) -> Axes:
     ax.plot([0, 1], [0, 1], color="0.4", linewidth=0.8, linestyle="--")
     ax.set(xlabel=across, ylabel=up, xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    ax.legend(loc="upper left")
+    ax.legend(fontsize="small")
     return ax
 
 

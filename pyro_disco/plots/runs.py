@@ -30,7 +30,7 @@ def plot_burn_in(source: Any, *, ax: Axes | None = None) -> Axes:
     handles: list[Any] = [ax.axvspan(0, num_warmup, color="0.92", zorder=-1, label="warm-up")] if num_warmup else []
     if (burn_in := diagnose(source).burn_in) is not None:
         handles.append(ax.axvline(burn_in, color="black", linestyle=":", label=f"burnt in by sweep {burn_in}"))
-    if "temperature" in traces:
+    if "temperature" in traces and np.ptp(traces["temperature"]):
         right = ax.twinx()
         handles += right.plot(traces["temperature"][0], color="0.4", linestyle="--", label="temperature")
         right.set(ylabel="temperature", yscale="log")
@@ -91,7 +91,9 @@ def plot_modes(source: Any, *, site: str | None = None, ax: Axes | None = None) 
         ax.set(xlabel="coordinate", ylabel=f"centre of {modes.site or 'the draws'}")
         ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.legend()
-    ax.set_title("" if modes.reliable else "The weights are unreliable: chains seldom cross between modes", fontsize=10)
+    ax.set_title(
+        "" if modes.reliable else "The weights are unreliable:\nchains seldom cross between modes", fontsize=10
+    )
     return ax
 
 
@@ -101,12 +103,15 @@ def _gallery(images: np.ndarray, titles: list[str], ax: Axes | None) -> Axes:
     ax = axes_or_new(ax, (max(2.2 * per_row, 5), 2.6 * num_rows))
     for number, (image, title) in enumerate(zip(images, titles, strict=True)):
         x, y = 1.1 * width * (number % per_row), 1.25 * height * (number // per_row)
-        ax.imshow(
+        drawn = ax.imshow(
             image, vmin=images.min(), vmax=images.max(), extent=(x, x + width, y + height, y), interpolation="none"
         )
         ax.text(x + width / 2, y + 1.03 * height, title, ha="center", va="top")
     ax.set(xlim=(0, (1.1 * per_row - 0.1) * width), ylim=((1.25 * num_rows - 0.1) * height, 0))
     ax.set_axis_off()
+    is_label = images.dtype.kind != "f"
+    ticks = np.unique(images) if is_label and len(np.unique(images)) <= 12 else None
+    ax.figure.colorbar(drawn, ax=ax, label="label" if is_label else "value", ticks=ticks, shrink=0.6)
     return ax
 
 

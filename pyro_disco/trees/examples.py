@@ -1,19 +1,20 @@
-"""Read the training images one at a time, and keep as much of them as fits in memory."""
+"""Keep as much of the training images as fits in memory, and pool some of it between the ranks."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pyro_disco.checks import warn
 from pyro_disco.ranks import Team
-from pyro_disco.trees.features.base import USUAL_REACH, FeatureTests
-from pyro_disco.trees.inputs import Layout, count_channels, read_training_image, split, with_channels
-from pyro_disco.trees.labels import LabelCode, check_one_each, read_given, read_label_image
+from pyro_disco.trees.features.base import USUAL_REACH
+from pyro_disco.trees.inputs import count_channels, with_channels
+from pyro_disco.trees.labels import LabelCode
 from pyro_disco.trees.patches import Patch, cut_into_patches, whole
 from pyro_disco.trees.recipe import Recipe
+from pyro_disco.trees.source import Source
 
 _LARGEST_PATCH = 2**16  # pixels in its core
 _ENOUGH_PATCHES = 100
@@ -39,44 +40,6 @@ class _Candidate(NamedTuple):
     classes: np.ndarray  # that it has targets of
 
 
-class Source:
-    """The arguments of ``fit``, which may be lazy sequences. Nothing that is read from them is kept here."""
-
-    def __init__(self, images: Any, labels: Any, given: Any, features: FeatureTests, layout: Layout) -> None:
-        self._labels, self.features, self.layout = split("labels", labels, layout), features, layout
-        is_single = self._labels.form == "single"
-        self._images = split("images", images, layout, is_single)
-        self._given = None if given is None else split("given", given, layout, is_single)
-        check_one_each(self._labels, self._images)
-        check_one_each(self._given or self._labels, self._images)
-        self.names = self._images.names
-        surveyed = [(own.shape, np.unique(own)) for own in map(self._label_values, range(len(self.names)))]
-        self.shapes, self.values = (
-            [shape for shape, _ in surveyed],
-            np.unique(np.concatenate([own for _, own in surveyed])),
-        )
-
-    def image(self, number: int) -> np.ndarray:
-        item = self._images.items[number]
-        return read_training_image(self.names[number], item, self.shapes[number], self.features, self.layout)
-
-    def labels(self, number: int, code: LabelCode) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of the true labels, and of the given ones."""
-        truth = code.encode(self._labels.names[number], self._label_values(number))
-        if truth.shape != self.shapes[number]:
-            raise ValueError(f"labels[{number}] changed its shape between two reads. Give the same items every time.")
-        given = read_given(self._given, number, truth.shape, code)
-        if ((truth != given) & (truth >= 0) & (given >= 0)).any():
-            raise ValueError(
-                f"given[{number}] contradicts labels[{number}]. It must hold true labels, and ignore_label elsewhere; "
-                "it is not a mask."
-            )
-        return truth, given
-
-    def _label_values(self, number: int) -> np.ndarray:
-        return read_label_image(self._labels.names[number], self._labels.items[number], self.layout.num_axes)
-
-
 def collect(source: Source, recipe: Recipe, ignore_label: int, team: Team, rng: np.random.Generator) -> TrainingSet:
     code = LabelCode.of(team.gather(source.values), ignore_label)
     with team.failing_together():
@@ -92,15 +55,19 @@ def collect(source: Source, recipe: Recipe, ignore_label: int, team: Team, rng: 
     with team.failing_together():
         images = with_channels([source.names[number] for number, _ in chosen], [own.image for own in examples], count)
     examples = [example._replace(image=image) for example, image in zip(examples, images, strict=True)]
-    if team.size == 1:
-        return TrainingSet(code, examples, [])
+    return TrainingSet(code, *_pool(examples, share, team, rng) if team.size > 1 else (examples, []))
+
+
+def _pool(
+    examples: list[Example], share: int, team: Team, rng: np.random.Generator
+) -> tuple[list[Example], list[Example]]:
     offered = [
         _Candidate(number, own.patch, _target_classes(own.labels, own.given)) for number, own in enumerate(examples)
     ]
     pooled = {own.number for own in _draw(offered, share, rng)}
     shared = team.gather([examples[number] for number in sorted(pooled)])
     private = [example for number, example in enumerate(examples) if number not in pooled]
-    return TrainingSet(code, [example for part in shared for example in part], private)
+    return [example for part in shared for example in part], private
 
 
 def _choose_patches(

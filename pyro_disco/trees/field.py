@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.ranks import Team
-from pyro_disco.trees.examples import Source, collect
+from pyro_disco.trees.examples import collect
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
@@ -22,6 +22,7 @@ from pyro_disco.trees.learning import learn
 from pyro_disco.trees.model import NUM_SWEEPS, Structure
 from pyro_disco.trees.prediction import Predictor, Solver, map_solver, marginal_solver
 from pyro_disco.trees.recipe import Recipe
+from pyro_disco.trees.source import Source
 from pyro_disco.trees.unrolled import Tables
 
 
@@ -45,6 +46,8 @@ class DecisionTreeField(nn.Module):
     :param spatial_dims: 3 for volumes (D, H, W).
     :param memory_gb: about how much training may keep of the images. Past that, it learns from random patches.
     """
+
+    spatial_dims, memory_gb = 2, 4.0  # for pickles that lack them
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from pyro_disco.checks import warn
 from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
+from pyro_disco.trees.boosting import Ensemble
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.examples import Example, TrainingSet
@@ -39,20 +40,10 @@ def learn(
     data = Dataset.build(features, images, labels, given, num_labels, spare, patches)
     _check_task(recipe, data)
     tiles = cut_into_tiles(data, reach_of(recipe.factor_types))
-    groups = group_of_pixels(data, tiles)
     held_out = held_out_groups(tiles) if recipe.refines else []
+    expects_given = any(team.gather(any((own.given >= 0).any() for own in examples.shared + examples.private)))
     with tqdm(total=recipe.num_stages + 2, leave=False, disable=not recipe.progress or team.rank > 0) as bar:
-        stages = []
-        for number in range(recipe.num_stages):
-            bar.set_description(f"Boosting unaries, stage {number + 1}")
-            stages.append(fit_stage(data, groups, features, number == 0, rng, team))
-            bar.update()
-
-        bar.set_description("Growing trees")
-        banks = banks_after_a_stage(features, num_labels) if stages else features.banks()
-        pixels = np.flatnonzero(data.is_target & ~np.isin(groups, held_out))
-        forests = grow_forests(data, pixels, recipe.factor_types, banks, features.num_tests, rng, team)
-        expects_given = any(team.gather(any((own.given >= 0).any() for own in examples.shared + examples.private)))
+        stages, forests = _grow(recipe, features, data, group_of_pixels(data, tiles), held_out, team, rng, bar)
         background = _background_label(features, images, labels)
         structure = Structure(features, recipe.factor_types, stages, forests, num_labels, background, expects_given)
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
@@ -63,7 +54,6 @@ def learn(
         if not all(team.gather(bool(training))):
             raise ValueError(f"The labelled images are too few to share among {team.size} ranks. Use fewer ranks.")
         _warn_of_untrained_types(recipe, forests, training + validation, team)
-        bar.update()
 
         bar.set_description("Fitting tables")
         own_rng = rng if team.size == 1 else rng.spawn(team.size)[team.rank]
@@ -73,6 +63,29 @@ def learn(
     if not all(tensor.isfinite().all() for tensor in weights.tensors()):
         raise FloatingPointError("Training diverged. Use prior scales between 0.001 and 100.")
     return replace(structure, factor_types=factor_types), weights
+
+
+def _grow(
+    recipe: Recipe,
+    features: FeatureTests,
+    data: Dataset,
+    groups: np.ndarray,
+    held_out: list[int],
+    team: Team,
+    rng: np.random.Generator,
+    bar: tqdm,
+) -> tuple[list[Ensemble], list[Forest]]:
+    stages = []
+    for number in range(recipe.num_stages):
+        bar.set_description(f"Boosting unaries, stage {number + 1}")
+        stages.append(fit_stage(data, groups, features, number == 0, rng, team))
+        bar.update()
+    bar.set_description("Growing trees")
+    banks = banks_after_a_stage(features, data.num_labels) if stages else features.banks()
+    pixels = np.flatnonzero(data.is_target & ~np.isin(groups, held_out))
+    forests = grow_forests(data, pixels, recipe.factor_types, banks, features.num_tests, rng, team)
+    bar.update()
+    return stages, forests
 
 
 def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:

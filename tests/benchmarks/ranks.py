@@ -45,7 +45,8 @@ def step_net(rank, size, num_steps=50):
         sum(weights.numel() for weights in loss.parameters()),
         (loopback_megabytes() - sent) / num_steps / size,
     )
-    return f"a net of {count:,} weights: {1000 * (time.perf_counter() - start) / num_steps:.0f} ms and {sent:.2f} MB a step and rank"
+    milliseconds = 1000 * (time.perf_counter() - start) / num_steps
+    return f"a net of {count:,} weights: {milliseconds:.0f} ms and {sent:.2f} MB a step and rank"
 
 
 def fit_field(rank, size):

@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
 _PAPER_START = "N(0, 0.01²)"
 SIZES = {
     "quick": Sizes(32, 4, 8, 2, 16, 1, 1, (1e-3,), 1, _PAPER_START),
-    "default": Sizes(5777, 100, 600, 100, 32, 12, 3, (1e-4, 1e-3), 1, "scaled by fan-in"),
+    "default": Sizes(5777, 100, 600, 100, 32, 6, 3, (1e-4, 1e-3), 1, "scaled by fan-in"),
     "paper": Sizes(None, None, None, None, 256, 400, 400, (1e-4, 1e-3, 1e-2), 3, _PAPER_START),
 }
 _DISCOS = {f"DISCO γ={gamma:g}": gamma for gamma in (0, 0.25, 0.5)}

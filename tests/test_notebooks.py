@@ -1,0 +1,37 @@
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+NOTEBOOKS = sorted(Path(__file__).parent.parent.glob("notebooks/*.ipynb"))
+pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+
+
+def count_figures(cells):
+    return sum("image/png" in output.get("data", ()) for cell in cells for output in cell["outputs"])
+
+
+def test_a_notebook_is_small_and_was_run_in_order_without_complaints(path):
+    cells = code_cells(path)
+    assert path.stat().st_size < 1e6
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
+
+
+def test_a_shortened_notebook_draws_the_figures_that_it_was_saved_with(path, monkeypatch):
+    monkeypatch.setenv("PYRO_DISCO_SHORT", "1")
+    plt.switch_backend("agg")
+    plt.close("all")
+    names = {}
+    with plt.rc_context():
+        for cell in code_cells(path):
+            exec("".join(cell["source"]), names)
+    count = len(plt.get_fignums())
+    plt.close("all")
+    assert count == count_figures(code_cells(path))
