@@ -102,7 +102,7 @@ class Team:
         try:
             yield
         except Exception as error:
-            self.gather(str(error))
+            self.gather(repr(error))
             raise
         for rank, message in enumerate(self.gather("")):
             if message:

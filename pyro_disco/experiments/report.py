@@ -63,7 +63,7 @@ class Report:
         self.tables.append({"title": title, "rows": rows, "paper": published, "comparable": is_comparable})
         self.write()
 
-    def finding(self, claim: str, margin: Estimate, *, ties_hold: bool = False) -> None:
+    def finding(self, claim: str, margin: Estimate, *, allows_ties: bool = False) -> None:
         """Judge one of the paper's claims by a paired difference that is positive if it holds."""
         is_clear = abs(margin.value) > _CLEAR * margin.stderr
         if self.scale == "quick":
@@ -71,7 +71,7 @@ class Report:
         elif is_clear:
             verdict = "holds" if margin.value > 0 else "does not reproduce"
         else:
-            verdict = "holds" if ties_hold else "does not show above the noise"
+            verdict = "is not contradicted" if allows_ties else "does not show above the noise"
         where = "" if self.is_original else " on this stand-in data"
         print(f"\n- {claim}: {verdict}{where} (margin {margin:.3g}).", flush=True)
         self.findings.append({"claim": claim, "verdict": verdict, "margin": margin})

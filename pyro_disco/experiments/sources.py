@@ -24,6 +24,11 @@ def find_file(data: Path | None, relative: str) -> Path | None:
     return next((path for path in (data, data / Path(relative).name, data / relative) if path.is_file()), None)
 
 
+def describe(path: Path, usual_name: str, description: str) -> str:
+    """A file under another name may hold anything, so it is known by that name."""
+    return description if path.name == usual_name else path.name
+
+
 def unrecognised(data: Path | None, expected: str) -> DataError:
     if data is None:
         return DataError(f"No data was found. Pass --data with {expected}.")

@@ -53,7 +53,9 @@ def collect(source: Source, recipe: Recipe, ignore_label: int, team: Team, rng: 
         examples = list(_read(source, code, chosen))
     count = max(team.gather(max((count_channels(example.image) for example in examples), default=1)))
     with team.failing_together():
-        images = with_channels([source.names[number] for number, _ in chosen], [own.image for own in examples], count)
+        images = with_channels(
+            [source.names[number] for number, _ in chosen], [own.image for own in examples], count, True
+        )
     examples = [example._replace(image=image) for example, image in zip(examples, images, strict=True)]
     return TrainingSet(code, *_pool(examples, share, team, rng) if team.size > 1 else (examples, []))
 
@@ -74,7 +76,7 @@ def _choose_patches(
     source: Source, code: LabelCode, budget: int, share: int, rng: np.random.Generator
 ) -> list[tuple[int, Patch]]:
     side = max(round(min(share / _ENOUGH_PATCHES, _LARGEST_PATCH) ** (1 / source.layout.num_axes)), 16)
-    halo, candidates = min(max(source.features.max_offset or 0, USUAL_REACH), side // 4), []
+    halo, candidates = max(source.features.reach, min(USUAL_REACH, side // 4)), []
     for number, shape in enumerate(source.shapes):
         truth, given = source.labels(number, code)
         for patch in cut_into_patches(shape, side, halo):

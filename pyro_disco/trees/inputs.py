@@ -1,6 +1,7 @@
 """Read images and volumes in the forms that people have them."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,12 +42,12 @@ def split(name: str, value: Any, layout: Layout, is_single: bool | None = None, 
     is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
     if not is_array and (isinstance(value, str) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__"))):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass an image, or a list or stack of images.")
-    shape = _shape_of(value) if is_array else (len(value), *(_shape_of(value[0]) if len(value) else ()))
+    shape = _shape_of(value) if is_array else (len(value), *(_shape_of_item(name, value[0]) if len(value) else ()))
     if len(shape) < layout.num_axes or not shape[0]:
         raise ValueError(f"{name} has shape {shape}. Pass {layout.forms}, or several.")
     if is_single is None:
         # (H, W, 3) is a colour image rather than a stack of very narrow ones.
-        ends_in_channels = has_channels or shape[-1] == 1 or shape[-1] <= 4 < shape[-2] / 2
+        ends_in_channels = has_channels or shape[-1] == 1 or (layout.num_axes == 2 and shape[-1] <= 4 < shape[-2] / 2)
         is_single = len(shape) == layout.num_axes or (
             is_array and len(shape) == layout.num_axes + 1 and ends_in_channels
         )
@@ -55,6 +56,17 @@ def split(name: str, value: Any, layout: Layout, is_single: bool | None = None, 
     value = np.asarray(value) if is_array and not hasattr(value, "shape") else value
     is_stack = is_array and getattr(value, "dtype", None) != np.dtype(object)
     return Entries(value, [f"{name}[{number}]" for number in range(shape[0])], "stack" if is_stack else "list")
+
+
+def _shape_of_item(name: str, item: Any) -> tuple[int, ...]:
+    if isinstance(item, str | PathLike):
+        raise TypeError(f"{name} holds paths. Pass arrays, or a sequence that opens each file when it is indexed.")
+    try:
+        return _shape_of(item)
+    except ValueError:
+        raise ValueError(
+            f"{name}[0] is no rectangular array. If it is an (image, labels) pair, pass a sequence of each."
+        ) from None
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
@@ -131,9 +143,12 @@ def _without_redundant_channels(image: np.ndarray, keep: int = 1) -> np.ndarray:
     return image[..., :1] if keep < image.shape[-1] == 3 and (image == image[..., :1]).all() else image
 
 
-def with_channels(names: Sequence[str], images: list[np.ndarray], count: int) -> list[np.ndarray]:
+def with_channels(
+    names: Sequence[str], images: list[np.ndarray], count: int, has_colour: bool = False
+) -> list[np.ndarray]:
+    """Photographs often include a few grey ones, which pass if some image here or elsewhere ``has_colour``."""
     reduced = [_without_redundant_channels(image, count) for image in images]
-    if count == 3 and any(image.shape[-1] == 3 for image in reduced):  # photographs often include a few grey ones
+    if count == 3 and (has_colour or any(image.shape[-1] == 3 for image in reduced)):
         reduced = [image.repeat(3, -1) if image.shape[-1] == 1 else image for image in reduced]
     for name, image, own in zip(names, images, reduced, strict=True):
         if own.shape[-1] != count:

@@ -9,6 +9,8 @@ from pyro_disco.checks import as_array, warn
 from pyro_disco.fields.packing import MAX_LABELS
 from pyro_disco.trees.inputs import Entries
 
+_LABELS_AT_ONCE = 2**18
+
 
 def check_one_each(entries: Entries, images: Entries) -> None:
     if len(entries.names) != len(images.names):
@@ -30,7 +32,8 @@ def read_given(given: Entries | None, number: int, shape: tuple[int, ...], code:
 def read_label_image(name: str, item: Any, num_axes: int) -> np.ndarray:
     labels = read_whole_numbers(name, item)
     if labels.ndim == num_axes + 1 and labels.size:
-        channels = np.moveaxis(labels, 0, -1) if labels.shape[0] <= 4 < labels.shape[-1] else labels
+        is_first = labels.shape[0] <= 4 < labels.shape[-1] or labels.shape[0] == 1 < labels.shape[-1]
+        channels = np.moveaxis(labels, 0, -1) if is_first else labels
         if channels.shape[-1] > 4 or (channels[..., :3] != channels[..., :1]).any():
             raise ValueError(
                 f"{name} has shape {labels.shape}, so it is colour-coded, one-hot or a volume. Give each pixel "
@@ -77,6 +80,10 @@ class LabelCode:
 
     def encode(self, name: str, labels: np.ndarray) -> np.ndarray:
         """Places in ``classes`` as int16, and −1 for ``ignore_label``."""
+        slabs = np.array_split(labels.ravel(), 1 + labels.size // _LABELS_AT_ONCE)  # the search takes 16 bytes a label
+        return np.concatenate([self._encode_slab(name, slab) for slab in slabs]).reshape(labels.shape)
+
+    def _encode_slab(self, name: str, labels: np.ndarray) -> np.ndarray:
         indices = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1).astype(np.int16)
         is_ignored = labels == self.ignore_label
         strangers = labels[(self.classes[indices] != labels) & ~is_ignored]

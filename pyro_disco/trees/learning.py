@@ -1,6 +1,5 @@
 """The whole of training: boosted stages, then trees, then their tables."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -44,7 +43,7 @@ def learn(
     expects_given = any(team.gather(any((own.given >= 0).any() for own in examples.shared + examples.private)))
     with tqdm(total=recipe.num_stages + 2, leave=False, disable=not recipe.progress or team.rank > 0) as bar:
         stages, forests = _grow(recipe, features, data, group_of_pixels(data, tiles), held_out, team, rng, bar)
-        background = _background_label(features, images, labels)
+        background = _background_label(features, examples.shared)
         structure = Structure(features, recipe.factor_types, stages, forests, num_labels, background, expects_given)
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
         training = thread_map(partial(unroll, forests, data), team.own(kept))
@@ -127,7 +126,8 @@ def _warn_of_untrained_types(recipe: Recipe, forests: list[Forest], graphs: list
         warn(f"No fully labelled factor has the offsets {offsets}, so those learn nothing. Drop them, or label more.")
 
 
-def _background_label(features: FeatureTests, images: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> int:
-    """The commonest label on the background, which may be −1."""
-    found = np.concatenate([truth[features.background_of(image)] for image, truth in zip(images, labels, strict=True)])
+def _background_label(features: FeatureTests, examples: list[Example]) -> int:
+    """The commonest label on the background, which may be −1. Halos have no labels, and no vote."""
+    cores = [(own.image[own.patch.inner], own.labels[own.patch.inner]) for own in examples]
+    found = np.concatenate([truth[features.background_of(image)] for image, truth in cores])
     return int(np.bincount(found + 1, minlength=1).argmax()) - 1

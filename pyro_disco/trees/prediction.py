@@ -57,7 +57,7 @@ class Predictor:
     def _by_patches(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
         probabilities = np.empty((*given.shape, self._structure.num_labels), np.float32)
         side, halo = PATCHES[given.ndim]
-        reach = max(reach_of(self._structure.factor_types), self._structure.features.max_offset or 0)
+        reach = reach_of(self._structure.factor_types) + self._structure.features.reach
         for patch in cut_into_patches(given.shape, side, max(halo, reach)):
             (solved,) = self._solve([image[patch.window]], [given[patch.window]], [patch])
             probabilities[patch.core] = solved[patch.inner]

@@ -61,10 +61,10 @@ def field_gradient(rank, size):
 
 
 def own_images(rank, size):
-    """Only the second half has the third class."""
+    """Only the second half has the third class, and colours."""
     images, labels = (np.concatenate(parts) for parts in zip(blocks(12, 3), blocks(12, 3, seed=1), strict=True))
-    labels[:12][labels[:12] == 2] = -1
-    return np.split(images, size)[rank], np.split(labels, size)[rank]
+    labels[:12][labels[:12] == 2], images[:12] = -1, images[:12].mean(3, keepdims=True)
+    return images[:12, ..., 0] if (rank, size) == (0, 2) else np.split(images, size)[rank], np.split(labels, size)[rank]
 
 
 def fields(rank, size):

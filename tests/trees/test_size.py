@@ -9,7 +9,7 @@ from pyro_disco import CategoryTests, DecisionTreeField, DepthTests, FactorType,
 from pyro_disco.trees import prediction
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import route_factors
-from tests.trees.toys import blocks, cubes, quick_field, volume_field
+from tests.trees.toys import blocks, cubes, discs, quick_field, volume_field
 
 
 def test_the_default_field_learns_volumes():
@@ -28,7 +28,7 @@ def test_a_volumes_tests_and_factors_reach_across_slices():
 
     columns = np.broadcast_to(volumes[:, :1], volumes.shape)
     given = np.where(np.arange(6)[:, None, None] == 0, columns, -1)
-    dtf = volume_field(tests).fit(0 * columns[:2], columns[:2], given[:2])
+    dtf = volume_field(tests, scale=1.0).fit(0 * columns[:2], columns[:2], given[:2])
     assert (dtf.predict(0 * columns[2], given[2], "map") == columns[2]).mean() > 0.95
 
 
@@ -56,6 +56,14 @@ def test_a_volumes_channels_may_come_first_or_last():
     last = np.stack([volumes[0], -volumes[0]], -1)
     results = [volume_field().fit(own, labels[0]).predict_proba(own) for own in (last, np.moveaxis(last, 3, 0))]
     assert_array_equal(*results)
+
+
+def test_thin_volumes_are_not_taken_for_channels():
+    volumes, labels = (part[..., :4] for part in cubes(3))
+    expected = volume_field().fit(list(volumes), list(labels)).predict(list(volumes))
+    assert np.mean(expected == labels) > 0.75
+    assert_array_equal(volume_field().fit(volumes, labels).predict(volumes), expected)
+    assert_array_equal(volume_field().fit(volumes[:, None], labels[:, None]).predict(volumes[:, None]), expected)
 
 
 def test_volumes_and_images_are_not_mistaken_for_each_other():
@@ -105,6 +113,31 @@ def test_a_lazy_sequence_is_learned_in_less_memory_than_it_takes():
     predicted = dtf.predict(Lazy(0)[77])
     assert (predicted == Lazy(1)[77]).mean() > 0.97
     assert (predicted[:12, :12] == 5).mean() > 0.8
+
+
+def test_halos_do_not_outvote_the_backgrounds_label():
+    images, labels = discs([1000, 1200] * 2, side=96)
+    with pytest.warns(UserWarning, match="labelled patches"):
+        dtf = quick_field(DepthTests(max_offset=10, num_tests=10), memory_gb=0.002).fit(images, labels)
+    assert_array_equal(dtf.predict(images) == 0, labels == 0)
+
+
+def test_a_halo_covers_the_widest_box(monkeypatch):
+    images, labels = blocks(2, channels=1, side=40)
+    features = IntensityTests(max_offset=0, radii=[9], num_tests=10)
+    dtf = DecisionTreeField([FactorType([(0, 0)])], features, objective="pseudolikelihood").fit(images, labels)
+    expected = dtf.predict(images, method="map")
+    monkeypatch.setattr(prediction, "LARGEST_WHOLE_IMAGE", 100)
+    monkeypatch.setattr(prediction, "PATCHES", {2: (10, 1)})
+    assert_array_equal(dtf.predict(images, method="map"), expected)
+
+
+def test_paths_and_pairs_get_a_message():
+    images, labels = blocks(2)
+    with pytest.raises(TypeError, match="labels holds paths"):
+        quick_field().fit(["a.png", "b.png"], ["c.png", "d.png"])
+    with pytest.raises(ValueError, match="pair, pass a sequence of each"):
+        quick_field().fit(list(zip(images, labels, strict=True)), labels)
 
 
 def test_memory_mapped_stacks_give_the_same_field(tmp_path):

@@ -41,8 +41,8 @@ def cubes(count, seed=0):
     return rng.normal(labels, 0.8), labels
 
 
-def volume_field(features=None, **options):
-    pairs = [FactorType([(0, 0, 0), step], 1, 2, 1.0) for step in [(0, 0, 1), (0, 1, 0), (1, 0, 0)]]
+def volume_field(features=None, scale=0.03, **options):
+    pairs = [FactorType([(0, 0, 0), step], 1, 2, scale) for step in [(0, 0, 1), (0, 1, 0), (1, 0, 0)]]
     options = {"objective": "pseudolikelihood", "random_state": 0, "progress": False, "spatial_dims": 3} | options
     features = features or IntensityTests(max_offset=2, num_tests=20)
     return DecisionTreeField([FactorType([(0, 0, 0)], 2, 4), *pairs], features, **options)

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from pyro_disco.experiments.capsules import render, sense
 from pyro_disco.experiments.hands.frames import CAMERA, PALM, POSE_SHAPE, Frames, Split, evenly
-from pyro_disco.experiments.sources import DataError, read_arrays
+from pyro_disco.experiments.sources import DataError, describe, read_arrays
 
 _SECOND_PERSON = 2440  # the first frame of theirs
 _BOUNDS = (0.7, 0.8)  # of the training, validation and test parts, as shares of a person's frames
@@ -28,7 +28,8 @@ def render_real_poses(path: Path, sizes: tuple[int | None, ...], rng: np.random.
         render_frames(joints[evenly(rows, most)], rng)
         for rows, most in zip(split_by_time(len(joints)), sizes, strict=True)
     )
-    return Split(train, validation, test, "rendered capsule hands, in the test poses of NYU Hand Pose, split by time")
+    source = describe(path, "nyu_test.npz", "NYU Hand Pose's test set")
+    return Split(train, validation, test, f"rendered capsule hands, in the poses of {source}, split by time")
 
 
 def render_random_poses(sizes: tuple[int | None, ...], rng: np.random.Generator) -> Split:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from pyro_disco.experiments.digits import load_split
 from pyro_disco.experiments.images.labelled import Images, Labelled
-from pyro_disco.experiments.sources import DataError, find_file, read_arrays, read_image, unrecognised
+from pyro_disco.experiments.sources import DataError, describe, find_file, read_arrays, read_image, unrecognised
 
 HIDDEN = 2  # the third category of the input, beside paper and ink
 BOX_SIDES = {"small": (5, 20), "large": (10, 40)}
@@ -48,7 +48,12 @@ def read_kanji(path: Path) -> Characters:
     train, test, small, large = read_arrays(path, "y_train", "y_test", "box_small_test", "box_large_test")
     if any(part.ndim != 3 or not np.isin(part, (0, 1)).all() for part in (train, test)):
         raise DataError(f"{path} holds other arrays. Expected y_train and y_test of shape (N, H, W), with 1 for ink.")
-    return Characters(list(train), list(test), "hand-entered kanji from Tomoe", {"small": small, "large": large})
+    return Characters(
+        list(train),
+        list(test),
+        describe(path, "kanji.npz", "hand-entered kanji from Tomoe"),
+        {"small": small, "large": large},
+    )
 
 
 def random_boxes(characters: Images, size: str, rng: np.random.Generator) -> np.ndarray:

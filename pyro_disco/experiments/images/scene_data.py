@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.model_selection import KFold
 
 from pyro_disco.experiments.images.labelled import Labelled
-from pyro_disco.experiments.sources import DataError, find_file, read_image, reading, unrecognised
+from pyro_disco.experiments.sources import DataError, describe, find_file, read_image, reading, unrecognised
 
 NUM_FOLDS = 5
 _EXPECTED = "camvid.npz, or the Stanford background set's folder, with images/NAME.jpg and labels/NAME.regions.txt"
@@ -26,7 +26,7 @@ def find_scenes(data: Path | None, shrink: int) -> Scenes:
         train, test = Labelled.read(path, "train"), Labelled.read(path, "test")
         if train.images[0].shape[2:] != (3,):
             raise DataError(f"{path} has images of shape {train.images[0].shape}. Expected RGB, (H, W, 3).")
-        return Scenes([(train, test)], "CamVid's street scenes, reduced", False)
+        return Scenes([(train, test)], describe(path, "camvid.npz", "CamVid's street scenes, reduced"), False)
     paths = (
         []
         if data is None

@@ -61,7 +61,7 @@ def run(report: Report, data: Path | None) -> None:
     }
     report.table("Accuracy in %", rows, {name: {"Per pixel": 67.5} for name in (_CRF, _PAPER)})
     margin = rows[_CRF]["Per pixel"] - rows[_PAPER]["Per pixel"]
-    report.finding("On four neighbours, the DTF does not beat the CRF", margin, ties_hold=True)
+    report.finding("On four neighbours, the DTF does not beat the CRF", margin, allows_ties=True)
     columns = {"Image": tested.images, "Truth": tested.labels, **predictions}
     report.figure("scenes", gallery(columns, {"Image": {}}, {"cmap": "tab20", "vmin": 0, "vmax": 19}))
 

@@ -12,8 +12,9 @@ from pyro_disco.experiments.images.forest import PixelForest, look_around
 from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
 from pyro_disco.experiments.images.snake_data import LENGTH, STEPS, generate_snakes, read_snakes
 from pyro_disco.experiments.report import Report
-from pyro_disco.experiments.sources import find_file, unrecognised
+from pyro_disco.experiments.sources import describe, find_file, unrecognised
 
+_ORIGINAL = "the original snakes"
 _PAIR_DEPTHS = {"Unary": 0, "MRF": 1, "DTF": 15}
 _REACHES = (1, 2, 4)  # of the unary tests, which the supplement leaves open
 _PAIR_SCALES = (0.3, 1.0, 3.0)
@@ -22,7 +23,8 @@ _PAIR_SCALES = (0.3, 1.0, 3.0)
 def run(report: Report, data: Path | None) -> None:
     is_quick, path = report.scale == "quick", find_file(data, "images/snakes.npz")
     if path is not None:
-        source, train, test = "the original snakes", read_snakes(path, "train"), read_snakes(path, "test")
+        source = describe(path, "snakes.npz", _ORIGINAL)
+        train, test = read_snakes(path, "train"), read_snakes(path, "test")
     elif data is None:
         rng = np.random.default_rng(report.seed)
         source, train, test = "generated snakes", generate_snakes(200, rng), generate_snakes(100, rng)
@@ -30,7 +32,7 @@ def run(report: Report, data: Path | None) -> None:
         raise unrecognised(data, "snakes.npz, with x_, y_ and shape_ arrays for train and test")
     sizes = {"training_images": (min(40, len(train)) if is_quick else len(train), len(train))}
     reaches, scales = ((2,), (1.0,)) if is_quick else (_REACHES, _PAIR_SCALES)
-    report.start(source, path is not None, unary_reaches=(reaches, _REACHES), priors=(scales, _PAIR_SCALES), **sizes)
+    report.start(source, source == _ORIGINAL, unary_reaches=(reaches, _REACHES), priors=(scales, _PAIR_SCALES), **sizes)
     train = train.at_most(sizes["training_images"][0])
 
     predictions = {"Forest": _predict_by_forest(train, test, reaches, report.seed)}

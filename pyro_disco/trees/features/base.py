@@ -60,6 +60,11 @@ class FeatureTests(ABC):
     @abstractmethod
     def _bank(self) -> Bank: ...
 
+    @property
+    def reach(self) -> int:
+        """How far from its factor a test can read, as far as that is settled."""
+        return (self.max_offset or 0) + max(self.radii or [0]) + 1
+
     def background_of(self, image: np.ndarray) -> np.ndarray:
         """The pixels that are no part of the field."""
         return np.zeros(image.shape[:-1], bool)
