@@ -30,12 +30,18 @@ def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
 
+@pytest.fixture
 def interrupt_soon():
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    """A process that a shell starts in the background ignores SIGINT, unless it sets a handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+    yield timer.start
+    timer.cancel()
+    signal.signal(signal.SIGINT, previous)
 
 
 @posix
-def test_ctrl_c_cancels_the_tasks_that_are_running():
+def test_ctrl_c_cancels_the_tasks_that_are_running(interrupt_soon):
     cancelled = []
 
     def wait_for_it(task):
@@ -56,7 +62,7 @@ def test_ctrl_c_cancels_the_tasks_that_are_running():
 
 @posix
 @pytest.mark.parametrize("num_threads", [1, 2])
-def test_ctrl_c_ends_sweeps_that_would_take_hours(num_threads):
+def test_ctrl_c_ends_sweeps_that_would_take_hours(num_threads, interrupt_soon):
     dtf, (images, _) = quick_field().fit(*blocks(2)), blocks(2)
     expected = dtf.predict_proba(images, num_chains=64)
     torch.set_num_threads(num_threads)

@@ -2,8 +2,10 @@
 
 import gzip
 import time
+import traceback
 import warnings
-from contextlib import contextmanager, suppress
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +22,31 @@ from tests.graphs import random_graph
 
 DTYPES = st.sampled_from(["?", "u1", "i1", ">i2", "u4", "i8", "f2", "f4", ">f8"])
 FUZZING_SECONDS = 30
+PACKAGE = Path(pyro_disco.__file__).parent
+OUTCOMES = Counter()
 
 
 @contextmanager
 def clear_errors():
-    with warnings.catch_warnings(), suppress(ValueError, TypeError):
+    """Allow the package's own refusals, but no error that leaks from numpy, torch or numba."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        yield
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            if not (Path(last.filename).is_relative_to(PACKAGE) and last.line.startswith("raise")):
+                raise
+            OUTCOMES["refused"] += 1
+        else:
+            OUTCOMES["answered"] += 1
+
+
+@pytest.fixture(autouse=True)
+def refusing_everything_fails():
+    OUTCOMES.clear()
+    yield
+    assert OUTCOMES["answered"] >= 20
 
 
 @st.composite

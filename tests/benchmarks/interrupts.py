@@ -39,6 +39,7 @@ def cases(side):
     }
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
 for compile_it in cases(64).values():
     compile_it()
 for name, work in cases(2048).items():

@@ -94,7 +94,7 @@ def test_one_large_image_gives_the_same_draws_at_any_thread_count(num_labels, nu
         chains = start_chains(graph._potentials(), num_chains, np.random.default_rng(0))
         chains.energies()
         chains.sweep(np.ones(5))
-        assert 1 < len(chains._jobs_by_colour) < 8
+        assert 1 < len(chains._turns) < 8
         assert_allclose(chains.energies()[:, 0], graph.energy(chains.labels.reshape(-1, 260, 260)), atol=0.05)
         results.append(chains.labels)
     assert np.array_equal(*results)

@@ -96,5 +96,5 @@ def test_misuse_of_the_vectorized_runner_is_explained():
         VectorizedMCMC(pyro.infer.NUTS(field_model), 10)
     with pytest.raises(ValueError, match=r"Call run\(\) first"):
         VectorizedMCMC(Gibbs(field_model), 10).get_samples()
-    with pytest.raises(MemoryError, match=r"10,000 GB.*thinning"):
+    with pytest.raises(MemoryError, match=r"10,000.0 GB.*thinning"):
         vectorized(Gibbs(field_model), ising(100, 0.1), num_samples=10**9, warmup_steps=10)
