@@ -17,6 +17,7 @@ def draw_curves(models: dict[str, Curves]) -> Figure:
     for axes, (name, curves) in zip(grid.flat, models.items(), strict=False):
         for setting, curve in curves.items():
             axes.plot(*np.array(curve).T, ".-", label=setting + " (diverged)" * bool(np.isinf(curve[-1][1])))
+        axes.update_datalim([(0, 0)])
         axes.set(title=name, xlabel="epoch", ylabel="validation loss, mm", xlim=(0, None), ylim=(0, None))
         axes.legend(fontsize=8)
     for axes in grid.flat[len(models) :]:
