@@ -26,7 +26,7 @@ test-latest: .venv-latest/installed
 	.venv-latest/bin/python -m pytest $(TESTS)
 
 .venv-latest/installed: pyproject.toml
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-latest --channel conda-forge python=$(LATEST_PYTHON) pytorch-cpu pip
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-latest --channel conda-forge python=$(LATEST_PYTHON) "pytorch-cpu<2.16" pip
 	.venv-latest/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 
