@@ -21,6 +21,7 @@ _MOST_IN_ONE_FOLD = 0.9
 _TRAINING_PIXELS = 200_000
 _HELD_OUT_PIXELS = 40_000
 _PIXELS_AT_ONCE = 4096  # their part of the planes stays in the cache from tree to tree
+_BAND_PIXELS, _STRIP_WIDTH = 2**16, 64
 
 
 def _marginal_bank(features: FeatureTests, num_labels: int) -> Bank:
@@ -82,6 +83,8 @@ def _draw_pixels(data: Dataset, among: np.ndarray, count: int, rng: np.random.Ge
 
 
 def _set_energies(data: Dataset, ensemble: Ensemble, pixels: np.ndarray) -> None:
+    pixels = _in_strips(data, pixels)
+
     def work(first: int) -> None:
         part = pixels[first : first + _PIXELS_AT_ONCE]
         energies = np.zeros((len(part), data.num_labels), np.float32)
@@ -89,6 +92,12 @@ def _set_energies(data: Dataset, ensemble: Ensemble, pixels: np.ndarray) -> None
         data.base[part] = energies
 
     thread_map(work, range(0, len(pixels), _PIXELS_AT_ONCE))
+
+
+def _in_strips(data: Dataset, pixels: np.ndarray) -> np.ndarray:
+    """The same pixels, with consecutive ones close together. What a wide image's rows read would not fit the cache."""
+    bands = np.split(pixels, range(_BAND_PIXELS, len(pixels), _BAND_PIXELS))
+    return np.concatenate([band[np.argsort(data.sites(band)[:, -1] // _STRIP_WIDTH, kind="stable")] for band in bands])
 
 
 def _show_marginals(data: Dataset, features: FeatureTests) -> None:
