@@ -1,4 +1,6 @@
 import os
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +76,24 @@ def test_a_cut_or_a_flipped_bit_is_refused(saved, tmp_path, where, cut):
 def test_inconsistent_arrays_are_refused_despite_a_valid_checksum(saved, tmp_path, name, place, value):
     header, arrays = read_model_file(saved)
     arrays[name][place] = value
+    write_model_file(tmp_path / "crafted", header, arrays)
+    with pytest.raises(ValueError, match="damaged"):
+        load(tmp_path / "crafted")
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "value"),
+    [
+        ("intensity", ("features", "values", "value_range"), [0.0, {}]),
+        ("intensity", ("features", "values", "value_range"), []),
+        ("intensity", ("features", "values", "scales"), [[1.0]]),
+        ("regressor", ("columns", "categories", 0), [[1]]),
+        ("regressor", ("feature_names",), "x"),
+    ],
+)
+def test_settings_of_the_wrong_type_are_refused_despite_a_valid_checksum(tmp_path, name, keys, value):
+    header, arrays = read_model_file(Path(__file__).with_name("format_1") / f"{name}.safetensors")
+    reduce(getitem, keys[:-1], header["settings"])[keys[-1]] = value
     write_model_file(tmp_path / "crafted", header, arrays)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "crafted")

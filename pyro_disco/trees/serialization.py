@@ -34,6 +34,13 @@ _OPTIONS = (
     "spatial_dims",
     "memory_gb",
 )
+_MEASUREMENTS = {
+    "means": 1,
+    "scales": 1,
+    "value_range": 1,
+    "categories": 2,
+    "typical_depth": 0,
+}  # their numbers of axes
 _FOREST_TYPES = (np.int64, np.int64, np.int64, np.int32, np.float32, np.uint32)
 
 
@@ -113,6 +120,10 @@ def _restore(description: dict[str, Any]) -> FeatureTests:
         _FAMILIES[description["family"]],
         {"num_axes": 2} | description["values"],
     )  # format 1 has no volumes
+    for name in _MEASUREMENTS.keys() & values.keys():
+        measured = np.array(values[name])
+        is_shaped = measured.ndim == _MEASUREMENTS[name] and (name != "value_range" or len(measured) == 2)
+        _require(not measured.size or (is_shaped and measured.dtype.kind in "fi"), name)  # empty until calibrated
     features = family(**{field.name: values[field.name] for field in fields(family) if field.init})
     return features.with_measurements(**{field.name: values[field.name] for field in fields(family) if not field.init})
 
@@ -120,6 +131,7 @@ def _restore(description: dict[str, Any]) -> FeatureTests:
 def _count_planes(features: FeatureTests) -> int:
     """Computing the planes of a tiny image also tries out the calibration."""
     _require(type(features.num_axes) is int and features.num_axes in (2, 3), "number of axes")
+    _require(all(np.size(getattr(features, name, 0)) for name in _MEASUREMENTS), "calibration")
     with np.errstate(all="raise"):
         count = features.planes(np.ones((*[2] * features.num_axes, features.num_channels))).shape[-1]
     _require(count == features.banks()[-1][0].end, "features")

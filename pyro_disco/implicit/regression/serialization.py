@@ -28,6 +28,7 @@ def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[
 
 def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> DiscoRegressor:
     columns = Columns(**settings["columns"])
+    _check_types(columns, settings["feature_names"])
     shape = tuple(check_count("output_shape", size) for size in settings["output_shape"])
     if len(set(map(len, asdict(columns).values()))) != 1 or len(arrays["extra_noise"]) != np.prod(shape):
         raise ValueError("its columns or outputs do not add up")
@@ -46,3 +47,18 @@ def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]
     if settings["feature_names"]:
         regressor.feature_names_in_ = np.array(settings["feature_names"], object)
     return regressor
+
+
+def _check_types(columns: Columns, feature_names: Any) -> None:
+    lists = [
+        (columns.names, str),
+        (feature_names, str),
+        (columns.had_rare, bool),
+        (columns.had_missing, bool),
+        (columns.categories, list | None),
+        *((keys, str | None) for keys in columns.categories if keys is not None),
+    ]
+    if not all(isinstance(values, list) and all(isinstance(own, kind) for own in values) for values, kind in lists):
+        raise ValueError("its columns are described with the wrong types")
+    if len(feature_names) not in (0, len(columns.names)):
+        raise ValueError("its feature names do not match its columns")
