@@ -25,7 +25,7 @@ def delay(work, moment):
 
 def cases(side):
     images, labels = (
-        [make(seed, max(side // 4, 64)) for seed in range(side // 256 + 1)] for make in (picture, regions)
+        [make(seed, max(side // 4, 128)) for seed in range(side // 256 + 1)] for make in (picture, regions)
     )
     wide = IntensityTests(num_tests=side), [FactorType([(0, 0), (0, 1)], 4, 20)]
     binary, eight = (build(*workload.resized(side).arrays()) for workload in (replace(W1, offsets=W2.offsets), W2))
