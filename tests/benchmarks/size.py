@@ -51,8 +51,14 @@ def train(path):
     return f"Fitting {count:,} images, {count * picture(0, 1024).nbytes / 1e9:.0f} GB, with memory_gb=2"
 
 
-def predict(path):
-    return f"Predicting 4096×4096: {(load(path).predict(picture(0, 4096)) == regions(0, 4096)).mean():.1%} right"
+def predict(_):
+    """Few trees and sweeps save an hour. They change neither the planes, the graph nor the chains in memory."""
+    images, labels = ([make(seed, 128) for seed in (1, 3, 4)] for make in (picture, regions))
+    dtf = DecisionTreeField(boosted_stages=1, random_state=0, progress=False).fit(images, labels)
+    assert len(dtf.classes_) == 8
+    probabilities = dtf.predict_proba(picture(0, 4096), num_sweeps=10)
+    accuracy = (dtf.classes_[probabilities.argmax(-1)] == regions(0, 4096)).mean()
+    return f"Predicting 4096×4096 with {len(dtf.classes_)} labels: {accuracy:.1%} right"
 
 
 def seams(path):
