@@ -1,7 +1,7 @@
 """A pretend accelerator, for machines that have none.
 
 Its tensors claim to be on the meta device, and hold their values on the CPU. Like a GPU's, they refuse NumPy, and
-any operation that mixes them with CPU tensors other than scalars and indices.
+any operation that mixes them with CPU tensors other than scalars and indices. Like Apple's, it has no float64.
 """
 
 from contextlib import contextmanager
@@ -22,6 +22,8 @@ class Remote(torch.Tensor):
 
     @staticmethod
     def __new__(cls, held):
+        if held.dtype == torch.float64:
+            raise TypeError("This device has no float64.")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
         remote = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
         remote.held = held
