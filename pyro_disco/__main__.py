@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import io
+import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
@@ -18,6 +20,8 @@ EXPERIMENTS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a code page such as cp1252 has no γ or ↑
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="pyro-disco", description="DISCO Nets and Decision Tree Fields in Pyro.")
     parser.add_argument("--version", action="version", version=version("pyro-disco"))
     commands = parser.add_subparsers(dest="command", required=True)

@@ -41,9 +41,12 @@ class Team:
         if choice is not True and not isinstance(choice, distributed.ProcessGroup):
             raise TypeError(f"distributed is {choice!r}. Pass True, False, or a process group that this rank is in.")
         team = cls.of(None if choice is True else choice)
-        if distributed.get_backend(team.group) == "nccl":
+        # The backend's name may be "undefined" or a list, but its configuration names each device.
+        backends = distributed.get_backend_config(team.group)
+        if "cpu:" not in backends:
             raise ValueError(
-                'NCCL cannot send CPU tensors. Pass distributed=torch.distributed.new_group(backend="gloo").'
+                f"This process group ({backends}) cannot send CPU tensors. Pass "
+                'distributed=torch.distributed.new_group(backend="gloo").'
             )
         return team
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import fft
 from scipy.stats import chi2, norm, rankdata
 
+from pyro_disco.diagnostics.library import import_arviz
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics, split_chains
 
 _LEAST_R_HAT = 1.01  # below this, a difference between chains does not matter even if it is real
@@ -29,8 +30,7 @@ class Quantities(NamedTuple):
     @classmethod
     def of_series(cls, series: np.ndarray) -> "Quantities":
         """ArviZ's rank-normalised R-hat and bulk ESS of (chain, draw, quantity). Constants get NaN."""
-        import arviz
-
+        arviz = import_arviz()
         if not series.shape[2]:
             return cls(*np.empty((3, 0)))
         results = np.full((2, series.shape[2]), np.nan)

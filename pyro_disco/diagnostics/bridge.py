@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyro_disco.checks import as_array
 from pyro_disco.diagnostics.draws import Arrays, Draws, is_labels, is_run, read_draws
+from pyro_disco.diagnostics.library import import_arviz
 
 Dims = dict[str, list[str]]
 _GRID_AXES = {2: ("row", "column"), 3: ("slice", "row", "column")}
@@ -70,8 +71,7 @@ def to_arviz(
 
 
 def _build(groups: dict[str, Arrays], dims: Dims, coords: dict[str, Any]) -> Any:
-    import arviz
-
+    arviz = import_arviz()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(More chains|Found chain dimension to be longer)")  # read_draws has checked
         # 0.23 accepts the call of 1.x and silently builds nonsense, so go by the version.

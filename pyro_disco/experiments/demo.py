@@ -10,7 +10,6 @@ from pyro.infer import MCMC, SVI, Predictive
 from pyro.optim import ClippedAdam
 from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor
-from tqdm.auto import trange
 
 from pyro_disco import (
     CategoryTests,
@@ -27,6 +26,7 @@ from pyro_disco import (
 )
 from pyro_disco.experiments.demo_figure import Completions, draw_figure
 from pyro_disco.experiments.digits import HALF, Digits, enlarge, load_split
+from pyro_disco.progress import progress_bar
 
 NUM_DRAWS = 200
 NUM_CHAINS = 4
@@ -92,7 +92,7 @@ def complete_with_net(train: Digits, test: Digits, num_steps: int) -> Completion
     with pyro.get_param_store().scope():
         optimizer = ClippedAdam({"lr": 1e-2, "lrd": 0.03 ** (1 / num_steps)})
         svi = SVI(model, lambda *arguments: None, optimizer, EnergyScoreELBO())
-        for _ in trange(num_steps, desc="Training the DISCO Net", leave=False):
+        for _ in progress_bar(range(num_steps), "Training the DISCO Net", leave=False):
             svi.step(train.upper, train.lower, 128)
         net.eval()
         draws = Predictive(model, num_samples=NUM_DRAWS)(test.upper)["y"]
@@ -113,7 +113,7 @@ def field_model(graph: FactorGraph) -> None:
 def complete_with_field(dtf: DecisionTreeField, test: Digits) -> Completions:
     """Successive sweeps are alike, so many short chains give better marginals than a few long ones."""
     draws, minima = [], []
-    for first in trange(0, len(test), _DIGITS_PER_RUN, desc="Sampling and annealing the field", leave=False):
+    for first in progress_bar(range(0, len(test), _DIGITS_PER_RUN), "Sampling and annealing the field", leave=False):
         graph = graph_of(dtf, test[first : first + _DIGITS_PER_RUN])
         gibbs = run_chains(Gibbs(field_model), graph, num_samples=10, num_chains=NUM_DRAWS // 10)
         annealing = run_chains(SimulatedAnnealing(field_model), graph, num_samples=1, warmup_steps=200)

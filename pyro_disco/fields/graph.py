@@ -20,6 +20,7 @@ from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
 from pyro_disco.memory import check_fits
+from pyro_disco.workers import SentToWorkers
 
 _BYTES_PER_DRAWN_LABEL = 16  # an int64, and a copy in another order
 
@@ -35,7 +36,7 @@ class Estimate(NamedTuple):
     stderr: Tensor
 
 
-class FactorGraph(TorchDistribution):
+class FactorGraph(SentToWorkers, TorchDistribution):
     """A distribution over int64 labels: p(y) ∝ exp(−Σᵢ unary[i, yᵢ] − Σ_F table_F[y_F]).
 
     :param energies: (*batch, V, L) unaries. ``+inf`` forbids a label.
@@ -52,6 +53,7 @@ class FactorGraph(TorchDistribution):
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
+    holds_a_model = False
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,7 @@ from pyro_disco.implicit.stages import Stages
 from pyro_disco.implicit.weighting import AutoWeight
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
 from pyro_disco.scoring.score import check_gamma, score
+from pyro_disco.workers import SentToWorkers, use_one_thread_in_a_worker
 
 SAMPLES_FOR_SVI, SAMPLES_FOR_MCMC = 8, 64
 
@@ -54,7 +56,21 @@ def scored(
     """
     if not callable(model):
         raise TypeError(f"model is {model!r}. Pass the model itself, as in scored(model).")
-    return ScoreHandler(ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise))(model)
+    handler = ScoreHandler(ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise))
+    return ScoredModel(run_under, handler, model)
+
+
+class ScoredModel(SentToWorkers, partial):
+    """A partial of (handler, model), which is the form that ``poutine.unwrap`` sees through."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else partial(self, instance)
+
+
+def run_under(handler: Messenger, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    use_one_thread_in_a_worker()
+    with handler:
+        return model(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from torch import Tensor
 from pyro_disco.checks import as_tensor
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.mcmc.starts import own_start, with_start
 from pyro_disco.memory import check_fits
+from pyro_disco.workers import SentToWorkers, use_one_thread_in_a_worker
 
 _BACK_TO_LABELS = SimpleNamespace(inv=Tensor.long)  # Pyro joins all sites in one tensor, which may be of floats
 
@@ -25,18 +27,18 @@ KEEP_FEWER = 'Keep fewer with the thinning of VectorizedMCMC, or use graph.margi
 _BYTES_PER_STOCK_VALUE = 24  # three int64 copies, at the peak
 
 
-class FieldKernel(MCMCKernel):
+class FieldKernel(SentToWorkers, MCMCKernel):
     """Pyro's runners drive one chain through ``setup`` and ``sample``; ``start`` gives a run of many."""
 
     draws_are_posterior = True
     _run: Run
+    _starts: tuple[Values, ...] = ()
 
     def __init__(self, model: Callable[..., Any]) -> None:
         if isinstance(model, torch.distributions.Distribution) or not callable(model):
             raise TypeError('model must be a Pyro model. Wrap a graph as: lambda: pyro.sample("y", graph).')
         self.model = model
-        self.transforms: dict[str, Any] | None = {}
-        self._initial_params: Values | None = None
+        self.transforms = {}
         self._save_params: list[str] | None = None
         self._latest: Values = {}
 
@@ -45,10 +47,10 @@ class FieldKernel(MCMCKernel):
         """``starts`` holds initial values with a leading axis of chains."""
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
-        starts = {
-            name: as_tensor("initial_params", value)[None] for name, value in (self._initial_params or {}).items()
-        }
-        self._initial_params = None  # else the next sequential chain would start there too
+        use_one_thread_in_a_worker()
+        start = own_start(self._starts) or {}
+        starts = {name: as_tensor("initial_params", value)[None] for name, value in start.items()}
+        self._starts = ()  # else the next sequential chain would start there too
         self._run, self._latest = self.start(BoundModel(self.model, args, kwargs), 1, warmup_steps, starts), {}
         self.transforms = dict.fromkeys(self._run.fields, _BACK_TO_LABELS)
         if not set(self._save_params or ()) <= self._run.devices.keys():
@@ -67,12 +69,24 @@ class FieldKernel(MCMCKernel):
 
     @property
     def initial_params(self) -> Values | None:
-        running = self._initial_params is None and hasattr(self, "_run")
-        return self._params() if running else self._initial_params
+        start = own_start(self._starts)
+        is_running = start is None and hasattr(self, "_run")
+        return self._params() if is_running else start
 
     @initial_params.setter
     def initial_params(self, params: Values) -> None:
-        self._initial_params = params
+        self._starts = with_start(self._starts, params)
+
+    @property
+    def transforms(self) -> dict[str, Any] | None:
+        """Pyro reads these when a run ends, and a later run must not get its workers' starts."""
+        if len(self._starts) > 1:
+            self._starts = ()
+        return vars(self)["transforms"]
+
+    @transforms.setter
+    def transforms(self, transforms: dict[str, Any] | None) -> None:
+        vars(self)["transforms"] = transforms
 
     def sample(self, params: Values) -> Values:
         if not params or any(value is not self._latest.get(name) or value._version for name, value in params.items()):
@@ -102,6 +116,11 @@ class FieldKernel(MCMCKernel):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_run"} | {"_latest": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if start := vars(self).pop("_initial_params", None):  # as older pickles name it
+            self.initial_params = start
 
 
 def _draws_kept_by_caller() -> int:

@@ -11,7 +11,6 @@ from pyro.infer.mcmc.api import AbstractMCMC
 from pyro.infer.mcmc.util import print_summary, select_samples
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
-from tqdm.auto import trange
 
 from pyro_disco.checks import as_tensor, check_count
 from pyro_disco.mcmc.kernel import KEEP_FEWER, FieldKernel
@@ -19,6 +18,7 @@ from pyro_disco.mcmc.label_statistics import label_statistics
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel
 from pyro_disco.memory import check_fits
+from pyro_disco.progress import progress_bar
 
 _ROWS_IN_SUMMARY = 10
 _PYROS_HANDLERS = RLock()  # Pyro has one stack of them for all threads
@@ -88,7 +88,8 @@ class VectorizedMCMC(AbstractMCMC):
         count, first = self.num_samples - first_kept, run.draws()
         check_fits(count * sum(values.nbytes for values in first.values()), "The kept draws", KEEP_FEWER)
         draws = {name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype) for name, own in first.items()}
-        for step in trange(-self.warmup_steps, self.num_samples, desc="Sampling", disable=self.disable_progbar):
+        steps = range(-self.warmup_steps, self.num_samples)
+        for step in progress_bar(steps, "Sampling", show=not self.disable_progbar):
             run.advance(1 if step < 0 else self.thinning)
             if step >= first_kept:
                 for name, values in run.draws().items():

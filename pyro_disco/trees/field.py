@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng
 from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.progress import progress_bar
 from pyro_disco.ranks import Team
 from pyro_disco.trees.examples import collect
 from pyro_disco.trees.factor_types import FactorType
@@ -188,4 +188,5 @@ class DecisionTreeField(nn.Module):
     def _solve(self, images: Any, given: Any, solver: Solver) -> tuple[Entries, Iterator[np.ndarray]]:
         entries, images, given = self._read("images", images, given)
         solved = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))(images, given)
-        return entries, iter(tqdm(solved, "Predicting", len(images), leave=False, disable=not self.progress, delay=1))
+        bar = progress_bar(solved, "Predicting", show=self.progress, total=len(images), leave=False, delay=1)
+        return entries, iter(bar)

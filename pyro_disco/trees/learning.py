@@ -7,6 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pyro_disco.checks import warn
+from pyro_disco.progress import progress_bar
 from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
 from pyro_disco.trees.boosting import Ensemble
@@ -41,7 +42,7 @@ def learn(
     tiles = cut_into_tiles(data, reach_of(recipe.factor_types))
     held_out = held_out_groups(tiles) if recipe.refines else []
     expects_given = any(team.gather(any((own.given >= 0).any() for own in examples.shared + examples.private)))
-    with tqdm(total=recipe.num_stages + 2, leave=False, disable=not recipe.progress or team.rank > 0) as bar:
+    with progress_bar(show=recipe.progress and team.rank == 0, total=recipe.num_stages + 2, leave=False) as bar:
         stages, forests = _grow(recipe, features, data, group_of_pixels(data, tiles), held_out, team, rng, bar)
         background = _background_label(features, examples.shared)
         structure = Structure(features, recipe.factor_types, stages, forests, num_labels, background, expects_given)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.ndimage import zoom
 
 from pyro_disco import DecisionTreeField, load, save
-from pyro_disco.memory import memory_size
+from pyro_disco.memory import memory_left
 from pyro_disco.trees import prediction
 from pyro_disco.trees.patches import cut_into_patches
 from tests.benchmarks.timing import megabytes
@@ -43,7 +43,7 @@ class Lazy:
 
 
 def train(path):
-    count = int(1.1 * memory_size() / picture(0, 1024).nbytes)
+    count = int(1.15 * memory_left() / picture(0, 1024).nbytes)
     save(
         DecisionTreeField(random_state=0, progress=False, memory_gb=2).fit(Lazy(picture, count), Lazy(regions, count)),
         path,

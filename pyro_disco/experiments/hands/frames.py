@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_disco.experiments.capsules import Camera
+from pyro_disco.progress import progress_bar
 
 CAMERA = Camera(480, 640, 588.03, 587.07)
 HALF_CUBE = 150.0  # mm; the unit of the crops and the poses
@@ -28,7 +28,7 @@ class Frames:
     @classmethod
     def cut(cls, depths: Iterable[np.ndarray], joints: np.ndarray) -> "Frames":
         crops, centres = np.empty((len(joints), SIDE, SIDE), np.float32), np.empty((len(joints), 3), np.float32)
-        for number, depth in enumerate(tqdm(depths, "Preparing frames", len(joints), leave=False, disable=None)):
+        for number, depth in enumerate(progress_bar(depths, "Preparing frames", total=len(joints), leave=False)):
             centres[number] = centre_of_mass(depth, joints[number, PALM])
             crops[number] = crop(depth, centres[number])
         poses = ((joints - centres[:, None]) / HALF_CUBE).astype(np.float32)

@@ -10,12 +10,12 @@ import pyro
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
-from tqdm.auto import tqdm
 
 from pyro_disco import DiscoNet, EnergyScoreELBO, decide, energy_score
 from pyro_disco.dissimilarities import Euclidean
 from pyro_disco.experiments.hands.frames import HALF_CUBE, Frames, Split
 from pyro_disco.experiments.hands.networks import Discriminator, PointNet, disco_net, draw_poses, initialise
+from pyro_disco.progress import progress_bar
 
 _VALIDATION_DRAWS = 100
 _DIVERGED = 1e4  # a loss in half cubes, which no working network comes near
@@ -93,7 +93,7 @@ def train(
     trial, num_steps = Trial(network, decay, seed, []), math.ceil(schedule.epochs * steps_per_epoch)
     checks = {math.ceil(num_steps * (check + 1) / schedule.num_checks) for check in range(schedule.num_checks)}
     batches = islice(_batches(split.train, schedule.batch_size), num_steps)
-    for number, batch in enumerate(tqdm(batches, f"{name}, C={decay:g}", num_steps, leave=False, disable=None), 1):
+    for number, batch in enumerate(progress_bar(batches, f"{name}, C={decay:g}", total=num_steps, leave=False), 1):
         if not abs(step(batch)) < _DIVERGED:
             trial.curve.append((number / steps_per_epoch, math.inf))
             break

@@ -1,10 +1,9 @@
-"""The numba loops. They check nothing: their callers hand them validated, packed arrays.
+"""The numba loops. They check nothing: their callers hand them validated, packed arrays."""
 
-numba's cache notices a change only in a function's own file. After editing a helper that other files call,
-delete the package's ``__pycache__`` folders.
-"""
-
+import hashlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
@@ -17,10 +16,21 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 
 def compiled(function: Function) -> Function:
     """Compile a loop that Python calls."""
+    # numba checks only the loop's own file, and not those that it inlines from. But it names the
+    # cache's files after the loop, so a name that follows all the sources keeps old code out.
+    function.__qualname__ += f"_{_digest_of_sources()}"
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         return numba.njit(**_OPTIONS)(function)
+
+
+@cache
+def _digest_of_sources() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[2].glob("*/compiled/*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def inlined(function: Function) -> Function:
