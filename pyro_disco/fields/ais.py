@@ -27,6 +27,7 @@ def estimate_log_partition(
     potentials: Potentials, num_chains: int, num_sweeps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimates (B,) and their standard errors. The path multiplies every energy by β, from 0 to 1."""
+    potentials, constants = potentials.without_constants()
     softened = _soften(potentials)
     chains = start_chains(softened, num_chains, rng)  # uniform on the allowed labels, as at β = 0
     log_weights = np.log(softened.allowed.sum(-1)).sum(-1) + np.zeros((num_chains, 1))
@@ -36,7 +37,8 @@ def estimate_log_partition(
         chains.sweep(np.array([1 / beta]))
     if softened is not potentials:
         log_weights += chains.energies() - potentials.energies(chains.labels)
-    return _average(log_weights)
+    value, stderr = _average(log_weights)
+    return value - constants, stderr
 
 
 def _soften(potentials: Potentials) -> Potentials:
@@ -58,7 +60,7 @@ def _soften(potentials: Potentials) -> Potentials:
 
 def _schedule(potentials: Potentials, num_sweeps: int) -> np.ndarray:
     """Even steps while every energy difference is small against the temperature, and geometric ones after."""
-    widest = max(potentials.widest_table, potentials.widest_unary, 1.0)
+    widest = max(potentials.widest, 1.0)
     growth, progress = math.log1p(min(widest, 1e3)), np.linspace(0, 1, num_sweeps + 1)
     betas = np.expm1(growth * progress) / math.expm1(growth)
     # Huge energies that stand in for infinities are frozen out first, in a few steps.

@@ -9,8 +9,9 @@ import torch
 
 from pyro_disco.fields.colouring import colour_blocks, split_into_blocks
 from pyro_disco.fields.compiled.readout import tally
+from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.fields.sweepers import WIDEST_SAFE_SPREAD, choose_sweeper
+from pyro_disco.fields.sweepers import choose_sweeper
 from pyro_disco.threads import WORK_PER_CALL, share_out
 
 _SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
@@ -38,6 +39,12 @@ class BaseChains(ABC):
     def energies(self) -> np.ndarray:
         """(C, B)"""
         return self.potentials.energies(self.labels)
+
+    def check_precision(self) -> None:
+        """Refuse if the chains have settled where huge energies conflict."""
+        if self.potentials.widest > MOST_IN_FLOAT64:
+            shifted, _ = self.potentials.without_constants()
+            shifted.check_precision(shifted.energies(self.labels))
 
 
 class Chains(BaseChains):
@@ -89,8 +96,7 @@ class Chains(BaseChains):
         if self._num_sweeps > self._exact_until:
             self._exact_energies = self.potentials.energies(self.labels)
             self._changes[:] = 0
-            spread = max(self.potentials.widest_table, self.potentials.widest_unary)
-            trackable = spread <= WIDEST_SAFE_SPREAD and np.isfinite(self._exact_energies).all()
+            trackable = self.potentials.widest <= MOST_IN_FLOAT32 and np.isfinite(self._exact_energies).all()
             self._exact_until = self._num_sweeps + trackable * _SWEEPS_BETWEEN_EXACT_ENERGIES
         changes = self._changes
         if len(changes) > len(self._first_blocks):

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from pyro_disco.fields.elimination_order import BUDGET, Plan, plan_elimination
 from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.magnitudes import lowered
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.memory import check_fits
 
 _ENTRIES_AT_ONCE = 2**25  # of all the graphs of a batch that are eliminated together
+_NOISE_AT_ONCE = 2**19
 
 
 class InfeasibleError(ValueError):
@@ -29,7 +32,8 @@ class Exact:
     """Elimination plans for a batch. Graphs that clamp the same variables share one and are solved together."""
 
     def __init__(self, potentials: Potentials, parts: list[tuple[np.ndarray, Plan]]) -> None:
-        self._potentials, self._parts = potentials, parts
+        self._potentials, self._constants = potentials.without_constants()
+        self._parts = parts
 
     @classmethod
     def within_budget(cls, potentials: Potentials, known_plans: dict[bytes, Plan | None]) -> "Exact | None":
@@ -60,10 +64,14 @@ class Exact:
 
     def log_partition(self) -> Tensor:
         """(B,)"""
+        return self.log_partition_without_constants() - torch.from_numpy(self._constants)
+
+    def log_partition_without_constants(self) -> Tensor:
         return self._solve(lambda part, plan: -_eliminate(part, plan, _soft_minimum))
 
     def marginals(self) -> Tensor:
         """(B, V, L), as the gradient of the free energy with respect to the unaries."""
+        self._check_tables_fit(copies=3)
         inputs = [self._potentials.unary, *(group.energies for group in self._potentials.factors)]
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
 
@@ -78,13 +86,21 @@ class Exact:
     @torch.no_grad()
     def sample(self, num_draws: int, rng: np.random.Generator) -> np.ndarray:
         """(num_draws, B, V)"""
+        self._check_tables_fit(copies=1)
         draws = self._solve(lambda part, plan: _decode(part, plan, _soft_minimum, num_draws, rng))
         return draws.numpy().transpose(1, 0, 2)
 
     @torch.no_grad()
     def minimize(self) -> np.ndarray:
         """(B, V)"""
-        return self._solve(lambda part, plan: _decode(part, plan, _minimum, 1, None)).numpy()[:, 0]
+        self._check_tables_fit(copies=1)
+        labels = self._solve(lambda part, plan: _decode(part, plan, _minimum, 1, None))
+        return labels[:, 0].long().numpy()
+
+    def _check_tables_fit(self, copies: int) -> None:
+        num_entries = max(len(graphs) * plan.cost for graphs, plan in self._parts)
+        remedy = 'Use an approximate method, such as marginals("gibbs") or map("trws").'
+        check_fits(8 * copies * num_entries, "The tables of exact inference", remedy)
 
     def _solve(self, solve: Callable[[Potentials, Plan], Tensor]) -> Tensor:
         results = torch.cat([solve(self._potentials.select(graphs), plan) for graphs, plan in self._parts])
@@ -112,6 +128,10 @@ def _eliminate(
         if kept is not None:
             kept.append(joined)
         message = Table(joined.scope[1:], reduce(joined.energies))
+        if potentials.has_large_energies and message.scope:  # else penalties pile up from message to message
+            energies, paid = lowered(message.energies, len(message.scope))
+            message = message._replace(energies=energies.clamp(max=FORBIDDEN))
+            buckets[None].append(Table((), paid))
         buckets[next(iter(message.scope), None)].append(message)
     total = torch.stack([table.energies for table in buckets[None]]).sum(0)
     if (total >= FORBIDDEN / 2).any():
@@ -119,6 +139,7 @@ def _eliminate(
             "Every labelling has infinite energy: the +inf entries and the clamped labels contradict each "
             "other. Relax one of them."
         )
+    potentials.check_precision(total.detach().numpy(), only_order_matters=reduce is _minimum)
     return total
 
 
@@ -166,10 +187,17 @@ def _decode(
     """(B, num_draws, V): label the variables in reverse order, by Gumbel noise or, without it, greedily."""
     tables: list[Table] = []
     _eliminate(potentials, plan, reduce, tables)
-    labels = np.repeat(potentials.fixed[:, None].astype(np.int64), num_draws, 1)
-    graphs = np.arange(len(labels))[:, None].repeat(num_draws, 1)
+    dtype = np.uint8 if potentials.max_labels <= 256 else np.int32
+    labels = np.repeat(potentials.fixed[:, None].astype(dtype), num_draws, 1)
+    step = max(_NOISE_AT_ONCE // (potentials.num_graphs * potentials.max_labels), 1)
+    for first in range(0, num_draws, step):
+        _fill_labels(labels[:, first : first + step], tables, rng)
+    return torch.from_numpy(labels)
+
+
+def _fill_labels(labels: np.ndarray, tables: list[Table], rng: np.random.Generator | None) -> None:
+    graphs = np.arange(len(labels))[:, None].repeat(labels.shape[1], 1)
     for (v, *later), energies in reversed(tables):
         conditional = np.moveaxis(energies.numpy(), 1, -1)[(graphs, *(labels[..., u] for u in later))]
         noise = 0 if rng is None else rng.gumbel(size=conditional.shape)
         labels[..., v] = (conditional - noise).argmin(-1)
-    return torch.from_numpy(labels)

@@ -5,17 +5,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_floats, as_integers, check_range
+from pyro_disco.checks import as_integers, check_range
+from pyro_disco.precision import as_exact_tensor, float64_device, has_own_precision, in_float64
 
 # Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in float32.
 FORBIDDEN = 1e30
 MAX_VARIABLES = 2**31 - 1
+_LEAST_ROUNDED_INTEGER = 2**53
+_HARMLESS_ROUNDING = 1e-5
 
 
 def as_energies(name: str, value: Any) -> Tensor:
-    """Half precision is widened, as it cannot hold FORBIDDEN."""
-    energies = as_floats(name, value)
-    return energies if energies.dtype == torch.float64 else energies.float()
+    """Half precision is widened, as it cannot hold FORBIDDEN.
+
+    Python's numbers and integers take the default type if that holds them, and else float64.
+    """
+    given = as_exact_tensor(name, value)
+    if has_own_precision(value):
+        return given if given.dtype == torch.float64 else given.float()
+    wide = in_float64(given)
+    has_huge_integers = not given.is_floating_point() and (wide.abs() >= _LEAST_ROUNDED_INTEGER).any()
+    if has_huge_integers and len(wide.unique()) < len(given.unique()):
+        raise ValueError(f"{name} holds integers that float64 cannot tell apart. Subtract a constant from them.")
+    if torch.get_default_dtype() != torch.float64 and _survives_float32(wide):
+        return given.float()
+    if float64_device(given.device) != given.device:
+        raise ValueError(f"{name} needs float64, which {given.device} lacks. Subtract a constant, or use the CPU.")
+    return wide
+
+
+def _survives_float32(energies: Tensor) -> bool:
+    finite = energies[energies.abs() < FORBIDDEN]
+    if not len(finite):
+        return True
+    spread = float(finite.max() - finite.min()) or 1.0
+    error = float((finite.float() - finite).abs().max())
+    return error <= _HARMLESS_ROUNDING * min(spread, 1.0)
 
 
 def check_energies(name: str, energies: Tensor, forbidding: str = "+inf") -> None:

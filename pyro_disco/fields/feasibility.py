@@ -31,7 +31,7 @@ def start_chains(
     check_fits(num_labels * _BYTES_PER_LABEL, f"{num_chains:,} chains on each graph", "Ask for fewer at a time.")
     chains = (
         Chains(potentials, num_chains, rng, metropolis=metropolis)
-        if potentials.is_on_cpu
+        if potentials.is_on_cpu or potentials.needs_float64
         else DeviceChains(potentials, num_chains)
     )
     if labels is None:

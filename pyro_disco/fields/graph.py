@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,13 +17,15 @@ from pyro_disco.fields.elimination_order import Plan
 from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.grid import grid_dimensions, grid_factors
+from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
 from pyro_disco.memory import check_fits
+from pyro_disco.precision import float64_device
 from pyro_disco.workers import SentToWorkers
 
-_BYTES_PER_DRAWN_LABEL = 16  # an int64, and a copy in another order
+_BYTES_PER_DRAWN_LABEL = 12  # an int64, and a few copies as bytes
 
 
 class MapResult(NamedTuple):
@@ -120,9 +123,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         num_sweeps: int | None,
     ) -> None:
         batch_shape = assembly.broadcast_batches(unary, list(groups))
-        for group in groups:
-            if group.arity == 1:
-                unary = assembly.fold_into_unaries(unary, group)
+        if not batch_shape.numel():
+            unary, groups = assembly.stand_in_for_empty(unary), ()
+        unary = assembly.fold_into_unaries(unary, [group for group in groups if group.arity == 1])
         super().__init__(batch_shape, torch.Size(event_shape), validate_args=False)
         assembly.check_some_label_is_allowed(unary, self.event_shape, "its unaries forbid all. Allow one.")
         self._unary, self._label_counts = unary, label_counts
@@ -148,6 +151,8 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         labels = self._flat_labels("given", given, lowest=-1)[..., None]
         others = (labels >= 0) & (labels != torch.arange(self.num_labels, device=labels.device))
         graph = self.expand(labels.shape[:-2])
+        if not graph.batch_shape.numel():
+            return graph
         graph._unary = torch.where(others, torch.inf, self._unary)
         cause = "given sets it to a label that the graph forbids. Change it, or free it with -1."
         assembly.check_some_label_is_allowed(graph._unary, self.event_shape, cause)
@@ -155,14 +160,20 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     def energy(self, value: Any) -> Tensor:
         """The energy of labellings (…, *batch, *event). It is differentiable in the unaries and tables."""
-        return self._energy(value).to(self._unary.dtype)
+        return self._beside_unaries(self._energy(value))
 
     def log_prob(self, value: Any) -> Tensor:
         """The exact, normalised log probability. Past the budget of exact inference it raises."""
         alternatives = "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
-        energy = self._energy(value)
-        log_partition = Exact.required(self._potentials(), self._plans, "log_prob", alternatives).log_partition()
-        return (-energy - self._unflatten(log_partition, dtype=torch.float64)).to(self._unary.dtype)
+        labels = self._flat_labels("value", value)
+        potentials = self._potentials()
+        exact = Exact.required(potentials, self._plans, "log_prob", alternatives)
+        unary, factors = self._unary, self._factors
+        if potentials.has_large_energies:
+            unary, factors = lowered_graph(unary, factors)
+        energy = _energy_of(labels, unary, factors)
+        log_partition = exact.log_partition_without_constants().reshape(self._distinct_shape())
+        return self._beside_unaries(-energy - log_partition.to(energy.device))
 
     def pseudolikelihood(self) -> Pseudolikelihood:
         """A stand-in for training at any size, whose ``log_prob`` is Σᵢ ln p(yᵢ | y₋ᵢ). −1 is unknown."""
@@ -194,17 +205,19 @@ class FactorGraph(SentToWorkers, TorchDistribution):
             "Draw fewer at a time, or use marginals().",
         )
         potentials, rng = self._potentials(), new_rng()
-        graph_of_draw = torch.arange(potentials.num_graphs, device="cpu").reshape(self._distinct_shape())
-        order = graph_of_draw.expand(shape).flatten().argsort(stable=True)
-        num_draws = len(order) // potentials.num_graphs
-        draws = torch.empty((len(order), potentials.num_variables), dtype=torch.long, device="cpu")
+        num_draws = shape.numel() // potentials.num_graphs
+        draws = np.empty((*shape, potentials.num_variables), np.int64)
         if num_draws:
             if exact := Exact.within_budget(potentials, self._plans):
                 labels = exact.sample(num_draws, rng)
             else:
                 labels = gibbs_draws(potentials, num_draws, self._fallback_sweeps(), rng)
-            draws[order] = torch.from_numpy(labels).transpose(0, 1).flatten(0, 1).long()
-        return draws.reshape(shape + self.event_shape).to(self._unary.device)
+            # The labels come as (draw, distinct graph, variable), where copies of a graph count as draws.
+            sizes = enumerate(self._distinct_shape(), -1 - len(self._distinct_shape()))
+            distinct_axes = [axis for axis, size in sizes if size > 1]
+            by_draw = np.moveaxis(draws, distinct_axes, range(-1 - len(distinct_axes), -1))
+            by_draw[...] = labels.reshape(by_draw.shape)
+        return torch.from_numpy(draws).reshape(shape + self.event_shape).to(self._unary.device)
 
     def marginals(self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None) -> Tensor:
         """(*batch, *event, L): the probability of each label at each variable.
@@ -235,10 +248,12 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         if exact := self._exact_for(method, potentials, 'map("exact")', 'Use map("trws") or map("anneal").'):
             best = minimize.by_elimination(potentials, exact)
         elif method == "trws":
-            best = minimize.by_message_passing(potentials, num_sweeps, new_rng())
+            search = partial(minimize.by_message_passing, max_iterations=num_sweeps, rng=new_rng())
+            best = minimize.in_plain_units(search, potentials)
         else:
-            search = minimize.by_annealing if method == "anneal" else minimize.by_any_means
-            best = search(potentials, num_chains, num_sweeps, new_rng())
+            means = minimize.by_annealing if method == "anneal" else minimize.by_any_means
+            search = partial(means, num_chains=num_chains, num_sweeps=num_sweeps, rng=new_rng())
+            best = minimize.in_plain_units(search, potentials)
         labels = self._unflatten(best.labels, self.event_shape, torch.long)
         return MapResult(labels, self._unflatten(best.energies), self._unflatten(best.bounds))
 
@@ -261,14 +276,10 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         )
 
     def _energy(self, value: Any) -> Tensor:
-        labels = self._flat_labels("value", value)
-        unary = self._unary.expand(*labels.shape, -1).gather(-1, labels[..., None])
-        total = unary.sum((-1, -2), dtype=torch.float64)
-        for group in self._factors:
-            total = total + group.energies.to(labels.device).flatten()[group.entries(labels)].sum(
-                -1, dtype=torch.float64
-            )
-        return total
+        return _energy_of(self._flat_labels("value", value), self._unary, self._factors)
+
+    def _beside_unaries(self, values: Tensor) -> Tensor:
+        return values.to(self._unary.dtype).to(self._unary.device)
 
     def _flat_labels(self, name: str, value: Any, lowest: int = 0) -> Tensor:
         """Checked labels of shape (…, *batch, V)."""
@@ -296,7 +307,7 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     def _unflatten(self, values: Any, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
         """Per-graph results (B, …) as a tensor (*batch, *shape) beside the unaries."""
-        tensor = torch.as_tensor(values).to(self._unary.device, dtype or self._unary.dtype)
+        tensor = torch.as_tensor(values).to(dtype or self._unary.dtype).to(self._unary.device)
         return tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
 
     def _exact_for(self, method: str, potentials: Potentials, what: str, alternatives: str) -> Exact | None:
@@ -312,6 +323,17 @@ class FactorGraph(SentToWorkers, TorchDistribution):
             )
             self._num_sweeps = DEFAULT_SWEEPS
         return self._num_sweeps or DEFAULT_SWEEPS
+
+
+def _energy_of(labels: Tensor, unary: Tensor, factors: Sequence[Factors]) -> Tensor:
+    """In float64, so on the CPU if the labels' device has none."""
+    labels = labels.to(float64_device(labels.device))
+    chosen = unary.to(labels.device).expand(*labels.shape, -1).gather(-1, labels[..., None])
+    total = chosen.sum((-1, -2), dtype=torch.float64)
+    for group in factors:
+        chosen = group.energies.to(labels.device).flatten()[group.entries(labels)]
+        total = total + chosen.sum(-1, dtype=torch.float64)
+    return total
 
 
 def _check_effort(num_chains: int, num_sweeps: int | None) -> None:

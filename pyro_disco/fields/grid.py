@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_floats, as_integers, check_range
+from pyro_disco.checks import as_integers, as_tensor, check_range
 from pyro_disco.fields.factors import Factors, as_energies, check_energies
 
 Offset = tuple[int, ...]
@@ -85,4 +85,4 @@ _cached_pairs = lru_cache(maxsize=32)(_pairs)  # under MCMC, a model builds the 
 
 
 def _is_stack(tables: Any) -> bool:
-    return as_floats("pair_energies", tables).dim() > 1
+    return as_tensor("pair_energies", tables).dim() > 1

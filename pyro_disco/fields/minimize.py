@@ -1,25 +1,63 @@
 """Search for labellings of low energy."""
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pyro_disco.fields.chains import BaseChains
 from pyro_disco.fields.exact import Exact
+from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.fields.schedules import annealing
-from pyro_disco.fields.trws import DEFAULT_ITERATIONS, TOLERANCE, trws
+from pyro_disco.fields.schedules import annealing, typical_gaps
+from pyro_disco.fields.trws import DEFAULT_ITERATIONS, is_open, trws
 
 _DEFAULT_SWEEPS = 1000
 _CHEAP_SWEEPS = 300
 _MAX_DESCENT_SWEEPS = 100
+_LEAST_PLAIN_GAP = 1 / 16
+_MOST_SCALED_GAP = 1e10
 
 
 class Minimum(NamedTuple):
     labels: np.ndarray  # (B, V)
     energies: np.ndarray
     bounds: np.ndarray
+
+
+def in_plain_units(search: Callable[[Potentials], Minimum], potentials: Potentials) -> Minimum:
+    """Search without constants and with tiny energies scaled up, neither of which moves a minimum."""
+    unit = _unit_of(potentials)
+    if unit == 1 and not potentials.has_large_energies:
+        return search(potentials)
+    unary, factors = lowered_graph(potentials.unary, potentials.factors)
+    shifted = replace(potentials, unary=unary, factors=factors)
+    best = search(_divided(shifted, unit))
+    paid = shifted.energies(best.labels[None])[0]
+    shifted.check_precision(paid, only_order_matters=True)
+    energies = potentials.energies(best.labels[None])[0]
+    return Minimum(best.labels, energies, np.minimum(unit * best.bounds + potentials.floor, energies))
+
+
+def _unit_of(potentials: Potentials) -> float:
+    """A power of two, so that dividing by it rounds nothing."""
+    gaps = [gap for gap in typical_gaps(potentials) if gap] or [1.0]
+    unit = max(min(gaps), max(gaps) / _MOST_SCALED_GAP)
+    return 1.0 if unit >= _LEAST_PLAIN_GAP else 2.0 ** math.floor(math.log2(unit))
+
+
+def _divided(potentials: Potentials, unit: float) -> Potentials:
+    def divide(energies: Tensor) -> Tensor:
+        finite = (energies.detach() / unit).clamp(max=FORBIDDEN / 10)
+        return finite.masked_fill(energies >= FORBIDDEN, torch.inf)
+
+    return replace(potentials.with_tables(divide), unary=divide(potentials.unary))
 
 
 def by_elimination(potentials: Potentials, exact: Exact) -> Minimum:
@@ -48,7 +86,7 @@ def by_any_means(potentials: Potentials, num_chains: int, num_sweeps: int | None
     if not potentials.is_pairwise:
         return by_annealing(potentials, num_chains, num_sweeps, rng)
     best = by_message_passing(potentials, None, rng)
-    unproved = best.energies - best.bounds > TOLERANCE * abs(best.energies)
+    unproved = is_open(potentials, best.energies - best.bounds, best.energies - potentials.floor)
     return _anneal_some(potentials, best, unproved, num_chains, num_sweeps or _CHEAP_SWEEPS, rng)
 
 

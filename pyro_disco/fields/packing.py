@@ -1,4 +1,4 @@
-"""Pack potentials into the flat float32 arrays of the compiled loops."""
+"""Pack potentials into the flat arrays of the compiled loops."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
 from pyro_disco.fields.compiled.binary import fill_ising
@@ -24,10 +25,10 @@ def padded_size(num_labels: int) -> int:
     return max(1 << (num_labels - 1).bit_length(), 4)
 
 
-def aligned(shape: tuple[int, ...], fill: float) -> np.ndarray:
-    """A float32 array that starts on a cache line. NumPy allocates it, because NumPy asks for huge pages."""
+def aligned(shape: tuple[int, ...], fill: float, dtype: DTypeLike = np.float32) -> np.ndarray:
+    """An array that starts on a cache line. NumPy allocates it, because NumPy asks for huge pages."""
     size = math.prod(shape)
-    spacious = np.full(size + FLOATS_PER_CACHE_LINE, fill, np.float32)
+    spacious = np.full(size + FLOATS_PER_CACHE_LINE, fill, dtype)
     first = -spacious.ctypes.data // spacious.itemsize % FLOATS_PER_CACHE_LINE
     return spacious[first : first + size].reshape(shape)
 
@@ -64,8 +65,8 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
     ]
     starts = _slot_starts([pairs for pairs, _, _ in groups], fixed)
     neighbours, rows = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint32)
-    unary = aligned((fixed.size, padded), np.inf)
-    tables = _oriented_tables([tables for _, _, tables in groups], potentials.max_labels, padded)
+    unary = aligned((fixed.size, padded), np.inf, potentials.dtype_of_sums)
+    tables = _oriented_tables([tables for _, _, tables in groups], potentials.max_labels, padded, unary.dtype)
     packed = Pairwise(unary, starts, neighbours, rows, tables)
     next_slot, factor_of_slot = starts.copy(), np.empty(starts[-1] * number_factors, np.uint32)
     numbers = factor_of_slot if number_factors else None
@@ -118,9 +119,9 @@ def shifted_tables(tables: np.ndarray) -> np.ndarray:
     return _from_zero(tables.reshape(len(tables), -1), FORBIDDEN).reshape(tables.shape)
 
 
-def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int) -> np.ndarray:
+def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int, dtype: DTypeLike) -> np.ndarray:
     """Rows 2t and 2t + 1 hold table t as its first and its second variable see it."""
-    oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN)
+    oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN, dtype)
     first = 0
     for stack in map(shifted_tables, stacks):
         count, height, width = stack.shape
@@ -154,7 +155,7 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         members.append(np.pad(variables, ((0, 0), padding), mode="edge"))
         strides.append(np.tile(np.pad(label_strides, padding), (len(variables), 1)))
         bases.append(first_value + index.ravel() * table_stride)
-        values.append(shifted_tables(tables).ravel().astype(np.float32))
+        values.append(shifted_tables(tables).ravel().astype(potentials.dtype_of_sums))
         first_value += tables.size
     all_members, all_strides = np.concatenate(members), np.concatenate(strides)
     factors, positions = np.nonzero(all_strides)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_disco.fields.compiled.readout import add_factor_energies
 from pyro_disco.fields.factors import FORBIDDEN, Factors
+from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, finite_range, lost_precision, lowered_graph
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -90,9 +91,17 @@ class Potentials:
         return any((tables >= FORBIDDEN).any() for tables in self.table_arrays)
 
     @cached_property
+    def _table_ranges(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [finite_range(tables.reshape(len(tables), -1)) for tables in self.table_arrays]
+
+    @cached_property
+    def _unary_range(self) -> tuple[np.ndarray, np.ndarray]:
+        return finite_range(self.unary_array.reshape(1, -1))
+
+    @cached_property
     def table_spreads(self) -> list[np.ndarray]:
         """For each group, (T,): the range of each table's finite energies."""
-        return [finite_spread(tables.reshape(len(tables), -1)) for tables in self.table_arrays]
+        return [highest - lowest for lowest, highest in self._table_ranges]
 
     @cached_property
     def widest_table(self) -> float:
@@ -101,7 +110,56 @@ class Potentials:
     @cached_property
     def widest_unary(self) -> float:
         """A bound on the range of any variable's finite unaries."""
-        return float(finite_spread(self.unary_array.reshape(1, -1))[0])
+        lowest, highest = self._unary_range
+        return float(highest[0] - lowest[0])
+
+    @property
+    def widest(self) -> float:
+        return max(self.widest_table, self.widest_unary)
+
+    @cached_property
+    def has_large_energies(self) -> bool:
+        ranges = [self._unary_range, *self._table_ranges]
+        return any(np.abs(ends).max() > MOST_IN_FLOAT32 for ends in ranges)
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether a variable may have to choose between labels that all cost very much."""
+        if self.widest_table > MOST_IN_FLOAT32:
+            return True
+        return self.has_hard_factors and self.widest_unary > MOST_IN_FLOAT32
+
+    @property
+    def dtype_of_sums(self) -> type[np.floating]:
+        return np.float64 if self.needs_float64 else np.float32
+
+    @cached_property
+    def floor(self) -> np.ndarray:
+        """(B,): the energy if every unary and factor could have its least value at once."""
+        total = self.unary_array.min(-1).sum(-1)
+        for group, (lowest, _) in zip(self.factors, self._table_ranges, strict=True):
+            total += lowest[group.index.numpy()].sum(-1)
+        return total
+
+    def without_constants(self) -> tuple["Potentials", np.ndarray]:
+        """The same distributions without any constant that could swamp a sum, and (B,) those constants."""
+        if not self.has_large_energies:
+            return self, np.zeros(self.num_graphs)
+        unary, factors = lowered_graph(self.unary, self.factors)
+        return replace(self, unary=unary, factors=factors), self.floor
+
+    def check_precision(self, paid: np.ndarray, *, only_order_matters: bool = False) -> None:
+        """Refuse if likely labellings pay so much that float64 loses the rest. Remove the constants first."""
+        if self.widest <= MOST_IN_FLOAT64:
+            return
+        most = float(np.max(paid, where=paid < FORBIDDEN, initial=0))
+        resolution = 1.0
+        if only_order_matters:
+            arrays = [self.unary_array, *self.table_arrays]
+            finest = min(array.min(where=array > 0, initial=np.inf) for array in arrays)
+            resolution = max(finest, resolution)
+        if most > MOST_IN_FLOAT64 * resolution:
+            raise lost_precision(most)
 
     def energies(self, labels: np.ndarray) -> np.ndarray:
         """(C, B) float64 energies of allowed labels (C, B, V), without gradients."""
@@ -126,8 +184,3 @@ class Potentials:
     def with_tables(self, change: Callable[[Tensor], Tensor]) -> "Potentials":
         factors = (Factors.trusted(g.variables, change(g.energies.detach()), g.index) for g in self.factors)
         return replace(self, factors=tuple(factors))
-
-
-def finite_spread(rows: np.ndarray) -> np.ndarray:
-    highest = rows.max(-1, where=rows < FORBIDDEN, initial=-np.inf)
-    return np.maximum(highest - rows.min(-1), 0)

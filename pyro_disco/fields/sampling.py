@@ -14,6 +14,7 @@ def gibbs_draws(potentials: Potentials, num_draws: int, num_sweeps: int, rng: np
     chains = start_chains(potentials, num_draws, rng)
     schedule = burn_in(num_sweeps // 2)
     chains.sweep(np.append(schedule, np.ones(num_sweeps - len(schedule))))
+    chains.check_precision()
     return chains.labels
 
 
@@ -24,6 +25,7 @@ def gibbs_marginals(potentials: Potentials, num_chains: int, num_sweeps: int, rn
     chains.sweep(np.append(burn_in(num_cooling)[:-1], np.ones(num_settling)))
     num_kept = num_sweeps - num_cooling - num_settling
     frequencies = chains.count_labels(num_kept) / (num_kept * num_chains)
+    chains.check_precision()
     is_fixed = potentials.fixed >= 0
     frequencies[is_fixed] = potentials.allowed[is_fixed]
     return frequencies

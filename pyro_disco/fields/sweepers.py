@@ -19,8 +19,6 @@ from pyro_disco.fields.packing import (
 )
 from pyro_disco.fields.potentials import Potentials
 
-# Differences of float32 energies that span more than this are too coarse to build on.
-WIDEST_SAFE_SPREAD = 1e3
 _CHAINS_WORTH_LANES = 4
 
 
@@ -74,7 +72,7 @@ def choose_sweeper(potentials: Potentials, num_chains: int, metropolis: bool) ->
         potentials.max_labels == 2
         and potentials.is_pairwise
         and not potentials.has_hard_factors
-        and potentials.widest_table <= WIDEST_SAFE_SPREAD
+        and not potentials.needs_float64
     )
     if not is_ising:
         return LabelLaneSweeper(potentials)

@@ -10,13 +10,15 @@ from torch import Tensor
 from pyro_disco.fields.compiled.message_passing import Messages, pass_messages
 from pyro_disco.fields.compiled.simd import width_of
 from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.packing import aligned, pack_numbered_pairwise, padded_size
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.schedules import typical_gaps
+from pyro_disco.precision import in_float64
 from pyro_disco.threads import WORK_PER_CALL, share_out
 
 DEFAULT_ITERATIONS = 300
-TOLERANCE = 1e-6  # of the gap, relative to the energy above its trivial bound
+_TOLERANCE = 1e-6  # of the gap, relative to the energy above its trivial bound
 _PATIENCE = 20
 _LEAST_PROGRESS = 0.002  # the share of the gap that the bound must close in that many iterations
 _CAP = 1e3  # in typical energy differences
@@ -29,7 +31,9 @@ def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.nd
     capped = _cap_tables(potentials)
     padded = padded_size(capped.max_labels)
     graph, factors = pack_numbered_pairwise(capped, padded)
-    messages = Messages(aligned((len(factors) // 2, padded), 0), factors, int(np.diff(graph.starts).max()))
+    messages = Messages(
+        aligned((len(factors) // 2, padded), 0, graph.unary.dtype), factors, int(np.diff(graph.starts).max())
+    )
     labels, results = np.maximum(capped.fixed, 0).astype(np.uint8), np.empty((2, capped.num_graphs))
     visit = partial(pass_messages, graph, messages, width_of(padded), capped.fixed < 0, labels.reshape(-1))
     num_calls = 1 + capped.fixed.size * capped.work_per_visit * capped.max_labels // (4 * WORK_PER_CALL)
@@ -48,7 +52,7 @@ def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.nd
         bounds.append(np.maximum(bounds[-1], results[1]))
         gaps = best_energies - bounds[-1]
         unfinished = np.flatnonzero(
-            (gaps > TOLERANCE * best_energies) & (bounds[-1] - bounds[0] > _LEAST_PROGRESS * gaps)
+            is_open(capped, gaps, best_energies) & (bounds[-1] - bounds[0] > _LEAST_PROGRESS * gaps)
         )
         if not len(unfinished):
             break
@@ -56,19 +60,32 @@ def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.nd
     return best_labels, capped.energies(best_labels[None])[0] - np.maximum(gaps, 0) - _rounding_margin(messages.values)
 
 
+def is_open(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -> np.ndarray:
+    """Where a gap between an energy and its bound is more than rounding explains."""
+    if potentials.needs_float64:  # a huge penalty that must be paid excuses no gap
+        above_floor = np.minimum(above_floor, potentials.num_variables)
+    return gaps > _TOLERANCE * above_floor
+
+
 def _rounding_margin(messages: np.ndarray) -> float:
-    """What float32 may have added to a bound where messages grew huge."""
-    return 2.0**-22 * float(messages[(messages > _CAP) & (messages < FORBIDDEN / 2)].sum(dtype=np.float64))
+    """What rounding may have added to a bound where messages grew huge."""
+    return (
+        2
+        * float(np.finfo(messages.dtype).eps)
+        * float(messages[(messages > _CAP) & (messages < FORBIDDEN / 2)].sum(dtype=np.float64))
+    )
 
 
 def _cap_tables(potentials: Potentials) -> Potentials:
-    """Messages are differences in float32, which huge energies would ruin. Lowering them keeps a bound valid."""
-    cap = _CAP * (max(typical_gaps(potentials)) or 1.0)
+    """Messages are differences, which huge energies would ruin. Lowering them keeps a bound valid."""
+    gaps = [gap for gap in typical_gaps(potentials) if gap] or [1.0]
+    cap = min(_CAP * max(gaps), MOST_IN_FLOAT64 * max(min(gaps), 1.0))
     if potentials.widest_table <= cap and not potentials.has_hard_factors:
         return potentials
 
     def lower(tables: Tensor) -> Tensor:
-        lowest = tables.double().amin((1, 2), keepdim=True)
+        tables = in_float64(tables)
+        lowest = tables.amin((1, 2), keepdim=True)
         return torch.minimum(tables, torch.where(lowest < FORBIDDEN, lowest, 0) + cap)
 
     return potentials.with_tables(lower)

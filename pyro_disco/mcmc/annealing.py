@@ -48,6 +48,7 @@ class SimulatedAnnealing(FieldKernel):
 
 class _AnnealingRun(FieldRun):
     _metropolis = True
+    _only_minimises = True
 
     def prepare(self, schedule: np.ndarray) -> None:
         self._schedule = schedule

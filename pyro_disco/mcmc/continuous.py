@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_disco.mcmc.sites import BoundModel, Site, Sites, Values, latent_values, same_energies
+from pyro_disco.precision import in_float64
 
 _NUM_PROBES = 3
 
@@ -93,10 +94,11 @@ class ContinuousBlock:
             return torch.inf + torch.stack([value.sum() for value in free.values()]).sum()  # an overflow: a divergence
         terms = [site.log_jacobian for site in sites.values() if site.log_jacobian is not None]
         terms += [_log_terms(site) for name, site in sites.items() if name not in self._constant_fields]
-        potential = -torch.stack([term.sum(dtype=torch.float64) for term in terms]).sum()
+        totals = torch.stack([in_float64(term).sum().cpu() for term in terms])
         if self._num_evaluations == 1:  # NUTS needs only differences within a step, which float32 can then resolve
-            self._offset = float(potential.detach().nan_to_num(0, 0, 0))
-        return (potential - self._offset).to(terms[0].dtype)
+            self._offsets = totals.detach().nan_to_num(0, 0, 0)
+        potential = (self._offsets - totals).sum()
+        return potential.to(terms[0].dtype).to(terms[0].device)
 
 
 def _same(first: Site, second: Site) -> bool:

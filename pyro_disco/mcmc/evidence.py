@@ -10,15 +10,21 @@ from typing import NoReturn
 
 import numpy as np
 import torch
+from pyro.ops.provenance import ProvenanceTensor, get_provenance
 from torch import Tensor
 
+from pyro_disco.checks import warn
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.implicit.handler import Scored
 from pyro_disco.mcmc.sites import BoundModel, Site, Sites, Values, latent_values, same_energies, within_counts
 
 _ROUNDING = 2e-6  # of float32 terms
+_LEAST_EVIDENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
+_COARSE_STEP = 0.1  # between neighbouring floats, where rounding starts to distort the odds
+_ENOUGH_STEPS = 100
 _FEWEST_PROBES, _MOST_PROBES = 4, 64
 
 
@@ -26,25 +32,35 @@ class Evidence:
     def __init__(self, model: BoundModel, name: str) -> None:
         self._model, self._name = model, name
         self._owners: np.ndarray | None = None
+        self._coarse_sites: set[str] = set()
 
     @torch.no_grad()
     def posterior(self, values: Values) -> Potentials:
-        """The field given all the other values."""
+        """The field given all the other values. ``constants`` (B,) then holds what its energies leave out."""
         self._values, self._sites = values, self._model.run(values | {self._name: torch.zeros_like(values[self._name])})
         at_zero = self._terms_by_site(self._sites)
         self._sizes = {name: terms.numel() for name, terms in at_zero.items()}
         graph = self._graph
         rest = (self._probe(torch.tensor(label).expand(graph.shape().numel())) for label in range(1, graph.num_labels))
         self._table = np.stack([self._joined(self._sites, at_zero), *rest])  # (label, term)
+        best = self._table.max(0)
+        self._epsilons = np.repeat(list(map(_epsilon, at_zero.values())), list(self._sizes.values()))
+        self._warn_of_coarse_terms(best)
         owners = self._find_owners()
         owned = np.flatnonzero(owners >= 0)
-        energies = np.stack(
-            [np.bincount(owners[owned], -row[owned], graph.shape().numel()) for row in self._table], 1, dtype=float
-        )
+
+        def by_pixel(terms: np.ndarray) -> np.ndarray:
+            return np.bincount(owners[owned], terms[owned], graph.shape().numel()).astype(float)
+
+        # Counting each term from its best label keeps a large constant from swamping the others.
+        energies = np.stack([by_pixel(best - row) for row in self._table], 1)
         energies[energies >= FORBIDDEN / 2] = np.inf
-        prior = graph._potentials(with_copies=True)
+        prior, constants = graph._potentials(with_copies=True).without_constants()
+        self.constants = constants - by_pixel(best).reshape(prior.num_graphs, -1).sum(1)
         posterior = replace(prior, unary=torch.from_numpy(prior.unary_array + energies.reshape(prior.unary.shape)))
-        is_hopeless = (self._table <= -FORBIDDEN).all(0).any()
+        if prior.widest > MOST_IN_FLOAT64:
+            prior.check_precision(posterior.unary_array.min(-1))
+        is_hopeless = (best <= -FORBIDDEN).any()
         if is_hopeless or not (posterior.allowed.all() or posterior.allowed.any(-1).all()):
             raise ValueError(
                 f"Some pixel of {self._name!r} has no label under which the data are possible. Widen the likelihood, "
@@ -58,7 +74,9 @@ class Evidence:
         assert self._owners is not None
         sites = self._model.run(self._values | {self._name: labels})
         own_labels = labels.flatten().cpu().numpy()[self._owners.clip(min=0)]
-        differs = _differ(self._terms(sites), self._table[own_labels, np.arange(len(own_labels))], 4)
+        expected = self._table[own_labels, np.arange(len(own_labels))]
+        rounding = 2 * abs(expected) * self._epsilons
+        differs = _differ(self._terms(sites), expected, 4, rounding)
         if differs.any():
             self._refuse_term(int(differs.argmax()))
         return sites
@@ -74,6 +92,32 @@ class Evidence:
         graph = self._sites[self._name].graph
         assert graph is not None
         return graph
+
+    def _warn_of_coarse_terms(self, best: np.ndarray) -> None:
+        """A term so large that the model's own arithmetic has rounded away what the labels do to it."""
+        large = np.flatnonzero((abs(best) * self._epsilons > _COARSE_STEP) & (abs(best) < FORBIDDEN))
+        steps = np.exp2(np.floor(np.log2(abs(best[large])))) * self._epsilons[large]
+        is_coarse = (steps > _COARSE_STEP) & (np.ptp(self._table[:, large], axis=0) < _ENOUGH_STEPS * steps)
+        for term, step in zip(large[is_coarse], steps[is_coarse], strict=True):
+            name = self._site_of(term)
+            if name in self._coarse_sites:
+                continue
+            self._coarse_sites.add(name)
+            if np.ptp(self._table[:, term]) or self._follows_labels(name):
+                warn(
+                    f"The log density at site {name!r} is near {best[term]:.3g}, where its floats move in steps of "
+                    f"{step:.3g}. What it says about {self._name!r} is rounded to those. Leave out its constant, "
+                    "or compute it in float64."
+                )
+
+    def _follows_labels(self, name: str) -> bool:
+        tracked = ProvenanceTensor(self._values[self._name], frozenset([self._name]))
+        site = self._model.run(self._values | {self._name: tracked})[name]
+        return bool(get_provenance(site.log_terms()))
+
+    def _site_of(self, term: int) -> str:
+        ends = np.cumsum(list(self._sizes.values()))
+        return list(self._sizes)[np.searchsorted(ends, term, "right")]
 
     def _find_owners(self) -> np.ndarray:
         """Terms that no label has moved so far have none."""
@@ -108,7 +152,7 @@ class Evidence:
                 f"Whether site {min(changed)!r} exists, or its shape, depends on the labels of {self._name!r}. Give "
                 "every pixel a term under every label, by indexing the parameters with the labels or by a mask."
             )
-        terms = torch.cat([torch.empty(0), *(terms.flatten().cpu() for terms in by_site.values())]).double().numpy()
+        terms = torch.cat([terms.flatten().cpu().double() for terms in by_site.values()]).numpy()
         if np.isnan(terms).any():
             name = next(name for name, own in by_site.items() if own.isnan().any())
             raise ValueError(f"The log density at site {name!r} is NaN. Mask missing data, and check the parameters.")
@@ -131,7 +175,7 @@ class Evidence:
         return torch.empty(0)
 
     def _refuse_term(self, term: int) -> NoReturn:
-        name = list(self._sizes)[np.searchsorted(np.cumsum(list(self._sizes.values())), term, "right")]
+        name = self._site_of(term)
         fix = (
             "Score each pixel as a datum in plates, and give scored() a number as weight, since the automatic one "
             "depends on all pixels."
@@ -142,5 +186,11 @@ class Evidence:
         raise ValueError(f"Site {name!r} couples the pixels of {self._name!r}: it does not factorise. {fix}")
 
 
-def _differ(first: np.ndarray, second: np.ndarray, slack: float) -> np.ndarray:
-    return abs(first - second) > slack * _ROUNDING * (1 + np.minimum(abs(first), abs(second)))
+def _epsilon(terms: Tensor) -> float:
+    return torch.finfo(terms.dtype).eps if terms.is_floating_point() else 0.0
+
+
+def _differ(first: np.ndarray, second: np.ndarray, slack: float, rounding: np.ndarray | float = 0.0) -> np.ndarray:
+    relative = _ROUNDING * (1 + np.minimum(abs(first), abs(second)))
+    tolerance = np.maximum(slack * np.minimum(relative, _LEAST_EVIDENCE), rounding)
+    return abs(first - second) > tolerance

@@ -14,6 +14,7 @@ from pyro_disco.mcmc.continuous import ContinuousBlock
 from pyro_disco.mcmc.evidence import Evidence
 from pyro_disco.mcmc.runs import Run, read_labels, sweeps_of_step
 from pyro_disco.mcmc.sites import BoundModel, Sites, Values, latent_fields, latent_values
+from pyro_disco.precision import in_float64
 
 _COOLING_SHARE = 0.1  # of the warm-up, where NUTS needs the rest to adapt to the true posterior
 
@@ -40,6 +41,8 @@ class JointChain:
             labels = old.cpu().numpy().astype(np.uint8).reshape(1, *posterior.fixed.shape)
             chains = start_chains(posterior, 1, self._rng, None if name in self._unstarted else labels)
             chains.sweep(temperatures)
+            if temperatures[-1] == 1:
+                chains.check_precision()
             self.values = self.values | {name: torch.from_numpy(chains.labels.reshape(old.shape)).to(old)}
             sites = evidence.check(self.values[name])
         self._unstarted, self.sites = set(), sites
@@ -64,7 +67,7 @@ def _energy(sites: Sites) -> float:
     """Minus the log density, without the latent fields' partition functions or the observed fields."""
     terms = [-site.log_terms() for site in sites.values() if site.graph is None]
     terms += [graph._energy(sites[name].value) for name, graph in latent_fields(sites).items()]
-    return sum(float(own.sum(dtype=torch.float64)) for own in terms)
+    return sum(float(in_float64(own).sum()) for own in terms)
 
 
 class JointRun(Run):
@@ -133,5 +136,6 @@ class JointRun(Run):
                 )
             if name in self.fields:
                 value = self._graphs[name]._flat_labels(f"initial_params[{name!r}]", value).reshape(value.shape)
-            checked[name] = value.detach().to(self._template[name], copy=True)
+            like = self._template[name]
+            checked[name] = value.detach().to(like.dtype).to(like.device, copy=True)
         return checked

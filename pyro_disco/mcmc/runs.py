@@ -46,6 +46,7 @@ class FieldRun(Run):
     """Compiled chains over a model's only latent, a field, with any likelihood folded into its unaries."""
 
     _metropolis = False
+    _only_minimises = False
 
     def __init__(self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values) -> None:
         if len(latents := latent_values(sites)) > 1:
@@ -61,10 +62,13 @@ class FieldRun(Run):
         self._temperatures: list[float] = []
         self._evidence = None if list(sites)[-1] == self._name else Evidence(model, self._name)
         if self._evidence:
-            self._potentials = self._evidence.posterior(latents)
+            potentials = self._evidence.posterior(latents)
             self._evidence.check_at_random(self._rng)
         else:
-            self._potentials = self._graph._potentials(with_copies=True)
+            potentials = self._graph._potentials(with_copies=True)
+        self._potentials, self._constants = potentials.without_constants()
+        if self._evidence:
+            self._constants = self._constants + self._evidence.constants
         self._chains = self._start_chains(self._read_labels(starts) if starts else None)
 
     @abstractmethod
@@ -74,7 +78,10 @@ class FieldRun(Run):
     def advance(self, num_sweeps: int = 1) -> None:
         step = len(self._temperatures)
         self._temperatures.append(self._move(step, num_sweeps))
-        self._energies.append(self._current_energies())
+        energies = self._current_energies()
+        if step >= self._warmup_steps:
+            self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
+        self._energies.append(energies + self._constants)
         if self._evidence and step % _STEPS_BETWEEN_CHECKS == 0:  # likely labellings may show what random ones hid
             labels = self.draws()[self._name][step // _STEPS_BETWEEN_CHECKS % self._num_chains]
             self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))

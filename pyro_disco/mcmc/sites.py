@@ -41,8 +41,9 @@ class Site:
     def log_terms(self) -> Tensor:
         """The log density, left as many separate terms as the distribution allows."""
         value = self.value
-        if self.mask is not None:  # what is hidden may be NaN or −1, which would spoil a gradient or an index
-            hidden = ~self.mask.reshape(self.mask.shape + (1,) * len(self.distribution.event_shape))
+        mask = None if self.mask is None else self.mask.to(value.device)
+        if mask is not None:  # what is hidden may be NaN or −1, which would spoil a gradient or an index
+            hidden = ~mask.reshape(mask.shape + (1,) * len(self.distribution.event_shape))
             if value.is_floating_point():
                 seen = value.detach().masked_fill(hidden & (value == -1), torch.nan)
                 value = torch.where(hidden & seen.isnan(), seen.nanmedian().nan_to_num(), value)
@@ -51,15 +52,20 @@ class Site:
         terms, support = self.distribution.log_prob(value), self.distribution.support
         if any(isinstance(getattr(support, end, None), Tensor) for end in ("lower_bound", "upper_bound")):
             terms = terms.where(support.check(value) | value.isnan(), -torch.inf)  # another latent may move the bounds
-        terms = terms if self.mask is None else torch.where(self.mask, terms, 0)
-        return terms if isinstance(self.scale, float) and self.scale == 1 else terms * self.scale
+        terms = terms if mask is None else torch.where(mask.to(terms.device), terms, 0)
+        return self._scaled(terms)
+
+    def _scaled(self, terms: Tensor) -> Tensor:
+        if isinstance(self.scale, Tensor):
+            return terms * self.scale.to(terms.dtype).to(terms.device)
+        return terms if self.scale == 1 else terms * self.scale
 
     def log_terms_of_variables(self) -> Tensor:
         """Of a field without factors."""
         assert self.graph is not None
         labels = self.graph._flat_labels(self.name, self.value, lowest=-1)[..., None]
         terms = (-self.graph._unary).log_softmax(-1).expand(*labels.shape[:-1], -1).gather(-1, labels.clamp(min=0))
-        weights = torch.as_tensor(self.scale * (1.0 if self.mask is None else self.mask)).to(terms)
+        weights = self._scaled(terms.new_ones(()) if self.mask is None else self.mask.to(terms))
         return terms.masked_fill(labels < 0, 0)[..., 0] * weights[..., None]
 
 
@@ -168,7 +174,8 @@ def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:
 def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
     if other is None or other is True:
         return mask
-    return torch.as_tensor(other) if mask is None else mask & other
+    other = torch.as_tensor(other)
+    return other if mask is None else mask & other.to(mask.device)
 
 
 def _check_site(site: Site) -> None:
@@ -186,6 +193,8 @@ def _check_site(site: Site) -> None:
                 f"The latent {site.name!r} is discrete, but no FactorGraph. Write it as FactorGraph(logits=...), which "
                 "needs no factors, or fix it with poutine.condition."
             )
+    elif site.is_latent and not site.graph.shape().numel():
+        raise ValueError(f"The field {site.name!r} is an empty batch, so there is nothing to sample. Pass some data.")
     elif site.mask is not None and (site.is_latent or site.mask.dim() > len(site.distribution.batch_shape)):
         raise ValueError(
             f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known labels with "

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng
+from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng, warn
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.progress import progress_bar
 from pyro_disco.ranks import Team
@@ -16,7 +16,7 @@ from pyro_disco.trees.examples import collect
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
-from pyro_disco.trees.inputs import Entries, Layout, is_grey_as_rgb, read_new_images, split
+from pyro_disco.trees.inputs import Entries, Layout, is_grey_as_rgb, read_new_images, shape_of_empty_stack, split
 from pyro_disco.trees.labels import LabelCode, check_one_each, read_given, read_whole_numbers
 from pyro_disco.trees.learning import learn
 from pyro_disco.trees.model import NUM_SWEEPS, Structure
@@ -24,6 +24,8 @@ from pyro_disco.trees.prediction import Predictor, Solver, map_solver, marginal_
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.source import Source
 from pyro_disco.trees.unrolled import Tables
+
+_FINGERPRINT = "fingerprint_of_trees"
 
 
 class DecisionTreeField(nn.Module):
@@ -92,6 +94,9 @@ class DecisionTreeField(nn.Module):
 
     def forward(self, image: Any, given: Any = None) -> FactorGraph:
         """The distribution over label indices, for one image or a batch of one size. ``given`` is clamped."""
+        if (empty := self._empty_shape(image)) and len(empty) > 1:
+            unary = self.trust * self.trust.new_zeros(*empty, len(self.classes_))
+            return FactorGraph._from_checked(unary.flatten(1, -2), [], empty[1:], NUM_SWEEPS)
         entries, images, given = self._read("image", image, given)
         if len({image.shape for image in images}) > 1:
             raise ValueError("image lists images of different sizes. Call the field on each, or use predict().")
@@ -103,6 +108,8 @@ class DecisionTreeField(nn.Module):
         :param method: ``"mpm"`` takes each pixel's most probable label; ``"map"`` the best joint labelling found.
         """
         check_choice("method", method, ("mpm", "map"))
+        if empty := self._empty_shape(images):
+            return np.empty(empty, self.classes_.dtype) if len(empty) > 1 else []
         entries, solved = self._solve(
             images, given, map_solver if method == "map" else marginal_solver(None, NUM_SWEEPS)
         )
@@ -116,6 +123,8 @@ class DecisionTreeField(nn.Module):
         :param num_chains: by default 64 for two classes, and 16 for more.
         """
         num_chains = None if num_chains is None else check_count("num_chains", num_chains)
+        if empty := self._empty_shape(images):
+            return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
         entries, solved = self._solve(images, given, marginal_solver(num_chains, check_count("num_sweeps", num_sweeps)))
         return entries.like_input(list(solved))
 
@@ -136,6 +145,32 @@ class DecisionTreeField(nn.Module):
         stages = [len(stage.forest.roots) for stage in self._structure.stages]
         lines = [f"classes: {self.classes_.tolist()}", self.features_, f"trees of the boosted stages: {stages}"]
         return "\n".join(map(str, [*lines, *self.factor_types_]))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._structure is not None:  # bytes as floats survive casting and averaging
+            destination[prefix + _FINGERPRINT] = self.trust.new_tensor(list(self._structure.fingerprint()))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The tables mean nothing on other trees, even where their shapes agree."""
+        fingerprint = state_dict.pop(prefix + _FINGERPRINT, None)  # torch hands over a copy
+        if fingerprint is not None:
+            own = None if self._structure is None else list(self._structure.fingerprint())
+            if fingerprint.cpu().float().round().tolist() != own:
+                raise ValueError(
+                    "This state_dict holds the tables of a field with other trees. Move a whole field with "
+                    "pyro_disco.save and load, or with pickle."
+                )
+        elif any(key.startswith((f"{prefix}weights.", f"{prefix}trust")) for key in state_dict):
+            warn(
+                "This state_dict does not say which trees its tables belong to, and they are wrong on any others. "
+                "If they are this field's, save its state_dict anew."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _empty_shape(self, images: Any) -> tuple[int, ...] | None:
+        features = self._fitted().features
+        return shape_of_empty_stack(images, features, Layout(features.num_axes, self.channel_axis))
 
     def _recipe(self) -> Recipe:
         if not isinstance(self.features, FeatureTests | None):

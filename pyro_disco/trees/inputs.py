@@ -94,13 +94,28 @@ def read_training_image(
     return image
 
 
+def shape_of_empty_stack(value: Any, features: FeatureTests, layout: Layout) -> tuple[int, ...] | None:
+    """(0, *the shape of a label image) for a stack of no images, (0,) for an empty list, and else None."""
+    if not hasattr(value, "shape"):
+        return (0,) if isinstance(value, Sequence) and not isinstance(value, str) and not value else None
+    count, *shape = tuple(value.shape) or (1,)
+    if count or len(shape) - layout.num_axes not in (0, 1) or 0 in shape:
+        return None
+    blank = np.broadcast_to(0, shape)
+    return 0, *_new_with_channels_last("images", blank, features.num_channels, layout).shape[:-1]
+
+
+def _new_with_channels_last(name: str, image: np.ndarray, count: int, layout: Layout) -> np.ndarray:
+    fits_first = image.shape[0] == count or image.shape[0] <= max(count, 4) < image.shape[-1]
+    return _channels_last(name, image, fits_first, image.shape[-1] == count, layout)
+
+
 def read_new_images(entries: Entries, features: FeatureTests, layout: Layout) -> list[np.ndarray]:
     """With their channels last, like the images that ``features`` was calibrated on."""
     images, count = [], features.num_channels
     for number, name in enumerate(entries.names):
         image = _read_pixels(name, entries.items[number], features, layout)
-        fits_first = image.shape[0] == count or image.shape[0] <= max(count, 4) < image.shape[-1]
-        images.append(_channels_last(name, image, fits_first, image.shape[-1] == count, layout))
+        images.append(_new_with_channels_last(name, image, count, layout))
     images = with_channels(entries.names, images, count)
     for name, image in zip(entries.names, images, strict=True):
         features.check(name, image)

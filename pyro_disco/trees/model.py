@@ -1,5 +1,6 @@
 """A fitted field's structure, and how it turns images into factor graphs."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,14 @@ class Structure:
     num_labels: int
     background_label: int  # −1 if the background has no class
     expects_given: bool
+
+    def fingerprint(self) -> bytes:
+        """Of the trees. Users' state dicts hold it, so its definition must not change."""
+        digest = hashlib.sha256()
+        for forest in (*(stage.forest for stage in self.stages), *self.forests):
+            for array in (forest.offsets, forest.tests, forest.thresholds, forest.left_children):
+                digest.update(np.ascontiguousarray(array, "<f8").data)
+        return digest.digest()[:16]
 
     def known_labels(self, background: np.ndarray, given: np.ndarray) -> np.ndarray:
         return np.where(background & (given < 0), self.background_label, given)

@@ -8,11 +8,11 @@ import numpy as np
 class Pairwise(NamedTuple):
     """Unaries and pair factors. Each pair factor fills one *slot* of each of its two variables."""
 
-    unary: np.ndarray  # (variable, padded label) float32
+    unary: np.ndarray  # (variable, padded label) float32, or float64 where energies are huge
     starts: np.ndarray  # variable v owns slots starts[v] to starts[v + 1]
     neighbours: np.ndarray  # (slot,) the factor's other variable
     rows: np.ndarray  # (slot,) its table, turned towards the slot's owner
-    tables: np.ndarray  # (row, neighbour's label, own padded label) float32
+    tables: np.ndarray  # (row, neighbour's label, own padded label) of the same type
 
 
 class Ising(NamedTuple):

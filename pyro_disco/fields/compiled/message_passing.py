@@ -13,7 +13,7 @@ from pyro_disco.fields.compiled.simd import (
     FLOATS_PER_CACHE_LINE,
     Width,
     first_true,
-    full,
+    full_like,
     load,
     minimum,
     prefetch,
@@ -34,7 +34,8 @@ def _choose_label(
 ) -> float:
     """Label v given the earlier labels and the later messages. Returns the energy that this settles."""
     unary, starts, neighbours, rows, tables = graph
-    settled, ahead = load(unary, v * len(width), width), full(0, width)
+    settled = load(unary, v * len(width), width)
+    ahead = full_like(settled, 0)
     for slot in range(starts[v], starts[v + 1]):
         if neighbours[slot] < v:
             line = rows[slot] * tables.shape[1] + labels[neighbours[slot]]
@@ -70,7 +71,7 @@ def _send_messages(
         slot, next_slot = ahead[place], ahead[min(place + 1, num_ahead - 1)]
         table, next_table = (rows[slot] ^ 1) * num_labels, (rows[next_slot] ^ 1) * num_labels
         store(source, 0, share - load(values, factors[slot] * padded, width))
-        message = full(np.inf, width)
+        message = full_like(share, np.inf)
         for label in range(num_labels):
             message = minimum(message, source[label] + load(tables, (table + label) * padded, width))
             for line in range(padded // FLOATS_PER_CACHE_LINE):  # large tables outgrow the near caches
@@ -93,7 +94,7 @@ def pass_messages(
     graphs: np.ndarray,
 ) -> None:
     """Visit ``places`` in each of ``graphs``. ``totals`` gains the labels' energy forwards, and the bound backwards."""
-    size, scratch = is_free.shape[1], np.empty(len(width), np.float32)
+    size, scratch = is_free.shape[1], np.empty(len(width), graph.unary.dtype)
     slots = np.empty(messages.max_degree + 1, np.uint32)
     for number in graphs:
         total = 0.0

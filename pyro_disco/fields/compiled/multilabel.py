@@ -40,7 +40,7 @@ def sweep_labels_in_lanes(
     """Draw each label as the minimum of energy − temperature·Gumbel noise, which needs no normalising."""
     unary, starts, neighbours, rows, tables = graph
     num_labels, padded = tables.shape[1], len(width)
-    energies, gumbel = np.empty(padded, np.float32), np.empty(BUFFER_SIZE, np.float32)
+    energies, gumbel = np.empty(padded, unary.dtype), np.empty(BUFFER_SIZE, np.float32)
     for chain, block in jobs:
         state = labels[chain].reshape(-1)
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]

@@ -1,6 +1,6 @@
 """LLVM vectors as numba values, so that a vectorised loop reads like its scalar version.
 
-A vector has float32, uint32 or boolean lanes and takes the usual operators, with scalars broadcast. LLVM maps
+A vector has float, uint32 or boolean lanes and takes the usual operators, with scalars broadcast. LLVM maps
 any width onto the machine's registers. A width must be known at compile time, so it travels as the length of
 a tuple, which is part of the tuple's numba type.
 """
@@ -44,14 +44,17 @@ def _shuffle(builder: Any, value: Any, lanes: Any) -> Any:
 
 def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: VectorType) -> Any:
     if isinstance(source, VectorType):
-        return value
+        needs_widening = source.lane == types.float32 and vector.lane == types.float64
+        return builder.fpext(value, context.get_value_type(vector)) if needs_widening else value
     scalar = context.cast(builder, value, source, vector.lane)
     empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
     return _shuffle(builder, builder.insert_element(empty, scalar, _INT32(0)), [0] * vector.size)
 
 
 def _vector_among(*operands: Any) -> Any:
-    return next((operand for operand in operands if isinstance(operand, VectorType)), None)
+    """The first vector or, where floats of two sizes meet, the wider."""
+    vectors = [operand for operand in operands if isinstance(operand, VectorType)]
+    return max(vectors, key=lambda vector: vector.lane == types.float64, default=None)
 
 
 def _define(symbol: Callable[..., Any], on_floats: str, on_integers: str = "", compares: bool = False) -> None:
@@ -67,7 +70,7 @@ def _define(symbol: Callable[..., Any], on_floats: str, on_integers: str = "", c
         left, right = (_broadcast(context, builder, value, source, vector) for value, source in pairs)
         if compares:
             return builder.fcmp_ordered(on_floats, left, right)
-        return getattr(builder, on_floats if vector.lane == types.float32 else on_integers)(left, right)
+        return getattr(builder, on_floats if isinstance(vector.lane, types.Float) else on_integers)(left, right)
 
     type_callable(symbol)(lambda context: result_type)
     for operands in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
@@ -98,13 +101,13 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, size: int)
 
 
 def _is_loadable(array: Any) -> bool:
-    return array.layout == "C" and array.dtype in (types.float32, types.uint8)
+    return array.layout == "C" and array.dtype in (types.float32, types.float64, types.uint8)
 
 
 @intrinsic
 def load(typing: Any, array: Any, position: Any, width: Any) -> Any:
-    """Float lanes from a flat position of a contiguous float32 or uint8 array."""
-    vector = VectorType(types.float32, len(width))
+    """Float lanes from a flat position of a contiguous array. Bytes become float32."""
+    vector = VectorType(types.float32 if array.dtype == types.uint8 else array.dtype, len(width))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes = builder.load(_address(context, builder, signature, values, vector.size), align=1)
@@ -135,6 +138,16 @@ def full(typing: Any, value: Any, width: Any) -> Any:
         return _broadcast(context, builder, values[0], value, vector)
 
     return vector(value, width), emit
+
+
+@intrinsic
+def full_like(typing: Any, vector: Any, value: Any) -> Any:
+    """One number in every lane of a vector of the same type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _broadcast(context, builder, values[1], value, vector)
+
+    return vector(vector, value), emit
 
 
 @intrinsic
@@ -198,7 +211,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
                 lanes, half = combine(builder, lower, upper), half // 2
             return builder.extract_element(lanes, _INT32(0))
 
-        return types.float32(vector), emit
+        return vector.lane(vector), emit
 
     return intrinsic(reduce)
 
