@@ -149,3 +149,27 @@ def test_fitted_models_take_and_give_tensors_on_the_device(device, tmp_path):
     )
     x = torch.randn(30, 2).to(device)
     assert pyro_disco.DiscoRegressor(num_steps=2).fit(x, x[:, 0]).distribution(x).sample().device == device
+
+
+def test_a_mask_on_the_cpu_hides_data_on_the_device(device):
+    graph = FactorGraph(logits=torch.zeros(2, 2).to(device))
+    data = torch.tensor([1.0, torch.nan]).to(device)
+
+    def model():
+        y = pyro.sample("y", graph)
+        with pyro.plate("pixels", 2, device=device), pyro.poutine.mask(mask=True):
+            pyro.sample("x", dist.Normal(y.float(), 0.1).mask(torch.tensor([True, False])), obs=data)
+
+    draws = run_mcmc(Gibbs(model), runner=VectorizedMCMC, num_samples=200, warmup_steps=5).draws["y"]
+    assert_counts_follow(draws[0].sum(0), 200, np.array([1, 0.5]))
+
+
+def test_large_energies_need_no_float64_on_the_device(device):
+    table = (1e9 * (1 - torch.eye(2))).to(device)
+    logits = torch.tensor([[[0, 0], [0, 1.5], [0, 0]]]).to(device)
+    graph = FactorGraph.grid(logits=logits, pair_energies={(0, 1): table}).clamp([[0, -1, 1]])
+    for method in ("exact", "trws", "anneal"):
+        assert graph.map(method).labels.tolist() == [[0, 1, 1]]
+    chance = graph.marginals("gibbs", num_chains=1000)[0, 1, 1]
+    assert chance.device == device
+    assert float(chance) == pytest.approx(0.8176, abs=0.01)

@@ -24,7 +24,8 @@ def read_unaries(energies: Any, logits: Any, event_dim: int) -> Tensor:
     if unary.dim() <= event_dim or 0 in unary.shape[-1 - event_dim :]:
         axes = "variables" if event_dim == 1 else f"{event_dim} grid axes"
         raise ValueError(
-            f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), with at least one variable and label."
+            f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), with at "
+            "least one variable and label."
         )
     check_energies(name, unary, "+inf" if logits is None else "-inf")
     return unary

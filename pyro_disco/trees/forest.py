@@ -18,7 +18,7 @@ from pyro_disco.trees.planes import Bank, propose_from
 from pyro_disco.trees.tiles import subsample
 
 _EXAMPLES_PER_TREE = 100_000
-_MIN_LEAF_SIZE = 8
+MIN_LEAF_SIZE = 8
 
 
 def grow_forests(
@@ -43,7 +43,7 @@ def grow_forests(
         sites, labels = _draw_factors(data, pixels, offsets, own_rng)
         own_banks = [(bank.within(kind.max_offset), share) for bank, share in banks]
         pool = propose_from(own_banks, POOL_PER_TEST * num_tests, offsets.shape, own_rng)
-        limits = Limits(kind.max_depth, _MIN_LEAF_SIZE, num_tests)
+        limits = Limits(kind.max_depth, MIN_LEAF_SIZE, num_tests)
         tree = grow(data.planes, offsets, sites, classes_to_split(labels), pool, limits, own_rng)
         return tree._replace(factor_types=np.array([owner]))
 

@@ -7,6 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pyro_disco.checks import warn
+from pyro_disco.memory import check_fits
 from pyro_disco.progress import progress_bar
 from pyro_disco.ranks import Team
 from pyro_disco.threads import thread_map
@@ -16,7 +17,7 @@ from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.examples import Example, TrainingSet
 from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.features.base import FeatureTests
-from pyro_disco.trees.forest import factor_type_of_nodes, grow_forests
+from pyro_disco.trees.forest import MIN_LEAF_SIZE, arity_of, factor_type_of_nodes, grow_forests
 from pyro_disco.trees.model import Structure
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.selection import WeightFitter
@@ -25,6 +26,8 @@ from pyro_disco.trees.tiles import Tile, cut_into_tiles, group_of_pixels, held_o
 from pyro_disco.trees.unrolled import Tables, Unrolled, unroll
 
 MAX_TABLE_SIZE = 2**16
+_BYTES_PER_ENTRY = 320  # measured: gradients, the optimisers' histories and the trials' copies
+_USUAL_DEPTH = 6
 _NO_TARGET = "No labelled pixel is left to predict. Set given to ignore_label wherever it will be unknown."
 
 
@@ -44,6 +47,7 @@ def learn(
     expects_given = any(team.gather(any((own.given >= 0).any() for own in examples.shared + examples.private)))
     with progress_bar(show=recipe.progress and team.rank == 0, total=recipe.num_stages + 2, leave=False) as bar:
         stages, forests = _grow(recipe, features, data, group_of_pixels(data, tiles), held_out, team, rng, bar)
+        _check_tables_fit(sum(len(own.tests) * num_labels ** arity_of(own) for own in forests))
         background = _background_label(features, examples.shared)
         structure = Structure(features, recipe.factor_types, stages, forests, num_labels, background, expects_given)
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
@@ -112,6 +116,21 @@ def _check_task(recipe: Recipe, data: Dataset) -> None:
             f"A factor of {arity} pixels with {data.num_labels} classes has over {MAX_TABLE_SIZE:,} table entries. "
             "Use smaller factors."
         )
+    # Deeper trees are seldom full, so they are counted again once they are grown.
+    most_leaves = max(int(data.is_target.sum()) // MIN_LEAF_SIZE, 1)
+    num_entries = 0
+    for kind in recipe.factor_types:
+        num_leaves = min(2 ** (min(kind.max_depth, _USUAL_DEPTH) - 1), most_leaves)
+        num_entries += kind.num_trees * (2 * num_leaves - 1) * data.num_labels**kind.arity
+    _check_tables_fit(num_entries)
+
+
+def _check_tables_fit(num_entries: int) -> None:
+    check_fits(
+        _BYTES_PER_ENTRY * num_entries,
+        f"Fitting tables of {num_entries:,} entries",
+        "Use fewer classes, or factor_types with fewer pairs and a lower max_depth.",
+    )
 
 
 def _warn_of_untrained_types(recipe: Recipe, forests: list[Forest], graphs: list[Unrolled], team: Team) -> None:

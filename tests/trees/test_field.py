@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import uniform_filter
 
+import pyro_disco
 from pyro_disco import CategoryTests, DecisionTreeField, DepthTests, FactorGraph, FactorType, IntensityTests
 from tests.trees.toys import ACROSS, DOWN, UNARY, blocks, discs, quick_field
 
@@ -210,3 +211,27 @@ def test_a_labelled_hole_in_a_depth_image():
     dtf = quick_field(DepthTests()).fit(images, labels)
     assert dtf(images).pseudolikelihood().log_prob(labels).isfinite().all()
     assert dtf.predict(images, given)[:, 9, 8].tolist() == dtf(images, given).map().labels[:, 9, 8].tolist() == [2, 2]
+
+
+def test_a_state_dict_loads_only_onto_its_own_trees(tmp_path):
+    images, labels = blocks(3)
+    dtf = quick_field().fit(images, labels)
+    pyro_disco.save(dtf, tmp_path / "field")
+    same = pyro_disco.load(tmp_path / "field")
+    state = {name: tensor if "fingerprint" in name else 2 * tensor for name, tensor in dtf.state_dict().items()}
+    same.load_state_dict(state)
+    assert torch.equal(same.weights[0], 2 * dtf.weights[0])
+    for other in (quick_field(random_state=1).fit(images, labels), quick_field()):
+        with pytest.raises(ValueError, match="other trees"):
+            other.load_state_dict(state)
+    with pytest.warns(UserWarning, match="does not say which trees"):
+        same.load_state_dict(dict(dtf.named_parameters()))
+    assert torch.equal(same.weights[0], dtf.weights[0])
+
+
+def test_no_images_give_no_predictions():
+    images, labels = blocks(3)
+    dtf = quick_field().fit(images, labels)
+    assert dtf.predict(images[:0]).shape == dtf(images[:0]).sample().shape == (0, 16, 16)
+    assert dtf.predict_proba(images[:0]).shape == (0, 16, 16, 2)
+    assert dtf.predict([]) == []
