@@ -1,0 +1,168 @@
+"""Record what a release offers, and what its users can have saved.
+
+From the root of a checkout of the release: `PYTHONPATH=. python path/to/record.py FOLDER`.
+"""
+
+import dataclasses
+import gzip
+import inspect
+import json
+import pickle
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+
+import pyro_disco as pd
+from pyro_disco import dissimilarities, plots
+
+RNG = np.random.default_rng(0)
+LABELS = RNG.integers(3, size=(6, 3, 3)).repeat(4, 1).repeat(4, 2)
+IMAGES = RNG.normal(LABELS, 0.5)
+DEPTHS = np.where(LABELS > 0, 1000 + 100 * IMAGES, 0)
+ROWS = RNG.normal(size=(40, 2))
+
+
+def signatures():
+    """The parameters of every public function, class and method."""
+    found = {}
+    for module in (pd, dissimilarities, plots):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[f"{module.__name__}:{name}"] = parameters(value)
+            for member, method in own_members(value):
+                found[f"{module.__name__}:{name}.{member}"] = parameters(method)
+    return found
+
+
+def own_members(value):
+    owners = [own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("pyro_disco")]
+    names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
+    return [(name, getattr(value, name)) for name in sorted(names)]
+
+
+def parameters(function):
+    if not callable(function):
+        return []
+    listed = inspect.signature(function).parameters.values()
+    return [[own.name, own.kind.name, re.sub(" at 0x[0-9a-fA-F]+", "", repr(own.default))] for own in listed]
+
+
+def code_of_page(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return "\n".join(blocks)
+
+
+def field_model(graph):
+    pyro.sample("y", graph)
+
+
+def simulator(y):
+    loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(loc, 1.0), obs=y, infer={"score": True})
+
+
+def small_field(features, images, **options):
+    kinds = [pd.FactorType([(0, 0)], 1, 3), pd.FactorType([(0, 0), (0, 1)], 1, 2)]
+    dtf = pd.DecisionTreeField(kinds, features, objective="pseudolikelihood", **options)
+    return dtf.fit(images, LABELS)
+
+
+def make_objects():
+    graph = pd.FactorGraph.grid(energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)})
+    graph.marginals()  # which leaves an elimination plan in it
+    run = pd.VectorizedMCMC(pd.Gibbs(field_model), 100, num_chains=4, disable_progbar=True)
+    run.run(graph)
+    net = pd.DiscoNet(2, (), hidden_dims=(4,))
+    used = pd.scored(simulator)
+    used(torch.tensor(1.0))
+    elbo = pd.EnergyScoreELBO()
+    elbo.loss(simulator, pyro.infer.autoguide.AutoNormal(simulator), torch.tensor(1.0))
+    return {
+        "intensity": small_field(pd.IntensityTests(num_tests=8), IMAGES, boosted_stages=1),
+        "category": small_field(pd.CategoryTests(num_tests=8), LABELS),
+        "depth": small_field(pd.DepthTests(num_tests=8), DEPTHS),
+        "regressor": pd.DiscoRegressor(num_steps=5).fit(ROWS, ROWS.sum(1)),
+        "net": net,
+        "implicit": net(torch.ones(3, 2)).expand((3,)),
+        "graph": graph,
+        "pseudolikelihood": graph.pseudolikelihood(),
+        "map": graph.map(),
+        "estimate": graph.estimate_log_partition(num_sweeps=50),
+        "run": run,
+        "verdict": pd.diagnose(run),
+        "modes": pd.find_modes(run),
+        "gibbs": pd.Gibbs(field_model, 2.0),
+        "annealing": pd.SimulatedAnnealing(field_model),
+        "tempering": pd.ParallelTempering(field_model, 3),
+        "scored": used,
+        "elbo": elbo,
+        "dissimilarity": dissimilarities.Euclidean(weights=[1, 4]),
+    }
+
+
+def answer(name, value, graph):
+    """Numbers that an object gives whenever and wherever it is opened."""
+    labels = torch.eye(2, 3).long()
+    pyro.set_rng_seed(0)
+    match name:
+        case "intensity" | "category" | "depth":
+            image = {"intensity": IMAGES, "category": LABELS, "depth": DEPTHS}[name][0]
+            return value(image).energy(LABELS)
+        case "regressor":
+            source = value.distribution(ROWS[:3])
+            return source.generator(0 * source.noise.sample() + 0.3)
+        case "net":
+            return value(torch.ones(3, 2)).sample()
+        case "implicit":
+            return value.sample()
+        case "graph" | "pseudolikelihood":
+            return value.log_prob(labels)
+        case "map" | "estimate":
+            return value[1]
+        case "run":
+            return value.get_samples()["y"].sum(0)
+        case "verdict" | "modes":
+            repr(value)
+            return len(dataclasses.asdict(value)) if name == "modes" else value.num_modes
+        case "gibbs" | "annealing" | "tempering":
+            run = pyro.infer.MCMC(value, 2, 10, disable_progbar=True)
+            run.run(graph.clamp(labels))
+            return run.get_samples()["y"]
+        case "scored":
+            return pyro.poutine.trace(value).get_trace(torch.tensor(1.0)).log_prob_sum()
+        case "elbo":
+            return value.loss(simulator, lambda y: pyro.sample("loc", dist.Normal(0.0, 1.0)), torch.tensor(1.0))
+    return pd.energy_score(ROWS, ROWS[0], event_dim=1, dissimilarity=value)
+
+
+def record(folder):
+    pyro.set_rng_seed(0)
+    objects = make_objects()
+    pickles = {name: pickle.dumps(value) for name, value in objects.items()}
+    answers = {}
+    for name, value in objects.items():
+        answers[name] = torch.as_tensor(answer(name, value, objects["graph"])).tolist()
+    pages = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+    manual = {page.name: code_of_page(page) for page in pages if code_of_page(page)}
+
+    folder.mkdir(exist_ok=True)
+    (folder / "pickles.gz").write_bytes(gzip.compress(pickle.dumps(pickles), mtime=0))
+    for name in ("intensity", "depth", "regressor"):
+        pd.save(objects[name], folder / f"{name}.safetensors")
+    for name, content in {"answers": answers, "manual": manual, "signatures": signatures()}.items():
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    field_model.__module__ = simulator.__module__ = "tests.released.record"
+    for name in ("tests", "tests.released", "tests.released.record"):  # where the pickles look
+        sys.modules[name] = sys.modules["__main__"]
+    record(Path(sys.argv[1]))

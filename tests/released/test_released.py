@@ -1,0 +1,74 @@
+"""What a release offered, and what its users saved, keeps working. `record.py` made the fixtures."""
+
+import ast
+import gzip
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from pyro_disco import load, save
+from pyro_disco.storage import read_model_file
+from tests.released.record import answer, code_of_page, signatures
+
+FOLDER = Path(__file__).parent
+ROOT = FOLDER.parent.parent
+BY_PLACE = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def recorded(kind):
+    """(the release's folder, name, value) for each entry."""
+    return [
+        pytest.param(path.parent, name, value, id=f"{path.parent.name}-{name}")
+        for path in sorted(FOLDER.glob(f"*/{kind}.json"))
+        for name, value in json.loads(path.read_text()).items()
+    ]
+
+
+def unpickle(release, name):
+    pickles = pickle.loads(gzip.decompress((release / "pickles.gz").read_bytes()))
+    return pickle.loads(pickles[name]) if name in pickles else None
+
+
+def test_every_call_that_a_release_took_is_still_taken():
+    today = signatures()
+    for entry in recorded("signatures"):
+        _, name, old = entry.values
+        assert name in today
+        new = today[name]
+        by_place = [own for own in old if own[1] in BY_PLACE]
+        assert new[: len(by_place)] == by_place, name
+        assert [own for own in old if own not in new] == [], name
+        added = [own for own in new if own not in old and not own[1].startswith("VAR")]
+        assert [own for own in added if "inspect._empty" in own[2]] == [], name
+
+
+@pytest.mark.parametrize(("release", "name", "expected"), recorded("answers"))
+def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
+    value = unpickle(release, name)
+    found = answer(name, value, unpickle(release, "graph"))
+    assert_allclose(torch.as_tensor(found).detach(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.safetensors")), ids=lambda path: path.stem)
+def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys(path, tmp_path):
+    expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
+    assert_allclose(answer(path.stem, load(path), None).detach(), expected, rtol=1e-3, atol=1e-5)
+    save(unpickle(path.parent, path.stem), tmp_path / "again")
+    old_header, old_arrays = read_model_file(path)
+    header, arrays = read_model_file(tmp_path / "again")
+    assert header["settings"] == old_header["settings"]
+    assert arrays.keys() == old_arrays.keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(("release", "page", "code"), recorded("manual"))
+def test_a_released_page_runs_and_passes_its_own_checks(release, page, code, tmp_path, monkeypatch):
+    current = ROOT / page if page == "README.md" else ROOT / "docs" / page
+    if current.exists() and ast.dump(ast.parse(code_of_page(current))) == ast.dump(ast.parse(code)):
+        pytest.skip("today's page has the same code, and test_docs.py runs it")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
