@@ -12,7 +12,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng, warn
-from pyro_disco.fields import ais, assembly, minimize, uai
+from pyro_disco.fields import ais, assembly, minimize, uai, uai_writing
 from pyro_disco.fields.elimination_order import Plan
 from pyro_disco.fields.exact import Exact
 from pyro_disco.fields.factors import Factors
@@ -101,9 +101,13 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     @classmethod
     def from_uai(cls, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> "FactorGraph":
-        """Read a MARKOV or BAYES file, plain or gzipped, and clamp the variables of an evidence file."""
+        """Read a MARKOV or BAYES file, and clamp the variables of an evidence file.
+
+        Either may be compressed with gzip, bzip2 or xz. A model named .LG holds logarithms.
+        """
         unary, factors, counts = uai.read_model(path)
-        graph = cls(energies=unary, factors=factors, label_counts=counts)
+        graph = cls.__new__(cls)  # the constructor would check and copy everything again
+        graph._assemble(unary, factors, counts, unary.shape[:1], None)
         return graph if evidence is None else graph.clamp(uai.read_evidence(evidence, counts))
 
     @classmethod
@@ -258,16 +262,14 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         return MapResult(labels, self._unflatten(best.energies), self._unflatten(best.bounds))
 
     def to_uai(self, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> None:
-        """Write a MARKOV file, compressed if its name ends in .gz. A grid's pixels are numbered row by row.
+        """Write a MARKOV file, of logarithms if named .LG, compressed if named .gz, .bz2 or .xz.
 
+        A grid's pixels are numbered row by row.
         Clamps are written into the model as zeros. ``evidence`` names a second file that lists them too.
         """
         if self.batch_shape.numel() != 1:
             raise ValueError(f"A UAI file holds one graph, not a batch of {tuple(self.batch_shape)}. Write each apart.")
-        potentials = self._potentials()
-        uai.write_model(path, potentials)
-        if evidence is not None:
-            uai.write_evidence(evidence, potentials)
+        uai_writing.write_files(path, evidence, self._potentials())
 
     def __repr__(self) -> str:
         return (
