@@ -35,9 +35,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         folder = Path(os.path.realpath(path)).parent
         if folder.is_dir():
             return
-        raise FileNotFoundError(
-            f"Cannot write {path}: the folder {folder} does not exist. Create it first."
-        ) from None
+        raise FileNotFoundError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.") from None
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file in it.")
     if not stat.S_ISREG(mode):

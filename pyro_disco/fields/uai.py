@@ -41,8 +41,7 @@ def read_model(path: str | PathLike[str]) -> tuple[Tensor, list[Factors], np.nda
     counts = tokens.integers(num_variables, "the list of label counts", 1)
     if num_variables * counts.max() > MAX_UNARY_ENTRIES:
         tokens.fail(
-            f"{num_variables:,} variables of up to {counts.max():,} labels "
-            f"pass the limit of {MAX_UNARY_ENTRIES:,}."
+            f"{num_variables:,} variables of up to {counts.max():,} labels pass the limit of {MAX_UNARY_ENTRIES:,}."
         )
     groups = read_scopes(tokens, counts)
     tables = read_tables(tokens, groups)
@@ -90,9 +89,7 @@ def _check_unaries_fit(path: str | PathLike[str], counts: np.ndarray, bytes_per_
     check_fits(bytes_per_entry * len(counts) * most, what, "Use a larger machine.")
 
 
-def _warn_of_wrong_sums(
-    path: str | PathLike[str], groups: list[Group], tables: list[np.ndarray]
-) -> None:
+def _warn_of_wrong_sums(path: str | PathLike[str], groups: list[Group], tables: list[np.ndarray]) -> None:
     pairs = zip(groups, tables, strict=True)
     wrong = [group.numbers[_has_wrong_sum(table)] for group, table in pairs if group.shape]
     if num_wrong := sum(map(len, wrong)):
@@ -126,8 +123,7 @@ def read_evidence(path: str | PathLike[str], counts: np.ndarray) -> np.ndarray:
         num_cases = tokens.integer("the number of cases")
         if num_cases != 1 or not tokens.starts_with_a_line_of_one():
             tokens.fail(
-                "the file is cut off, or holds several cases. "
-                "Give a count, then that many (variable, label) pairs."
+                "the file is cut off, or holds several cases. Give a count, then that many (variable, label) pairs."
             )
     num_observed = tokens.integer("the number of observed variables")
     variables, labels = tokens.integers_ahead(2 * num_observed).reshape(-1, 2).T

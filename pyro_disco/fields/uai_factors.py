@@ -7,8 +7,9 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.uai_block import NO_INTEGER
 from pyro_disco.fields.uai_text import holds_logarithms
-from pyro_disco.fields.uai_tokens import NO_INTEGER, Tokens
+from pyro_disco.fields.uai_tokens import Tokens
 from pyro_disco.memory import check_fits
 
 _MAX_ARITY = 32
@@ -54,10 +55,12 @@ def _find_scopes(tokens: Tokens, num_factors: int) -> tuple[np.ndarray, np.ndarr
     """The integers ahead, and the bounds of the scopes in them, as far as their lengths are right."""
     integers = array("I")
     bounds = array("i", [0])
-    end = 0
     for block, part in tokens.ahead(tokens.remaining):
-        integers.frombytes(block.integers[part].tobytes())
+        integers.frombytes(block.integers(part).tobytes())
         available = len(integers)
+        run = _run_of_one_arity(integers[bounds[-1] :])[: num_factors + 1 - len(bounds)]
+        bounds.frombytes((bounds[-1] + run).tobytes())
+        end = bounds[-1]
         for _ in range(num_factors + 1 - len(bounds)):
             if end == available or (arity := integers[end]) > _MAX_ARITY or end + arity >= available:
                 break
@@ -66,6 +69,14 @@ def _find_scopes(tokens: Tokens, num_factors: int) -> tuple[np.ndarray, np.ndarr
         if len(bounds) > num_factors or available - end > _MAX_ARITY:
             break
     return np.asarray(integers), np.asarray(bounds)
+
+
+def _run_of_one_arity(integers: array) -> np.ndarray:
+    """The ends of the leading scopes that are as long as the first. Most files have long runs."""
+    length = 1 + min(integers[0], _MAX_ARITY)
+    ends = np.arange(length, len(integers) + 1, length, dtype=np.int32)
+    has_that_length = np.asarray(integers)[ends - length] == length - 1
+    return ends[np.logical_and.accumulate(has_that_length)]
 
 
 def _split_by_shape(numbers: np.ndarray, scopes: np.ndarray, counts: np.ndarray) -> list[Group]:
@@ -99,7 +110,7 @@ def read_tables(tokens: Tokens, groups: list[Group]) -> list[np.ndarray]:
     energies = None
     if bounds[-1] <= tokens.remaining:
         check_fits(8 * ends[-1], f"The tables of {tokens.path}", "Use a larger machine.")
-        energies = np.empty(ends[-1])
+        energies = np.empty(ends[-1] + 1)
     fault = _fill(tokens, bounds, homes, energies)
     if fault is not None:
         number = int(bounds.searchsorted(fault, "right")) - 1
@@ -112,9 +123,7 @@ def read_tables(tokens: Tokens, groups: list[Group]) -> list[np.ndarray]:
     return [part.reshape(-1, *group.shape) for part, group in zip(parts, groups, strict=False)]
 
 
-def _fill(
-    tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, energies: np.ndarray | None
-) -> int | None:
+def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, energies: np.ndarray | None) -> int | None:
     """Copy each table to its home. Returns the place of the first wrong or missing word, if any.
 
     A file that is too short has no energies to fill, and is only searched for an earlier fault.
@@ -132,13 +141,14 @@ def _fill(
         heads = own_edges[:-1] - start
         is_wrong = ~(values > -FORBIDDEN)
         if len(heads):
-            is_wrong[heads] = block.integers[part][heads] != np.diff(own_edges) - 1
+            is_wrong[heads] = block.integers(part.start + heads) != np.diff(own_edges) - 1
         if is_wrong.any():
             return start + int(is_wrong.argmax())
         if energies is not None:
             shifts = homes[first:last] - edges[:-1] - 1
             places = np.arange(start, stop) + shifts.repeat(np.diff(edges.clip(start, stop)))
-            energies[np.delete(places, heads)] = np.delete(values, heads)
+            places[heads] = -1  # the spare entry
+            energies[places] = values
         start = stop
     return start if start < bounds[-1] else None
 
@@ -147,10 +157,7 @@ def _refuse_table(tokens: Tokens, number: int, shape: tuple[int, ...], entry: in
     what = f"the table of factor {number}"
     size = tokens.integer(what)
     if size != math.prod(shape):
-        tokens.fail(
-            f"{what} declares {size} entries, but its variables' label counts {shape} "
-            f"make {math.prod(shape)}."
-        )
+        tokens.fail(f"{what} declares {size} entries, but its variables' label counts {shape} make {math.prod(shape)}.")
     tokens.require(size, what)
     tokens.position += entry
     if holds_logarithms(tokens.path):

@@ -71,9 +71,7 @@ def _decompress(path: str | PathLike[str], file: Any, compression: _Compression)
         with compression.open(file) as stream:
             return _read_within_limit(path, stream)
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        raise ValueError(
-            f"{path} is a damaged or cut-off {compression.name} file ({error}). Fetch it again."
-        ) from None
+        raise ValueError(f"{path} is a damaged or cut-off {compression.name} file ({error}). Fetch it again.") from None
 
 
 def _read_within_limit(path: str | PathLike[str], stream: Any) -> bytes:
@@ -82,8 +80,7 @@ def _read_within_limit(path: str | PathLike[str], stream: Any) -> bytes:
     while buffer.write(stream.read(_BYTES_PER_READ)):
         if buffer.tell() > MAX_FILE_BYTES:
             raise ValueError(
-                f"{path} holds more than {MAX_FILE_BYTES:,} bytes of text. "
-                "Build so large a graph from arrays."
+                f"{path} holds more than {MAX_FILE_BYTES:,} bytes of text. Build so large a graph from arrays."
             )
         check_fits(2 * buffer.tell(), f"The text of {path}", "Use a larger machine.")
     return buffer.getvalue()

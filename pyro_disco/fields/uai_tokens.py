@@ -3,86 +3,19 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import accumulate, islice, pairwise
 from os import PathLike
 from typing import NoReturn
 
 import numpy as np
 
-from pyro_disco.fields.uai_numbers import LEAST_PLAIN, MOST_PLAIN, energy_of, float_of
+from pyro_disco.fields.uai_block import Block
 from pyro_disco.fields.uai_text import read_text
 
-NO_INTEGER = 2**31  # above every count and index
 _BLOCK_LENGTH = 2**16  # characters; short enough to stay in the processor's cache
 _COMMENT = re.compile(r"\n[^\S\n]*[cC]\b.*")
 _SPACE = re.compile(r"\s|\Z")
 _WORD = re.compile(r"\S+")
-
-# What a character says about its word, as bits. White space has none.
-_IN_WORD = 1
-_NO_DIGIT = 2
-_NOT_ZERO = 4
-
-
-def _traits(character: str) -> int:
-    if character.isspace():
-        return 0
-    return _IN_WORD | _NO_DIGIT * (not character.isdigit()) | _NOT_ZERO * (character not in "0.eE+-")
-
-
-_TRAITS = bytes(_traits(chr(code)) for code in range(256))
-
-
-class Block:
-    """Some whole words. Each form of them is made when it is first asked for."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text if text.isascii() else " ".join(text.split())
-        characters = f" {self._text}".encode("ascii", "replace")
-        self._traits = np.frombuffer(characters.translate(_TRAITS), np.uint8)
-        in_word = self._traits > 0
-        self._is_start = in_word[1:] > in_word[:-1]
-
-    def __len__(self) -> int:
-        return int(np.count_nonzero(self._is_start))
-
-    @cached_property
-    def words(self) -> list[str]:
-        return self._text.split()
-
-    @cached_property
-    def floats(self) -> np.ndarray:
-        """NaN for what is no number."""
-        try:
-            return np.loadtxt([self._text.replace("\n", " ")], comments=None, ndmin=1)
-        except ValueError:
-            return np.array([float_of(word) for word in self.words])
-
-    @cached_property
-    def integers(self) -> np.ndarray:
-        """NO_INTEGER for what is not all digits, or too large."""
-        is_digits = self._word_traits & _NO_DIGIT == 0
-        integers = np.where(is_digits, self.floats, NO_INTEGER)
-        return np.minimum(integers, NO_INTEGER).astype(np.uint32)
-
-    @cached_property
-    def energies(self) -> np.ndarray:
-        """−ln of each number. NaN for what is negative or no number."""
-        floats = self.floats
-        is_zero = floats == 0
-        is_rare = (floats >= MOST_PLAIN) | (np.abs(floats) <= LEAST_PLAIN)
-        if is_zero.any():
-            is_rare &= self._word_traits & _NOT_ZERO > 0  # 1e-400 is not 0.00
-        with np.errstate(divide="ignore", invalid="ignore"):
-            energies = -np.log(floats)
-        for place in np.flatnonzero(is_rare).tolist():
-            energies[place] = energy_of(self.words[place])
-        return energies
-
-    @cached_property
-    def _word_traits(self) -> np.ndarray:
-        return np.bitwise_or.reduceat(self._traits, np.flatnonzero(self._is_start))
 
 
 class Tokens:
@@ -90,8 +23,12 @@ class Tokens:
         self.path = path
         self.position = 0
         # With a line end before each line, comments are found fast and lines are easy to count.
-        self._text = _COMMENT.sub("\n", "\n" + read_text(path))
-        self._cuts = [0]
+        self._text = "\n" + read_text(path)
+        if "c" in self._text or "C" in self._text:
+            self._text = _COMMENT.sub("\n", self._text)
+        # The header has a block of its own, so that the others hold only numbers.
+        header = _WORD.search(self._text)
+        self._cuts = [0, header.end() if header else 0]
         while space := _SPACE.search(self._text, self._cuts[-1] + _BLOCK_LENGTH):
             self._cuts.append(space.start())
             if space.start() == len(self._text):
@@ -119,7 +56,7 @@ class Tokens:
             place = stop
 
     def integers_ahead(self, count: int) -> np.ndarray:
-        parts = [block.integers[part] for block, part in self.ahead(count)]
+        parts = [block.integers(part) for block, part in self.ahead(count)]
         return np.concatenate([np.empty(0, np.uint32), *parts])
 
     def require(self, count: int, what: str) -> None:

@@ -15,9 +15,7 @@ _ENTRIES_AT_ONCE = 2**14
 _BYTES_PER_ENTRY = 32  # its word, and room for the buffer to grow or be compressed
 
 
-def write_files(
-    path: str | PathLike[str], evidence: str | PathLike[str] | None, potentials: Potentials
-) -> None:
+def write_files(path: str | PathLike[str], evidence: str | PathLike[str] | None, potentials: Potentials) -> None:
     """Both names are checked first, so that a wrong one leaves no half of a pair."""
     check_writable(path)
     if evidence is not None:
