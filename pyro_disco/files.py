@@ -9,10 +9,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+FilePath = str | os.PathLike[str]
+
 _ANY_WRITE_BIT = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+def write_atomically(path: FilePath, data: bytes) -> None:
     """A file that is replaced keeps its permissions, and a symbolic link stays a link."""
     check_writable(path)
     try:
@@ -27,7 +29,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         raise OSError(error.errno, cause, os.fspath(path)) from None
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
+def check_writable(path: FilePath) -> None:
     """Renaming a draft would replace anything, so refuse what should not be replaced."""
     try:
         mode = os.stat(path).st_mode
@@ -35,7 +37,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         folder = Path(os.path.realpath(path)).parent
         if folder.is_dir():
             return
-        raise FileNotFoundError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.") from None
+        problem = f"Cannot write {path}: the folder {folder} does not exist."
+        raise FileNotFoundError(f"{problem} Create it first.") from None
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file in it.")
     if not stat.S_ISREG(mode):
@@ -46,7 +49,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise PermissionError(f"Cannot write {path}: it is read-only. {fix}")
 
 
-def is_same_file(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
+def is_same_file(first: FilePath, second: FilePath) -> bool:
     if os.path.exists(first) and os.path.exists(second):
         return os.path.samefile(first, second)
     return Path(os.path.realpath(first)) == Path(os.path.realpath(second))

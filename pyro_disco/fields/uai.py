@@ -1,7 +1,5 @@
 """Read the model and evidence files of the UAI inference competitions."""
 
-from os import PathLike
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from pyro_disco.fields.factors import FORBIDDEN, Factors, check_energies
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.uai_factors import Group, read_scopes, read_tables
 from pyro_disco.fields.uai_tokens import Tokens
+from pyro_disco.files import FilePath
 from pyro_disco.memory import check_fits
 
 MAX_UNARY_ENTRIES = 2**27
@@ -24,7 +23,7 @@ _BYTES_TO_CLAMP = 19
 _BYTES_TO_ADD_WITH_CARE = 80
 
 
-def read_model(path: str | PathLike[str]) -> tuple[Tensor, list[Factors], np.ndarray]:
+def read_model(path: FilePath) -> tuple[Tensor, list[Factors], np.ndarray]:
     """Checked unaries, factors and label counts. Energy is −ln of the product of the tables."""
     tokens = Tokens(path)
     if line := tokens.line_with("#"):
@@ -40,9 +39,8 @@ def read_model(path: str | PathLike[str]) -> tuple[Tensor, list[Factors], np.nda
     num_variables = tokens.integer("the number of variables", 1)
     counts = tokens.integers(num_variables, "the list of label counts", 1)
     if num_variables * counts.max() > MAX_UNARY_ENTRIES:
-        tokens.fail(
-            f"{num_variables:,} variables of up to {counts.max():,} labels pass the limit of {MAX_UNARY_ENTRIES:,}."
-        )
+        sizes = f"{num_variables:,} variables of up to {counts.max():,} labels"
+        tokens.fail(f"{sizes} pass the limit of {MAX_UNARY_ENTRIES:,}.")
     groups = read_scopes(tokens, counts)
     tables = read_tables(tokens, groups)
     tokens.finish()
@@ -54,7 +52,7 @@ def read_model(path: str | PathLike[str]) -> tuple[Tensor, list[Factors], np.nda
 
 
 def _assemble(
-    path: str | PathLike[str], counts: np.ndarray, groups: list[Group], tables: list[np.ndarray]
+    path: FilePath, counts: np.ndarray, groups: list[Group], tables: list[np.ndarray]
 ) -> tuple[Tensor, list[Factors]]:
     pairs = list(zip(groups, tables, strict=True))
     # Adding in place saves many copies. Huge terms are left to the graph, which checks their sums.
@@ -83,13 +81,13 @@ def _total_size(energies: np.ndarray) -> float:
     return float(np.abs(energies).sum(where=energies < FORBIDDEN))
 
 
-def _check_unaries_fit(path: str | PathLike[str], counts: np.ndarray, bytes_per_entry: int) -> None:
+def _check_unaries_fit(path: FilePath, counts: np.ndarray, bytes_per_entry: int) -> None:
     most = int(counts.max())
     what = f"Reading {path}, for {len(counts):,} variables of up to {most:,} labels,"
     check_fits(bytes_per_entry * len(counts) * most, what, "Use a larger machine.")
 
 
-def _warn_of_wrong_sums(path: str | PathLike[str], groups: list[Group], tables: list[np.ndarray]) -> None:
+def _warn_of_wrong_sums(path: FilePath, groups: list[Group], tables: list[np.ndarray]) -> None:
     pairs = zip(groups, tables, strict=True)
     wrong = [group.numbers[_has_wrong_sum(table)] for group, table in pairs if group.shape]
     if num_wrong := sum(map(len, wrong)):
@@ -112,25 +110,24 @@ def _has_wrong_sum(tables: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", under="ignore"):
             sums = np.einsum("ij->i", np.exp(-rows[part]))
         is_wrong[part] = np.abs(sums - 1) > tolerance
-    return is_wrong.reshape(len(tables), -1).any(1)
+    return np.logical_or.reduce(is_wrong.reshape(len(tables), -1), axis=1)
 
 
-def read_evidence(path: str | PathLike[str], counts: np.ndarray) -> np.ndarray:
+def read_evidence(path: FilePath, counts: np.ndarray) -> np.ndarray:
     """Each variable's observed label, or −1."""
     tokens = Tokens(path)
     has_case_count = tokens.remaining > 0 and tokens.remaining % 2 == 0  # as from 2010 to 2012
     if has_case_count:
         num_cases = tokens.integer("the number of cases")
         if num_cases != 1 or not tokens.starts_with_a_line_of_one():
-            tokens.fail(
-                "the file is cut off, or holds several cases. Give a count, then that many (variable, label) pairs."
-            )
+            fix = "Give a count, then that many (variable, label) pairs."
+            tokens.fail(f"the file is cut off, or holds several cases. {fix}")
     num_observed = tokens.integer("the number of observed variables")
     variables, labels = tokens.integers_ahead(2 * num_observed).reshape(-1, 2).T
-    _, firsts, inverse = np.unique(variables, return_index=True, return_inverse=True)
+    distinct = np.unique_all(variables)
     is_wrong = variables >= len(counts)
     is_wrong |= labels >= counts.take(variables, mode="clip")
-    is_wrong |= labels != labels[firsts][inverse]
+    is_wrong |= labels != labels[distinct.indices][distinct.inverse_indices]
     num_right = int(is_wrong.argmax()) if is_wrong.any() else len(variables)
     tokens.position += 2 * num_right
     if num_right < num_observed:

@@ -52,7 +52,7 @@ def read_scopes(tokens: Tokens, counts: np.ndarray) -> list[Group]:
 
 
 def _find_scopes(tokens: Tokens, num_factors: int) -> tuple[np.ndarray, np.ndarray]:
-    """The integers ahead, and the bounds of the scopes in them, as far as their lengths are right."""
+    """The integers ahead, and the bounds of the scopes in them, up to a wrong length."""
     integers = array("I")
     bounds = array("i", [0])
     for block, part in tokens.ahead(tokens.remaining):
@@ -62,7 +62,8 @@ def _find_scopes(tokens: Tokens, num_factors: int) -> tuple[np.ndarray, np.ndarr
         bounds.frombytes((bounds[-1] + run).tobytes())
         end = bounds[-1]
         for _ in range(num_factors + 1 - len(bounds)):
-            if end == available or (arity := integers[end]) > _MAX_ARITY or end + arity >= available:
+            arity = integers[end] if end < available else NO_INTEGER
+            if arity > _MAX_ARITY or end + arity >= available:
                 break
             end += 1 + arity
             bounds.append(end)
@@ -123,10 +124,10 @@ def read_tables(tokens: Tokens, groups: list[Group]) -> list[np.ndarray]:
     return [part.reshape(-1, *group.shape) for part, group in zip(parts, groups, strict=False)]
 
 
-def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, energies: np.ndarray | None) -> int | None:
+def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, out: np.ndarray | None) -> int | None:
     """Copy each table to its home. Returns the place of the first wrong or missing word, if any.
 
-    A file that is too short has no energies to fill, and is only searched for an earlier fault.
+    A file that is too short has no array to fill, and is only searched for an earlier fault.
     """
     is_logarithmic = holds_logarithms(tokens.path)
     start = 0
@@ -136,7 +137,7 @@ def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, energies: np.nd
         first = int(bounds.searchsorted(start, "right")) - 1
         last = int(bounds.searchsorted(stop))
         edges = bounds[first : last + 1]
-        # A table's first word declares its size. The first table may have begun in an earlier block.
+        # A table's first word declares its size. The first table may have begun earlier.
         own_edges = edges[int(edges[0] < start) :]
         heads = own_edges[:-1] - start
         is_wrong = ~(values > -FORBIDDEN)
@@ -144,11 +145,11 @@ def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, energies: np.nd
             is_wrong[heads] = block.integers(part.start + heads) != np.diff(own_edges) - 1
         if is_wrong.any():
             return start + int(is_wrong.argmax())
-        if energies is not None:
+        if out is not None:
             shifts = homes[first:last] - edges[:-1] - 1
             places = np.arange(start, stop) + shifts.repeat(np.diff(edges.clip(start, stop)))
             places[heads] = -1  # the spare entry
-            energies[places] = values
+            out[places] = values
         start = stop
     return start if start < bounds[-1] else None
 
@@ -157,7 +158,8 @@ def _refuse_table(tokens: Tokens, number: int, shape: tuple[int, ...], entry: in
     what = f"the table of factor {number}"
     size = tokens.integer(what)
     if size != math.prod(shape):
-        tokens.fail(f"{what} declares {size} entries, but its variables' label counts {shape} make {math.prod(shape)}.")
+        expected = f"its variables' label counts {shape} make {math.prod(shape)}"
+        tokens.fail(f"{what} declares {size} entries, but {expected}.")
     tokens.require(size, what)
     tokens.position += entry
     if holds_logarithms(tokens.path):

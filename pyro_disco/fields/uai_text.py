@@ -8,11 +8,10 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyro_disco.files import write_atomically
+from pyro_disco.files import FilePath, write_atomically
 from pyro_disco.memory import check_fits
 
 MAX_FILE_BYTES = 2**28  # after decompression
@@ -33,7 +32,7 @@ _COMPRESSIONS = {
 }
 
 
-def holds_logarithms(path: str | PathLike[str]) -> bool:
+def holds_logarithms(path: FilePath) -> bool:
     """Only the name tells toulbar2's .LG files from the others."""
     name = Path(Path(path).name.lower())
     if name.suffix in _COMPRESSIONS:
@@ -41,14 +40,14 @@ def holds_logarithms(path: str | PathLike[str]) -> bool:
     return name.suffix == ".lg"
 
 
-def read_text(path: str | PathLike[str]) -> str:
+def read_text(path: FilePath) -> str:
     data = _read_bytes(path)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     encoding = "utf-16" if is_utf16 else "utf-8-sig"
     return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
 
 
-def write_text(path: str | PathLike[str], pieces: Iterable[str]) -> None:
+def write_text(path: FilePath, pieces: Iterable[str]) -> None:
     buffer = io.BytesIO()
     buffer.writelines(piece.encode() for piece in pieces)
     data = buffer.getvalue()
@@ -57,7 +56,7 @@ def write_text(path: str | PathLike[str], pieces: Iterable[str]) -> None:
     write_atomically(path, data)
 
 
-def _read_bytes(path: str | PathLike[str]) -> bytes:
+def _read_bytes(path: FilePath) -> bytes:
     with Path(path).open("rb") as file:
         start = file.peek()
         for compression in _COMPRESSIONS.values():
@@ -66,21 +65,21 @@ def _read_bytes(path: str | PathLike[str]) -> bytes:
         return _read_within_limit(path, file)
 
 
-def _decompress(path: str | PathLike[str], file: Any, compression: _Compression) -> bytes:
+def _decompress(path: FilePath, file: Any, compression: _Compression) -> bytes:
     try:
         with compression.open(file) as stream:
             return _read_within_limit(path, stream)
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        raise ValueError(f"{path} is a damaged or cut-off {compression.name} file ({error}). Fetch it again.") from None
+        problem = f"{path} is a damaged or cut-off {compression.name} file ({error})."
+        raise ValueError(f"{problem} Fetch it again.") from None
 
 
-def _read_within_limit(path: str | PathLike[str], stream: Any) -> bytes:
+def _read_within_limit(path: FilePath, stream: Any) -> bytes:
     """In pieces, because one read reserves all that it asks for."""
     buffer = io.BytesIO()
     while buffer.write(stream.read(_BYTES_PER_READ)):
         if buffer.tell() > MAX_FILE_BYTES:
-            raise ValueError(
-                f"{path} holds more than {MAX_FILE_BYTES:,} bytes of text. Build so large a graph from arrays."
-            )
+            problem = f"{path} holds more than {MAX_FILE_BYTES:,} bytes of text."
+            raise ValueError(f"{problem} Build so large a graph from arrays.")
         check_fits(2 * buffer.tell(), f"The text of {path}", "Use a larger machine.")
     return buffer.getvalue()

@@ -4,13 +4,13 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, islice, pairwise
-from os import PathLike
 from typing import NoReturn
 
 import numpy as np
 
 from pyro_disco.fields.uai_block import Block
 from pyro_disco.fields.uai_text import read_text
+from pyro_disco.files import FilePath
 
 _BLOCK_LENGTH = 2**16  # characters; short enough to stay in the processor's cache
 _COMMENT = re.compile(r"\n[^\S\n]*[cC]\b.*")
@@ -19,7 +19,7 @@ _WORD = re.compile(r"\S+")
 
 
 class Tokens:
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: FilePath) -> None:
         self.path = path
         self.position = 0
         # With a line end before each line, comments are found fast and lines are easy to count.
@@ -103,8 +103,8 @@ class Tokens:
 
     def finish(self) -> None:
         if self.remaining:
-            problem = f"{self.remaining:,} values are left over, so the declared counts are too low."
-            self.fail(problem, self.position)
+            problem = f"{self.remaining:,} values are left over"
+            self.fail(f"{problem}, so the declared counts are too low.", self.position)
 
     def refuse_word(self, what: str, expected: str) -> NoReturn:
         self.fail(f"{what} has {self.word(what)[:30]!r} where {expected} belongs.")

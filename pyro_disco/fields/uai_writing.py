@@ -1,21 +1,20 @@
 """Write a graph as the model and evidence files of the UAI inference competitions."""
 
 from collections.abc import Callable, Iterable, Iterator
-from os import PathLike
 
 import numpy as np
 
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.uai_numbers import logarithm_word, value_word
 from pyro_disco.fields.uai_text import holds_logarithms, write_text
-from pyro_disco.files import check_writable, is_same_file
+from pyro_disco.files import FilePath, check_writable, is_same_file
 from pyro_disco.memory import check_fits
 
 _ENTRIES_AT_ONCE = 2**14
 _BYTES_PER_ENTRY = 32  # its word, and room for the buffer to grow or be compressed
 
 
-def write_files(path: str | PathLike[str], evidence: str | PathLike[str] | None, potentials: Potentials) -> None:
+def write_files(path: FilePath, evidence: FilePath | None, potentials: Potentials) -> None:
     """Both names are checked first, so that a wrong one leaves no half of a pair."""
     check_writable(path)
     if evidence is not None:
