@@ -12,6 +12,8 @@ from pyro_disco.fields.uai_text import holds_logarithms
 from pyro_disco.fields.uai_tokens import Tokens
 from pyro_disco.memory import check_fits
 
+_Output = np.ndarray | None
+
 _MAX_ARITY = 32
 _BYTES_PER_FACTOR = 100  # the indices that sort and place it
 
@@ -124,7 +126,7 @@ def read_tables(tokens: Tokens, groups: list[Group]) -> list[np.ndarray]:
     return [part.reshape(-1, *group.shape) for part, group in zip(parts, groups, strict=False)]
 
 
-def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, out: np.ndarray | None) -> int | None:
+def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, out: _Output) -> int | None:
     """Copy each table to its home. Returns the place of the first wrong or missing word, if any.
 
     A file that is too short has no array to fill, and is only searched for an earlier fault.
