@@ -133,6 +133,7 @@ def for_a_while():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*does not sum to 1")
 def test_fuzzed_uai_files_are_refused_or_usable(tmp_path):
     random_graph(0, 4, 3, (2, 3), forbidden=0.1)[0].to_uai(path := tmp_path / "graph.uai")
     original, outcomes = path.read_bytes().split(), set()
