@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_floats, check_positive
+from pyro_disco.checks import as_array, check_positive
+from pyro_disco.precision import in_float64
 
 __all__ = [
     "Euclidean",
@@ -54,7 +56,7 @@ class JointDissimilarity(Dissimilarity):
     def from_distances(self, distances: Tensor, dim: int) -> Tensor: ...
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int = 2) -> Tensor:
-        return self.from_distances(norm_power(self.as_joints(a - b, event_dim), 1), -1)
+        return self.from_distances(norm_power(self.as_joints(_difference(a, b), event_dim), 1), -1)
 
     def as_joints(self, values: Tensor, event_dim: int) -> Tensor:
         if event_dim < 2:
@@ -68,13 +70,62 @@ def flatten_event(values: Tensor, event_dim: int) -> Tensor:
     return values.flatten(-event_dim) if event_dim else values[..., None]
 
 
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    """a − b, without wrapping short integers around or rounding long ones."""
+    if a.is_floating_point() and b.is_floating_point():
+        return a - b
+    if not a.is_floating_point() and not b.is_floating_point():
+        return a.long() - b.long()
+    wide = in_float64(a) - in_float64(b)
+    return wide.to(torch.result_type(a, b)).to(a.device if a.dim() else b.device)
+
+
 def norm_power(vectors: Tensor, beta: float) -> Tensor:
     """‖·‖₂^β along the last axis, with a gradient of zero at zero."""
-    norms = vectors[..., 0].abs() if vectors.shape[-1] == 1 else torch.linalg.vector_norm(vectors, dim=-1)
+    norms = _norms(vectors)
     if beta >= 1:
         return norms if beta == 1 else norms**beta
     tied = norms == 0  # the power's slope is infinite there
     return (norms.masked_fill(tied, 1) ** beta).masked_fill(tied, 0)
+
+
+def ordinary_range(dtype: torch.dtype) -> tuple[float, float]:
+    """Lengths whose squares are far from underflow and overflow."""
+    return (1e-100, 1e100) if dtype == torch.float64 else (1e-12, 1e12)
+
+
+def magnitude(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """A power of two near the largest value, so that dividing by it rounds nothing."""
+    largest = values.detach().abs().amax(dim, keepdim=True)
+    largest = largest.masked_fill(largest == 0, 1)
+    limits = torch.finfo(values.dtype)
+    return largest.clamp(limits.tiny, limits.max / 2).log2().floor().exp2()
+
+
+def _norms(vectors: Tensor) -> Tensor:
+    if vectors.shape[-1] == 1:
+        return vectors[..., 0].abs()
+    if not vectors.is_floating_point():
+        vectors = vectors.to(torch.get_default_dtype())
+    norms = torch.linalg.vector_norm(vectors, dim=-1)
+    if not vectors.numel() or _are_reliable(norms.detach(), vectors.detach()):
+        return norms
+    unit = magnitude(vectors, -1)
+    return torch.linalg.vector_norm(vectors / unit, dim=-1) * unit[..., 0]
+
+
+def _are_reliable(norms: Tensor, vectors: Tensor) -> bool:
+    """Whether no square has overflowed or underflowed. False where values cannot be read."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    try:
+        least, most = map(float, norms.aminmax())
+    except RuntimeError:  # under vmap
+        return False
+    lowest, highest = ordinary_range(norms.dtype)
+    if not most < highest:
+        return False
+    return least > lowest or not vectors[norms <= lowest].any()  # ties are exact
 
 
 @dataclass(frozen=True)
@@ -94,24 +145,37 @@ class Euclidean(DistancePower):
         if not 0 < self.beta <= 2:
             raise ValueError(f"beta must be above 0 and at most 2, not {self.beta}. 1 is the usual choice.")
         if self.weights is not None:
-            weights = as_floats("weights", self.weights).detach()
-            if not (weights.isfinite().all() and (weights >= 0).all() and weights.any()):
+            weights = as_array("weights", self.weights).astype(np.float64)
+            if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
                 raise ValueError("weights must be finite and not negative, and at least one must be positive.")
             object.__setattr__(self, "weights", _nested_tuples(weights.tolist()))  # to compare and hash
 
+    def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
+        # Subtracting before weighing keeps the digits of data far from the origin.
+        return norm_power(self.embed(_difference(a, b), event_dim), self.beta)
+
     def embed(self, values: Tensor, event_dim: int) -> Tensor:
         if self.weights is not None:
-            values = values * self.weights_for(values, event_dim).sqrt()
+            values = values * self.roots_for(values, event_dim)
         return flatten_event(values, event_dim)
 
-    def weights_for(self, values: Tensor, event_dim: int) -> Tensor:
-        weights = values.new_tensor(1.0 if self.weights is None else self.weights)
+    def roots_for(self, values: Tensor, event_dim: int) -> Tensor:
+        """√wᵢ, in the shape of one outcome."""
+        like = values if values.is_floating_point() else values.to(torch.get_default_dtype())
+        if self.weights is None:
+            roots = like.new_ones(())
+        else:
+            # An inverse variance may be out of the data's range, so take out a power of 4 first.
+            weights = np.array(self.weights)
+            exponents = np.frexp(weights)[1] // 2
+            rests = like.new_tensor(np.ldexp(weights, -2 * exponents))
+            roots = rests.sqrt() * like.new_tensor(2.0**exponents)
         event_shape = values.shape[values.dim() - event_dim :]
         try:
-            return weights.expand(event_shape)
+            return roots.expand(event_shape)
         except RuntimeError:
             raise ValueError(
-                f"weights has shape {tuple(weights.shape)}, but one outcome has {tuple(event_shape)}. Give a weight "
+                f"weights has shape {tuple(roots.shape)}, but one outcome has {tuple(event_shape)}. Give a weight "
                 "for each coordinate, and check event_dim."
             ) from None
 
@@ -144,7 +208,8 @@ class Variogram(DistancePower):
         if values.shape[-1] < 2:
             raise ValueError("Variogram compares coordinates, but an outcome has only one. Raise event_dim.")
         first, second = torch.triu_indices(values.shape[-1], values.shape[-1], 1, device=values.device)
-        return math.sqrt(2) * norm_power((values[..., first] - values[..., second])[..., None], self.p)
+        gaps = _difference(values[..., first], values[..., second])
+        return math.sqrt(2) * norm_power(gaps[..., None], self.p)
 
 
 @dataclass(frozen=True)
@@ -156,7 +221,7 @@ class Manhattan(Dissimilarity):
     """
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
-        return flatten_event(a - b, event_dim).abs().sum(-1)
+        return flatten_event(_difference(a, b), event_dim).abs().sum(-1)
 
 
 @dataclass(frozen=True)
@@ -171,6 +236,7 @@ class Hamming(Dissimilarity):
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
         dtype = a.dtype if a.is_floating_point() else torch.get_default_dtype()
+        dtype = torch.promote_types(dtype, torch.float32)  # bfloat16 counts only to 256
         return flatten_event(a != b, event_dim).sum(-1, dtype=dtype)
 
 
@@ -188,7 +254,8 @@ class GaussianKernel(Dissimilarity):
         check_positive("bandwidth", self.bandwidth)
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
-        return -torch.expm1(flatten_event((a - b) / self.bandwidth, event_dim).square().sum(-1) / -2)
+        scaled = flatten_event(_difference(a, b) / self.bandwidth, event_dim)
+        return -torch.expm1(scaled.square().sum(-1) / -2)
 
 
 @dataclass(frozen=True)

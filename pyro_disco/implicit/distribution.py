@@ -9,8 +9,9 @@ from pyro.ops.provenance import ProvenanceTensor
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_disco.checks import as_tensor
 from pyro_disco.implicit.scopes import outside_data_plates
+from pyro_disco.precision import as_exact_tensor, has_own_precision
+from pyro_disco.scoring.digits import narrowed
 
 
 class Implicit(TorchDistribution):
@@ -44,7 +45,10 @@ class Implicit(TorchDistribution):
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         noise = self._draw_noise(torch.Size(sample_shape))
         with outside_data_plates():
-            value = as_tensor("generator's result", self.generator(noise))
+            result = self.generator(noise)
+        value = as_exact_tensor("generator's result", result)
+        if not has_own_precision(result):
+            value = narrowed(value.reshape(-1)).view(value.shape)
         expected = self.shape(torch.Size(sample_shape))
         if value.shape != expected:
             raise ValueError(

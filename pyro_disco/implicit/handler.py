@@ -20,8 +20,10 @@ from pyro_disco.implicit.observations import Observation, check_whole_events, is
 from pyro_disco.implicit.scopes import is_used_as_a_density, same_noise
 from pyro_disco.implicit.stages import Stages
 from pyro_disco.implicit.weighting import AutoWeight
+from pyro_disco.scoring.digits import move
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
-from pyro_disco.scoring.score import check_gamma, score
+from pyro_disco.scoring.operands import align
+from pyro_disco.scoring.score import check_gamma, check_overflow, score
 from pyro_disco.workers import SentToWorkers, use_one_thread_in_a_worker
 
 SAMPLES_FOR_SVI, SAMPLES_FOR_MCMC = 8, 64
@@ -207,13 +209,14 @@ class ScoreHandler(Messenger):
     def _score(self, msg: Any) -> None:
         name, source, options = msg["name"], msg["fn"], self.options
         with self._noise_of(name):
-            samples = prepare(options.dissimilarity, self._stages.draw(name, source, plate_shape(get_plates())))
+            drawn = self._stages.draw(name, source, plate_shape(get_plates()))
+        samples = prepare(options.dissimilarity, drawn)
         seen = observe(name, source, samples, msg["value"], get_mask())
         if isinstance(options.dissimilarity, Variogram):
             check_whole_events(name, seen, source.event_dim)
-        target = prepare(options.dissimilarity, seen.target)
-        scores = score(seen.samples, target, source.event_dim, options.dissimilarity, options.gamma)
-        msg["fn"] = Scored(self._weigh(name, scores, seen, source.event_dim), source.event_shape, self._recipe())
+        scores = self._scores_of(name, seen, source.event_dim, drawn)
+        log_density = self._weigh(name, scores, seen, source.event_dim)
+        msg["fn"] = Scored(log_density, source.event_shape, self._recipe())
         self._values[name] = msg["value"]
         if scores.requires_grad and _is_piecewise_linear(options.dissimilarity, source.event_shape):
             scores.register_hook(_warn_of_second_derivative)
@@ -222,6 +225,16 @@ class ScoreHandler(Messenger):
             self._warn_once(f"{options.dissimilarity} {fault}. Train on Euclidean(), and keep it for decide().")
         if self._is_in_mcmc and (self._count < SAMPLES_FOR_MCMC or not self._is_fixed):
             self._warn_once(f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the defaults.")
+
+    def _scores_of(self, name: str, seen: Observation, event_dim: int, drawn: Tensor) -> Tensor:
+        loss = self.options.dissimilarity
+        samples, target = align(seen.samples, seen.target, event_dim, loss)
+        scores = score(samples, target, event_dim, loss, self.options.gamma)
+        if samples.dtype == torch.float64:  # perhaps only for the sake of the data's digits
+            scores = move(scores, torch.promote_types(drawn.dtype, torch.float32), drawn.device)
+        if not self._is_in_mcmc:  # which reads an overflow as a divergence, and carries on
+            check_overflow(f"The score at site {name!r}", scores, loss)
+        return scores
 
     def _noise_of(self, name: str) -> AbstractContextManager[None]:
         return same_noise(self._seed, name) if self._is_fixed else nullcontext()
@@ -237,7 +250,7 @@ class ScoreHandler(Messenger):
                 f"Site {name!r} depends on the enumerated {names}, whose wrong values spoil the automatic weight. "
                 "Pass a number as weight: the event size over the score that a good fit gets."
             )
-        counts = loss.weights_for(seen.target, event_dim) > 0
+        counts = loss.roots_for(seen.samples, event_dim) > 0
         sizes = flatten_event(counts if seen.is_seen is None else counts & seen.is_seen, event_dim).sum(-1)
         auto = self._weights.setdefault(name, AutoWeight(name))
         if self._has_latents and counts.sum() > 1:

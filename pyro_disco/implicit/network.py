@@ -12,10 +12,12 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from pyro_disco.checks import as_tensor, check_choice, check_count, check_finite
+from pyro_disco.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.implicit.distribution import Implicit, as_shape
 from pyro_disco.implicit.observations import plate_shape
 from pyro_disco.implicit.scopes import outside_data_plates
+from pyro_disco.precision import as_exact_tensor
+from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, is_blurred, move
 
 
 class DiscoNet(PyroModule):
@@ -87,9 +89,10 @@ class DiscoNet(PyroModule):
 
     def _encode(self, x: Any, weight: Tensor) -> Tensor:
         if self.encoder is None or isinstance(x, Tensor) or hasattr(x, "__array__"):  # an encoder may read anything
-            x = as_tensor("x", x).to(weight.device)
+            x = as_exact_tensor("x", x)
             check_finite("x", x, "Fill in the missing inputs first.")
-            x = x.to(weight) if x.is_floating_point() or self.encoder is None else x  # or want indices
+            is_numbers = x.is_floating_point() or self.encoder is None  # or want indices
+            x = _like_the_weights(x, weight) if is_numbers else x.to(weight.device)
         features = x if self.encoder is None else self.encoder(x)
         if features.shape[-1:] != (self.input_dim,):
             source = "x" if self.encoder is None else "The encoder's output"
@@ -130,6 +133,18 @@ class _Head:
                 hidden = hidden + _affine(next(parts), layer.noise_weight, None)
         check_finite("The net's draw", hidden, "Its training has diverged. Start again at a lower learning rate.")
         return hidden.reshape(hidden.shape[:-1] + self.output_shape)
+
+
+def _like_the_weights(x: Tensor, weight: Tensor) -> Tensor:
+    rounded = move(x, weight.dtype, weight.device)
+    if x.dtype == weight.dtype or not x.dim() or not x.numel():
+        return rounded
+    # Only inputs as large as timestamps are worth the closer look.
+    if float(rounded.detach().abs().max()) >= WHOLE_IN_FLOAT32:
+        check_finite(f"x, as {weight.dtype},", rounded, "Standardise the inputs.")
+        if is_blurred(x.reshape(-1, x.shape[-1]), weight.dtype):
+            warn(f"The rows of x differ in digits that {weight.dtype} drops. Standardise them.")
+    return rounded
 
 
 def _by_particle(weight: Tensor, event_dim: int) -> Tensor:

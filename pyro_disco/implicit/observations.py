@@ -9,14 +9,15 @@ from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
 from torch.distributions import Independent
 
-from pyro_disco.checks import as_tensor, check_finite
+from pyro_disco.checks import check_finite
 from pyro_disco.dissimilarities import flatten_event
 from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.precision import as_exact_tensor
 
 
 class Observation(NamedTuple):
     samples: Tensor  # (K, *batch, *event)
-    target: Tensor  # (*batch, *event)
+    target: Tensor  # (*batch, *event), in its own type and on its own device
     is_seen: Tensor | None  # like the target. Where it is false, the samples and the target are zero.
 
 
@@ -32,9 +33,8 @@ def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
 
 def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | bool | None) -> Observation:
     """``mask`` is that of Pyro's handlers. The source's own masks may also hide single coordinates."""
-    shape, target = samples.shape[1:], as_tensor(f"obs at site {name!r}", value).to(samples.device)
-    if samples.is_floating_point():
-        target = target.to(samples.dtype)
+    shape = samples.shape[1:]
+    target = as_exact_tensor(f"obs at site {name!r}", value)
     if not _fits(target.shape, shape, source.event_dim):
         raise ValueError(
             f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is {tuple(shape)}. "
@@ -47,7 +47,8 @@ def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | 
             spread = _spread_mask(name, torch.as_tensor(own, device=samples.device), event_dim, shape)
             is_seen = spread if is_seen is None else is_seen & spread
     if is_seen is not None:
-        samples, target = samples.masked_fill(~is_seen, 0), target.masked_fill(~is_seen, 0)
+        samples = samples.masked_fill(~is_seen, 0)
+        target = target.where(is_seen.to(target.device), target.new_zeros(()))
     check_finite(f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data.")
     check_finite(f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate.")
     return Observation(samples, target.expand(shape), is_seen)

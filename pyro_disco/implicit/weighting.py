@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import warn
+from pyro_disco.dissimilarities import norm_power
 from pyro_disco.ranks import Team
 
 _MEMORY = 0.95
-_LEAST_MEAN = 1e-30
+_LEAST_MEAN = 1e-30  # in float32, and for scores that are all zero
+_LEAST_MEAN_IN_FLOAT64 = 1e-300
 _CLEAR_ANISOTROPY = 1.15  # two outputs with sds 1 and 0.4, or ten with correlations of 0.2
 _WINDOW = 20_000  # pairs of directions
 
@@ -36,7 +38,9 @@ class AutoWeight:
             team.sum_([totals := totals.detach()])
         if not totals[1]:
             return scores
-        current = (totals[0] / totals[1]).clamp(min=_LEAST_MEAN)
+        is_wide = totals.dtype == torch.float64 and bool(totals[0])
+        least = _LEAST_MEAN_IN_FLOAT64 if is_wide else _LEAST_MEAN
+        current = (totals[0] / totals[1]).clamp(min=least)
         inverse = current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
         return -shapes * inverse.log() - scores / inverse
 
@@ -54,7 +58,7 @@ class AutoWeight:
         if self._has_warned or len(points) < 2:
             return
         differences = (points[1::2] - points[:-1:2]).transpose(0, 1).flatten(0, 1)
-        lengths = differences.norm(dim=1)
+        lengths = norm_power(differences, 1)
         directions = (differences / lengths[:, None])[lengths > 0]
         if self._num_pairs > _WINDOW:  # the draws change as training goes on
             self._alignment, self._num_pairs = 0.0, 0

@@ -78,8 +78,10 @@ def _finish(ax: Axes, across: str, up: str) -> Axes:
 def _ranks(samples: Any, target: Any) -> np.ndarray:
     """Spread at random within ties and between ranks, which makes them uniform for any number of calibrated draws."""
     samples, target = as_array("samples", samples), as_array("target", target)
-    if samples.shape[1:] != target.shape or not samples.ndim or not samples.size:
+    if samples.shape[1:] != target.shape or not samples.ndim:
         raise ValueError(f"samples has shape {samples.shape}. Pass (num_samples, *target.shape), for {target.shape}.")
+    if not samples.size:
+        raise ValueError(f"samples has shape {samples.shape}: nothing to plot. Pass some data.")
     if np.isnan(samples).any() or np.isnan(target).any():
         raise ValueError("samples or target holds NaN. Drop those data.")
     spread = np.random.default_rng(0).random(target.shape) * (1 + (samples == target).sum(0))

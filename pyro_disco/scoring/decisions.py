@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from pyro_disco.checks import check_choice
-from pyro_disco.dissimilarities import Dissimilarity, DistancePower, JointDissimilarity
+from pyro_disco.dissimilarities import Dissimilarity, DistancePower, Euclidean, JointDissimilarity, Variogram, magnitude
+from pyro_disco.precision import has_own_precision
+from pyro_disco.scoring.digits import UNSIGNED_WORDS, narrowed
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, as_numbers, bind, prepare, read_samples
-from pyro_disco.scoring.pairs import BLOCK_SIZE, distance_factors, exact_distances
+from pyro_disco.scoring.pairs import BLOCK_SIZE, distance_factors, exact_distances, full_precision
 
 _FEW_SAMPLES = 25
 
@@ -26,32 +28,55 @@ def decide(samples: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, met
     tensor(1.)
     """
     check_choice("method", method, ("meu", "mean", "random"))
-    samples = read_samples(samples, event_dim)
+    exact = read_samples(samples, event_dim)
+    options = exact if has_own_precision(samples) else narrowed(exact)
     if method == "mean":
-        return as_numbers(samples, 'method="mean"').mean(0)
+        return as_numbers(options, 'method="mean"').mean(0)
     if method == "random":
-        chosen = torch.randint(len(samples), samples.shape[1 : samples.dim() - event_dim], device=samples.device)
+        batch_shape = exact.shape[1 : exact.dim() - event_dim]
+        chosen = torch.randint(len(exact), batch_shape, device=exact.device)
     else:
-        chosen = _least_summed_loss(prepare(dissimilarity, samples.detach()), event_dim, dissimilarity)
-    return samples.take_along_dim(chosen.reshape(1, *chosen.shape, *[1] * event_dim), 0)[0]
+        # A user's function may hold weights of the default type.
+        points = exact if isinstance(dissimilarity, Dissimilarity) else options
+        points = prepare(dissimilarity, points.detach())
+        chosen = _least_summed_loss(points, event_dim, dissimilarity).to(exact.device)
+    return _take(options, chosen.reshape(1, *chosen.shape, *[1] * event_dim))[0]
+
+
+def _take(samples: Tensor, chosen: Tensor) -> Tensor:
+    if samples.dtype in UNSIGNED_WORDS:
+        return samples.long().take_along_dim(chosen, 0).to(samples.dtype)
+    return samples.take_along_dim(chosen, 0)
 
 
 def _least_summed_loss(samples: Tensor, event_dim: int, dissimilarity: Loss) -> Tensor:
     """In blocks of data and of candidates, so that memory grows neither with K² nor with the batch."""
     if not isinstance(dissimilarity, Dissimilarity):  # a user's function may hold something for each datum
         loss = bind(dissimilarity, event_dim)
-        return torch.stack([loss(candidate, samples).sum(0) for candidate in samples]).argmin(0)
+        return _least(torch.stack([loss(candidate, samples).sum(0) for candidate in samples], -1))
     count, batch_shape = len(samples), samples.shape[1 : samples.dim() - event_dim]
     event_shape = samples.shape[samples.dim() - event_dim :]
     by_datum = samples.reshape(count, batch_shape.numel(), *event_shape).transpose(0, 1)
     num_candidates = max(BLOCK_SIZE // (count * _entry_size(dissimilarity, event_shape)), 1)
     step = max(min(num_candidates // count, BLOCK_SIZE // max(count * event_shape.numel(), 1)), 1)
     chosen = samples.new_empty(len(by_datum), dtype=torch.long)
-    for first in range(0, len(by_datum), step):
-        table = _table(by_datum[first : first + step].contiguous(), event_dim, dissimilarity)
-        sums = [table(slice(k, k + num_candidates)).sum(2) for k in range(0, count, num_candidates)]
-        chosen[first : first + step] = torch.cat(sums, 1).argmin(1)
+    with full_precision(samples.device):
+        for first in range(0, len(by_datum), step):
+            table = _table(by_datum[first : first + step].contiguous(), event_dim, dissimilarity)
+            starts = range(0, count, num_candidates)
+            sums = [table(slice(k, k + num_candidates)).sum(2) for k in starts]
+            chosen[first : first + step] = _least(torch.cat(sums, 1))
     return chosen.view(batch_shape)
+
+
+def _least(sums: Tensor) -> Tensor:
+    least, chosen = sums.min(-1)
+    if not (least < torch.inf).all():
+        raise ValueError(
+            "The summed dissimilarity is NaN, or infinite for every sample. Rescale the samples, "
+            "and check any function passed as dissimilarity."
+        )
+    return chosen
 
 
 def _entry_size(dissimilarity: Dissimilarity, event_shape: torch.Size) -> int:
@@ -62,15 +87,39 @@ def _entry_size(dissimilarity: Dissimilarity, event_shape: torch.Size) -> int:
 
 
 def _table(samples: Tensor, event_dim: int, dissimilarity: Dissimilarity) -> Table:
-    """Of samples (datum, K, *event)."""
+    """Of samples (datum, K, *event). A datum's losses may be off by a common factor."""
+    if isinstance(dissimilarity, Euclidean) and dissimilarity.weights is not None:
+        samples = samples - samples.median(1, keepdim=True).values  # weighing rounds off an offset
+    if isinstance(dissimilarity, Variogram):  # its embedding takes powers
+        samples = samples / magnitude(samples, tuple(range(1, samples.dim())))
     if isinstance(dissimilarity, DistancePower):
-        distances = _distance_table(dissimilarity.embed(samples, event_dim), exact=dissimilarity.beta < 1)
+        points = dissimilarity.embed(samples, event_dim)
+        distances = _distance_table(points / _unit(points), exact=dissimilarity.beta < 1)
         return lambda candidates: distances(candidates).pow_(dissimilarity.beta)
     if isinstance(dissimilarity, JointDissimilarity):
-        joints = dissimilarity.as_joints(samples, event_dim).transpose(1, 2)
-        distances = _distance_table(joints.flatten(0, 1), exact=False)
-        return lambda candidates: dissimilarity.from_distances(distances(candidates).unflatten(0, joints.shape[:2]), 1)
+        return _joint_table(dissimilarity.as_joints(samples, event_dim), dissimilarity)
     return lambda candidates: dissimilarity(samples[:, candidates, None], samples[:, None], event_dim)
+
+
+def _joint_table(poses: Tensor, dissimilarity: JointDissimilarity) -> Table:
+    """Of poses (datum, K, joint, coordinate)."""
+    joints = poses.transpose(1, 2)
+    points = joints.flatten(0, 1)
+    unit = _unit(points)
+    distances = _distance_table(points / unit, exact=False)
+
+    def table(candidates: slice) -> Tensor:
+        by_joint = distances(candidates).mul_(unit).unflatten(0, joints.shape[:2])
+        return dissimilarity.from_distances(by_joint, 1)
+
+    return table
+
+
+def _unit(points: Tensor) -> Tensor:
+    """For points (datum, K, D): a length in which no squared distance overflows or underflows."""
+    if not points.numel():
+        return points.new_ones(())
+    return magnitude(points - points[:, :1], (1, 2))
 
 
 def _distance_table(points: Tensor, exact: bool) -> Table:

@@ -7,18 +7,24 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from pyro_disco.dissimilarities import magnitude, ordinary_range
+
 BLOCK_SIZE = 2**18  # entries of a table of distances
 _LEAST_SAFE_SQUARE = 1000  # in units of the rounding error of the largest squared norm
 
 
+def is_autocast_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocast_on(device) else nullcontext()
 
 
 def sum_over_pairs(points: Tensor, beta: float) -> Tensor:
     """Σ_{k<k′} ‖xₖ − xₖ′‖^β, from (K, *batch, D) to (*batch)."""
     count = len(points)
-    if beta == 2:
+    if beta == 2 or not points.numel():
         return count * (points - points.mean(0)).square().sum((0, -1))
     if beta == 1 and points.shape[-1] == 1:
         ordered = (points - points.detach().mean(0))[..., 0].movedim(0, -1).sort().values
@@ -44,21 +50,16 @@ class _PairSums(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, points: Tensor, beta: float) -> Tensor:
-        num_data, count, _ = points.shape
-        sums, slopes = points.new_zeros(num_data), points.new_empty(points.shape if ctx.needs_input_grad[0] else 0)
-        num_rows = max(BLOCK_SIZE // count, 1)
-        step = max(num_rows // count, 1)
-        for data in (slice(first, first + step) for first in range(0, num_data, step)):
-            columns = (points[data] - points[data].mean(1, keepdim=True)).contiguous()
-            for first in range(0, count, num_rows):
-                rows = columns[:, first : first + num_rows]
-                distances = _distances(rows, columns, first)
-                powers = distances if beta == 1 else distances**beta
-                sums[data] += powers.sum((1, 2)) / 2
-                if ctx.needs_input_grad[0]:
-                    pulls = distances.pow_(beta - 2).nan_to_num_(posinf=0)  # ties pull nowhere
-                    slope = torch.baddbmm(rows * pulls.sum(2, keepdim=True), pulls, columns, beta=beta, alpha=-beta)
-                    slopes[data, first : first + num_rows] = slope
+        needs_slopes = ctx.needs_input_grad[0]
+        unit = magnitude(points, (1, 2))
+        lowest, highest = ordinary_range(points.dtype)
+        if ((unit > lowest) & (unit < highest)).all():
+            sums, slopes = _sums_and_slopes(points, beta, needs_slopes)
+        else:
+            sums, slopes = _sums_and_slopes(points / unit, beta, needs_slopes)
+            sums *= unit.flatten() ** beta
+            if needs_slopes:
+                slopes *= unit ** (beta - 1)
         ctx.save_for_backward(slopes)
         return sums
 
@@ -66,6 +67,27 @@ class _PairSums(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient[:, None, None] * ctx.saved_tensors[0], None
+
+
+def _sums_and_slopes(points: Tensor, beta: float, needs_slopes: bool) -> tuple[Tensor, Tensor]:
+    num_data, count, _ = points.shape
+    sums = points.new_zeros(num_data)
+    slopes = points.new_empty(points.shape if needs_slopes else 0)
+    num_rows = max(BLOCK_SIZE // count, 1)
+    step = max(num_rows // count, 1)
+    for data in (slice(first, first + step) for first in range(0, num_data, step)):
+        columns = (points[data] - points[data].mean(1, keepdim=True)).contiguous()
+        for first in range(0, count, num_rows):
+            rows = columns[:, first : first + num_rows]
+            distances = _distances(rows, columns, first)
+            powers = distances if beta == 1 else distances**beta
+            sums[data] += powers.sum((1, 2)) / 2
+            if needs_slopes:
+                pulls = distances.pow_(beta - 2).nan_to_num_(posinf=0)  # ties pull nowhere
+                own = rows * pulls.sum(2, keepdim=True)
+                slope = torch.baddbmm(own, pulls, columns, beta=beta, alpha=-beta)
+                slopes[data, first : first + num_rows] = slope
+    return sums, slopes
 
 
 def _distances(rows: Tensor, columns: Tensor, first_row: int) -> Tensor:

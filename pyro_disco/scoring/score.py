@@ -1,14 +1,26 @@
 """The energy score."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_floats, as_tensor, check_finite
-from pyro_disco.dissimilarities import Dissimilarity, DistancePower, Euclidean, Manhattan, flatten_event, norm_power
-from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, prepare, read_samples
+from pyro_disco.checks import as_floats, check_finite
+from pyro_disco.dissimilarities import (
+    Dissimilarity,
+    DistancePower,
+    Euclidean,
+    Hamming,
+    Manhattan,
+    flatten_event,
+    norm_power,
+)
+from pyro_disco.precision import as_exact_tensor, float64_device, has_own_precision
+from pyro_disco.scoring.digits import is_in_range, move, narrowed
+from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, is_numeric, prepare, read_samples
+from pyro_disco.scoring.operands import align
 from pyro_disco.scoring.pairs import full_precision, sum_over_pairs
 
 _FEW_SAMPLES = 8
@@ -29,10 +41,48 @@ def energy_score(
     >>> energy_score([0.0, 2.0], 3.0, event_dim=0)
     tensor(1.)
     """
-    samples = read_samples(samples, event_dim)
-    samples, target = (prepare(dissimilarity, values) for values in (samples, _read_target(target, samples, event_dim)))
-    check_gamma(gamma, len(samples))
-    return score(samples, target, event_dim, dissimilarity, gamma)
+    draws = read_samples(samples, event_dim)
+    truth = _read_target(target, draws)
+    check_gamma(gamma, len(draws))
+    device = draws.device
+    is_typed = has_own_precision(samples)
+    is_target_typed = has_own_precision(target)
+    dtype = draws.dtype if is_typed else torch.get_default_dtype()
+    if is_target_typed and truth.dim() and float64_device(device) == device:
+        dtype = torch.promote_types(dtype, truth.dtype)  # as in torch, a scalar has no say
+
+    if not is_typed and dtype != torch.float64 and _expects_default_type(dissimilarity, truth):
+        draws = narrowed(draws)
+    if not draws.is_floating_point():
+        truth = prepare(dissimilarity, truth)  # both may be labels
+    draws = prepare(dissimilarity, draws)
+    if dtype == torch.float64 and draws.is_floating_point():
+        draws = draws.double()
+    draws, truth = align(draws, truth, event_dim, dissimilarity)
+
+    scores = score(draws, truth, event_dim, dissimilarity, gamma)
+    if draws.dtype == torch.float64 and (is_typed or is_in_range(scores, dtype)):
+        scores = move(scores, torch.promote_types(dtype, torch.float32), device)
+    elif dtype == torch.float64:
+        scores = scores.double()
+    check_overflow("The score", scores, dissimilarity)
+    return scores
+
+
+def _expects_default_type(dissimilarity: Loss, target: Tensor) -> bool:
+    """A user's function may hold float32 weights, and float32's 0.1 is not equal to Python's."""
+    if isinstance(dissimilarity, Hamming):
+        return target.dtype == torch.float32
+    return not is_numeric(dissimilarity)
+
+
+def check_overflow(what: str, scores: Tensor, dissimilarity: Loss) -> None:
+    """The data are finite, so one of our scores can be infinite or NaN only by overflow."""
+    if not is_numeric(dissimilarity) or scores.is_meta or math.isfinite(scores.detach().sum()):
+        return
+    if not scores.isfinite().all():
+        remedy = "" if scores.dtype == torch.float64 else ", or use float64"
+        raise ValueError(f"{what} overflows {scores.dtype}. Rescale the data{remedy}.")
 
 
 def score(samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, gamma: float) -> Tensor:
@@ -88,13 +138,12 @@ def check_gamma(gamma: float, num_samples: int) -> None:
         raise ValueError("The score compares samples with each other. Use at least 2 samples, or gamma=0.")
 
 
-def _read_target(target: Any, samples: Tensor, event_dim: int) -> Tensor:
-    target = as_tensor("target", target).to(samples.device)
+def _read_target(target: Any, samples: Tensor) -> Tensor:
+    target = as_exact_tensor("target", target)
     if target.shape != samples.shape[1:]:
         raise ValueError(
             f"target has shape {tuple(target.shape)}, but samples has {tuple(samples.shape)}. Pass samples "
             "as (num_samples, *target.shape)."
         )
     check_finite("target", target, "Drop those data, or mask them.")
-    is_counts = samples.is_floating_point() and not target.is_floating_point()
-    return target.to(samples.dtype) if is_counts else target
+    return target
