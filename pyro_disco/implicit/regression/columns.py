@@ -13,6 +13,7 @@ from pyro_disco.checks import as_array, warn
 
 _MOST_CATEGORIES = 128
 _FEWEST_OF_A_CATEGORY = 2
+_FEWEST_STEPS = 100  # of float64 across a column's range
 _MISSING_SIGNS = {"", "?", "-", "na", "n/a", "none", "null"}
 RARE = -1  # the code of categories that are too rare to learn from, or new
 
@@ -30,6 +31,8 @@ class Columns:
         had_rare, had_missing = [], []
         for name, column, is_marked in zip(names, columns, is_categorical, strict=True):
             numbers = None if is_marked else _as_numbers(column)
+            if numbers is not None:
+                warn_of_lost_digits(f"Column {name} of X", column)
             counts = Counter(_as_keys(column)) if numbers is None else Counter()
             common = sorted(counts, key=lambda key: (-counts[key], str(key)))[:_MOST_CATEGORIES]
             common = [key for key in common if counts[key] >= _FEWEST_OF_A_CATEGORY]
@@ -68,9 +71,9 @@ class Columns:
         return [codes.get(key, RARE) for key in keys]
 
 
-def split_columns(table: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
+def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.ndarray], list[bool]]:
     """The columns' names, their values, and whether their dtype marks them as categorical."""
-    if hasattr(table, "columns") and 0 not in table.shape:
+    if hasattr(table, "columns") and table.shape[1] and table.shape[0] >= min_rows:
         series = [table.iloc[:, n] if hasattr(table, "iloc") else table[name] for n, name in enumerate(table.columns)]
         is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
         return [repr(name) for name in table.columns], list(map(_values_of, series)), is_categorical
@@ -80,8 +83,21 @@ def split_columns(table: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
         table = np.where(np.ma.getmaskarray(table), np.nan, table)
     elif isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
         table = np.array(table, object)  # else numbers and None would turn to text
-    matrix = check_array(table, dtype=None, ensure_all_finite=False, input_name="X")
+    matrix = check_array(table, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows, input_name="X")
     return [str(n) for n in range(matrix.shape[1])], list(matrix.T), [False] * matrix.shape[1]
+
+
+def warn_of_lost_digits(what: str, values: np.ndarray) -> None:
+    """Integers and times may vary in digits that float64 lacks, as nanoseconds since 1970 do."""
+    if values.dtype.kind in "mM":
+        values = values[~np.isnat(values)].astype(np.int64)
+    if values.dtype.kind not in "iu" or not values.size:
+        return
+    least = int(values.min())
+    most = int(values.max())
+    step = np.spacing(float(max(-least, most)))
+    if step > 1 and 0 < most - least < _FEWEST_STEPS * step:
+        warn(f"{what} varies in digits that float64 cannot resolve. Subtract an offset from it.")
 
 
 def _values_of(series: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The scikit-learn estimator."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from pyro_disco.checks import as_array, check_count, new_rng
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.implicit.regression.columns import Columns, split_columns
+from pyro_disco.implicit.regression.columns import Columns, split_columns, warn_of_lost_digits
 from pyro_disco.implicit.regression.fitting import fit_predictor
+from pyro_disco.implicit.regression.predictor import VALUES_AT_ONCE
 from pyro_disco.memory import check_fits
+from pyro_disco.precision import float64_device
 from pyro_disco.threads import one_thread
 
 _NUM_SUMMARY_DRAWS = 1024
-_VALUES_AT_ONCE = 2**15
 
 
 class DiscoRegressor(RegressorMixin, BaseEstimator):
@@ -65,17 +66,21 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         :param random_state: by default the regressor's own.
         """
         matrix, count = self._read(X), check_count("num_samples", num_samples)
-        check_fits(8 * count * len(matrix) * self._predictor.num_outputs, "The draws", "Pass fewer rows at a time.")
+        num_bytes = 8 * count * len(matrix) * self._predictor.num_outputs
+        check_fits(num_bytes, "The draws", "Pass fewer rows at a time, or lower num_samples.")
         # Other rows get other noise, even under one seed.
         generator = _generator(
             self.random_state if random_state is None else random_state, zlib.crc32(matrix.numpy().data)
         )
 
-        def draw(rows: Tensor) -> Tensor:
-            shape = count, len(rows), self._predictor.noise_size
-            return self._predictor.draw(rows, torch.randn(shape, generator=generator, dtype=torch.float32).double())
-
-        return self._by_blocks(draw, matrix, count)
+        results = np.empty((count, len(matrix), self._predictor.num_outputs))
+        for rows in self._row_blocks(len(matrix), count):
+            for draws in self._predictor.draw_blocks(count, len(matrix[rows])):
+                block = results[draws, rows]
+                shape = (*block.shape[:2], self._predictor.noise_size)
+                noise = torch.randn(shape, generator=generator, dtype=torch.float32).double()
+                block[...] = self._predictor.draw(matrix[rows], noise).numpy()
+        return results.reshape(count, len(matrix), *self.output_shape_)
 
     def predict(self, X: Any) -> np.ndarray:
         """The mean, (row, *y.shape[1:])."""
@@ -104,19 +109,20 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         like = X if isinstance(X, Tensor) and X.is_floating_point() else torch.empty(0)
         if not self._predictor.fits_in(like.dtype):
-            like = like.new_empty(0, dtype=torch.float64)
+            like = torch.empty(0, dtype=torch.float64, device=float64_device(like.device))
         if not isinstance(X, Tensor) or not X.dim():
             return self._predictor(self._read(X), self.output_shape_, like)
         read = self._read(X.reshape(-1, X.shape[-1])).view(X.shape)
         is_numeric = torch.tensor([own is None for own in self._columns.categories])
-        return self._predictor(X.to(read).where(is_numeric, read), self.output_shape_, like)
+        matrix = X.cpu().double().where(is_numeric, read)
+        return self._predictor(matrix, self.output_shape_, like)
 
     def _read(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        (names, values, _), known = split_columns(X), self._columns.names
+        (names, values, _), known = split_columns(X, 0), self._columns.names
         if names != known and sorted(names) == sorted(known) and hasattr(X, "columns"):
             X = X[[X.columns[names.index(name)] for name in known]]
-            names, values, _ = split_columns(X)
+            names, values, _ = split_columns(X, 0)
         # scikit-learn checks names only if they are text.
         is_labelled = hasattr(X, "columns") and known != list(map(str, range(len(known))))
         if is_labelled and names != known and not hasattr(self, "feature_names_in_"):
@@ -133,13 +139,17 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         return self._by_blocks(lambda rows: summary(self._predictor.draw(rows, noise)), matrix, count)
 
     def _by_blocks(self, work: Callable[[Tensor], Tensor], matrix: Tensor, count: int) -> np.ndarray:
-        step, results = max(_VALUES_AT_ONCE // (max(count, 32) * self._predictor.num_outputs), 1), None
-        for first in range(0, len(matrix), step):
-            block = work(matrix[first : first + step]).numpy()
+        results = None
+        for rows in self._row_blocks(max(len(matrix), 1), count):  # even no rows give a shape
+            block = work(matrix[rows]).numpy()
             results = np.empty((len(block), len(matrix), block.shape[2])) if results is None else results
-            results[:, first : first + step] = block
+            results[:, rows] = block
         assert results is not None
         return results.reshape(*results.shape[:2], *self.output_shape_)
+
+    def _row_blocks(self, num_rows: int, count: int) -> Iterator[slice]:
+        step = max(VALUES_AT_ONCE // (max(count, 32) * self._predictor.num_outputs), 1)
+        return (slice(first, first + step) for first in range(0, num_rows, step))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -169,6 +179,8 @@ def _read_targets(y: Any) -> np.ndarray:
         copy=True,
         input_name="y",
     )
+    for column in np.asarray(values).reshape(len(targets), -1).T:
+        warn_of_lost_digits("y", column)
     is_bad = ~np.isfinite(targets.reshape(len(targets), -1))
     if is_bad.any():
         names = np.array(list(getattr(y, "columns", range(is_bad.shape[1]))), object)[is_bad.any(0)].tolist()

@@ -1,5 +1,6 @@
 """A fitted regressor's distribution: the members' draws, calibrated and on the targets' scale."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -11,9 +12,11 @@ from pyro_disco.implicit.regression.columns import Columns
 from pyro_disco.implicit.regression.members import NUM_MEMBERS, Encoded, Members
 from pyro_disco.implicit.regression.scaling import Inputs, Scaling
 from pyro_disco.implicit.regression.smoother import Smoother
+from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, move
 
 # The spread is calibrated on single members, so it already covers most of their disagreement.
 _KEPT_DISAGREEMENT = 0.5
+VALUES_AT_ONCE = 2**15  # drawn together. Each takes up to a kilobyte on its way.
 
 
 class Predictor(nn.Module):
@@ -41,7 +44,17 @@ class Predictor(nn.Module):
 
     def draw(self, matrix: Tensor, noise: Tensor) -> Tensor:
         """(draw, row, output), from noise (draw, row or 1, noise_size)."""
+        if not len(matrix):
+            return noise.new_empty(len(noise), 0, self.num_outputs)
         return self._draw(*self._encode(matrix), noise)
+
+    def draw_blocks(self, count: int, num_rows: int) -> Iterator[slice]:
+        """Slices of the draws that are small enough to work out at once."""
+        # In multiples of 16, torch gives the same normal noise in pieces as at once.
+        step = 16 * max(VALUES_AT_ONCE // (16 * num_rows * self.num_outputs), 1)
+        if count * num_rows * self.num_outputs <= VALUES_AT_ONCE:
+            step = count
+        return (slice(first, first + step) for first in range(0, count, step))
 
     @property
     def has_exact_mean(self) -> bool:
@@ -54,7 +67,9 @@ class Predictor(nn.Module):
         is_resolved = (median * limits.eps + limits.tiny**0.5 < 1e-4 * spread) & (
             median + 100 * spread < limits.max**0.5
         )
-        return bool((is_resolved | (spread == 0)).all())
+        # A constant target has no spread, and must keep its whole units.
+        is_held = (median == 0) | ((median > limits.tiny) & (median < WHOLE_IN_FLOAT32))
+        return bool(is_resolved.where(spread > 0, is_held & (median < limits.max)).all())
 
     def mean(self, matrix: Tensor) -> Tensor:
         return self.targets.inverse(self._encode(matrix)[2].mean((0, 1)).T)
@@ -89,6 +104,16 @@ class Predictor(nn.Module):
         noise: Tensor,
     ) -> Tensor:
         rows = rows.expand(noise.shape[noise.dim() - 1 - rows.dim() : -1]).flatten()  # a plate may widen the batch
-        flat = noise.to(means).reshape(-1, len(rows), self.noise_size)
-        draws = self._draw(Encoded(*(part[..., rows] for part in encoded)), means[..., rows], centres[..., rows], flat)
-        return draws.reshape(noise.shape[:-1] + event_shape).to(noise)
+        shape = noise.shape[:-1] + event_shape
+        if not noise.numel():
+            return noise.new_empty(shape)
+        flat = noise.reshape(-1, len(rows), self.noise_size)
+        encoded = Encoded(*(part[..., rows] for part in encoded))
+        means = means[..., rows]
+        centres = centres[..., rows]
+        draws = noise.new_empty(len(flat), len(rows), self.num_outputs)
+        for block in self.draw_blocks(len(flat), len(rows)):
+            wide = move(flat[block], means.dtype, means.device)
+            values = self._draw(encoded, means, centres, wide)
+            draws[block] = move(values, noise.dtype, noise.device)
+        return draws.view(shape)
