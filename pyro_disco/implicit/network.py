@@ -137,7 +137,7 @@ class _Head:
 
 def _like_the_weights(x: Tensor, weight: Tensor) -> Tensor:
     rounded = move(x, weight.dtype, weight.device)
-    if x.dtype == weight.dtype or not x.dim() or not x.numel():
+    if x.dtype == weight.dtype or rounded.is_meta or not x.dim() or not x.numel():
         return rounded
     # Only inputs as large as timestamps are worth the closer look.
     if float(rounded.detach().abs().max()) >= WHOLE_IN_FLOAT32:
