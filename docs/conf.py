@@ -12,7 +12,9 @@ autodoc_member_order, autodoc_typehints, autodoc_preserve_defaults = "bysource",
 autodoc_inherit_docstrings = False
 
 
-def _escape_stars(app: Any, what: str, name: str, documented: Any, options: Any, lines: list[str]) -> None:
+def _escape_stars(
+    app: Any, what: str, name: str, documented: Any, options: Any, lines: list[str]
+) -> None:
     """Docstrings write shapes as (*batch, *event), which would open an emphasis."""
     for number, line in enumerate(lines):
         if not line.lstrip().startswith((">>>", "...")):

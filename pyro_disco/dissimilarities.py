@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_array, check_positive
-from pyro_disco.precision import in_float64
+from pyro_disco.runtime.checks import as_array, check_positive
+from pyro_disco.runtime.precision import in_float64
 
 __all__ = [
     "Euclidean",
@@ -143,12 +143,18 @@ class Euclidean(DistancePower):
 
     def __post_init__(self) -> None:
         if not 0 < self.beta <= 2:
-            raise ValueError(f"beta must be above 0 and at most 2, not {self.beta}. 1 is the usual choice.")
+            raise ValueError(
+                f"beta must be above 0 and at most 2, not {self.beta}. 1 is the usual choice."
+            )
         if self.weights is not None:
             weights = as_array("weights", self.weights).astype(np.float64)
             if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
-                raise ValueError("weights must be finite and not negative, and at least one must be positive.")
-            object.__setattr__(self, "weights", _nested_tuples(weights.tolist()))  # to compare and hash
+                raise ValueError(
+                    "weights must be finite and not negative, and at least one must be positive."
+                )
+            object.__setattr__(
+                self, "weights", _nested_tuples(weights.tolist())
+            )  # to compare and hash
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
         # Subtracting before weighing keeps the digits of data far from the origin.
@@ -206,8 +212,12 @@ class Variogram(DistancePower):
     def embed(self, values: Tensor, event_dim: int) -> Tensor:
         values = flatten_event(values, event_dim)
         if values.shape[-1] < 2:
-            raise ValueError("Variogram compares coordinates, but an outcome has only one. Raise event_dim.")
-        first, second = torch.triu_indices(values.shape[-1], values.shape[-1], 1, device=values.device)
+            raise ValueError(
+                "Variogram compares coordinates, but an outcome has only one. Raise event_dim."
+            )
+        first, second = torch.triu_indices(
+            values.shape[-1], values.shape[-1], 1, device=values.device
+        )
         gaps = _difference(values[..., first], values[..., second])
         return math.sqrt(2) * norm_power(gaps[..., None], self.p)
 

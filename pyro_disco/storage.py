@@ -10,10 +10,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialize
 
-from pyro_disco.files import write_atomically
-from pyro_disco.implicit.regression.estimator import DiscoRegressor
-from pyro_disco.implicit.regression.serialization import regressor_from_parts, regressor_to_parts
-from pyro_disco.memory import check_fits
+from pyro_disco.regression.estimator import DiscoRegressor
+from pyro_disco.regression.serialization import regressor_from_parts, regressor_to_parts
+from pyro_disco.runtime.files import write_atomically
+from pyro_disco.runtime.memory import check_fits
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
@@ -56,19 +56,29 @@ def load(path: str | PathLike[str]) -> Any:
         raise ValueError(
             f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
         ) from error
-    raise ValueError(f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open it.")
+    raise ValueError(
+        f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open it."
+    )
 
 
-def write_model_file(path: str | PathLike[str], header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+def write_model_file(
+    path: str | PathLike[str], header: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> None:
     text = json.dumps(header, default=lambda scalar: scalar.item())
-    arrays = {name: np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for name, array in arrays.items()}
+    arrays = {
+        name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        for name, array in arrays.items()
+    }
     write_atomically(path, serialize(arrays, {"pyro_disco": text, "sha256": _digest(text, arrays)}))
 
 
 def read_model_file(path: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with safe_open(path, "numpy") as file:
         metadata, names = file.metadata() or {}, file.keys()
-        text, arrays = metadata["pyro_disco"], {name: np.array(file.get_tensor(name)) for name in names}
+        text, arrays = (
+            metadata["pyro_disco"],
+            {name: np.array(file.get_tensor(name)) for name in names},
+        )
     if metadata["sha256"] != _digest(text, arrays):
         raise ValueError("its checksum does not match")
     return json.loads(text), arrays

@@ -24,7 +24,11 @@ class Remote(torch.Tensor):
     def __new__(cls, held):
         if held.dtype == torch.float64:
             raise TypeError("This device has no float64.")
-        layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
+        layout = {
+            "strides": held.stride(),
+            "storage_offset": held.storage_offset(),
+            "dtype": held.dtype,
+        }
         remote = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
         remote.held = held
         return remote
@@ -54,9 +58,13 @@ def run(operation, args, kwargs):
         assert not local, f"{operation} mixes devices"
     held_args, held_kwargs = tree_map_only(Remote, lambda remote: remote.held, (args, kwargs))
     result = operation(*held_args, **held_kwargs | ({"device": "cpu"} if target else {}))
-    if target not in (None, DEVICE) or (operation.overloadpacket is aten.copy_ and not isinstance(args[0], Remote)):
+    if target not in (None, DEVICE) or (
+        operation.overloadpacket is aten.copy_ and not isinstance(args[0], Remote)
+    ):
         return result
-    return return_and_correct_aliasing(operation, args, kwargs, tree_map_only(torch.Tensor, Remote, result))
+    return return_and_correct_aliasing(
+        operation, args, kwargs, tree_map_only(torch.Tensor, Remote, result)
+    )
 
 
 class Factories(TorchDispatchMode):

@@ -17,7 +17,9 @@ class NaiveGraph:
         """Of labellings (..., V)."""
         labels = np.asarray(labels)
         total = sum(self.unary[v][labels[..., v]] for v in range(len(self.unary)))
-        return total + sum(table[tuple(labels[..., v] for v in members)] for members, table in self.factors)
+        return total + sum(
+            table[tuple(labels[..., v] for v in members)] for members, table in self.factors
+        )
 
     def labellings(self):
         return np.array(list(itertools.product(range(self.unary.shape[1]), repeat=len(self.unary))))
@@ -36,12 +38,18 @@ class NaiveGraph:
         return self.energy(self.labellings()).min()
 
     def pseudolikelihood(self, labels):
-        known = [(members, table) for members, table in self.factors if all(labels[v] >= 0 for v in members)]
+        known = [
+            (members, table)
+            for members, table in self.factors
+            if all(labels[v] >= 0 for v in members)
+        ]
         total = 0.0
         for v in np.flatnonzero(np.asarray(labels) >= 0):
             options = np.tile(labels, (self.unary.shape[1], 1))
             options[:, v] = range(len(options))
-            energies = self.unary[v] + sum(t[tuple(options[:, list(m)].T)] for m, t in known if v in m)
+            energies = self.unary[v] + sum(
+                t[tuple(options[:, list(m)].T)] for m, t in known if v in m
+            )
             total += -energies[labels[v]] - logsumexp(-energies)
         return total
 
@@ -60,8 +68,12 @@ def naive_grid(unary, pair_energies):
 def assert_draws_follow(draws, naive, false_alarm=1e-4):
     """Independent draws (N, V) pass a binomial test for every joint state, with Bonferroni's correction."""
     expected = naive.probabilities()
-    states = np.ravel_multi_index(tuple(np.asarray(draws).T), (naive.unary.shape[1],) * len(naive.unary))
-    assert_counts_follow(np.bincount(states, minlength=len(expected)), len(states), expected, false_alarm)
+    states = np.ravel_multi_index(
+        tuple(np.asarray(draws).T), (naive.unary.shape[1],) * len(naive.unary)
+    )
+    assert_counts_follow(
+        np.bincount(states, minlength=len(expected)), len(states), expected, false_alarm
+    )
 
 
 def assert_counts_follow(counts, total, expected, false_alarm=1e-4):
@@ -73,5 +85,7 @@ def assert_counts_follow(counts, total, expected, false_alarm=1e-4):
 def naive_energy_score(samples, target, loss, gamma=0.5):
     count = len(samples)
     accuracy = sum(loss(sample, target) for sample in samples) / count
-    diversity = sum(loss(samples[k], samples[j]) for k in range(count) for j in range(count) if j != k)
+    diversity = sum(
+        loss(samples[k], samples[j]) for k in range(count) for j in range(count) if j != k
+    )
     return accuracy - gamma * diversity / (count * (count - 1))

@@ -8,7 +8,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 def run(code):
@@ -32,7 +34,9 @@ def test_the_readmes_field_cleans_the_image(capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if code_blocks(page)], ids=lambda page: page.name
+    "page",
+    [page for page in sorted(ROOT.glob("docs/*.md")) if code_blocks(page)],
+    ids=lambda page: page.name,
 )
 def test_a_pages_examples_run_and_pass_their_own_checks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -42,8 +46,12 @@ def test_a_pages_examples_run_and_pass_their_own_checks(page, tmp_path, monkeypa
 
 
 def test_the_map_of_the_papers_names_code_and_tests_that_exist():
-    places = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", (ROOT / "docs/papers.md").read_text(encoding="utf-8"))
+    places = re.findall(
+        r"`([\w/]+\.py)(?:::(\w+))?`", (ROOT / "docs/papers.md").read_text(encoding="utf-8")
+    )
     assert len(places) > 40
     for path, name in places:
-        source = (ROOT / ("tests" if "test_" in path else "pyro_disco") / path).read_text(encoding="utf-8")
+        source = (ROOT / ("tests" if "test_" in path else "pyro_disco") / path).read_text(
+            encoding="utf-8"
+        )
         assert re.search(rf"(def|class) {name}\b", source) or not name, (path, name)

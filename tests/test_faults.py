@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import pyro_disco
 from pyro_disco import DiscoNet, DiscoRegressor, FactorGraph, Gibbs, VectorizedMCMC
-from pyro_disco.threads import stop_if_cancelled, thread_map
+from pyro_disco.runtime.threads import stop_if_cancelled, thread_map
 from tests.graphs import field_model, ising, random_graph, run_mcmc
 from tests.oracles import assert_draws_follow
 from tests.trees.toys import blocks, quick_field
@@ -75,7 +75,7 @@ def test_ctrl_c_ends_sweeps_that_would_take_hours(num_threads, interrupt_soon):
 @posix
 def test_a_kill_during_a_save_leaves_the_old_file(tmp_path):
     (tmp_path / "file").write_text("old")
-    code = "import os; from pyro_disco.files import *; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
+    code = "import os; from pyro_disco.runtime.files import *; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     assert python(code + f"write_atomically({str(tmp_path / 'file')!r}, b'new')").returncode == -9
     assert (tmp_path / "file").read_text() == "old"
 
@@ -85,13 +85,19 @@ def test_a_kill_during_a_save_leaves_the_old_file(tmp_path):
 def test_a_read_only_installation_compiles_elsewhere(has_user_cache, tmp_path):
     """A file in the place of each cache folder stops even root from writing there."""
     package = shutil.copytree(
-        Path(pyro_disco.__file__).parent, tmp_path / "pyro_disco", ignore=shutil.ignore_patterns("__pycache__")
+        Path(pyro_disco.__file__).parent,
+        tmp_path / "pyro_disco",
+        ignore=shutil.ignore_patterns("__pycache__"),
     )
     for marker in package.rglob("__init__.py"):
         marker.with_name("__pycache__").touch()
     home = tmp_path / "home"
     home.mkdir() if has_user_cache else home.touch()
-    environment = os.environ | {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
+    environment = os.environ | {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": str(home),
+        "NUMBA_CACHE_DIR": "",
+    }
     code = """
 from pyro_disco import FactorGraph
 print(FactorGraph.grid(energies=[[0, 1], [1, 0]], pair_energies={(1,): [[0, 0], [0, 0]]}).map().labels)"""
@@ -109,10 +115,16 @@ def test_two_threads_sample_at_once():
         options = {"num_samples": 1, "warmup_steps": 60, "num_chains": 3000}
         mcmc = run_mcmc(Gibbs(field_model), case[0], runner=VectorizedMCMC, **options)
         barrier.wait()
-        return dtf.predict_proba(images), case[0].marginals("gibbs", num_chains=500), mcmc.get_samples()["y"]
+        return (
+            dtf.predict_proba(images),
+            case[0].marginals("gibbs", num_chains=500),
+            mcmc.get_samples()["y"],
+        )
 
     with ThreadPoolExecutor(2) as pool:
-        for (probabilities, marginals, draws), (_, naive) in zip(pool.map(sample, cases), cases, strict=True):
+        for (probabilities, marginals, draws), (_, naive) in zip(
+            pool.map(sample, cases), cases, strict=True
+        ):
             assert_array_equal(probabilities, dtf.predict_proba(images))
             assert abs(marginals.numpy() - naive.marginals()).max() < 0.05
             assert_draws_follow(draws, naive)
@@ -141,7 +153,9 @@ def test_copies_of_fitted_models_give_the_same_draws(duplicate):
 @pytest.mark.parametrize("runner", [pyro.infer.MCMC, VectorizedMCMC])
 @pytest.mark.parametrize("name", ["Gibbs", "SimulatedAnnealing", "ParallelTempering"])
 def test_copies_of_used_kernels_give_the_same_draws(name, runner, duplicate):
-    first = run_mcmc(getattr(pyro_disco, name)(field_model), ising(3, 0.5), runner=runner, num_samples=10)
+    first = run_mcmc(
+        getattr(pyro_disco, name)(field_model), ising(3, 0.5), runner=runner, num_samples=10
+    )
     twin = duplicate(first if runner is VectorizedMCMC else first.kernel)
     pyro.set_rng_seed(0)
     second = run_mcmc(getattr(twin, "kernel", twin), ising(3, 0.5), runner=runner, num_samples=10)
@@ -153,7 +167,7 @@ def test_a_diverged_model_says_so_and_predicts_nothing(monkeypatch):
     net.layers[1].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="diverged"):
         net(x).sample()
-    monkeypatch.setattr("pyro_disco.implicit.regression.training._RATE", 1e30)
+    monkeypatch.setattr("pyro_disco.regression.training._RATE", 1e30)
     with pytest.raises(FloatingPointError, match="diverged"):
         DiscoRegressor(num_steps=5).fit(torch.randn(30, 2), torch.randn(30))
     dtf = quick_field().fit(*blocks(2))
@@ -166,10 +180,14 @@ def test_a_diverged_model_says_so_and_predicts_nothing(monkeypatch):
     "ask",
     [
         lambda graph: run_mcmc(Gibbs(field_model), graph, num_samples=10**10, warmup_steps=9),
-        lambda graph: run_mcmc(Gibbs(field_model), graph, runner=VectorizedMCMC, num_samples=10**10, warmup_steps=9),
+        lambda graph: run_mcmc(
+            Gibbs(field_model), graph, runner=VectorizedMCMC, num_samples=10**10, warmup_steps=9
+        ),
         lambda graph: graph.sample((10**10,)),
         lambda graph: graph.marginals("gibbs", num_chains=10**10),
-        lambda graph: DiscoRegressor(num_steps=1).fit(np.eye(3), np.arange(3)).sample(np.eye(3), 10**13),
+        lambda graph: (
+            DiscoRegressor(num_steps=1).fit(np.eye(3), np.arange(3)).sample(np.eye(3), 10**13)
+        ),
     ],
 )
 def test_what_would_not_fit_in_memory_is_refused_with_its_size_and_a_remedy(ask):

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from pyro_disco.files import is_same_file, write_atomically
+from pyro_disco.runtime.files import is_same_file, write_atomically
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes, links and pipes")
 

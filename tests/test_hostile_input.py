@@ -16,7 +16,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import pyro_disco
-from pyro_disco import DecisionTreeField, FactorGraph, Factors, FactorType, decide, energy_score, load
+from pyro_disco import (
+    DecisionTreeField,
+    FactorGraph,
+    Factors,
+    FactorType,
+    decide,
+    energy_score,
+    load,
+)
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.graphs import random_graph
 
@@ -72,17 +80,29 @@ def check_inference(graph):
 
 
 @settings(max_examples=150)
-@given(st.data(), st.integers(1, 5), st.sampled_from([1, 2, 3, 9]), st.integers(1, 3), st.integers(0, 3))
+@given(
+    st.data(),
+    st.integers(1, 5),
+    st.sampled_from([1, 2, 3, 9]),
+    st.integers(1, 3),
+    st.integers(0, 3),
+)
 def test_any_factor_graph(data, size, num_labels, arity, count):
-    values = data.draw(st.sampled_from([[0, 1, 3], [0, 1, 3], [0, 1, np.inf], [-1e29, 0, 1e38], [np.nan, 0]]))
-    variables = np.array([data.draw(st.permutations(range(max(size, arity))))[:arity] for _ in range(count)])
+    values = data.draw(
+        st.sampled_from([[0, 1, 3], [0, 1, 3], [0, 1, np.inf], [-1e29, 0, 1e38], [np.nan, 0]])
+    )
+    variables = np.array(
+        [data.draw(st.permutations(range(max(size, arity))))[:arity] for _ in range(count)]
+    )
     with clear_errors():
         tables, index = (
             data.draw(dressed((2, *[num_labels] * arity), values)),
             data.draw(dressed((count,), [0, 1] * 20 + [-1, 2])),
         )
         factors = Factors(variables.reshape(count, arity), energies=tables, index=index)
-        graph = FactorGraph(energies=data.draw(dressed((2, size, num_labels), values)), factors=[factors])
+        graph = FactorGraph(
+            energies=data.draw(dressed((2, size, num_labels), values)), factors=[factors]
+        )
         check_inference(graph)
         check_inference(graph.clamp(data.draw(dressed((size,), [-1, -1, 0, num_labels - 1]))))
 
@@ -92,19 +112,38 @@ def test_any_factor_graph(data, size, num_labels, arity, count):
 def test_any_grid(data, shape, num_labels):
     offset = data.draw(st.tuples(*[st.sampled_from([-1, 0, 1, 2, 2**31, -(2**70)])] * len(shape)))
     with clear_errors():
-        pairs = data.draw(dressed((2, num_labels, num_labels), [0, 1])), data.draw(dressed(shape, [0, 1]))
+        pairs = (
+            data.draw(dressed((2, num_labels, num_labels), [0, 1])),
+            data.draw(dressed(shape, [0, 1])),
+        )
         check_inference(
-            FactorGraph.grid(logits=data.draw(dressed((*shape, num_labels), [0, 2])), pair_energies={offset: pairs})
+            FactorGraph.grid(
+                logits=data.draw(dressed((*shape, num_labels), [0, 2])),
+                pair_energies={offset: pairs},
+            )
         )
 
 
 @settings(max_examples=100)
-@given(st.data(), arrays.array_shapes(min_dims=2, max_dims=2, max_side=7), st.sampled_from([(), (1,), (3,)]))
+@given(
+    st.data(),
+    arrays.array_shapes(min_dims=2, max_dims=2, max_side=7),
+    st.sampled_from([(), (1,), (3,)]),
+)
 def test_any_images(data, shape, channels):
-    family = getattr(pyro_disco, data.draw(st.sampled_from(["IntensityTests", "CategoryTests", "DepthTests"])))
+    family = getattr(
+        pyro_disco, data.draw(st.sampled_from(["IntensityTests", "CategoryTests", "DepthTests"]))
+    )
     features = family(num_tests=3, max_offset=data.draw(st.sampled_from([0, 2, 2**14])))
-    kinds = [FactorType([(0, 0)]), FactorType([(0, 0), data.draw(st.sampled_from([(0, 1), (-2, 3), (2**14, 0)]))])]
-    options = {"objective": "pseudolikelihood", "boosted_stages": data.draw(st.integers(0, 1)), "progress": False}
+    kinds = [
+        FactorType([(0, 0)]),
+        FactorType([(0, 0), data.draw(st.sampled_from([(0, 1), (-2, 3), (2**14, 0)]))]),
+    ]
+    options = {
+        "objective": "pseudolikelihood",
+        "boosted_stages": data.draw(st.integers(0, 1)),
+        "progress": False,
+    }
     values = data.draw(st.sampled_from([[0, 1, 5], [1], [1e-30, 1, 1e30], [0, np.nan]]))
     with clear_errors():
         images, labels = (
@@ -112,16 +151,29 @@ def test_any_images(data, shape, channels):
             data.draw(dressed((2, *shape), [-1, 0, 1, 7])),
         )
         dtf = DecisionTreeField(kinds, features, **options).fit(images, labels)
-        probabilities = dtf.predict_proba(data.draw(dressed((*shape[::-1], *channels), values)), num_sweeps=2)
+        probabilities = dtf.predict_proba(
+            data.draw(dressed((*shape[::-1], *channels), values)), num_sweeps=2
+        )
         assert np.isin(probabilities.sum(-1).round(3), (0, 1)).all()
 
 
 @settings(max_examples=100)
-@given(st.data(), arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3), st.sampled_from([1, 2, 9, 30]))
+@given(
+    st.data(),
+    arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3),
+    st.sampled_from([1, 2, 9, 30]),
+)
 def test_any_samples(data, shape, count):
-    samples, event_dim = data.draw(dressed((count, *shape), [0, 1, 1, 200])), data.draw(st.integers(-1, 3))
+    samples, event_dim = (
+        data.draw(dressed((count, *shape), [0, 1, 1, 200])),
+        data.draw(st.integers(-1, 3)),
+    )
     with clear_errors():
-        assert energy_score(samples, data.draw(dressed(shape, [0, 1])), event_dim=event_dim).ge(-1e-2).all()
+        assert (
+            energy_score(samples, data.draw(dressed(shape, [0, 1])), event_dim=event_dim)
+            .ge(-1e-2)
+            .all()
+        )
     with clear_errors():
         assert np.isin(decide(samples, event_dim=event_dim), samples).all()
 
@@ -137,7 +189,9 @@ def for_a_while():
 def test_fuzzed_uai_files_are_refused_or_usable(tmp_path):
     random_graph(0, 4, 3, (2, 3), forbidden=0.1)[0].to_uai(path := tmp_path / "graph.uai")
     original, outcomes = path.read_bytes().split(), set()
-    strangers = b"0 1 2 3 -1 300 4294967296 1e999 1e-999999999 nan inf 0x1 \xff\xfe 1_0 BAYES".split()
+    strangers = (
+        b"0 1 2 3 -1 300 4294967296 1e999 1e-999999999 nan inf 0x1 \xff\xfe 1_0 BAYES".split()
+    )
     for rng in for_a_while():
         words = list(original)
         for place in (rng.random(rng.integers(1, 4)) ** 2 * len(words)).astype(int):
@@ -159,17 +213,40 @@ def mutate_setting(settings, rng):
     if isinstance(settings[key], dict | list) and settings[key] and rng.random() < 0.85:
         mutate_setting(settings[key], rng)
     else:
-        strangers = [None, -1, 0, 1, 3, 2**31, 10**30, 0.5, 1e308, "", "x", [], [0], [[1]], {}, True]
+        strangers = [
+            None,
+            -1,
+            0,
+            1,
+            3,
+            2**31,
+            10**30,
+            0.5,
+            1e308,
+            "",
+            "x",
+            [],
+            [0],
+            [[1]],
+            {},
+            True,
+        ]
         settings[key] = strangers[rng.integers(len(strangers))]
 
 
 def mutate_array(array, rng):
     if rng.random() < 0.3 or not array.size:
-        return [array[:-1], array[None], array[..., :1], array.astype(np.int8), array.astype(float)][rng.integers(5)]
+        return [
+            array[:-1],
+            array[None],
+            array[..., :1],
+            array.astype(np.int8),
+            array.astype(float),
+        ][rng.integers(5)]
     array = array.copy()
-    array.flat[rng.integers(array.size)] = np.array(rng.choice([-1, 0, 1, 2, 5, 300, 2**31 - 1, 1e30])).astype(
-        array.dtype
-    )
+    array.flat[rng.integers(array.size)] = np.array(
+        rng.choice([-1, 0, 1, 2, 5, 300, 2**31 - 1, 1e30])
+    ).astype(array.dtype)
     return array
 
 

@@ -9,11 +9,17 @@ pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.st
 
 
 def code_cells(path):
-    return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+    return [
+        cell
+        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]
+        if cell["cell_type"] == "code"
+    ]
 
 
 def count_figures(cells):
-    return sum("image/png" in output.get("data", ()) for cell in cells for output in cell["outputs"])
+    return sum(
+        "image/png" in output.get("data", ()) for cell in cells for output in cell["outputs"]
+    )
 
 
 def test_a_notebook_is_small_and_was_run_in_order_without_complaints(path):
@@ -21,7 +27,11 @@ def test_a_notebook_is_small_and_was_run_in_order_without_complaints(path):
     assert path.stat().st_size < 1e6
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell["outputs"]]
-    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
+    assert not [
+        output
+        for output in outputs
+        if output["output_type"] == "error" or output.get("name") == "stderr"
+    ]
 
 
 def test_a_shortened_notebook_draws_the_figures_that_it_was_saved_with(path, monkeypatch):

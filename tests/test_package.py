@@ -37,7 +37,9 @@ def test_every_public_name_loads_and_has_a_docstring(module):
     assert all(getattr(module, name).__doc__ for name in module.__all__)
 
 
-@pytest.mark.parametrize(("option", "expected"), [("--version", version("pyro-disco")), ("--help", "reproduce")])
+@pytest.mark.parametrize(
+    ("option", "expected"), [("--version", version("pyro-disco")), ("--help", "reproduce")]
+)
 def test_the_command_describes_itself(option, expected, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([option])

@@ -14,13 +14,14 @@ import pyro_disco
 from pyro_disco import DecisionTreeField, Gibbs, VectorizedMCMC
 from pyro_disco.__main__ import main
 from pyro_disco.diagnostics.library import import_arviz
-from pyro_disco.memory import memory_left
-from pyro_disco.ranks import Team
+from pyro_disco.runtime.jit import SOURCES
+from pyro_disco.runtime.memory import memory_left
+from pyro_disco.runtime.ranks import Team
 from tests.graphs import field_model, ising
 
 PACKAGE = Path(pyro_disco.__file__).parent
 LOOP = """
-from pyro_disco.fields.compiled import compiled
+from pyro_disco.runtime.jit import compiled
 from pyro_disco.trees.compiled.helper import answer
 
 @compiled
@@ -28,7 +29,7 @@ def loop():
     return answer()
 """
 HELPER = """
-from pyro_disco.fields.compiled import inlined
+from pyro_disco.runtime.jit import inlined
 
 @inlined
 def answer():
@@ -40,7 +41,9 @@ def test_an_upgrade_in_place_recompiles_a_loop_whose_helper_changed(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "pyro_disco", ignore=shutil.ignore_patterns("__pycache__"))
     folder = tmp_path / "pyro_disco/trees/compiled"
     (folder / "loop.py").write_text(LOOP)
-    code = "from pyro_disco.trees.compiled.loop import loop; print(loop(), len(loop.stats.cache_hits))"
+    code = (
+        "from pyro_disco.trees.compiled.loop import loop; print(loop(), len(loop.stats.cache_hits))"
+    )
     outputs = []
     for answer in (1, 1, 22):
         (folder / "helper.py").write_text(HELPER.format(answer))
@@ -49,10 +52,12 @@ def test_an_upgrade_in_place_recompiles_a_loop_whose_helper_changed(tmp_path):
 
 
 def test_compiled_files_take_nothing_from_files_that_the_cache_does_not_follow():
-    sources = "".join(path.read_text(encoding="utf-8") for path in PACKAGE.glob("*/compiled/*.py"))
+    paths = [path for pattern in SOURCES for path in PACKAGE.glob(pattern)]
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths}
+    sources = "".join(path.read_text(encoding="utf-8") for path in paths)
     imported = re.findall(r"^(?:from|import) (pyro_disco\S*)", sources, re.MULTILINE)
     assert imported
-    assert [name for name in imported if ".compiled" not in name] == []
+    assert set(imported) <= modules
 
 
 @pytest.fixture
@@ -66,7 +71,9 @@ def cap_memory():
 
     limits = resource.getrlimit(resource.RLIMIT_AS)
     process = psutil.Process()
-    yield lambda size: resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + size, limits[1]))
+    yield lambda size: resource.setrlimit(
+        resource.RLIMIT_AS, (process.memory_info().vms + size, limits[1])
+    )
     resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
@@ -106,8 +113,12 @@ def test_a_cache_folder_that_arviz_cannot_write_gets_a_remedy(monkeypatch, tmp_p
         import_arviz()
 
 
-@pytest.mark.parametrize(("backends", "sends_from_cpu"), [("cpu:gloo,cuda:nccl", True), ("cuda:nccl", False)])
-def test_a_group_of_undefined_backend_is_judged_by_its_devices(monkeypatch, backends, sends_from_cpu):
+@pytest.mark.parametrize(
+    ("backends", "sends_from_cpu"), [("cpu:gloo,cuda:nccl", True), ("cuda:nccl", False)]
+)
+def test_a_group_of_undefined_backend_is_judged_by_its_devices(
+    monkeypatch, backends, sends_from_cpu
+):
     answers = {"is_initialized": True, "get_backend": "undefined", "get_backend_config": backends}
     for name, answer in (answers | {"get_rank": 1, "get_world_size": 2}).items():
         monkeypatch.setattr(f"torch.distributed.{name}", lambda *group, answer=answer: answer)

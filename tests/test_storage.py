@@ -45,7 +45,9 @@ def test_a_loaded_field_is_the_saved_one(name, tmp_path):
 def test_files_of_format_1_keep_their_energies(name):
     folder = Path(__file__).parent / "format_1"
     dtf, case = load(folder / f"{name}.safetensors"), np.load(folder / f"{name}.npz")
-    assert_allclose(dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3)
+    assert_allclose(
+        dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3
+    )
 
 
 @given(st.floats(0, 1, exclude_max=True), st.booleans())
@@ -73,7 +75,9 @@ def test_a_cut_or_a_flipped_bit_is_refused(saved, tmp_path, where, cut):
         ("classes", 0, 1),
     ],
 )
-def test_inconsistent_arrays_are_refused_despite_a_valid_checksum(saved, tmp_path, name, place, value):
+def test_inconsistent_arrays_are_refused_despite_a_valid_checksum(
+    saved, tmp_path, name, place, value
+):
     header, arrays = read_model_file(saved)
     arrays[name][place] = value
     write_model_file(tmp_path / "crafted", header, arrays)
@@ -91,7 +95,9 @@ def test_inconsistent_arrays_are_refused_despite_a_valid_checksum(saved, tmp_pat
         ("regressor", ("feature_names",), "x"),
     ],
 )
-def test_settings_of_the_wrong_type_are_refused_despite_a_valid_checksum(tmp_path, name, keys, value):
+def test_settings_of_the_wrong_type_are_refused_despite_a_valid_checksum(
+    tmp_path, name, keys, value
+):
     header, arrays = read_model_file(Path(__file__).with_name("format_1") / f"{name}.safetensors")
     reduce(getitem, keys[:-1], header["settings"])[keys[-1]] = value
     write_model_file(tmp_path / "crafted", header, arrays)

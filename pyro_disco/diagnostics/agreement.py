@@ -40,7 +40,9 @@ class Quantities(NamedTuple):
                 is_stuck = not np.ptp(split_chains(column), axis=1).any()
                 results[:, number] = np.inf if is_stuck else arviz.rhat(column), arviz.ess(column)
         return cls(
-            results[0], results[1], np.maximum(*(memory_of(normal_scores(part)) for part in with_folded(series)))
+            results[0],
+            results[1],
+            np.maximum(*(memory_of(normal_scores(part)) for part in with_folded(series))),
         )
 
     def disagree(self, shape: tuple[int, ...], false_alarms: float) -> np.ndarray:
@@ -75,6 +77,8 @@ def memory_of(series: np.ndarray) -> np.ndarray:
     halves = split_chains(series)
     length, centred = halves.shape[1], halves - halves.mean(1, keepdims=True)
     size = fft.next_fast_len(2 * length, real=True)
-    covariance = fft.irfft((abs(fft.rfft(centred, size, axis=1)) ** 2).mean(0), size, axis=0)[: length // 2 * 2]
+    covariance = fft.irfft((abs(fft.rfft(centred, size, axis=1)) ** 2).mean(0), size, axis=0)[
+        : length // 2 * 2
+    ]
     pairs = (covariance[::2] + covariance[1::2]) / np.maximum(covariance[0], 1e-20)
     return np.maximum(2 * np.minimum.accumulate(pairs).clip(min=0).sum(0) - 1, 1)

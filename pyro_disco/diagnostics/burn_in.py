@@ -20,7 +20,9 @@ def drifting(series: np.ndarray, false_alarms: float) -> np.ndarray:
         scores = normal_scores(part)
         memory = MEMORY_MARGIN * memory_of(normal_scores(part[:, num_draws // 4 :]))
         means = scores.mean(0).cumsum(0)[windows - 1] / windows[:, None]
-        found |= (abs(means) > limit * np.sqrt(np.minimum(memory / windows[:, None], 1) / num_chains)).any(0)
+        found |= (
+            abs(means) > limit * np.sqrt(np.minimum(memory / windows[:, None], 1) / num_chains)
+        ).any(0)
     return found
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pyro.infer.mcmc.api import AbstractMCMC
 
-from pyro_disco.checks import as_array, warn
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
+from pyro_disco.runtime.checks import as_array, warn
 
 Arrays = dict[str, np.ndarray]
 _TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps")
@@ -44,7 +44,9 @@ def read_draws(source: Any) -> Draws:
     elif hasattr(source, "posterior"):
         draws = _from_arviz(source)
     elif isinstance(source, Mapping) and not hasattr(source, "groups"):
-        draws = Draws({name: as_array(f"source[{name!r}]", values) for name, values in source.items()})
+        draws = Draws(
+            {name: as_array(f"source[{name!r}]", values) for name, values in source.items()}
+        )
         if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
             warn(
                 f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
@@ -68,13 +70,24 @@ def compact(labels: np.ndarray) -> np.ndarray:
 
 def _from_mcmc(mcmc: Any) -> Draws:
     if not hasattr(mcmc, "get_samples"):
-        raise TypeError(f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC.")
+        raise TypeError(
+            f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC."
+        )
     if mcmc._diagnostics[0] is None:
         raise ValueError("source has not been run. Call its run() first.")
-    samples = mcmc.draws if isinstance(mcmc, VectorizedMCMC) else mcmc.get_samples(group_by_chain=True)
+    samples = (
+        mcmc.draws if isinstance(mcmc, VectorizedMCMC) else mcmc.get_samples(group_by_chain=True)
+    )
     sites = {name: as_array(name, values) for name, values in samples.items()}
-    reports, split = mcmc._diagnostics, mcmc.warmup_steps  # the public diagnostics() raises on integer draws
-    traces = {name: np.stack([report[name] for report in reports]) for name in _TRACES if name in reports[0]}
+    reports, split = (
+        mcmc._diagnostics,
+        mcmc.warmup_steps,
+    )  # the public diagnostics() raises on integer draws
+    traces = {
+        name: np.stack([report[name] for report in reports])
+        for name in _TRACES
+        if name in reports[0]
+    }
     if "energy" in traces:
         traces["energy"] = traces["energy"].reshape(*traces["energy"].shape[:2], -1).sum(-1)
     stats = {name: trace[:, split:] for name, trace in traces.items()}
@@ -89,11 +102,18 @@ def _from_mcmc(mcmc: Any) -> Draws:
 def _from_arviz(data: Any) -> Draws:
     def read(group: str) -> Arrays:
         variables = getattr(data, group).data_vars if hasattr(data, group) else {}
-        return {name: values.transpose("chain", "draw", ...).to_numpy() for name, values in variables.items()}
+        return {
+            name: values.transpose("chain", "draw", ...).to_numpy()
+            for name, values in variables.items()
+        }
 
     is_posterior = bool(data.posterior.attrs.get("draws_are_posterior", 1))
     return Draws(
-        read("posterior"), read("sample_stats"), read("warmup_sample_stats"), is_posterior, read("warmup_posterior")
+        read("posterior"),
+        read("sample_stats"),
+        read("warmup_sample_stats"),
+        is_posterior,
+        read("warmup_posterior"),
     )
 
 
@@ -107,4 +127,6 @@ def _check(draws: Draws) -> None:
                 "axes, as get_samples(group_by_chain=True) gives them."
             )
         if not is_labels(values) and not np.isfinite(values).all():
-            raise ValueError(f"source[{name!r}] holds NaN or infinite draws. Find what broke in the sampler.")
+            raise ValueError(
+                f"source[{name!r}] holds NaN or infinite draws. Find what broke in the sampler."
+            )

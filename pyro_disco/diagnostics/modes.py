@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.checks import as_array
 from pyro_disco.diagnostics.draws import Draws, compact, is_labels, is_run, read_draws
 from pyro_disco.diagnostics.points import continuous_points, label_points, without_copies
 from pyro_disco.diagnostics.valleys import assign_modes
-from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels, indicator_statistics
+from pyro_disco.mcmc.label_statistics import (
+    IndicatorStatistics,
+    distinct_labels,
+    indicator_statistics,
+)
+from pyro_disco.runtime.checks import as_array
 
 _FEWEST_DRAWS = 4
 _LEAST_ESS = 20  # of a mode's indicator, for its weight to mean anything
@@ -28,7 +32,11 @@ class Modes:
     def __repr__(self) -> str:
         if len(self.weights) == 1:
             return "One mode."
-        caveat = "" if self.reliable else " These are unreliable: the chains seldom or never cross between the modes."
+        caveat = (
+            ""
+            if self.reliable
+            else " These are unreliable: the chains seldom or never cross between the modes."
+        )
         return f"{len(self.weights)} modes, with {', '.join(f'{w:.0%}' for w in self.weights)} of the draws.{caveat}"
 
 
@@ -60,9 +68,13 @@ def most_modes(draws: Draws, statistics: dict[str, IndicatorStatistics]) -> Mode
     return max(found, key=lambda modes: len(modes.weights))
 
 
-def modes_of(values: np.ndarray, site: str | None, statistics: IndicatorStatistics | None = None) -> Modes:
+def modes_of(
+    values: np.ndarray, site: str | None, statistics: IndicatorStatistics | None = None
+) -> Modes:
     if values.shape[1] < _FEWEST_DRAWS:
-        raise ValueError(f"{values.shape[1]} draws cannot show a mode. Put 100 or more on the draws' axis.")
+        raise ValueError(
+            f"{values.shape[1]} draws cannot show a mode. Put 100 or more on the draws' axis."
+        )
     dtype, values = values.dtype, compact(values) if is_labels(values) else values
     flat, rng = values.reshape(values.shape[0] * values.shape[1], -1), np.random.default_rng(0)
     if is_labels(values):
@@ -73,10 +85,14 @@ def modes_of(values: np.ndarray, site: str | None, statistics: IndicatorStatisti
     found = assign_modes(points if len(kept) == len(points) else points[kept], blur, rng)[stand_ins]
     order = np.argsort(-np.bincount(found), kind="stable")
     assignments = np.argsort(order)[found]
-    centers = np.stack([_center(flat[assignments == mode]).reshape(values.shape[2:]) for mode in range(len(order))])
+    centers = np.stack(
+        [_center(flat[assignments == mode]).reshape(values.shape[2:]) for mode in range(len(order))]
+    )
     centers = centers.astype(np.int64 if dtype.kind in "iu" else dtype)
     by_chain = assignments.reshape(values.shape[:2])
-    return Modes(np.bincount(assignments) / len(flat), centers, by_chain, _chains_cross(by_chain), site)
+    return Modes(
+        np.bincount(assignments) / len(flat), centers, by_chain, _chains_cross(by_chain), site
+    )
 
 
 def _center(members: np.ndarray) -> np.ndarray:

@@ -15,8 +15,12 @@ def label_points(labels: np.ndarray, statistics: IndicatorStatistics) -> np.ndar
     """
     variables, own = statistics.variables, statistics.labels
     # A column's own history breaks ties, so that the names of the labels decide nothing.
-    order = np.lexsort((statistics.ess, variables, -np.round(statistics.means * (1 - statistics.means), 9)))
-    order = order[np.argsort(statistics.r_hat[order] < _STUCK, kind="stable")][: max(_MOST_ENTRIES // len(labels), 256)]
+    order = np.lexsort(
+        (statistics.ess, variables, -np.round(statistics.means * (1 - statistics.means), 9))
+    )
+    order = order[np.argsort(statistics.r_hat[order] < _STUCK, kind="stable")][
+        : max(_MOST_ENTRIES // len(labels), 256)
+    ]
     order = order[np.argsort(variables[order], kind="stable")]
     return (labels.take(variables[order], 1) == own[order]).astype(np.float32)
 
@@ -27,7 +31,11 @@ def continuous_points(values: np.ndarray, rng: np.random.Generator) -> np.ndarra
     values += _lattice_steps(values) * rng.uniform(-0.5, 0.5, values.shape)
     low, middle, high = np.quantile(values, [0.03, 0.5, 0.97], axis=0)
     scales = np.where(high > low, high - low, np.ptp(values, axis=0)) / 4
-    return 4 * np.arcsinh((values - middle) / scales / 4) if values.shape[1] > 1 else (values - middle) / scales
+    return (
+        4 * np.arcsinh((values - middle) / scales / 4)
+        if values.shape[1] > 1
+        else (values - middle) / scales
+    )
 
 
 def _lattice_steps(values: np.ndarray) -> np.ndarray:
@@ -49,7 +57,11 @@ def without_copies(points: np.ndarray, are_labels: bool) -> tuple[np.ndarray, np
     A value that is very common is a real peak. Labels that have such a value have no mere copies.
     """
     keys = np.einsum("ij,j->i", points, np.random.default_rng(0).normal(size=points.shape[1]))
-    _, firsts, groups, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, groups, counts = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
     is_real = counts > max(0.02 * len(points), 15)
     is_real |= are_labels and (is_real.any() or points.shape[1] < 100)
-    return np.unique(np.where(is_real[groups], np.arange(len(points)), firsts[groups]), return_inverse=True)
+    return np.unique(
+        np.where(is_real[groups], np.arange(len(points)), firsts[groups]), return_inverse=True
+    )

@@ -19,7 +19,10 @@ def label_summaries(labels: np.ndarray, statistics: IndicatorStatistics) -> np.n
     order = np.lexsort((statistics.ess, statistics.means))  # a variable's last entry wins
     usual = flat[0, 0].copy()
     usual[statistics.variables[order]] = statistics.labels[order]
-    counts += [(flat == usual).sum(2, np.uint32), (flat[..., 1:] == flat[..., :-1]).sum(2, np.uint32)]
+    counts += [
+        (flat == usual).sum(2, np.uint32),
+        (flat[..., 1:] == flat[..., :-1]).sum(2, np.uint32),
+    ]
     return np.stack(counts, 2).astype(np.float64)
 
 

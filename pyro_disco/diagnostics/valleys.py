@@ -39,7 +39,9 @@ def _split(points: np.ndarray, blur: float, rng: np.random.Generator) -> np.ndar
     return above if strength > _SIGNIFICANCE and 0 < above.sum() < len(above) else None
 
 
-def _merge_slices(points: np.ndarray, assignments: np.ndarray, blur: float, rng: np.random.Generator) -> np.ndarray:
+def _merge_slices(
+    points: np.ndarray, assignments: np.ndarray, blur: float, rng: np.random.Generator
+) -> np.ndarray:
     """A cut between two modes may pass through a third, whose halves have no valley between them."""
     for first, second in combinations(range(assignments.max() + 1), 2):
         in_first, in_second = assignments == first, assignments == second
@@ -59,7 +61,9 @@ def _projections(centred: np.ndarray) -> list[np.ndarray]:
         axes += _flattest(principal[:, : max(len(centred) // _POINTS_PER_FITTED_DIRECTION, 1)])
         squares = np.square(centred)
         kurtosis = np.einsum("ij,ij->j", squares, squares) / np.maximum(squares.sum(0) ** 2, 1e-30)
-        axes += list(centred[:, np.argsort(np.where(kurtosis > 0, kurtosis, np.inf))[:_MOST_COORDINATES]].T)
+        axes += list(
+            centred[:, np.argsort(np.where(kurtosis > 0, kurtosis, np.inf))[:_MOST_COORDINATES]].T
+        )
     return axes
 
 
@@ -79,11 +83,15 @@ def _flattest(principal: np.ndarray) -> list[np.ndarray]:
     """Modes may differ in a direction of little variance. The eigenvectors of the fourth moments find it."""
     scales = principal.std(0)
     white = principal / scales
-    directions = np.linalg.eigh((white * np.square(white).sum(1, keepdims=True)).T @ white)[1][:, :2]
+    directions = np.linalg.eigh((white * np.square(white).sum(1, keepdims=True)).T @ white)[1][
+        :, :2
+    ]
     for _ in range(10):  # FastICA's fixed point sharpens them
         directions = white.T @ (white @ directions) ** 3 / len(white) - 3 * directions
         directions /= np.linalg.norm(directions, axis=0) + 1e-30
-    return list((white @ directions / (np.linalg.norm(directions / scales[:, None], axis=0) + 1e-30)).T)
+    return list(
+        (white @ directions / (np.linalg.norm(directions / scales[:, None], axis=0) + 1e-30)).T
+    )
 
 
 def _deepest_valley(values: np.ndarray) -> tuple[float, float]:
@@ -91,17 +99,25 @@ def _deepest_valley(values: np.ndarray) -> tuple[float, float]:
     best = (0.0, 0.0)
     for low, high in np.quantile(values, [[0.005, 0.995], [0.05, 0.95]]):
         margin = (high - low) / 4  # room for the outer modes' windows
-        counts, edges = np.histogram(values.astype(np.float64), 192, (low - margin, high + margin + 1e-9))
+        counts, edges = np.histogram(
+            values.astype(np.float64), 192, (low - margin, high + margin + 1e-9)
+        )
         for width in (2, 4, 8, 16, 32, 48):
             windows = np.convolve(counts, np.ones(width), "valid")
             left, right = np.maximum.accumulate(windows), np.maximum.accumulate(windows[::-1])[::-1]
-            peaks, valleys = np.minimum(left[: -2 * width], right[2 * width :]), windows[width:-width]
+            peaks, valleys = (
+                np.minimum(left[: -2 * width], right[2 * width :]),
+                windows[width:-width],
+            )
             strengths = (peaks - valleys) / np.sqrt(peaks + valleys + 1) - _DOUBT * (valleys > 1)
             strengths *= valleys <= _DEEPEST_SHARE * peaks
             if strengths.max() > max(best[0], _SIGNIFICANCE):
                 ties = np.flatnonzero(strengths == strengths.max())
                 place = edges[ties[len(ties) // 2] + width + width // 2]
-                best = max(best, (strengths.max() / np.sqrt(_correlation_time(values, values > place)), place))
+                best = max(
+                    best,
+                    (strengths.max() / np.sqrt(_correlation_time(values, values > place)), place),
+                )
     return best
 
 
@@ -113,8 +129,14 @@ def _correlation_time(values: np.ndarray, above: np.ndarray) -> float:
     if above.all() or not above.any():
         return np.inf
     residuals = values - np.where(above, values[above].mean(), values[~above].mean())
-    correlation = np.clip(residuals[1:] @ residuals[:-1] / max(residuals @ residuals, 1e-300), 0, 0.999)
+    correlation = np.clip(
+        residuals[1:] @ residuals[:-1] / max(residuals @ residuals, 1e-300), 0, 0.999
+    )
     steps = abs(np.diff(values))[above[1:] == above[:-1]]
     inner_gap = np.quantile(values[above], 0.02) - np.quantile(values[~above], 0.98)
-    is_leap = len(steps) > 0 and inner_gap > 3 * np.quantile(steps, 0.9) and inner_gap > residuals.std() / 2
+    is_leap = (
+        len(steps) > 0
+        and inner_gap > 3 * np.quantile(steps, 0.9)
+        and inner_gap > residuals.std() / 2
+    )
     return 1.0 if is_leap else (1 + correlation) / (1 - correlation)

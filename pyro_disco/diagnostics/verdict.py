@@ -11,7 +11,11 @@ from pyro_disco.diagnostics.burn_in import drifting, settling_step
 from pyro_disco.diagnostics.draws import Arrays, Draws, compact, is_labels, read_draws
 from pyro_disco.diagnostics.modes import Modes, most_modes
 from pyro_disco.diagnostics.summaries import label_summaries, without_rounding
-from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels, indicator_statistics
+from pyro_disco.mcmc.label_statistics import (
+    IndicatorStatistics,
+    distinct_labels,
+    indicator_statistics,
+)
 
 _FEWEST_DRAWS = 20
 _FALSE_ALARMS = 0.01 / 3  # for each of the three tests: labels, other series, and drift
@@ -21,7 +25,9 @@ _MOST_DIVERGENCES = 0.01
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
     converged: bool
-    burn_in: int | None  # the steps needed, counted from the first that the source has an energy or a draw for
+    burn_in: (
+        int | None
+    )  # the steps needed, counted from the first that the source has an energy or a draw for
     r_hat: float  # the worst
     ess: float  # the least
     num_modes: int
@@ -59,24 +65,40 @@ def diagnose(source: Any) -> Diagnosis:
     True
     """
     draws = read_draws(source)
-    draws = replace(draws, sites={name: compact(x) if is_labels(x) else x for name, x in draws.sites.items()})
+    draws = replace(
+        draws, sites={name: compact(x) if is_labels(x) else x for name, x in draws.sites.items()}
+    )
     if reason := _why_undecidable(draws):
         return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",), {})
-    by_label = {name: indicator_statistics(values) for name, values in draws.sites.items() if is_labels(values)}
+    by_label = {
+        name: indicator_statistics(values)
+        for name, values in draws.sites.items()
+        if is_labels(values)
+    }
     series, sizes = _series(draws, by_label)
     quantities = Quantities.of_series(series)
     faults = _find_faults(draws, by_label, series, sizes, quantities)
     reported = sum(sizes.values()) + ("energy" in draws.stats)  # the summaries come after these
     r_hat = float(
-        np.nanmax(np.hstack([quantities.r_hat[:reported], *(own.r_hat for own in by_label.values())]), initial=0)
+        np.nanmax(
+            np.hstack([quantities.r_hat[:reported], *(own.r_hat for own in by_label.values())]),
+            initial=0,
+        )
     )
     ess = float(
-        np.nanmin(np.hstack([quantities.ess[:reported], *(own.ess for own in by_label.values())]), initial=np.inf)
+        np.nanmin(
+            np.hstack([quantities.ess[:reported], *(own.ess for own in by_label.values())]),
+            initial=np.inf,
+        )
     )
     modes, burn_in = most_modes(draws, by_label), _burn_in(draws, series, faults.drifts)
-    converged = not (faults.disagree or faults.drifts or faults.is_slow or faults.divergences > _MOST_DIVERGENCES)
+    converged = not (
+        faults.disagree or faults.drifts or faults.is_slow or faults.divergences > _MOST_DIVERGENCES
+    )
     findings = [
-        "Converged: the chains have burnt in, and they agree." if converged else f"Not converged: {_causes(faults)}.",
+        "Converged: the chains have burnt in, and they agree."
+        if converged
+        else f"Not converged: {_causes(faults)}.",
         *(_describe_places(name, place) for name, place in faults.places.items() if place.any()),
         *(
             f"Cannot tell for {name!r}: it never changes, so it is certain or frozen."
@@ -86,16 +108,24 @@ def diagnose(source: Any) -> Diagnosis:
         _describe_burn_in(draws, burn_in),
         f"Worst R-hat {r_hat:.3f}; least effective sample size {ess:.0f}.",
         repr(modes),
-        *([f"NUTS diverged in {faults.divergences:.1%} of its steps."] if faults.divergences else []),
+        *(
+            [f"NUTS diverged in {faults.divergences:.1%} of its steps."]
+            if faults.divergences
+            else []
+        ),
         *([] if converged else [f"Next: {_advice(draws, faults, modes)}"]),
     ]
-    return Diagnosis(converged, burn_in, r_hat, ess, len(modes.weights), tuple(findings), faults.places)
+    return Diagnosis(
+        converged, burn_in, r_hat, ess, len(modes.weights), tuple(findings), faults.places
+    )
 
 
 def _why_undecidable(draws: Draws) -> str | None:
     num_chains, num_draws = draws.shape
     if not draws.is_posterior:
-        return "annealing keeps the best state it has seen, which is no posterior. Sample with Gibbs."
+        return (
+            "annealing keeps the best state it has seen, which is no posterior. Sample with Gibbs."
+        )
     if num_chains < 2:
         return "one chain cannot show what it missed. Run with num_chains=4."
     if num_draws < _FEWEST_DRAWS:
@@ -109,10 +139,16 @@ def _is_frozen(values: np.ndarray) -> bool:
     return bool((values == values[:1, :1]).all())
 
 
-def _series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> tuple[np.ndarray, dict[str, int]]:
+def _series(
+    draws: Draws, by_label: dict[str, IndicatorStatistics]
+) -> tuple[np.ndarray, dict[str, int]]:
     """(chain, draw, series): the continuous sites, whose sizes come with it; then the energy; then the summaries."""
-    continuous = {name: x.reshape(*draws.shape, -1) for name, x in draws.sites.items() if name not in by_label}
-    energies = [without_rounding(draws.stats["energy"])[..., None]] if "energy" in draws.stats else []
+    continuous = {
+        name: x.reshape(*draws.shape, -1) for name, x in draws.sites.items() if name not in by_label
+    }
+    energies = (
+        [without_rounding(draws.stats["energy"])[..., None]] if "energy" in draws.stats else []
+    )
     summaries = [label_summaries(draws.sites[name], found) for name, found in by_label.items()]
     sizes = {name: values.shape[2] for name, values in continuous.items()}
     return np.concatenate([*continuous.values(), *energies, *summaries], 2, dtype=np.float64), sizes
@@ -128,21 +164,34 @@ def _find_faults(
     places = {name: np.zeros(values.shape[2:], bool) for name, values in draws.sites.items()}
     least_ess = min(LEAST_ESS, series.shape[0] * series.shape[1] / 8) / 2
     for name, found in by_label.items():
-        is_bad = Quantities.of_indicators(found).disagree(draws.shape, _FALSE_ALARMS / len(by_label))
+        is_bad = Quantities.of_indicators(found).disagree(
+            draws.shape, _FALSE_ALARMS / len(by_label)
+        )
         places[name].flat[found.variables[is_bad | lagging(found)]] = True
     *by_site, in_totals = np.split(
         quantities.disagree(draws.shape, _FALSE_ALARMS / 2), np.cumsum([*sizes.values()], dtype=int)
     )
-    places |= {name: is_bad.reshape(places[name].shape) for name, is_bad in zip(sizes, by_site, strict=True)}
+    places |= {
+        name: is_bad.reshape(places[name].shape)
+        for name, is_bad in zip(sizes, by_site, strict=True)
+    }
     is_slow = bool((quantities.ess < least_ess).any())
     divergences = float(np.mean(draws.stats.get("diverging", 0.0)))
-    return _Faults(places, bool(in_totals.any()), bool(drifting(series, _FALSE_ALARMS).any()), is_slow, divergences)
+    return _Faults(
+        places,
+        bool(in_totals.any()),
+        bool(drifting(series, _FALSE_ALARMS).any()),
+        is_slow,
+        divergences,
+    )
 
 
 def _burn_in(draws: Draws, series: np.ndarray, drifts: bool) -> int | None:
     num_late, num_warmup = draws.shape[1] // 2, _num_warmup(draws)
     if drifts:
-        step = max(settling_step(series, num_late), min(num_warmup, 1))  # a drift outlasts any warm-up
+        step = max(
+            settling_step(series, num_late), min(num_warmup, 1)
+        )  # a drift outlasts any warm-up
         # One that ends only as the reference draws begin has not been seen to end at all.
         return num_warmup + step if step < num_late else None
     if not num_warmup:
@@ -152,7 +201,11 @@ def _burn_in(draws: Draws, series: np.ndarray, drifts: bool) -> int | None:
 
 
 def _num_warmup(draws: Draws) -> int:
-    return draws.warmup_stats["energy"].shape[1] if "energy" in draws.warmup_stats and "energy" in draws.stats else 0
+    return (
+        draws.warmup_stats["energy"].shape[1]
+        if "energy" in draws.warmup_stats and "energy" in draws.stats
+        else 0
+    )
 
 
 def _causes(faults: _Faults) -> str:
@@ -186,7 +239,9 @@ def _describe_burn_in(draws: Draws, burn_in: int | None) -> str:
 
 
 def _advice(draws: Draws, faults: _Faults, modes: Modes) -> str:
-    if faults.disagree and any(_switches_labels(values) for values in draws.sites.values() if is_labels(values)):
+    if faults.disagree and any(
+        _switches_labels(values) for values in draws.sites.values() if is_labels(values)
+    ):
         return (
             "the chains show one labelling under different names. If the names mean nothing, break the symmetry, as "
             "with ordered means; if they do, use ParallelTempering."
@@ -206,7 +261,14 @@ def _switches_labels(labels: np.ndarray) -> bool:
     present = distinct_labels(labels[:, -1])
     for other in others if 1 < len(present) <= 256 else ():
         table = np.zeros((len(present), len(present)))
-        np.add.at(table, (np.searchsorted(present, first), np.searchsorted(present, other)), 1 / len(first))
-        if table.trace() < 0.7 and min(table.max(0).sum(), table.max(1).sum()) > 0.9 > 1.05 * table.max():
+        np.add.at(
+            table,
+            (np.searchsorted(present, first), np.searchsorted(present, other)),
+            1 / len(first),
+        )
+        if (
+            table.trace() < 0.7
+            and min(table.max(0).sum(), table.max(1).sum()) > 0.9 > 1.05 * table.max()
+        ):
             return len(first) > 4 * len(present)
     return False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import maximum_filter
 
-from pyro_disco.fields.compiled import compiled, inlined
+from pyro_disco.runtime.jit import compiled, inlined
 
 _EDGE_JUMP = 25.0  # mm between neighbours, past which a sensor often gives no reading
 _EDGE_DROPOUT = 0.25
@@ -22,18 +22,26 @@ class Camera(NamedTuple):
     def project(self, points: np.ndarray) -> np.ndarray:
         """(…, 3) points as (column, row)."""
         x, y, z = np.moveaxis(points, -1, 0)
-        return np.stack([self.width / 2 + x * self.focal_x / z, self.height / 2 - y * self.focal_y / z], -1)
+        return np.stack(
+            [self.width / 2 + x * self.focal_x / z, self.height / 2 - y * self.focal_y / z], -1
+        )
 
     def unproject(self, column: float, row: float, depth: float) -> np.ndarray:
-        return depth * np.array([(column - self.width / 2) / self.focal_x, (self.height / 2 - row) / self.focal_y, 1])
+        return depth * np.array(
+            [(column - self.width / 2) / self.focal_x, (self.height / 2 - row) / self.focal_y, 1]
+        )
 
 
 def render(camera: Camera, ends: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The depth and the nearest capsule's number, or 0 and −1 where there is none. ``ends`` is (capsule, 2, 3)."""
     nearest = ends[..., 2].min(1) - radii
     if not (nearest > 0).all():
-        raise ValueError("A capsule reaches behind the camera. Give positions in mm, with z as the depth.")
-    corners = ends[:, :, None] + radii[:, None, None, None] * (2 * np.indices((2, 2, 2)).reshape(3, 8).T - 1)
+        raise ValueError(
+            "A capsule reaches behind the camera. Give positions in mm, with z as the depth."
+        )
+    corners = ends[:, :, None] + radii[:, None, None, None] * (
+        2 * np.indices((2, 2, 2)).reshape(3, 8).T - 1
+    )
     pixels, size = camera.project(corners), (camera.width, camera.height)
     boxes = np.stack([pixels.min((1, 2)), pixels.max((1, 2)) + 1], 1).clip(0, size).astype(np.int64)
     depth, owners = np.zeros(size[::-1], np.float32), np.full(size[::-1], -1, np.int16)
@@ -43,11 +51,18 @@ def render(camera: Camera, ends: np.ndarray, radii: np.ndarray) -> tuple[np.ndar
 
 def sense(depth: np.ndarray, rng: np.random.Generator, drops_edges: bool) -> np.ndarray:
     """As a sensor reports it: noisy, in whole mm, and optionally with holes along jumps in depth."""
-    sensed, rows, columns = np.zeros_like(depth), np.flatnonzero(depth.any(1)), np.flatnonzero(depth.any(0))
+    sensed, rows, columns = (
+        np.zeros_like(depth),
+        np.flatnonzero(depth.any(1)),
+        np.flatnonzero(depth.any(0)),
+    )
     if len(rows):
         window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         true = depth[window]
-        noisy = np.rint(true + _NOISE_AT_A_METRE * (true / 1000) ** 2 * rng.standard_normal(true.shape, np.float32))
+        noisy = np.rint(
+            true
+            + _NOISE_AT_A_METRE * (true / 1000) ** 2 * rng.standard_normal(true.shape, np.float32)
+        )
         is_edge = maximum_filter(np.where(true > 0, true, np.inf), 3) - true > _EDGE_JUMP
         sensed[window] = noisy * ~(drops_edges & is_edge & (rng.random(true.shape) < _EDGE_DROPOUT))
     return sensed
@@ -58,15 +73,26 @@ Point = tuple[float, float, float]
 
 @compiled
 def _cast_rays(
-    camera: Camera, ends: np.ndarray, radii: np.ndarray, boxes: np.ndarray, depth: np.ndarray, owners: np.ndarray
+    camera: Camera,
+    ends: np.ndarray,
+    radii: np.ndarray,
+    boxes: np.ndarray,
+    depth: np.ndarray,
+    owners: np.ndarray,
 ) -> None:
     for capsule, radius in enumerate(radii):
         start, end = _point(ends[capsule, 0]), _point(ends[capsule, 1])
         for row in range(boxes[capsule, 0, 1], boxes[capsule, 1, 1]):
             for column in range(boxes[capsule, 0, 0], boxes[capsule, 1, 0]):
-                ray = (column - camera.width / 2) / camera.focal_x, (camera.height / 2 - row) / camera.focal_y, 1.0
+                ray = (
+                    (column - camera.width / 2) / camera.focal_x,
+                    (camera.height / 2 - row) / camera.focal_y,
+                    1.0,
+                )
                 hit = min(
-                    _hit_ball(ray, start, radius), _hit_ball(ray, end, radius), _hit_tube(ray, start, end, radius)
+                    _hit_ball(ray, start, radius),
+                    _hit_ball(ray, end, radius),
+                    _hit_tube(ray, start, end, radius),
                 )
                 if hit < (depth[row, column] if owners[row, column] >= 0 else math.inf):
                     depth[row, column], owners[row, column] = hit, capsule

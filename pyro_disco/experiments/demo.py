@@ -26,7 +26,7 @@ from pyro_disco import (
 )
 from pyro_disco.experiments.demo_figure import Completions, draw_figure
 from pyro_disco.experiments.digits import HALF, Digits, enlarge, load_split
-from pyro_disco.progress import progress_bar
+from pyro_disco.runtime.progress import progress_bar
 
 NUM_DRAWS = 200
 NUM_CHAINS = 4
@@ -49,10 +49,14 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
     print(f"Completing {len(test)} digits after training on {len(train)}.")
     forest = complete_with_forest(train, test, seed)
     net = complete_with_net(train, test, num_steps=100 if quick else 1000)
-    dtf = DecisionTreeField(features=CategoryTests()).fit(train.occluded(), train.ink, given=train.occluded(-1))
+    dtf = DecisionTreeField(features=CategoryTests()).fit(
+        train.occluded(), train.ink, given=train.occluded(-1)
+    )
 
     field = complete_with_field(dtf, test)
-    chains = to_arviz(run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), 1000, NUM_CHAINS, warmup_steps=200))
+    chains = to_arviz(
+        run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), 1000, NUM_CHAINS, warmup_steps=200)
+    )
     verdict = diagnose(chains)
     print(f"\n{NUM_CHAINS} Gibbs chains on the first digit:\n{verdict}\n")
 
@@ -66,13 +70,17 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
 
 def complete_with_forest(train: Digits, test: Digits, seed: int) -> Completions:
     """A forest from all the visible pixels to each hidden one. It can only draw them independently."""
-    forest = RandomForestClassifier(200, min_samples_leaf=2, n_jobs=torch.get_num_threads(), random_state=seed)
-    forest.fit(train.ink[:, :HALF].flatten(1), train.ink[:, HALF:].flatten(1))
-    by_pixel = zip(forest.predict_proba(test.ink[:, :HALF].flatten(1)), forest.classes_, strict=True)
-    marginals = test.ink.float()
-    marginals[:, HALF:] = torch.stack([torch.tensor(p @ classes) for p, classes in by_pixel], 1).unflatten(
-        1, (HALF, -1)
+    forest = RandomForestClassifier(
+        200, min_samples_leaf=2, n_jobs=torch.get_num_threads(), random_state=seed
     )
+    forest.fit(train.ink[:, :HALF].flatten(1), train.ink[:, HALF:].flatten(1))
+    by_pixel = zip(
+        forest.predict_proba(test.ink[:, :HALF].flatten(1)), forest.classes_, strict=True
+    )
+    marginals = test.ink.float()
+    marginals[:, HALF:] = torch.stack(
+        [torch.tensor(p @ classes) for p, classes in by_pixel], 1
+    ).unflatten(1, (HALF, -1))
     samples = torch.stack([marginals.bernoulli().bool() for _ in range(NUM_DRAWS)])
     return Completions(samples, marginals, marginals > 0.5)
 
@@ -113,10 +121,14 @@ def field_model(graph: FactorGraph) -> None:
 def complete_with_field(dtf: DecisionTreeField, test: Digits) -> Completions:
     """Successive sweeps are alike, so many short chains give better marginals than a few long ones."""
     draws, minima = [], []
-    for first in progress_bar(range(0, len(test), _DIGITS_PER_RUN), "Sampling and annealing the field", leave=False):
+    for first in progress_bar(
+        range(0, len(test), _DIGITS_PER_RUN), "Sampling and annealing the field", leave=False
+    ):
         graph = graph_of(dtf, test[first : first + _DIGITS_PER_RUN])
         gibbs = run_chains(Gibbs(field_model), graph, num_samples=10, num_chains=NUM_DRAWS // 10)
-        annealing = run_chains(SimulatedAnnealing(field_model), graph, num_samples=1, warmup_steps=200)
+        annealing = run_chains(
+            SimulatedAnnealing(field_model), graph, num_samples=1, warmup_steps=200
+        )
         draws.append(gibbs.get_samples()["y"].bool())
         minima.append(annealing.get_samples()["y"][0].bool())
     samples = torch.cat(draws, 1)
@@ -124,7 +136,11 @@ def complete_with_field(dtf: DecisionTreeField, test: Digits) -> Completions:
 
 
 def run_chains(
-    kernel: Any, graph: FactorGraph, num_samples: int, num_chains: int = 1, warmup_steps: int = WARMUP_STEPS
+    kernel: Any,
+    graph: FactorGraph,
+    num_samples: int,
+    num_chains: int = 1,
+    warmup_steps: int = WARMUP_STEPS,
 ) -> MCMC:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "num_chains=")  # running them in turn is fine
@@ -136,9 +152,15 @@ def run_chains(
 def score(completions: Completions, ink: Tensor) -> Scores:
     truth, marginals = ink[:, HALF:].float(), completions.marginals[:, HALF:]
     samples = completions.samples[:, :, HALF:]
-    energies = [energy_score(samples[:, digit], truth[digit], event_dim=2) for digit in range(len(truth))]
+    energies = [
+        energy_score(samples[:, digit], truth[digit], event_dim=2) for digit in range(len(truth))
+    ]
     accuracy = ((marginals > 0.5) == truth).float().mean()
-    return Scores(float(accuracy), float((marginals - truth).square().mean()), float(torch.stack(energies).mean()))
+    return Scores(
+        float(accuracy),
+        float((marginals - truth).square().mean()),
+        float(torch.stack(energies).mean()),
+    )
 
 
 def print_table(scores: dict[str, Scores]) -> None:

@@ -25,7 +25,9 @@ def draw_figure(test: Digits, methods: dict[str, Completions], chains: Any) -> F
     groups |= {name: _columns(completions, *_SHOWN[name]) for name, completions in methods.items()}
     figure = Figure(figsize=(11.5, 7), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=[2.1, 1], squeeze=False).flat
-    panels = top.subfigures(1, len(groups), width_ratios=[len(columns) for columns in groups.values()], wspace=0.04)
+    panels = top.subfigures(
+        1, len(groups), width_ratios=[len(columns) for columns in groups.values()], wspace=0.04
+    )
     for panel, (name, columns) in zip(panels, groups.items(), strict=True):
         panel.suptitle(name, fontweight="bold")
         grid = panel.subplots(_NUM_DIGITS, len(columns))
@@ -41,7 +43,11 @@ def draw_figure(test: Digits, methods: dict[str, Completions], chains: Any) -> F
 def _columns(completions: Completions, num_samples: int, decision: str | None) -> dict[str, Tensor]:
     spaced = completions.samples[:: len(completions.samples) // num_samples][:num_samples]
     columns = {f"sample {number}": sample for number, sample in enumerate(spaced, 1)}
-    return columns | {"P(ink)": completions.marginals} | ({decision: completions.decision} if decision else {})
+    return (
+        columns
+        | {"P(ink)": completions.marginals}
+        | ({decision: completions.decision} if decision else {})
+    )
 
 
 def _draw_digit(axes: Axes, ink: np.ndarray, hidden: bool) -> None:

@@ -34,7 +34,11 @@ class Estimate:
     @property
     def stderr(self) -> float:
         count = len(self.influences)
-        return math.sqrt(np.square(self.influences).sum() * count / (count - 1)) if count > 1 else math.nan
+        return (
+            math.sqrt(np.square(self.influences).sum() * count / (count - 1))
+            if count > 1
+            else math.nan
+        )
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.influences - other.influences)

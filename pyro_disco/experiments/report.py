@@ -10,7 +10,7 @@ from typing import Any, Literal
 from matplotlib.figure import Figure
 
 from pyro_disco.experiments.estimates import Estimate
-from pyro_disco.files import write_atomically
+from pyro_disco.runtime.files import write_atomically
 
 Scale = Literal["quick", "default", "paper"]
 Cell = Estimate | float | int | str | None
@@ -54,13 +54,24 @@ class Report:
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         lines = [["", *columns]]
         for name, row in rows.items():
-            lines.append([name, *(_text(row.get(c), published.get(name, {}).get(c), digits) for c in columns)])
+            lines.append(
+                [
+                    name,
+                    *(_text(row.get(c), published.get(name, {}).get(c), digits) for c in columns),
+                ]
+            )
         caption = f"Data: {self.data}."
         if published:
-            caveat = "" if is_comparable else f", from {'larger sizes' if self.is_original else 'other data'}"
+            caveat = (
+                ""
+                if is_comparable
+                else f", from {'larger sizes' if self.is_original else 'other data'}"
+            )
             caption += f" In brackets: the paper's figures{caveat}{'' if is_comparable else ', and not comparable'}."
         print(f"\n## {title}\n\n{caption}\n\n{_markdown(lines)}", flush=True)
-        self.tables.append({"title": title, "rows": rows, "paper": published, "comparable": is_comparable})
+        self.tables.append(
+            {"title": title, "rows": rows, "paper": published, "comparable": is_comparable}
+        )
         self.write()
 
     def finding(self, claim: str, margin: Estimate, *, allows_ties: bool = False) -> None:
@@ -83,7 +94,9 @@ class Report:
 
     def write(self) -> None:
         contents = {name: value for name, value in vars(self).items() if name != "folder"}
-        write_atomically(self.folder / "results.json", json.dumps(_plain(contents), indent=1).encode())
+        write_atomically(
+            self.folder / "results.json", json.dumps(_plain(contents), indent=1).encode()
+        )
 
 
 def _text(cell: Cell, published: Cell, digits: int) -> str:

@@ -19,9 +19,14 @@ def find_file(data: Path | None, relative: str) -> Path | None:
         if not (root := os.environ.get("PYRO_DISCO_DATA")):
             return None
         if not Path(root).is_dir():
-            raise DataError(f"PYRO_DISCO_DATA is {root}, which is no folder. Correct it, or unset it.")
+            raise DataError(
+                f"PYRO_DISCO_DATA is {root}, which is no folder. Correct it, or unset it."
+            )
         return Path(root, relative) if Path(root, relative).is_file() else None
-    return next((path for path in (data, data / Path(relative).name, data / relative) if path.is_file()), None)
+    return next(
+        (path for path in (data, data / Path(relative).name, data / relative) if path.is_file()),
+        None,
+    )
 
 
 def describe(path: Path, usual_name: str, description: str) -> str:

@@ -35,16 +35,27 @@ def run(report: Report, data: Path | None) -> None:
         _report_errors(report, reading, fits, test, torch.randn(10, count, 2), power)
         axes.scatter(*test[:2000].T, s=2, color="0.6")
         for name, colour, style in zip(fits, ("C0", "C1"), ("-", "--"), strict=True):
-            (x, y), (width, height) = fits[name][:2].tolist(), (4 * fits[name][2:] ** power).tolist()
+            (x, y), (width, height) = (
+                fits[name][:2].tolist(),
+                (4 * fits[name][2:] ** power).tolist(),
+            )
             label = f"fit under Δ_{name}, 2 sd"
-            axes.add_patch(Ellipse((x, y), width, height, fill=False, color=colour, ls=style, lw=2, label=label))
+            axes.add_patch(
+                Ellipse(
+                    (x, y), width, height, fill=False, color=colour, ls=style, lw=2, label=label
+                )
+            )
         axes.set(title=f"σ read as {reading}", xlabel="y₁", ylabel="y₂")
         axes.legend()
     report.figure("fits", figure)
 
 
 def draw_mixture(count: int, power: float) -> Tensor:
-    return _transform(torch.randn(count, 2), MIXTURE[Categorical(torch.tensor([0.7, 0.3])).sample((count,))], power)
+    return _transform(
+        torch.randn(count, 2),
+        MIXTURE[Categorical(torch.tensor([0.7, 0.3])).sample((count,))],
+        power,
+    )
 
 
 def search_grid(examples: Tensor, loss: Euclidean, power: float) -> Tensor:
@@ -52,7 +63,9 @@ def search_grid(examples: Tensor, loss: Euclidean, power: float) -> Tensor:
     noise = torch.randn(2, *examples.shape)
     draws = (_transform(noise, candidate, power) for candidate in GRID)
     return GRID[
-        torch.stack([energy_score(own, examples, event_dim=1, dissimilarity=loss).mean() for own in draws]).argmin()
+        torch.stack(
+            [energy_score(own, examples, event_dim=1, dissimilarity=loss).mean() for own in draws]
+        ).argmin()
     ]
 
 
@@ -71,12 +84,15 @@ def _report_errors(
         for judged, loss in LOSSES.items()
     }
     rows: dict[str, dict[str, Cell]] = {
-        f"Trained on Δ_{trained}": {"μ₁, μ₂, σ₁, σ₂": ", ".join(f"{value:g}" for value in fit.tolist())}
+        f"Trained on Δ_{trained}": {
+            "μ₁, μ₂, σ₁, σ₂": ", ".join(f"{value:g}" for value in fit.tolist())
+        }
         | {f"Δ_{judged}": errors[trained, judged] for judged in LOSSES}
         for trained, fit in fits.items()
     }
     report.table(f"Test loss under MEU, with σ read as {reading}", rows, digits=3)
     for own, other in ("AB", "BA"):
         report.finding(
-            f"With {reading}, training on Δ_{own} gives the lower Δ_{own}", errors[other, own] - errors[own, own]
+            f"With {reading}, training on Δ_{own} gives the lower Δ_{own}",
+            errors[other, own] - errors[own, own],
         )

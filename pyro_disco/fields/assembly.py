@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_disco.checks import as_integers, check_range
 from pyro_disco.fields.factors import FORBIDDEN, Factors, as_energies, check_energies
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, lost_precision
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.precision import float64_device
+from pyro_disco.runtime.checks import as_integers, check_range
+from pyro_disco.runtime.precision import float64_device
 
 _NEGLIGIBLE_EXCESS = 30  # a label with this much more energy than the best is never drawn
 
 
 def read_unaries(energies: Any, logits: Any, event_dim: int) -> Tensor:
     if (energies is None) == (logits is None):
-        raise ValueError("Pass the unaries as either energies= (low is likely) or logits= (high is likely).")
+        raise ValueError(
+            "Pass the unaries as either energies= (low is likely) or logits= (high is likely)."
+        )
     name = "energies" if logits is None else "logits"
     unary = as_energies(name, energies) if logits is None else -as_energies(name, logits)
     if unary.dim() <= event_dim or 0 in unary.shape[-1 - event_dim :]:
@@ -37,8 +39,12 @@ def read_label_counts(label_counts: Any, unary: Tensor) -> np.ndarray:
         return np.full(num_variables, max_labels)
     counts = as_integers("label_counts", label_counts).cpu()
     if counts.shape != (num_variables,):
-        raise ValueError(f"label_counts has shape {tuple(counts.shape)}. Give one per variable: ({num_variables},).")
-    check_range("label_counts", counts, 1, max_labels, "Pad the unaries' last axis to the largest count.")
+        raise ValueError(
+            f"label_counts has shape {tuple(counts.shape)}. Give one per variable: ({num_variables},)."
+        )
+    check_range(
+        "label_counts", counts, 1, max_labels, "Pad the unaries' last axis to the largest count."
+    )
     return counts.numpy().copy()
 
 
@@ -47,8 +53,12 @@ def read_factors(factors: Any, unary: Tensor, counts: np.ndarray) -> list[Factor
     for number, group in enumerate(groups):
         name = f"factors[{number}]"
         if not isinstance(group, Factors):
-            raise TypeError(f"{name} is a {type(group).__name__}. Wrap it: Factors(variables, energies=tables).")
-        check_range(f"{name}.variables", group.variables, 0, len(counts) - 1, "Give every variable a unary.")
+            raise TypeError(
+                f"{name} is a {type(group).__name__}. Wrap it: Factors(variables, energies=tables)."
+            )
+        check_range(
+            f"{name}.variables", group.variables, 0, len(counts) - 1, "Give every variable a unary."
+        )
         check_energies(f"{name}.energies", group.energies)
         needed = counts[group.variables.numpy()].max(0, initial=1)
         sizes = np.array(group.energies.shape[1:])
@@ -107,7 +117,9 @@ def _add(unary: Tensor, group: Factors, tables: Tensor) -> Tensor:
     added = padded[group.index].to(unary.dtype).to(unary.device)
     batch_shape = broadcast_batches(unary, [group])
     variables = group.variables[:, 0].to(unary.device, torch.long)
-    return unary.expand(*batch_shape, -1, -1).index_add(-2, variables, added.expand(*batch_shape, -1, -1))
+    return unary.expand(*batch_shape, -1, -1).index_add(
+        -2, variables, added.expand(*batch_shape, -1, -1)
+    )
 
 
 def broadcast_batches(unary: Tensor, factors: list[Factors] | tuple[Factors, ...]) -> torch.Size:
@@ -147,5 +159,10 @@ def flatten_batch(
         shared = index.shape[:-1].numel() == 1
         return (index if shared else index.expand(*batch_shape, -1)).reshape(-1, index.shape[-1])
 
-    groups = tuple(Factors.trusted(group.variables, group.energies, flat_index(group.index)) for group in factors)
-    return Potentials(unary.expand(*batch_shape, -1, -1).reshape(-1, *unary.shape[-2:]), groups, label_counts)
+    groups = tuple(
+        Factors.trusted(group.variables, group.energies, flat_index(group.index))
+        for group in factors
+    )
+    return Potentials(
+        unary.expand(*batch_shape, -1, -1).reshape(-1, *unary.shape[-2:]), groups, label_counts
+    )

@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_integers, check_range
-from pyro_disco.precision import as_exact_tensor, float64_device, has_own_precision, in_float64
+from pyro_disco.runtime.checks import as_integers, check_range
+from pyro_disco.runtime.precision import (
+    as_exact_tensor,
+    float64_device,
+    has_own_precision,
+    in_float64,
+)
 
 # Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in float32.
 FORBIDDEN = 1e30
@@ -24,13 +29,19 @@ def as_energies(name: str, value: Any) -> Tensor:
     if has_own_precision(value):
         return given if given.dtype == torch.float64 else given.float()
     wide = in_float64(given)
-    has_huge_integers = not given.is_floating_point() and (wide.abs() >= _LEAST_ROUNDED_INTEGER).any()
+    has_huge_integers = (
+        not given.is_floating_point() and (wide.abs() >= _LEAST_ROUNDED_INTEGER).any()
+    )
     if has_huge_integers and len(wide.unique()) < len(given.unique()):
-        raise ValueError(f"{name} holds integers that float64 cannot tell apart. Subtract a constant from them.")
+        raise ValueError(
+            f"{name} holds integers that float64 cannot tell apart. Subtract a constant from them."
+        )
     if torch.get_default_dtype() != torch.float64 and _survives_float32(wide):
         return given.float()
     if float64_device(given.device) != given.device:
-        raise ValueError(f"{name} needs float64, which {given.device} lacks. Subtract a constant, or use the CPU.")
+        raise ValueError(
+            f"{name} needs float64, which {given.device} lacks. Subtract a constant, or use the CPU."
+        )
     return wide
 
 
@@ -138,6 +149,10 @@ def _check_index(index: Any, num_factors: int, num_tables: int) -> Tensor:
         return torch.arange(num_factors, dtype=torch.int32, device="cpu") % max(num_tables, 1)
     index = as_integers("index", index).cpu()
     if index.shape[-1:] != (num_factors,):
-        raise ValueError(f"index has shape {tuple(index.shape)}. Give it one entry per factor: (..., {num_factors}).")
-    check_range("index", index, 0, num_tables - 1, "Each entry must pick one of the tables in energies.")
+        raise ValueError(
+            f"index has shape {tuple(index.shape)}. Give it one entry per factor: (..., {num_factors})."
+        )
+    check_range(
+        "index", index, 0, num_tables - 1, "Each entry must pick one of the tables in energies."
+    )
     return index.int()

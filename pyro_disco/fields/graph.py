@@ -11,19 +11,29 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_disco.checks import as_integers, check_choice, check_count, check_range, new_rng, warn
-from pyro_disco.fields import ais, assembly, minimize, uai, uai_writing
-from pyro_disco.fields.elimination_order import Plan
-from pyro_disco.fields.exact import Exact
+from pyro_disco.fields import assembly
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.grid import grid_dimensions, grid_factors
 from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
-from pyro_disco.fields.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
-from pyro_disco.memory import check_fits
-from pyro_disco.precision import float64_device
-from pyro_disco.workers import SentToWorkers
+from pyro_disco.fields.solvers import ais, minimize
+from pyro_disco.fields.solvers.elimination_order import Plan
+from pyro_disco.fields.solvers.exact import Exact
+from pyro_disco.fields.solvers.sampling import DEFAULT_SWEEPS, gibbs_draws, gibbs_marginals
+from pyro_disco.fields.uai.reading import read_evidence, read_model
+from pyro_disco.fields.uai.writing import write_files
+from pyro_disco.runtime.checks import (
+    as_integers,
+    check_choice,
+    check_count,
+    check_range,
+    new_rng,
+    warn,
+)
+from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.precision import float64_device
+from pyro_disco.runtime.workers import SentToWorkers
 
 _BYTES_PER_DRAWN_LABEL = 12  # an int64, and a few copies as bytes
 
@@ -100,22 +110,30 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
 
     @classmethod
-    def from_uai(cls, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> "FactorGraph":
+    def from_uai(
+        cls, path: str | PathLike[str], evidence: str | PathLike[str] | None = None
+    ) -> "FactorGraph":
         """Read a MARKOV or BAYES file, and clamp the variables of an evidence file.
 
         Either may be compressed with gzip, bzip2 or xz. A model named .LG holds logarithms.
         """
-        unary, factors, counts = uai.read_model(path)
+        unary, factors, counts = read_model(path)
         graph = cls.__new__(cls)  # the constructor would check and copy everything again
         graph._assemble(unary, factors, counts, unary.shape[:1], None)
-        return graph if evidence is None else graph.clamp(uai.read_evidence(evidence, counts))
+        return graph if evidence is None else graph.clamp(read_evidence(evidence, counts))
 
     @classmethod
     def _from_checked(
-        cls, unary: Tensor, groups: Sequence[Factors], event_shape: Sequence[int], num_sweeps: int | None
+        cls,
+        unary: Tensor,
+        groups: Sequence[Factors],
+        event_shape: Sequence[int],
+        num_sweeps: int | None,
     ) -> "FactorGraph":
         graph = cls.__new__(cls)
-        graph._assemble(unary, groups, assembly.read_label_counts(None, unary), event_shape, num_sweeps)
+        graph._assemble(
+            unary, groups, assembly.read_label_counts(None, unary), event_shape, num_sweeps
+        )
         return graph
 
     def _assemble(
@@ -131,7 +149,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
             unary, groups = assembly.stand_in_for_empty(unary), ()
         unary = assembly.fold_into_unaries(unary, [group for group in groups if group.arity == 1])
         super().__init__(batch_shape, torch.Size(event_shape), validate_args=False)
-        assembly.check_some_label_is_allowed(unary, self.event_shape, "its unaries forbid all. Allow one.")
+        assembly.check_some_label_is_allowed(
+            unary, self.event_shape, "its unaries forbid all. Allow one."
+        )
         self._unary, self._label_counts = unary, label_counts
         self._factors = tuple(group for group in groups if group.arity > 1 and len(group.variables))
         self._num_sweeps = None if num_sweeps is None else check_count("num_sweeps", num_sweeps)
@@ -143,11 +163,15 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     @property
     def support(self) -> Any:
-        return constraints.independent(constraints.integer_interval(0, self.num_labels - 1), self.event_dim)
+        return constraints.independent(
+            constraints.integer_interval(0, self.num_labels - 1), self.event_dim
+        )
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "FactorGraph":
         graph = copy.copy(self)
-        graph._batch_shape = torch.empty(self.batch_shape, device="meta").expand(tuple(batch_shape)).shape
+        graph._batch_shape = (
+            torch.empty(self.batch_shape, device="meta").expand(tuple(batch_shape)).shape
+        )
         return graph
 
     def clamp(self, given: Any) -> "FactorGraph":
@@ -168,7 +192,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         """The exact, normalised log probability. Past the budget of exact inference it raises."""
-        alternatives = "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
+        alternatives = (
+            "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy()."
+        )
         labels = self._flat_labels("value", value)
         potentials = self._potentials()
         exact = Exact.required(potentials, self._plans, "log_prob", alternatives)
@@ -185,10 +211,14 @@ class FactorGraph(SentToWorkers, TorchDistribution):
 
     def log_partition(self) -> Tensor:
         """ln Σ exp(−energy), exact and differentiable. Past the budget of exact inference it raises."""
-        exact = Exact.required(self._potentials(), self._plans, "log_partition", "Use estimate_log_partition().")
+        exact = Exact.required(
+            self._potentials(), self._plans, "log_partition", "Use estimate_log_partition()."
+        )
         return self._unflatten(exact.log_partition())
 
-    def estimate_log_partition(self, *, num_chains: int | None = None, num_sweeps: int = 5000) -> Estimate:
+    def estimate_log_partition(
+        self, *, num_chains: int | None = None, num_sweeps: int = 5000
+    ) -> Estimate:
         """ln Σ exp(−energy) by annealed importance sampling, as a ``value`` and its ``stderr``.
 
         It warns when a few chains carry all the weight, for then both tend to be too low.
@@ -196,8 +226,14 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         :param num_chains: by default from 64 to 2,048, more for smaller graphs.
         """
         potentials = self._potentials()
-        num_chains = ais.default_chains(potentials) if num_chains is None else check_count("num_chains", num_chains, 2)
-        estimate = ais.estimate_log_partition(potentials, num_chains, check_count("num_sweeps", num_sweeps), new_rng())
+        num_chains = (
+            ais.default_chains(potentials)
+            if num_chains is None
+            else check_count("num_chains", num_chains, 2)
+        )
+        estimate = ais.estimate_log_partition(
+            potentials, num_chains, check_count("num_sweeps", num_sweeps), new_rng()
+        )
         return Estimate(*map(self._unflatten, estimate))
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -223,7 +259,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
             by_draw[...] = labels.reshape(by_draw.shape)
         return torch.from_numpy(draws).reshape(shape + self.event_shape).to(self._unary.device)
 
-    def marginals(self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None) -> Tensor:
+    def marginals(
+        self, method: str = "auto", *, num_chains: int = 8, num_sweeps: int | None = None
+    ) -> Tensor:
         """(*batch, *event, L): the probability of each label at each variable.
 
         :param method: ``"exact"``, which is differentiable; ``"gibbs"``, which counts labels as the chains
@@ -233,12 +271,18 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         check_choice("method", method, ("auto", "exact", "gibbs"))
         _check_effort(num_chains, num_sweeps)
         potentials, shape = self._potentials(), (*self.event_shape, self.num_labels)
-        if exact := self._exact_for(method, potentials, 'marginals("exact")', 'Use marginals("gibbs").'):
+        if exact := self._exact_for(
+            method, potentials, 'marginals("exact")', 'Use marginals("gibbs").'
+        ):
             return self._unflatten(exact.marginals(), shape)
         num_sweeps = num_sweeps or self._fallback_sweeps(accepted=method == "gibbs")
-        return self._unflatten(gibbs_marginals(potentials, num_chains, num_sweeps, new_rng()), shape)
+        return self._unflatten(
+            gibbs_marginals(potentials, num_chains, num_sweeps, new_rng()), shape
+        )
 
-    def map(self, method: str = "auto", *, num_chains: int = 1, num_sweeps: int | None = None) -> MapResult:
+    def map(
+        self, method: str = "auto", *, num_chains: int = 1, num_sweeps: int | None = None
+    ) -> MapResult:
         """The best ``labels`` found, their ``energy``, and a ``lower_bound`` on the least energy (−inf if unknown).
 
         :param method: ``"exact"``; ``"trws"``, for pairwise graphs; ``"anneal"``, which has no bound; or
@@ -249,7 +293,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         check_choice("method", method, ("auto", "exact", "trws", "anneal"))
         _check_effort(num_chains, num_sweeps)
         potentials = self._potentials()
-        if exact := self._exact_for(method, potentials, 'map("exact")', 'Use map("trws") or map("anneal").'):
+        if exact := self._exact_for(
+            method, potentials, 'map("exact")', 'Use map("trws") or map("anneal").'
+        ):
             best = minimize.by_elimination(potentials, exact)
         elif method == "trws":
             search = partial(minimize.by_message_passing, max_iterations=num_sweeps, rng=new_rng())
@@ -261,15 +307,19 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         labels = self._unflatten(best.labels, self.event_shape, torch.long)
         return MapResult(labels, self._unflatten(best.energies), self._unflatten(best.bounds))
 
-    def to_uai(self, path: str | PathLike[str], evidence: str | PathLike[str] | None = None) -> None:
+    def to_uai(
+        self, path: str | PathLike[str], evidence: str | PathLike[str] | None = None
+    ) -> None:
         """Write a MARKOV file, of logarithms if named .LG, compressed if named .gz, .bz2 or .xz.
 
         A grid's pixels are numbered row by row.
         Clamps are written into the model as zeros. ``evidence`` names a second file that lists them too.
         """
         if self.batch_shape.numel() != 1:
-            raise ValueError(f"A UAI file holds one graph, not a batch of {tuple(self.batch_shape)}. Write each apart.")
-        uai_writing.write_files(path, evidence, self._potentials())
+            raise ValueError(
+                f"A UAI file holds one graph, not a batch of {tuple(self.batch_shape)}. Write each apart."
+            )
+        write_files(path, evidence, self._potentials())
 
     def __repr__(self) -> str:
         return (
@@ -288,15 +338,25 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         labels = as_integers(name, value).to(self._unary.device)
         leading = labels.shape[: max(labels.dim() - self.event_dim, 0)]
         sizes = zip(reversed(leading), reversed(self.batch_shape), strict=False)
-        if labels.shape[len(leading) :] != self.event_shape or any(1 != a != b != 1 for a, b in sizes):
+        if labels.shape[len(leading) :] != self.event_shape or any(
+            1 != a != b != 1 for a, b in sizes
+        ):
             raise ValueError(
                 f"{name} has shape {tuple(labels.shape)}. Pass one label per variable, in a shape that ends "
                 f"with the event shape {tuple(self.event_shape)} and broadcasts with the batch shape "
                 f"{tuple(self.batch_shape)}."
             )
-        unknown = "-1 marks an unknown label." if lowest < 0 else "Only clamp() and pseudolikelihood() take -1."
-        check_range(name, labels, lowest, self.num_labels - 1, f"Number the labels from 0. {unknown}")
-        return labels.flatten(-self.event_dim).expand(*np.broadcast_shapes(leading, self.batch_shape), -1)
+        unknown = (
+            "-1 marks an unknown label."
+            if lowest < 0
+            else "Only clamp() and pseudolikelihood() take -1."
+        )
+        check_range(
+            name, labels, lowest, self.num_labels - 1, f"Number the labels from 0. {unknown}"
+        )
+        return labels.flatten(-self.event_dim).expand(
+            *np.broadcast_shapes(leading, self.batch_shape), -1
+        )
 
     def _distinct_shape(self) -> torch.Size:
         """The batch shape without the copies that ``expand`` adds."""
@@ -307,12 +367,20 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         shape = self.batch_shape if with_copies else self._distinct_shape()
         return assembly.flatten_batch(self._unary, self._factors, self._label_counts, shape)
 
-    def _unflatten(self, values: Any, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
+    def _unflatten(
+        self, values: Any, shape: Sequence[int] = (), dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Per-graph results (B, …) as a tensor (*batch, *shape) beside the unaries."""
         tensor = torch.as_tensor(values).to(dtype or self._unary.dtype).to(self._unary.device)
-        return tensor.reshape((*self._distinct_shape(), *shape)).expand((*self.batch_shape, *shape)).contiguous()
+        return (
+            tensor.reshape((*self._distinct_shape(), *shape))
+            .expand((*self.batch_shape, *shape))
+            .contiguous()
+        )
 
-    def _exact_for(self, method: str, potentials: Potentials, what: str, alternatives: str) -> Exact | None:
+    def _exact_for(
+        self, method: str, potentials: Potentials, what: str, alternatives: str
+    ) -> Exact | None:
         if method == "exact":
             return Exact.required(potentials, self._plans, what, alternatives)
         return Exact.within_budget(potentials, self._plans) if method == "auto" else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.fields.factors import FORBIDDEN, Factors
-from pyro_disco.precision import in_float64
+from pyro_disco.runtime.precision import in_float64
 
 # Sums of energies up to these sizes resolve differences of about 10⁻⁴.
 MOST_IN_FLOAT32 = 1e3

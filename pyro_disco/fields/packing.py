@@ -11,26 +11,13 @@ from numpy.typing import DTypeLike
 from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
 from pyro_disco.fields.compiled.binary import fill_ising
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
-from pyro_disco.fields.compiled.simd import FLOATS_PER_CACHE_LINE
 from pyro_disco.fields.factors import FORBIDDEN, MAX_VARIABLES
 from pyro_disco.fields.potentials import Potentials, to_numpy
-from pyro_disco.threads import num_threads, thread_map
+from pyro_disco.runtime.simd import aligned
+from pyro_disco.runtime.threads import num_threads, thread_map
 
 MAX_LABELS = 256  # a label is one byte
 _VARIABLES_WORTH_A_THREAD = 2**15
-
-
-def padded_size(num_labels: int) -> int:
-    """The SIMD width that holds this many labels: a power of two, so that few loops need compiling."""
-    return max(1 << (num_labels - 1).bit_length(), 4)
-
-
-def aligned(shape: tuple[int, ...], fill: float, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """An array that starts on a cache line. NumPy allocates it, because NumPy asks for huge pages."""
-    size = math.prod(shape)
-    spacious = np.full(size + FLOATS_PER_CACHE_LINE, fill, dtype)
-    first = -spacious.ctypes.data // spacious.itemsize % FLOATS_PER_CACHE_LINE
-    return spacious[first : first + size].reshape(shape)
 
 
 def share_variables(work: Callable[[int, int], None], num_variables: int) -> None:
@@ -66,7 +53,9 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
     starts = _slot_starts([pairs for pairs, _, _ in groups], fixed)
     neighbours, rows = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint32)
     unary = aligned((fixed.size, padded), np.inf, potentials.dtype_of_sums)
-    tables = _oriented_tables([tables for _, _, tables in groups], potentials.max_labels, padded, unary.dtype)
+    tables = _oriented_tables(
+        [tables for _, _, tables in groups], potentials.max_labels, padded, unary.dtype
+    )
     packed = Pairwise(unary, starts, neighbours, rows, tables)
     next_slot, factor_of_slot = starts.copy(), np.empty(starts[-1] * number_factors, np.uint32)
     numbers = factor_of_slot if number_factors else None
@@ -76,8 +65,22 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
         unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
         first_table = first_factor = 0
         for pairs, index, stack in groups:
-            fill_slots(pairs, index, first_table, first_factor, fixed, packed, next_slot, numbers, first, last)
-            first_table, first_factor = first_table + len(stack), first_factor + len(fixed) * len(pairs)
+            fill_slots(
+                pairs,
+                index,
+                first_table,
+                first_factor,
+                fixed,
+                packed,
+                next_slot,
+                numbers,
+                first,
+                last,
+            )
+            first_table, first_factor = (
+                first_table + len(stack),
+                first_factor + len(fixed) * len(pairs),
+            )
 
     share_variables(fill, fixed.size)
     return packed, factor_of_slot
@@ -112,14 +115,20 @@ def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
     """Shift each row to a minimum of 0 while still in float64, so that an offset costs no precision."""
     # NumPy reduces a short last axis slowly.
     lowest = functools.reduce(np.minimum, rows.T) if rows.shape[1] <= 8 else rows.min(1)
-    return np.where(rows < FORBIDDEN, np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN), forbidden)
+    return np.where(
+        rows < FORBIDDEN,
+        np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN),
+        forbidden,
+    )
 
 
 def shifted_tables(tables: np.ndarray) -> np.ndarray:
     return _from_zero(tables.reshape(len(tables), -1), FORBIDDEN).reshape(tables.shape)
 
 
-def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int, dtype: DTypeLike) -> np.ndarray:
+def _oriented_tables(
+    stacks: list[np.ndarray], num_labels: int, padded: int, dtype: DTypeLike
+) -> np.ndarray:
     """Rows 2t and 2t + 1 hold table t as its first and its second variable see it."""
     oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN, dtype)
     first = 0
@@ -134,7 +143,12 @@ def _oriented_tables(stacks: list[np.ndarray], num_labels: int, padded: int, dty
 def pack_ising(potentials: Potentials) -> Ising:
     graph = pack_pairwise(potentials, padded=2)
     # Each coupling overwrites the row number that it was read from.
-    ising = Ising(np.empty(len(graph.unary), np.float32), graph.starts, graph.neighbours, graph.rows.view(np.float32))
+    ising = Ising(
+        np.empty(len(graph.unary), np.float32),
+        graph.starts,
+        graph.neighbours,
+        graph.rows.view(np.float32),
+    )
     share_variables(lambda first, last: fill_ising(graph, ising, first, last), len(graph.unary))
     return ising
 
@@ -150,7 +164,9 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
             continue
         padding = (0, max_arity - group.arity)
         variables = (first_variables + group.variables.numpy()).reshape(-1, group.arity)
-        table_stride, *label_strides = (math.prod(tables.shape[axis + 1 :]) for axis in range(tables.ndim))
+        table_stride, *label_strides = (
+            math.prod(tables.shape[axis + 1 :]) for axis in range(tables.ndim)
+        )
         index = group.index.long().expand(potentials.num_graphs, -1).numpy()
         members.append(np.pad(variables, ((0, 0), padding), mode="edge"))
         strides.append(np.tile(np.pad(label_strides, padding), (len(variables), 1)))

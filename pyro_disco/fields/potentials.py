@@ -12,7 +12,13 @@ from torch import Tensor
 
 from pyro_disco.fields.compiled.readout import add_factor_energies
 from pyro_disco.fields.factors import FORBIDDEN, Factors
-from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, finite_range, lost_precision, lowered_graph
+from pyro_disco.fields.magnitudes import (
+    MOST_IN_FLOAT32,
+    MOST_IN_FLOAT64,
+    finite_range,
+    lost_precision,
+    lowered_graph,
+)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -27,7 +33,9 @@ class Potentials:
     """B graphs over the same V variables. A clamped variable is one with a single allowed label."""
 
     unary: Tensor  # (B, V, L)
-    factors: tuple[Factors, ...]  # each of two or more variables, with an index of shape (B, E) or (1, E)
+    factors: tuple[
+        Factors, ...
+    ]  # each of two or more variables, with an index of shape (B, E) or (1, E)
     num_labels: np.ndarray  # (V,)
 
     @property
@@ -60,9 +68,13 @@ class Potentials:
         """Which free variables share a factor, numbered among themselves."""
         edges = [np.empty((0, 2), np.int32)]
         for group in self.factors:
-            edges += [group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)]
+            edges += [
+                group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)
+            ]
         first, second = np.concatenate(edges).T
-        matrix = sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(len(free), len(free)))
+        matrix = sparse.csr_array(
+            (np.ones(len(first), bool), (first, second)), shape=(len(free), len(free))
+        )
         matrix = matrix + matrix.T
         return matrix if free.all() else matrix[free][:, free]
 
@@ -168,7 +180,9 @@ class Potentials:
         totals = self.unary_array[graphs, variables, labels].sum(-1)
         for group, tables in zip(self.factors, self.table_arrays, strict=True):
             flat, sizes = tables.reshape(len(tables), -1), np.array(tables.shape[1:])
-            add_factor_energies(to_numpy(group.variables), to_numpy(group.index), flat, sizes, labels, totals)
+            add_factor_energies(
+                to_numpy(group.variables), to_numpy(group.index), flat, sizes, labels, totals
+            )
         return np.where(totals < FORBIDDEN, totals, np.inf)
 
     def select(self, graphs: np.ndarray) -> "Potentials":
@@ -182,5 +196,7 @@ class Potentials:
         return replace(self, unary=self.unary[graphs], factors=tuple(factors))
 
     def with_tables(self, change: Callable[[Tensor], Tensor]) -> "Potentials":
-        factors = (Factors.trusted(g.variables, change(g.energies.detach()), g.index) for g in self.factors)
+        factors = (
+            Factors.trusted(g.variables, change(g.energies.detach()), g.index) for g in self.factors
+        )
         return replace(self, factors=tuple(factors))

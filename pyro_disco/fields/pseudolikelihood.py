@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, lost_precision, lowered
-from pyro_disco.precision import in_float64
+from pyro_disco.runtime.precision import in_float64
 
 if TYPE_CHECKING:
     from pyro_disco.fields.graph import FactorGraph
@@ -30,7 +30,9 @@ class Pseudolikelihood(TorchDistribution):
 
     @property
     def support(self) -> Any:
-        return constraints.independent(constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim)
+        return constraints.independent(
+            constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim
+        )
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Pseudolikelihood":
         return Pseudolikelihood(self.graph.expand(batch_shape))
@@ -41,7 +43,9 @@ class Pseudolikelihood(TorchDistribution):
     def log_prob(self, value: Any) -> Tensor:
         labels, unary = self.graph._flat_labels("value", value, lowest=-1), self.graph._unary
         allowed = unary < FORBIDDEN
-        labels = torch.where((labels < 0) & (allowed.sum(-1) == 1), allowed.int().argmax(-1), labels)
+        labels = torch.where(
+            (labels < 0) & (allowed.sum(-1) == 1), allowed.int().argmax(-1), labels
+        )
         known = labels >= 0
         energies = self._conditional_energies(unary, labels, known)
         if unary.dtype == torch.float32 and _most_paid(energies) > MOST_IN_FLOAT32:
@@ -63,8 +67,14 @@ class Pseudolikelihood(TorchDistribution):
             variables = group.variables.to(labels.device, torch.long)
             complete = known[..., variables].all(-1, keepdim=True)
             for position in range(group.arity):
-                lines = _in_wider_type(group.energies, energies).movedim(1 + position, -1).flatten(0, -2)
-                lines = lowered(lines, 1)[0].clamp(max=FORBIDDEN).to(energies.dtype).to(energies.device)
+                lines = (
+                    _in_wider_type(group.energies, energies)
+                    .movedim(1 + position, -1)
+                    .flatten(0, -2)
+                )
+                lines = (
+                    lowered(lines, 1)[0].clamp(max=FORBIDDEN).to(energies.dtype).to(energies.device)
+                )
                 lines = pad(lines, (0, num_labels - lines.shape[1]))
                 chosen = lines[group.entries(labels, skip=position)] * complete
                 energies = energies.index_add(-2, variables[:, position], chosen)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_disco.implicit.scopes import outside_data_plates
-from pyro_disco.precision import as_exact_tensor, has_own_precision
+from pyro_disco.runtime.precision import as_exact_tensor, has_own_precision
 from pyro_disco.scoring.digits import narrowed
 
 
@@ -28,7 +28,10 @@ class Implicit(TorchDistribution):
     has_rsample = True
 
     def __init__(
-        self, generator: Callable[[Tensor], Tensor], noise: Distribution, event_shape: Sequence[int] | int = ()
+        self,
+        generator: Callable[[Tensor], Tensor],
+        noise: Distribution,
+        event_shape: Sequence[int] | int = (),
     ) -> None:
         if not callable(generator) or not isinstance(noise, Distribution):
             raise TypeError("Implicit takes a function as generator, then a distribution as noise.")
@@ -71,7 +74,9 @@ class Implicit(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if isinstance(value, ProvenanceTensor):  # render_model asks only what the result depends on
-            return (self.rsample().sum() + value.sum()) * value.new_full(self.batch_shape, torch.nan, dtype=torch.float)
+            return (self.rsample().sum() + value.sum()) * value.new_full(
+                self.batch_shape, torch.nan, dtype=torch.float
+            )
         raise NotImplementedError(
             "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the model in scored()."
         )

@@ -12,9 +12,9 @@ from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from pyro_disco.checks import warn
 from pyro_disco.implicit.handler import SAMPLES_FOR_SVI, Scored, ScoreHandler, ScoreOptions
 from pyro_disco.implicit.observations import is_simulated
+from pyro_disco.runtime.checks import warn
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss
 
 
@@ -36,14 +36,18 @@ class EnergyScoreELBO(Trace_ELBO):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._handler = ScoreHandler(ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise))
+        self._handler = ScoreHandler(
+            ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise)
+        )
         self._must_check_weights = self._has_stepped = False
 
     def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Any:
         self._must_check_weights, self._has_stepped = not self._has_stepped, True
         return super().loss_and_grads(model, guide, *args, **kwargs)
 
-    def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[tuple[Trace, Trace]]:
+    def _get_traces(
+        self, model: Any, guide: Any, args: Any, kwargs: Any
+    ) -> Iterator[tuple[Trace, Trace]]:
         _show_the_simulator(guide)
         traces = super()._get_traces(self._handler(model), guide, args, kwargs)
         while True:
@@ -69,7 +73,9 @@ class EnergyScoreELBO(Trace_ELBO):
         finally:
             guide._model = own
         if names := self._handler.stage_names:
-            raise ValueError(f"The guide would later sample the implicit sites {names}. Build it on scored(model).")
+            raise ValueError(
+                f"The guide would later sample the implicit sites {names}. Build it on scored(model)."
+            )
 
 
 class _SimulatorPreview(Messenger):
@@ -115,7 +121,11 @@ def _check_weights(model_trace: Trace, guide_trace: Trace) -> None:
 def _leaves(tensors: list[Any]) -> set[Tensor]:
     """The tensors in which the gradients of these would end."""
     tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    leaves, pending, visited = {t for t in tensors if t.is_leaf}, [t.grad_fn for t in tensors], {None}
+    leaves, pending, visited = (
+        {t for t in tensors if t.is_leaf},
+        [t.grad_fn for t in tensors],
+        {None},
+    )
     while pending:
         node = pending.pop()
         if node not in visited:

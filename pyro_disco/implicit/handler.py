@@ -14,17 +14,23 @@ from pyro.poutine.runtime import get_plates
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_disco.checks import check_count, check_positive, warn
 from pyro_disco.dissimilarities import Euclidean, Manhattan, Variogram, flatten_event
-from pyro_disco.implicit.observations import Observation, check_whole_events, is_simulated, observe, plate_shape
+from pyro_disco.implicit.observations import (
+    Observation,
+    check_whole_events,
+    is_simulated,
+    observe,
+    plate_shape,
+)
 from pyro_disco.implicit.scopes import is_used_as_a_density, same_noise
 from pyro_disco.implicit.stages import Stages
 from pyro_disco.implicit.weighting import AutoWeight
+from pyro_disco.runtime.checks import check_count, check_positive, warn
+from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 from pyro_disco.scoring.digits import move
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
 from pyro_disco.scoring.operands import align
 from pyro_disco.scoring.score import check_gamma, check_overflow, score
-from pyro_disco.workers import SentToWorkers, use_one_thread_in_a_worker
 
 SAMPLES_FOR_SVI, SAMPLES_FOR_MCMC = 8, 64
 
@@ -84,7 +90,10 @@ class ScoreOptions:
     fixed_noise: bool | None
 
     def __post_init__(self) -> None:
-        check_gamma(self.gamma, 2 if self.num_samples is None else check_count("num_samples", self.num_samples))
+        check_gamma(
+            self.gamma,
+            2 if self.num_samples is None else check_count("num_samples", self.num_samples),
+        )
         check_loss(self.dissimilarity)
         if self.weight != "auto":
             check_positive('weight, unless "auto",', self.weight)
@@ -96,7 +105,9 @@ class Scored(TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
-    def __init__(self, log_density: Tensor, event_shape: torch.Size, recipe: tuple[Any, ...]) -> None:
+    def __init__(
+        self, log_density: Tensor, event_shape: torch.Size, recipe: tuple[Any, ...]
+    ) -> None:
         self.log_density, self.recipe = log_density, recipe
         super().__init__(log_density.shape, event_shape, validate_args=False)
 
@@ -121,10 +132,16 @@ class ScoreHandler(Messenger):
 
     def __enter__(self) -> "ScoreHandler":
         self._is_in_mcmc = is_used_as_a_density()
-        self._is_fixed = self._is_in_mcmc if self.options.fixed_noise is None else self.options.fixed_noise
-        self._count = self.options.num_samples or (SAMPLES_FOR_MCMC if self._is_fixed else SAMPLES_FOR_SVI)
+        self._is_fixed = (
+            self._is_in_mcmc if self.options.fixed_noise is None else self.options.fixed_noise
+        )
+        self._count = self.options.num_samples or (
+            SAMPLES_FOR_MCMC if self._is_fixed else SAMPLES_FOR_SVI
+        )
         if torch.jit.is_tracing() and (self._is_fixed or self.options.weight == "auto"):
-            raise ValueError("JIT compilation would break the fixed noise and the automatic weight. Turn it off.")
+            raise ValueError(
+                "JIT compilation would break the fixed noise and the automatic weight. Turn it off."
+            )
         self._enumerated: dict[str, int] = {}
         self._values: dict[str, Tensor] = {}  # of the sites that this run has drawn or scored
         self._stages = Stages(self._count)
@@ -167,13 +184,17 @@ class ScoreHandler(Messenger):
     def _pyro_post_sample(self, msg: Any) -> None:
         name = msg["name"]
         if name in self._values and msg["value"] is not self._values[name]:
-            raise ValueError(f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, data)).")
+            raise ValueError(
+                f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, data))."
+            )
         if msg["infer"].get("_enumerate_dim") is not None:
             self._enumerated[name] = msg["infer"]["_enumerate_dim"]
         if name not in self._values and isinstance(msg["value"], Tensor):
             self._needs_gradient |= msg["value"].requires_grad
             # Under Gibbs, the score may be there for the labels alone.
-            self._has_gradient |= self._is_in_mcmc and not (msg["value"].is_floating_point() or site_is_subsample(msg))
+            self._has_gradient |= self._is_in_mcmc and not (
+                msg["value"].is_floating_point() or site_is_subsample(msg)
+            )
 
     def _accept_scored(self, msg: Any) -> None:
         if msg["fn"].recipe != self._recipe():
@@ -194,7 +215,10 @@ class ScoreHandler(Messenger):
 
     def _draw_stage(self, msg: Any) -> None:
         name, plates = msg["name"], plate_shape(get_plates())
-        if name.endswith("_unobserved") and name.replace("_unobserved", "_observed") in self._values:
+        if (
+            name.endswith("_unobserved")
+            and name.replace("_unobserved", "_observed") in self._values
+        ):
             raise ValueError(
                 f"obs_mask cannot impute at the implicit site {name.removesuffix('_unobserved')!r}. Hide the missing "
                 "data with poutine.mask, and draw them afterwards with Predictive."
@@ -202,9 +226,15 @@ class ScoreHandler(Messenger):
         with self._noise_of(name):
             value = self._stages.add(name, msg["fn"], plates)
         # From here on it looks like pyro.deterministic, which guides and kernels pass over.
-        msg["fn"] = Delta(value, event_dim=value.dim(), validate_args=False).expand(plates).mask(False)
+        msg["fn"] = (
+            Delta(value, event_dim=value.dim(), validate_args=False).expand(plates).mask(False)
+        )
         msg["infer"] = {"_deterministic": True, "_simulated": True}
-        msg["value"], msg["is_observed"], msg["done"] = self._values.setdefault(name, value), True, True
+        msg["value"], msg["is_observed"], msg["done"] = (
+            self._values.setdefault(name, value),
+            True,
+            True,
+        )
 
     def _score(self, msg: Any) -> None:
         name, source, options = msg["name"], msg["fn"], self.options
@@ -222,9 +252,13 @@ class ScoreHandler(Messenger):
             scores.register_hook(_warn_of_second_derivative)
         self._scored_any, self._has_gradient = True, self._has_gradient or scores.requires_grad
         if fault := getattr(options.dissimilarity, "training_fault", None):
-            self._warn_once(f"{options.dissimilarity} {fault}. Train on Euclidean(), and keep it for decide().")
+            self._warn_once(
+                f"{options.dissimilarity} {fault}. Train on Euclidean(), and keep it for decide()."
+            )
         if self._is_in_mcmc and (self._count < SAMPLES_FOR_MCMC or not self._is_fixed):
-            self._warn_once(f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the defaults.")
+            self._warn_once(
+                f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the defaults."
+            )
 
     def _scores_of(self, name: str, seen: Observation, event_dim: int, drawn: Tensor) -> Tensor:
         loss = self.options.dissimilarity
@@ -245,19 +279,27 @@ class ScoreHandler(Messenger):
             return -weight * scores
         if not isinstance(loss, Euclidean):
             return -scores
-        if names := [own for own, dim in self._enumerated.items() if scores.dim() >= -dim and scores.shape[dim] > 1]:
+        if names := [
+            own
+            for own, dim in self._enumerated.items()
+            if scores.dim() >= -dim and scores.shape[dim] > 1
+        ]:
             raise ValueError(
                 f"Site {name!r} depends on the enumerated {names}, whose wrong values spoil the automatic weight. "
                 "Pass a number as weight: the event size over the score that a good fit gets."
             )
         counts = loss.roots_for(seen.samples, event_dim) > 0
-        sizes = flatten_event(counts if seen.is_seen is None else counts & seen.is_seen, event_dim).sum(-1)
+        sizes = flatten_event(
+            counts if seen.is_seen is None else counts & seen.is_seen, event_dim
+        ).sum(-1)
         auto = self._weights.setdefault(name, AutoWeight(name))
         if self._has_latents and counts.sum() > 1:
             points = loss.embed(seen.samples.detach(), event_dim)[..., counts.flatten()]
             is_whole = (sizes == counts.sum()).expand(scores.shape).flatten()
             auto.check_isotropy(points.reshape(len(points), -1, points.shape[-1])[:, is_whole])
-        return auto.log_density(scores, sizes.to(scores).expand(scores.shape) / loss.beta, self._is_fixed)
+        return auto.log_density(
+            scores, sizes.to(scores).expand(scores.shape) / loss.beta, self._is_fixed
+        )
 
     def _recipe(self) -> tuple[Any, ...]:
         return self._count, self.options.dissimilarity, self.options.gamma, self.options.weight
@@ -269,7 +311,9 @@ class ScoreHandler(Messenger):
 
 
 def _is_piecewise_linear(loss: Loss, event_shape: torch.Size) -> bool:
-    return isinstance(loss, Manhattan) or (isinstance(loss, Euclidean) and loss.beta <= 1 and event_shape.numel() == 1)
+    return isinstance(loss, Manhattan) or (
+        isinstance(loss, Euclidean) and loss.beta <= 1 and event_shape.numel() == 1
+    )
 
 
 def _warn_of_second_derivative(gradient: Tensor) -> None:

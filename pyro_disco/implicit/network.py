@@ -12,11 +12,11 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from pyro_disco.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.implicit.distribution import Implicit, as_shape
 from pyro_disco.implicit.observations import plate_shape
 from pyro_disco.implicit.scopes import outside_data_plates
-from pyro_disco.precision import as_exact_tensor
+from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
+from pyro_disco.runtime.precision import as_exact_tensor
 from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, is_blurred, move
 
 
@@ -50,23 +50,44 @@ class DiscoNet(PyroModule):
         activation: Callable[[Tensor], Tensor] = silu,
     ) -> None:
         super().__init__()
-        self.input_dim, self.output_shape = check_count("input_dim", input_dim), as_shape(output_shape)
+        self.input_dim, self.output_shape = (
+            check_count("input_dim", input_dim),
+            as_shape(output_shape),
+        )
         check_choice("noise", noise, ("normal", "uniform"))
-        self.noise_dim, self.noise, self.activation = check_count("noise_dim", noise_dim), noise, activation
-        self.noise_at = sorted({check_count("noise_at", layer, 0, len(hidden_dims)) for layer in noise_at})
+        self.noise_dim, self.noise, self.activation = (
+            check_count("noise_dim", noise_dim),
+            noise,
+            activation,
+        )
+        self.noise_at = sorted(
+            {check_count("noise_at", layer, 0, len(hidden_dims)) for layer in noise_at}
+        )
         if not self.noise_at:
-            raise ValueError("noise_at is empty, so every draw would be the same. Name a layer, as in noise_at=[0].")
-        widths = [input_dim, *(check_count("hidden_dims", size) for size in hidden_dims), self.output_shape.numel()]
+            raise ValueError(
+                "noise_at is empty, so every draw would be the same. Name a layer, as in noise_at=[0]."
+            )
+        widths = [
+            input_dim,
+            *(check_count("hidden_dims", size) for size in hidden_dims),
+            self.output_shape.numel(),
+        ]
         self.encoder = encoder
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
-        first, *later = (nn.Linear(noise_dim, widths[layer + 1], bias=False) for layer in self.noise_at)
+        first, *later = (
+            nn.Linear(noise_dim, widths[layer + 1], bias=False) for layer in self.noise_at
+        )
         self.noise_layer, self.later_noise_layers = first, nn.ModuleList(later)
         # Strong noise from the start lets the net carve sharp gaps between modes.
         nn.init.normal_(first.weight, std=2 / noise_dim**0.5)
 
     def forward(self, x: Any) -> Implicit:
-        with outside_data_plates():  # each weight is read once, and here, in case it is a PyroSample
-            joins = dict(zip(self.noise_at, [self.noise_layer, *self.later_noise_layers], strict=True))
+        with (
+            outside_data_plates()
+        ):  # each weight is read once, and here, in case it is a PyroSample
+            joins = dict(
+                zip(self.noise_at, [self.noise_layer, *self.later_noise_layers], strict=True)
+            )
             layers = [
                 _Layer(
                     _by_particle(layer.weight, 2),
@@ -82,13 +103,17 @@ class DiscoNet(PyroModule):
         joined = _affine(hidden, layers[0].weight, layers[0].bias)
         one = joined.new_ones(())
         noise = Normal(0 * one, one, False) if self.noise == "normal" else Uniform(-one, one, False)
-        batch_shape = torch.broadcast_shapes(joined.shape[:-1], *(layer.batch_shape() for layer in layers))
+        batch_shape = torch.broadcast_shapes(
+            joined.shape[:-1], *(layer.batch_shape() for layer in layers)
+        )
         noise = noise.expand((*batch_shape, self.noise_dim * len(self.noise_at))).to_event(1)
         head = _Head(joined, layers, self.activation, self.noise_dim, self.output_shape)
         return Implicit(head, noise, self.output_shape)
 
     def _encode(self, x: Any, weight: Tensor) -> Tensor:
-        if self.encoder is None or isinstance(x, Tensor) or hasattr(x, "__array__"):  # an encoder may read anything
+        if (
+            self.encoder is None or isinstance(x, Tensor) or hasattr(x, "__array__")
+        ):  # an encoder may read anything
             x = as_exact_tensor("x", x)
             check_finite("x", x, "Fill in the missing inputs first.")
             is_numbers = x.is_floating_point() or self.encoder is None  # or want indices
@@ -131,7 +156,11 @@ class _Head:
                 hidden = _affine(self.activation(hidden), layer.weight, layer.bias)
             if layer.noise_weight is not None:
                 hidden = hidden + _affine(next(parts), layer.noise_weight, None)
-        check_finite("The net's draw", hidden, "Its training has diverged. Start again at a lower learning rate.")
+        check_finite(
+            "The net's draw",
+            hidden,
+            "Its training has diverged. Start again at a lower learning rate.",
+        )
         return hidden.reshape(hidden.shape[:-1] + self.output_shape)
 
 

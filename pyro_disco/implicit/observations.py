@@ -9,16 +9,18 @@ from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
 from torch.distributions import Independent
 
-from pyro_disco.checks import check_finite
 from pyro_disco.dissimilarities import flatten_event
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.precision import as_exact_tensor
+from pyro_disco.runtime.checks import check_finite
+from pyro_disco.runtime.precision import as_exact_tensor
 
 
 class Observation(NamedTuple):
     samples: Tensor  # (K, *batch, *event)
     target: Tensor  # (*batch, *event), in its own type and on its own device
-    is_seen: Tensor | None  # like the target. Where it is false, the samples and the target are zero.
+    is_seen: (
+        Tensor | None
+    )  # like the target. Where it is false, the samples and the target are zero.
 
 
 def is_simulated(site: Any) -> bool:
@@ -31,7 +33,9 @@ def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
     return torch.Size(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
 
 
-def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | bool | None) -> Observation:
+def observe(
+    name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | bool | None
+) -> Observation:
     """``mask`` is that of Pyro's handlers. The source's own masks may also hide single coordinates."""
     shape = samples.shape[1:]
     target = as_exact_tensor(f"obs at site {name!r}", value)
@@ -40,31 +44,48 @@ def observe(name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | 
             f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is {tuple(shape)}. "
             "Reshape obs, and index it by the plate when subsampling."
         )
-    masks = [(layer._mask, layer.event_dim) for layer in layers_of(source) if isinstance(layer, MaskedDistribution)]
+    masks = [
+        (layer._mask, layer.event_dim)
+        for layer in layers_of(source)
+        if isinstance(layer, MaskedDistribution)
+    ]
     is_seen = None
     for own, event_dim in [*masks, (mask, source.event_dim)]:
         if own is not None and own is not True:
-            spread = _spread_mask(name, torch.as_tensor(own, device=samples.device), event_dim, shape)
+            spread = _spread_mask(
+                name, torch.as_tensor(own, device=samples.device), event_dim, shape
+            )
             is_seen = spread if is_seen is None else is_seen & spread
     if is_seen is not None:
         samples = samples.masked_fill(~is_seen, 0)
         target = target.where(is_seen.to(target.device), target.new_zeros(()))
-    check_finite(f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data.")
-    check_finite(f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate.")
+    check_finite(
+        f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data."
+    )
+    check_finite(
+        f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate."
+    )
     return Observation(samples, target.expand(shape), is_seen)
 
 
 def check_whole_events(name: str, seen: Observation, event_dim: int) -> None:
     """For losses that compare coordinates, to which a hidden one's zero would be data."""
-    if seen.is_seen is not None and (flat := flatten_event(seen.is_seen, event_dim)).any(-1).ne(flat.all(-1)).any():
-        raise ValueError(f"The mask at site {name!r} hides single coordinates. Hide whole data, or use Euclidean().")
+    if (
+        seen.is_seen is not None
+        and (flat := flatten_event(seen.is_seen, event_dim)).any(-1).ne(flat.all(-1)).any()
+    ):
+        raise ValueError(
+            f"The mask at site {name!r} hides single coordinates. Hide whole data, or use Euclidean()."
+        )
 
 
 def _fits(given: torch.Size, expected: torch.Size, event_dim: int) -> bool:
     """Only leading axes may broadcast: a column against a row would score every datum against every other."""
     while len(given) > event_dim and given[0] == 1 and len(given) <= len(expected):
         given = given[1:]
-    return event_dim <= len(given) <= len(expected) and given == expected[len(expected) - len(given) :]
+    return (
+        event_dim <= len(given) <= len(expected) and given == expected[len(expected) - len(given) :]
+    )
 
 
 def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> Tensor:

@@ -24,12 +24,18 @@ class Stages:
 
     def reach(self, batch_shape: tuple[int, ...], plates: torch.Size) -> bool:
         """Whether a distribution of this shape was made from a stage's value."""
-        return bool(self.names) and len(batch_shape) > len(plates) and batch_shape[:2] == (self.num_samples, 1)
+        return (
+            bool(self.names)
+            and len(batch_shape) > len(plates)
+            and batch_shape[:2] == (self.num_samples, 1)
+        )
 
     def draw(self, name: str, source: Any, plates: torch.Size) -> Tensor:
         """(K, *batch, *event): one draw for each of those upstream."""
         if not getattr(source, "has_rsample", False):
-            raise ValueError(f"Site {name!r} cannot be scored: it has no rsample. Use its density, or a relaxation.")
+            raise ValueError(
+                f"Site {name!r} cannot be scored: it has no rsample. Use its density, or a relaxation."
+            )
         batch_shape, depth = source.batch_shape, self._depth
         if self.reach(batch_shape, plates):
             batch_shape, depth = batch_shape[1:], len(batch_shape) - 1
@@ -40,6 +46,10 @@ class Stages:
             whole = source if batch_shape == source.batch_shape else source.expand(batch_shape)
             return whole.rsample((self.num_samples,))
         if len(batch_shape) >= depth:
-            raise ValueError(f"Site {name!r} has too many batch axes. Open its plates before site {self.names[0]!r}.")
-        draws = source.expand((self.num_samples, *[1] * (depth - len(batch_shape)), *batch_shape)).rsample()
+            raise ValueError(
+                f"Site {name!r} has too many batch axes. Open its plates before site {self.names[0]!r}."
+            )
+        draws = source.expand(
+            (self.num_samples, *[1] * (depth - len(batch_shape)), *batch_shape)
+        ).rsample()
         return draws.reshape(self.num_samples, *batch_shape, *source.event_shape)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import warn
 from pyro_disco.dissimilarities import norm_power
-from pyro_disco.ranks import Team
+from pyro_disco.runtime.checks import warn
+from pyro_disco.runtime.ranks import Team
 
 _MEMORY = 0.95
 _LEAST_MEAN = 1e-30  # in float32, and for scores that are all zero
@@ -41,7 +41,9 @@ class AutoWeight:
         is_wide = totals.dtype == torch.float64 and bool(totals[0])
         least = _LEAST_MEAN_IN_FLOAT64 if is_wide else _LEAST_MEAN
         current = (totals[0] / totals[1]).clamp(min=least)
-        inverse = current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
+        inverse = (
+            current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
+        )
         return -shapes * inverse.log() - scores / inverse
 
     def _running_mean(self, current: float) -> float:
@@ -62,9 +64,15 @@ class AutoWeight:
         directions = (differences / lengths[:, None])[lengths > 0]
         if self._num_pairs > _WINDOW:  # the draws change as training goes on
             self._alignment, self._num_pairs = 0.0, 0
-        self._alignment += points.shape[2] * float((directions[1:] * directions[:-1]).sum(1).square().sum())
+        self._alignment += points.shape[2] * float(
+            (directions[1:] * directions[:-1]).sum(1).square().sum()
+        )
         self._num_pairs += max(len(directions) - 1, 0)
-        if self._num_pairs and self._alignment / self._num_pairs * (1 - 6 / self._num_pairs**0.5) > _CLEAR_ANISOTROPY:
+        if (
+            self._num_pairs
+            and self._alignment / self._num_pairs * (1 - 6 / self._num_pairs**0.5)
+            > _CLEAR_ANISOTROPY
+        ):
             self._has_warned = True
             warn(
                 f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or differ in scale. "

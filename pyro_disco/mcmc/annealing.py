@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.checks import check_positive, warn
-from pyro_disco.fields.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
+from pyro_disco.fields.chains.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
 from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.runtime.checks import check_positive, warn
 
 _FEWEST_USEFUL_STEPS = 10
 
@@ -33,7 +33,9 @@ class SimulatedAnnealing(FieldKernel):
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.end_temperature = check_positive("end_temperature", end_temperature)
         if end_temperature > start_temperature:
-            raise ValueError("end_temperature is above start_temperature. Swap them: annealing cools.")
+            raise ValueError(
+                "end_temperature is above start_temperature. Swap them: annealing cools."
+            )
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
         run = _AnnealingRun(model, model.survey(), num_chains, warmup_steps, starts)
@@ -74,4 +76,8 @@ class _AnnealingRun(FieldRun):
 
     def _current_energies(self) -> np.ndarray:
         """The moving chain's while it cools, and the draws' after."""
-        return self._best_energies if len(self._temperatures) > self._warmup_steps else self._chains.energies()
+        return (
+            self._best_energies
+            if len(self._temperatures) > self._warmup_steps
+            else self._chains.energies()
+        )

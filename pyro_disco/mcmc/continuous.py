@@ -8,31 +8,42 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_disco.mcmc.sites import BoundModel, Site, Sites, Values, latent_values, same_energies
-from pyro_disco.precision import in_float64
+from pyro_disco.runtime.precision import in_float64
 
 _NUM_PROBES = 3
 
 
 def check_nuts_options(options: dict[str, Any]) -> None:
     if options.get("jit_compile"):
-        raise ValueError("jit_compile would bake the first labels into NUTS, and give wrong draws. Leave it out.")
+        raise ValueError(
+            "jit_compile would bake the first labels into NUTS, and give wrong draws. Leave it out."
+        )
     if refused := options.keys() & {"model", "potential_fn", "transforms"}:
-        raise ValueError(f"Gibbs sets {min(refused)!r} for NUTS itself. Leave it out of nuts_options.")
+        raise ValueError(
+            f"Gibbs sets {min(refused)!r} for NUTS itself. Leave it out of nuts_options."
+        )
 
 
 class ContinuousBlock:
     def __init__(self, model: BoundModel, sites: Sites, options: dict[str, Any]) -> None:
         self._model, self._nuts = model, NUTS(potential_fn=self._potential, **options)
-        self._names = [name for name, site in sites.items() if site.is_latent and site.graph is None]
+        self._names = [
+            name for name, site in sites.items() if site.is_latent and site.graph is None
+        ]
         free = self._unconstrain(sites)
         with torch.no_grad():
-            shaken = ({name: x + torch.randn_like(x) for name, x in free.items()} for _ in range(_NUM_PROBES))
+            shaken = (
+                {name: x + torch.randn_like(x) for name, x in free.items()}
+                for _ in range(_NUM_PROBES)
+            )
             probes = [model.run(latent_values(sites), own) for own in shaken]
         # A field that no continuous latent moves is a constant to NUTS, so its partition function is not needed.
         self._constant_fields = {
             name: site
             for name, site in sites.items()
-            if site.graph is not None and site.graph._factors and all(_same(site, probe[name]) for probe in probes)
+            if site.graph is not None
+            and site.graph._factors
+            and all(_same(site, probe[name]) for probe in probes)
         }
         self._values: Values = {}
         self._num_evaluations = self._num_divergences = 0
@@ -82,7 +93,10 @@ class ContinuousBlock:
 
     def _unconstrain(self, sites: Sites) -> Values:
         chosen = (sites[name] for name in self._names)
-        return {site.name: biject_to(site.distribution.support).inv(site.value).detach().clone() for site in chosen}
+        return {
+            site.name: biject_to(site.distribution.support).inv(site.value).detach().clone()
+            for site in chosen
+        }
 
     def _potential(self, free: Values) -> Tensor:
         self._num_evaluations += 1
@@ -91,18 +105,28 @@ class ContinuousBlock:
         except ValueError:
             if self._num_evaluations <= 1:
                 raise
-            return torch.inf + torch.stack([value.sum() for value in free.values()]).sum()  # an overflow: a divergence
+            return (
+                torch.inf + torch.stack([value.sum() for value in free.values()]).sum()
+            )  # an overflow: a divergence
         terms = [site.log_jacobian for site in sites.values() if site.log_jacobian is not None]
-        terms += [_log_terms(site) for name, site in sites.items() if name not in self._constant_fields]
+        terms += [
+            _log_terms(site) for name, site in sites.items() if name not in self._constant_fields
+        ]
         totals = torch.stack([in_float64(term).sum().cpu() for term in terms])
-        if self._num_evaluations == 1:  # NUTS needs only differences within a step, which float32 can then resolve
+        if (
+            self._num_evaluations == 1
+        ):  # NUTS needs only differences within a step, which float32 can then resolve
             self._offsets = totals.detach().nan_to_num(0, 0, 0)
         potential = (self._offsets - totals).sum()
         return potential.to(terms[0].dtype).to(terms[0].device)
 
 
 def _same(first: Site, second: Site) -> bool:
-    return first.graph is not None and second.graph is not None and same_energies(first.graph, second.graph)
+    return (
+        first.graph is not None
+        and second.graph is not None
+        and same_energies(first.graph, second.graph)
+    )
 
 
 def _log_terms(site: Site) -> Tensor:

@@ -13,13 +13,21 @@ import torch
 from pyro.ops.provenance import ProvenanceTensor, get_provenance
 from torch import Tensor
 
-from pyro_disco.checks import warn
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.implicit.handler import Scored
-from pyro_disco.mcmc.sites import BoundModel, Site, Sites, Values, latent_values, same_energies, within_counts
+from pyro_disco.mcmc.sites import (
+    BoundModel,
+    Site,
+    Sites,
+    Values,
+    latent_values,
+    same_energies,
+    within_counts,
+)
+from pyro_disco.runtime.checks import warn
 
 _ROUNDING = 2e-6  # of float32 terms
 _LEAST_EVIDENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
@@ -37,14 +45,22 @@ class Evidence:
     @torch.no_grad()
     def posterior(self, values: Values) -> Potentials:
         """The field given all the other values. ``constants`` (B,) then holds what its energies leave out."""
-        self._values, self._sites = values, self._model.run(values | {self._name: torch.zeros_like(values[self._name])})
+        self._values, self._sites = (
+            values,
+            self._model.run(values | {self._name: torch.zeros_like(values[self._name])}),
+        )
         at_zero = self._terms_by_site(self._sites)
         self._sizes = {name: terms.numel() for name, terms in at_zero.items()}
         graph = self._graph
-        rest = (self._probe(torch.tensor(label).expand(graph.shape().numel())) for label in range(1, graph.num_labels))
+        rest = (
+            self._probe(torch.tensor(label).expand(graph.shape().numel()))
+            for label in range(1, graph.num_labels)
+        )
         self._table = np.stack([self._joined(self._sites, at_zero), *rest])  # (label, term)
         best = self._table.max(0)
-        self._epsilons = np.repeat(list(map(_epsilon, at_zero.values())), list(self._sizes.values()))
+        self._epsilons = np.repeat(
+            list(map(_epsilon, at_zero.values())), list(self._sizes.values())
+        )
         self._warn_of_coarse_terms(best)
         owners = self._find_owners()
         owned = np.flatnonzero(owners >= 0)
@@ -57,7 +73,9 @@ class Evidence:
         energies[energies >= FORBIDDEN / 2] = np.inf
         prior, constants = graph._potentials(with_copies=True).without_constants()
         self.constants = constants - by_pixel(best).reshape(prior.num_graphs, -1).sum(1)
-        posterior = replace(prior, unary=torch.from_numpy(prior.unary_array + energies.reshape(prior.unary.shape)))
+        posterior = replace(
+            prior, unary=torch.from_numpy(prior.unary_array + energies.reshape(prior.unary.shape))
+        )
         if prior.widest > MOST_IN_FLOAT64:
             prior.check_precision(posterior.unary_array.min(-1))
         is_hopeless = (best <= -FORBIDDEN).any()
@@ -85,7 +103,11 @@ class Evidence:
         """Small fields get more tries, since a coupling may show at only a few of their labellings."""
         graph = self._graph
         for _ in range(int(np.clip(4096 // graph.shape().numel(), _FEWEST_PROBES, _MOST_PROBES))):
-            self.check(within_counts(graph, torch.from_numpy(rng.integers(graph.num_labels, size=graph.shape()))))
+            self.check(
+                within_counts(
+                    graph, torch.from_numpy(rng.integers(graph.num_labels, size=graph.shape()))
+                )
+            )
 
     @property
     def _graph(self) -> FactorGraph:
@@ -95,9 +117,13 @@ class Evidence:
 
     def _warn_of_coarse_terms(self, best: np.ndarray) -> None:
         """A term so large that the model's own arithmetic has rounded away what the labels do to it."""
-        large = np.flatnonzero((abs(best) * self._epsilons > _COARSE_STEP) & (abs(best) < FORBIDDEN))
+        large = np.flatnonzero(
+            (abs(best) * self._epsilons > _COARSE_STEP) & (abs(best) < FORBIDDEN)
+        )
         steps = np.exp2(np.floor(np.log2(abs(best[large])))) * self._epsilons[large]
-        is_coarse = (steps > _COARSE_STEP) & (np.ptp(self._table[:, large], axis=0) < _ENOUGH_STEPS * steps)
+        is_coarse = (steps > _COARSE_STEP) & (
+            np.ptp(self._table[:, large], axis=0) < _ENOUGH_STEPS * steps
+        )
         for term, step in zip(large[is_coarse], steps[is_coarse], strict=True):
             name = self._site_of(term)
             if name in self._coarse_sites:
@@ -123,7 +149,9 @@ class Evidence:
         """Terms that no label has moved so far have none."""
         owners = np.full(self._table.shape[1], -1) if self._owners is None else self._owners
         if len(owners) != self._table.shape[1]:
-            raise ValueError("model's sites or their shapes depend on its latents. MCMC needs them fixed.")
+            raise ValueError(
+                "model's sites or their shapes depend on its latents. MCMC needs them fixed."
+            )
         pixels = torch.arange(self._graph.shape().numel())
         for label in range(1, len(self._table)):
             unowned = np.flatnonzero(owners < 0)
@@ -131,14 +159,18 @@ class Evidence:
             owners[terms] = 0
             for bit in range((len(pixels) - 1).bit_length() if len(terms) else 0):
                 found = self._probe(label * (pixels >> bit & 1))[terms]
-                owners[terms] |= (abs(found - self._table[label, terms]) < abs(found - self._table[0, terms])) << bit
+                owners[terms] |= (
+                    abs(found - self._table[label, terms]) < abs(found - self._table[0, terms])
+                ) << bit
         if (owners >= len(pixels)).any():
             self._refuse_term(int(owners.argmax()))
         self._owners = owners
         return owners
 
     def _probe(self, flat_labels: Tensor) -> np.ndarray:
-        return self._terms(self._model.run(self._values | {self._name: within_counts(self._graph, flat_labels)}))
+        return self._terms(
+            self._model.run(self._values | {self._name: within_counts(self._graph, flat_labels)})
+        )
 
     def _terms(self, sites: Sites) -> np.ndarray:
         return self._joined(sites, self._terms_by_site(sites))
@@ -155,7 +187,9 @@ class Evidence:
         terms = torch.cat([terms.flatten().cpu().double() for terms in by_site.values()]).numpy()
         if np.isnan(terms).any():
             name = next(name for name, own in by_site.items() if own.isnan().any())
-            raise ValueError(f"The log density at site {name!r} is NaN. Mask missing data, and check the parameters.")
+            raise ValueError(
+                f"The log density at site {name!r} is NaN. Mask missing data, and check the parameters."
+            )
         return terms.clip(-FORBIDDEN, FORBIDDEN)
 
     def _terms_by_site(self, sites: Sites) -> dict[str, Tensor]:
@@ -183,14 +217,18 @@ class Evidence:
             else "Each term of its log density must follow one pixel, and not be summed or random. Write couplings "
             "such as a blur into the field's own factors."
         )
-        raise ValueError(f"Site {name!r} couples the pixels of {self._name!r}: it does not factorise. {fix}")
+        raise ValueError(
+            f"Site {name!r} couples the pixels of {self._name!r}: it does not factorise. {fix}"
+        )
 
 
 def _epsilon(terms: Tensor) -> float:
     return torch.finfo(terms.dtype).eps if terms.is_floating_point() else 0.0
 
 
-def _differ(first: np.ndarray, second: np.ndarray, slack: float, rounding: np.ndarray | float = 0.0) -> np.ndarray:
+def _differ(
+    first: np.ndarray, second: np.ndarray, slack: float, rounding: np.ndarray | float = 0.0
+) -> np.ndarray:
     relative = _ROUNDING * (1 + np.minimum(abs(first), abs(second)))
     tolerance = np.maximum(slack * np.minimum(relative, _LEAST_EVIDENCE), rounding)
     return abs(first - second) > tolerance

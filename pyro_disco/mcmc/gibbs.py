@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.checks import check_positive
-from pyro_disco.fields.schedules import START_TEMPERATURE, cooling
+from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
 from pyro_disco.mcmc.continuous import check_nuts_options
 from pyro_disco.mcmc.joint import JointRun
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
 from pyro_disco.mcmc.sites import BoundModel, Values, latent_values
+from pyro_disco.runtime.checks import check_positive
 
 
 class Gibbs(FieldKernel):
@@ -51,7 +51,15 @@ class Gibbs(FieldKernel):
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
         sites = model.survey()
         if len(latent_values(sites)) > 1:
-            return JointRun(model, sites, num_chains, warmup_steps, starts, self.start_temperature, self.nuts_options)
+            return JointRun(
+                model,
+                sites,
+                num_chains,
+                warmup_steps,
+                starts,
+                self.start_temperature,
+                self.nuts_options,
+            )
         run = _GibbsRun(model, sites, num_chains, warmup_steps, starts)
         run.schedule = cooling(self.start_temperature, 1.0, warmup_steps)
         return run

@@ -13,14 +13,16 @@ from pyro.infer import MCMC
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyro_disco.checks import as_tensor
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel, Values
 from pyro_disco.mcmc.starts import own_start, with_start
-from pyro_disco.memory import check_fits
-from pyro_disco.workers import SentToWorkers, use_one_thread_in_a_worker
+from pyro_disco.runtime.checks import as_tensor
+from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 
-_BACK_TO_LABELS = SimpleNamespace(inv=Tensor.long)  # Pyro joins all sites in one tensor, which may be of floats
+_BACK_TO_LABELS = SimpleNamespace(
+    inv=Tensor.long
+)  # Pyro joins all sites in one tensor, which may be of floats
 
 
 KEEP_FEWER = 'Keep fewer with the thinning of VectorizedMCMC, or use graph.marginals("gibbs"), which keeps none.'
@@ -36,7 +38,9 @@ class FieldKernel(SentToWorkers, MCMCKernel):
 
     def __init__(self, model: Callable[..., Any]) -> None:
         if isinstance(model, torch.distributions.Distribution) or not callable(model):
-            raise TypeError('model must be a Pyro model. Wrap a graph as: lambda: pyro.sample("y", graph).')
+            raise TypeError(
+                'model must be a Pyro model. Wrap a graph as: lambda: pyro.sample("y", graph).'
+            )
         self.model = model
         self.transforms = {}
         self._save_params: list[str] | None = None
@@ -51,11 +55,18 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         start = own_start(self._starts) or {}
         starts = {name: as_tensor("initial_params", value)[None] for name, value in start.items()}
         self._starts = ()  # else the next sequential chain would start there too
-        self._run, self._latest = self.start(BoundModel(self.model, args, kwargs), 1, warmup_steps, starts), {}
+        self._run, self._latest = (
+            self.start(BoundModel(self.model, args, kwargs), 1, warmup_steps, starts),
+            {},
+        )
         self.transforms = dict.fromkeys(self._run.fields, _BACK_TO_LABELS)
         if not set(self._save_params or ()) <= self._run.devices.keys():
-            raise ValueError(f"save_params can name only the model's latent sites, {list(self._run.devices)}.")
-        size = _BYTES_PER_STOCK_VALUE * sum(self._run.draws()[name].size for name in self.save_params)
+            raise ValueError(
+                f"save_params can name only the model's latent sites, {list(self._run.devices)}."
+            )
+        size = _BYTES_PER_STOCK_VALUE * sum(
+            self._run.draws()[name].size for name in self.save_params
+        )
         check_fits(size * _draws_kept_by_caller(), "The draws that Pyro's MCMC keeps", KEEP_FEWER)
 
     @property
@@ -89,17 +100,23 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         vars(self)["transforms"] = transforms
 
     def sample(self, params: Values) -> Values:
-        if not params or any(value is not self._latest.get(name) or value._version for name, value in params.items()):
-            self._run.restart_from({name: value[None] for name, value in params.items()})  # the caller moved the chain
+        if not params or any(
+            value is not self._latest.get(name) or value._version for name, value in params.items()
+        ):
+            self._run.restart_from(
+                {name: value[None] for name, value in params.items()}
+            )  # the caller moved the chain
         self._run.advance()
         return self._params()
 
     def _params(self) -> Values:
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():  # for _version
+        with (
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+        ):  # for _version
             self._latest = {
-                name: torch.from_numpy(np.array(values[0], np.int64 if name in self._run.fields else None)).to(
-                    self._run.devices[name]
-                )
+                name: torch.from_numpy(
+                    np.array(values[0], np.int64 if name in self._run.fields else None)
+                ).to(self._run.devices[name])
                 for name, values in self._run.draws().items()
             }
         return dict(self._latest)
@@ -115,7 +132,9 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         self._latest = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_run"} | {"_latest": {}}
+        return {name: value for name, value in vars(self).items() if name != "_run"} | {
+            "_latest": {}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -19,7 +19,9 @@ class IndicatorStatistics(NamedTuple):
     means: np.ndarray
     r_hat: np.ndarray  # ArviZ's method="split"; infinite where chains are stuck apart
     ess: np.ndarray  # ArviZ's method="mean"
-    memory: np.ndarray  # the autocorrelation time within half-chains, which ignores how far apart they lie
+    memory: (
+        np.ndarray
+    )  # the autocorrelation time within half-chains, which ignores how far apart they lie
 
 
 def split_chains(values: np.ndarray) -> np.ndarray:
@@ -39,13 +41,18 @@ def label_statistics(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def distinct_labels(labels: np.ndarray) -> np.ndarray:
     if labels.dtype != np.uint8:
         return np.unique(labels)
-    return np.array([label for label in range(int(labels.max()) + 1) if (labels == label).any()], np.uint8)
+    return np.array(
+        [label for label in range(int(labels.max()) + 1) if (labels == label).any()], np.uint8
+    )
 
 
 def indicator_statistics(labels: np.ndarray) -> IndicatorStatistics:
     """Of labels (chain, draw, ...)."""
     halves = split_chains(labels.reshape(*labels.shape[:2], -1))
-    length, parts = halves.shape[1], [(np.empty(0, int), np.empty(0, labels.dtype), *np.empty((4, 0)))]
+    length, parts = (
+        halves.shape[1],
+        [(np.empty(0, int), np.empty(0, labels.dtype), *np.empty((4, 0)))],
+    )
     for variables, label, bits in _packed_indicators(halves):
         parts.append((variables, np.full(len(variables), label), *_statistics(bits, length)))
     return IndicatorStatistics(*map(np.concatenate, zip(*parts, strict=True)))
@@ -61,7 +68,11 @@ def _packed_indicators(halves: np.ndarray) -> Iterator[tuple[np.ndarray, int, np
         matches = np.zeros((*histories.shape[:2], 64 * num_words), bool)
         for label in distinct_labels(histories):
             np.equal(histories, label, out=matches[..., :length])
-            bits = np.packbits(matches.ravel(), bitorder="little").view("<u8").reshape(num_halves, -1, num_words)
+            bits = (
+                np.packbits(matches.ravel(), bitorder="little")
+                .view("<u8")
+                .reshape(num_halves, -1, num_words)
+            )
             bits = np.ascontiguousarray(bits.transpose(2, 0, 1))
             counts = _count(bits).sum(0)
             varying = np.flatnonzero((counts > 0) & (counts < num_halves * length))
@@ -79,7 +90,12 @@ def _statistics(bits: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
     times, memory = _correlation_times(_Lags(bits, length), variance, within, pooled)
     size = len(means) * length
     with np.errstate(divide="ignore"):
-        return means.mean(0), np.sqrt(pooled / within), size / np.maximum(times, 1 / np.log10(size)), memory
+        return (
+            means.mean(0),
+            np.sqrt(pooled / within),
+            size / np.maximum(times, 1 / np.log10(size)),
+            memory,
+        )
 
 
 class _Lags:
@@ -89,28 +105,40 @@ class _Lags:
         self.length, self._lag = length, 0
         self._bits, self._later = bits, bits.copy()
         self._means = _count(bits) / length
-        self._dropped = np.zeros(self._means.shape, np.uint8 if length < 128 else np.uint32)  # ones at either end
+        self._dropped = np.zeros(
+            self._means.shape, np.uint8 if length < 128 else np.uint32
+        )  # ones at either end
 
     def next(self) -> np.ndarray:
         self._lag += 1
         word, bit = divmod(self.length - self._lag, 64)
-        self._dropped += ((self._later[0] & 1) + (self._bits[word] >> bit & 1)).astype(self._dropped.dtype)
+        self._dropped += ((self._later[0] & 1) + (self._bits[word] >> bit & 1)).astype(
+            self._dropped.dtype
+        )
         carried = self._later[1:] << 63
         self._later >>= 1
         self._later[:-1] |= carried
         both = _count(self._bits & self._later)
-        return (both + self._means * (self._dropped - (self.length + self._lag) * self._means)).mean(0) / self.length
+        return (
+            both + self._means * (self._dropped - (self.length + self._lag) * self._means)
+        ).mean(0) / self.length
 
     def keep(self, chosen: np.ndarray) -> None:
         self._bits, self._later, self._means, self._dropped = (
-            part.compress(chosen, -1) for part in (self._bits, self._later, self._means, self._dropped)
+            part.compress(chosen, -1)
+            for part in (self._bits, self._later, self._means, self._dropped)
         )
 
 
-def _correlation_times(lags: _Lags, variance: np.ndarray, within: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+def _correlation_times(
+    lags: _Lags, variance: np.ndarray, within: np.ndarray, pooled: np.ndarray
+) -> np.ndarray:
     """By Geyer's initial monotone sequence: with the differences between chains counted, and without."""
     times, active = np.full((2, len(variance)), -1.0), np.arange(len(variance))
-    offsets, scales = np.stack([1 - within / pooled, 0 * variance]), np.stack([pooled, np.maximum(variance, 1e-300)])
+    offsets, scales = (
+        np.stack([1 - within / pooled, 0 * variance]),
+        np.stack([pooled, np.maximum(variance, 1e-300)]),
+    )
     last_lag, least = max(lags.length - 3, 0) // 2 * 2, np.full(times.shape, np.inf)
     for lag in range(0, last_lag + 1, 2):
         even = offsets + lags.next() / scales if lag else np.ones(times.shape)
@@ -124,7 +152,9 @@ def _correlation_times(lags: _Lags, variance: np.ndarray, within: np.ndarray, po
             goes_on, 2 * least[0], ends * np.where(pairs[0] >= 0, even[0], even[0].clip(min=0))
         )
         times[1, active] += 2 * least[1]
-        active, offsets, scales, least = (part.compress(goes_on, -1) for part in (active, offsets, scales, least))
+        active, offsets, scales, least = (
+            part.compress(goes_on, -1) for part in (active, offsets, scales, least)
+        )
         if not len(active):
             break
         lags.keep(goes_on)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import new_rng
-from pyro_disco.fields.chains import BaseChains
-from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.chains.state import BaseChains
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.evidence import Evidence
 from pyro_disco.mcmc.sites import BoundModel, Sites, Values, latent_fields, latent_values
+from pyro_disco.runtime.checks import new_rng
 
 _STEPS_BETWEEN_CHECKS = 16
 
@@ -48,7 +48,9 @@ class FieldRun(Run):
     _metropolis = False
     _only_minimises = False
 
-    def __init__(self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values) -> None:
+    def __init__(
+        self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values
+    ) -> None:
         if len(latents := latent_values(sites)) > 1:
             raise ValueError(
                 f"model has the latents {list(latents)}, but annealing and tempering take one field alone. Use Gibbs, "
@@ -56,7 +58,11 @@ class FieldRun(Run):
             )
         ((self._name, self._graph),) = latent_fields(sites).items()
         self.fields, self.devices = [self._name], {self._name: self._graph._unary.device}
-        self._shape, self._num_chains, self._warmup_steps = tuple(self._graph.shape()), num_chains, warmup_steps
+        self._shape, self._num_chains, self._warmup_steps = (
+            tuple(self._graph.shape()),
+            num_chains,
+            warmup_steps,
+        )
         self._rng = new_rng()
         self._energies: list[np.ndarray] = []
         self._temperatures: list[float] = []
@@ -82,7 +88,9 @@ class FieldRun(Run):
         if step >= self._warmup_steps:
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
         self._energies.append(energies + self._constants)
-        if self._evidence and step % _STEPS_BETWEEN_CHECKS == 0:  # likely labellings may show what random ones hid
+        if (
+            self._evidence and step % _STEPS_BETWEEN_CHECKS == 0
+        ):  # likely labellings may show what random ones hid
             labels = self.draws()[self._name][step // _STEPS_BETWEEN_CHECKS % self._num_chains]
             self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
 
@@ -94,13 +102,18 @@ class FieldRun(Run):
 
     def report(self, chain: int) -> dict[str, Any]:
         energies = np.array([energies[chain] for energies in self._energies])
-        return {"energy": energies.reshape(-1, *self._graph.batch_shape), "temperature": np.array(self._temperatures)}
+        return {
+            "energy": energies.reshape(-1, *self._graph.batch_shape),
+            "temperature": np.array(self._temperatures),
+        }
 
     def logging(self) -> dict[str, str]:
         return {"energy": f"{sum(self._energies[-1][0].tolist()):.6g}"}
 
     def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
-        return start_chains(self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis)
+        return start_chains(
+            self._potentials, self._num_chains, self._rng, labels, metropolis=self._metropolis
+        )
 
     def _adopt(self, labels: np.ndarray) -> None:
         self._chains.labels = labels
@@ -112,7 +125,10 @@ class FieldRun(Run):
         return self._chains.energies()
 
     def _read_labels(self, values: Values) -> np.ndarray:
-        if set(values) != {self._name} or tuple(values[self._name].shape) != (self._num_chains, *self._shape):
+        if set(values) != {self._name} or tuple(values[self._name].shape) != (
+            self._num_chains,
+            *self._shape,
+        ):
             raise ValueError(
                 f"initial_params must hold only {self._name!r}, with labels of shape {self._shape} for each chain."
             )

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.checks import check_count, check_positive, warn
-from pyro_disco.fields.chains import BaseChains
-from pyro_disco.fields.feasibility import start_chains
-from pyro_disco.fields.schedules import coupling_strengths
+from pyro_disco.fields.chains.schedules import coupling_strengths
+from pyro_disco.fields.chains.state import BaseChains
+from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run
 from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.runtime.checks import check_count, check_positive, warn
 
 _FIRST_ROUND = 16
 _LEAST_SWAP_RATE = 0.05
@@ -56,12 +56,17 @@ class ParallelTempering(FieldKernel):
     """
 
     def __init__(
-        self, model: Callable[..., Any], num_temperatures: int = 16, max_temperature: float | None = None
+        self,
+        model: Callable[..., Any],
+        num_temperatures: int = 16,
+        max_temperature: float | None = None,
     ) -> None:
         super().__init__(model)
         self.num_temperatures = check_count("num_temperatures", num_temperatures, minimum=2)
         if max_temperature is not None and check_positive("max_temperature", max_temperature) <= 1:
-            raise ValueError(f"max_temperature must be above 1, not {max_temperature}. Leave it out for a default.")
+            raise ValueError(
+                f"max_temperature must be above 1, not {max_temperature}. Leave it out for a default."
+            )
         self.max_temperature = max_temperature
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
@@ -76,7 +81,9 @@ class _TemperingRun(FieldRun):
 
     def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
         replicas = None if labels is None else labels.repeat(self._num_rungs, 0)
-        return start_chains(self._potentials, self._num_chains * self._num_rungs, self._rng, replicas)
+        return start_chains(
+            self._potentials, self._num_chains * self._num_rungs, self._rng, replicas
+        )
 
     def _adopt(self, labels: np.ndarray) -> None:
         replicas = self._chains.labels.copy()
@@ -87,7 +94,11 @@ class _TemperingRun(FieldRun):
         num_graphs, warmup_steps = self._potentials.num_graphs, self._warmup_steps
         self._ladder = Ladder(num_graphs, self._num_rungs, hottest)
         # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
-        self._replicas = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1).repeat(num_graphs, 1)
+        self._replicas = (
+            np.arange(self._chains.num_chains)
+            .reshape(self._num_chains, 1, -1)
+            .repeat(num_graphs, 1)
+        )
         self._graphs, self._parity = np.arange(num_graphs)[:, None], 0
         rounds = (warmup_steps >> halvings for halvings in range(1, warmup_steps.bit_length()))
         self._adaptation_steps = {step for step in rounds if step >= _FIRST_ROUND}
@@ -106,7 +117,10 @@ class _TemperingRun(FieldRun):
 
     def _swap(self) -> None:
         chances = self._ladder.swap_chances(self._chains.energies()[self._replicas, self._graphs])
-        colder, hotter = self._replicas[..., self._parity : -1 : 2], self._replicas[..., self._parity + 1 :: 2]
+        colder, hotter = (
+            self._replicas[..., self._parity : -1 : 2],
+            self._replicas[..., self._parity + 1 :: 2],
+        )
         accepted = self._rng.random(colder.shape) < chances[..., self._parity :: 2]
         colder[accepted], hotter[accepted] = hotter[accepted], colder[accepted]
         self._parity ^= 1
@@ -127,7 +141,9 @@ class _TemperingRun(FieldRun):
     def report(self, chain: int) -> dict[str, Any]:
         shape = (*self._graph.batch_shape, -1)
         ladder = {"temperatures": 1 / self._ladder.betas, "swap_rates": self._ladder.swap_rates}
-        return super().report(chain) | {name: values.reshape(shape) for name, values in ladder.items()}
+        return super().report(chain) | {
+            name: values.reshape(shape) for name, values in ladder.items()
+        }
 
     def logging(self) -> dict[str, str]:
         return super().logging() | {"least swap rate": f"{self._ladder.swap_rates.min():.2f}"}

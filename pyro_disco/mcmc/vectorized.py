@@ -12,13 +12,13 @@ from pyro.infer.mcmc.util import print_summary, select_samples
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from pyro_disco.checks import as_tensor, check_count
 from pyro_disco.mcmc.kernel import KEEP_FEWER, FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel
-from pyro_disco.memory import check_fits
-from pyro_disco.progress import progress_bar
+from pyro_disco.runtime.checks import as_tensor, check_count
+from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.progress import progress_bar
 
 _ROWS_IN_SUMMARY = 10
 _PYROS_HANDLERS = RLock()  # Pyro has one stack of them for all threads
@@ -58,8 +58,13 @@ class VectorizedMCMC(AbstractMCMC):
                 "kernel must be Gibbs, SimulatedAnnealing or ParallelTempering. Run others under Pyro's MCMC."
             )
         super().__init__(kernel, check_count("num_chains", num_chains), {})
-        self.num_samples, self.thinning = check_count("num_samples", num_samples), check_count("thinning", thinning)
-        self.warmup_steps = num_samples if warmup_steps is None else check_count("warmup_steps", warmup_steps, 0)
+        self.num_samples, self.thinning = (
+            check_count("num_samples", num_samples),
+            check_count("thinning", thinning),
+        )
+        self.warmup_steps = (
+            num_samples if warmup_steps is None else check_count("warmup_steps", warmup_steps, 0)
+        )
         self.initial_params, self.disable_progbar = initial_params, disable_progbar
         self.save_warmup = save_warmup
         self._draws: dict[str, np.ndarray] = {}
@@ -68,13 +73,19 @@ class VectorizedMCMC(AbstractMCMC):
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         """Run the chains, passing these arguments to the model."""
-        starts = {name: as_tensor("initial_params", value) for name, value in (self.initial_params or {}).items()}
+        starts = {
+            name: as_tensor("initial_params", value)
+            for name, value in (self.initial_params or {}).items()
+        }
         if self.num_chains == 1:
             starts = {name: value[None] for name, value in starts.items()}
         # Pyro's MCMC turns validation off too, since NUTS steps out of bounds.
         with _PYROS_HANDLERS, poutine.block(), pyro.validation_enabled(False):
             run = self.kernel.start(
-                BoundModel(self.kernel.model, args, kwargs), self.num_chains, self.warmup_steps, starts
+                BoundModel(self.kernel.model, args, kwargs),
+                self.num_chains,
+                self.warmup_steps,
+                starts,
             )
             draws = self._collect(run)
         split = self.warmup_steps if self.save_warmup else 0
@@ -86,8 +97,13 @@ class VectorizedMCMC(AbstractMCMC):
     def _collect(self, run: Run) -> dict[str, np.ndarray]:
         first_kept = -self.warmup_steps if self.save_warmup else 0
         count, first = self.num_samples - first_kept, run.draws()
-        check_fits(count * sum(values.nbytes for values in first.values()), "The kept draws", KEEP_FEWER)
-        draws = {name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype) for name, own in first.items()}
+        check_fits(
+            count * sum(values.nbytes for values in first.values()), "The kept draws", KEEP_FEWER
+        )
+        draws = {
+            name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype)
+            for name, own in first.items()
+        }
         steps = range(-self.warmup_steps, self.num_samples)
         for step in progress_bar(steps, "Sampling", show=not self.disable_progbar):
             run.advance(1 if step < 0 else self.thinning)
@@ -103,14 +119,22 @@ class VectorizedMCMC(AbstractMCMC):
             raise ValueError("There are no draws yet. Call run() first.")
         return self._draws
 
-    def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
+    def get_samples(
+        self, num_samples: int | None = None, group_by_chain: bool = False
+    ) -> dict[str, Tensor]:
         """The draws, with labels as int64; or ``num_samples`` of them, chosen with replacement."""
         stored = {name: torch.from_numpy(values) for name, values in self.draws.items()}
-        size = (num_samples or self.num_chains * self.num_samples) * sum(own[0, 0].numel() for own in stored.values())
-        check_fits(8 * size, "The samples as int64", "Pass num_samples, or read the bytes in .draws.")
+        size = (num_samples or self.num_chains * self.num_samples) * sum(
+            own[0, 0].numel() for own in stored.values()
+        )
+        check_fits(
+            8 * size, "The samples as int64", "Pass num_samples, or read the bytes in .draws."
+        )
         chosen = select_samples(stored, num_samples, group_by_chain)
         return {
-            name: values.to(self._devices[name], values.dtype if values.is_floating_point() else torch.long)
+            name: values.to(
+                self._devices[name], values.dtype if values.is_floating_point() else torch.long
+            )
             for name, values in chosen.items()
         }
 
@@ -120,10 +144,15 @@ class VectorizedMCMC(AbstractMCMC):
         Both are NaN for a variable that never changes.
         """
         if self.num_samples < 4:
-            raise ValueError(f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. Keep more.")
-        report: dict[str, Any] = {name: _site_statistics(values) for name, values in self.draws.items()}
+            raise ValueError(
+                f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. Keep more."
+            )
+        report: dict[str, Any] = {
+            name: _site_statistics(values) for name, values in self.draws.items()
+        }
         traces = {
-            key: {f"chain {i}": own[key] for i, own in enumerate(self._diagnostics)} for key in self._diagnostics[0]
+            key: {f"chain {i}": own[key] for i, own in enumerate(self._diagnostics)}
+            for key in self._diagnostics[0]
         }
         return traces | report
 
@@ -131,7 +160,11 @@ class VectorizedMCMC(AbstractMCMC):
         """Print the variables that mix worst, with the fewest labels that hold ``prob`` of their draws."""
         report = self.diagnostics()
         fields = {name: values for name, values in self.draws.items() if values.dtype == np.uint8}
-        if others := {name: torch.from_numpy(values) for name, values in self.draws.items() if name not in fields}:
+        if others := {
+            name: torch.from_numpy(values)
+            for name, values in self.draws.items()
+            if name not in fields
+        }:
             print_summary(others, prob)
         print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in fields.items():
@@ -141,9 +174,15 @@ class VectorizedMCMC(AbstractMCMC):
                 counts = np.bincount(labels.reshape(-1, r_hat.size)[:, flat])
                 title, share = f"{name}{list(place)}", counts.max() / counts.sum()
                 ranked = np.argsort(-counts, kind="stable")
-                likely = ranked[: 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())].tolist()
-                print(f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}  {likely}")
-            print(f"{name}: {r_hat.size} variables, the worst first; {np.isnan(r_hat).sum()} never change.")
+                likely = ranked[
+                    : 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())
+                ].tolist()
+                print(
+                    f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}  {likely}"
+                )
+            print(
+                f"{name}: {r_hat.size} variables, the worst first; {np.isnan(r_hat).sum()} never change."
+            )
 
 
 def _site_statistics(values: np.ndarray) -> dict[str, Tensor]:

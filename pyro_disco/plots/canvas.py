@@ -12,7 +12,9 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float]) -> Axes:
     return ax or plt.figure(figsize=size, layout="constrained").subplots()
 
 
-def show_map(ax: Axes | None, values: np.ndarray, title: str, ticks: list[float] | None = None, **style: Any) -> Axes:
+def show_map(
+    ax: Axes | None, values: np.ndarray, title: str, ticks: list[float] | None = None, **style: Any
+) -> Axes:
     ax = axes_or_new(ax, (5, 4))
     image = ax.imshow(values, interpolation="none", **style)
     bar = ax.figure.colorbar(image, ax=ax, label=title, ticks=ticks, format="%g")

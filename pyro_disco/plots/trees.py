@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
-from pyro_disco.checks import check_count
 from pyro_disco.plots.canvas import axes_or_new
+from pyro_disco.runtime.checks import check_count
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.inspection import Tree, mean_patches, pick_tree
 
@@ -16,7 +16,12 @@ _LEVEL_HEIGHT = 1.5
 
 
 def plot_tree_tables(
-    dtf: DecisionTreeField, factor_type: int, tree: int = 0, *, max_depth: int = 4, ax: Axes | None = None
+    dtf: DecisionTreeField,
+    factor_type: int,
+    tree: int = 0,
+    *,
+    max_depth: int = 4,
+    ax: Axes | None = None,
 ) -> Axes:
     """The top of a tree, each node showing the energies summed from the root down to it.
 
@@ -37,17 +42,31 @@ def plot_tree_tables(
             colours,
             extent=(x - 0.4, x + 0.4, y - height, y + height),
         )
-        ax.text(x, y - height - 0.05, str(node - chosen.forest.roots[0]), ha="center", va="top", fontsize=8)
+        ax.text(
+            x,
+            y - height - 0.05,
+            str(node - chosen.forest.roots[0]),
+            ha="center",
+            va="top",
+            fontsize=8,
+        )
     places = np.array([place for _, _, place, _ in nodes])
-    ax.set(xlim=(places[:, 0].min() - 0.5, places[:, 0].max() + 0.5), ylim=(places[:, 1].min() - 0.7, 0.5))
+    ax.set(
+        xlim=(places[:, 0].min() - 0.5, places[:, 0].max() + 0.5),
+        ylim=(places[:, 1].min() - 0.7, 0.5),
+    )
     offsets, classes = list(dtf.factor_types_[factor_type].offsets), dtf.classes_.tolist()
-    ax.set_title(f"Energies at each node for the pixels {offsets}\nover the classes {classes}", fontsize=10)
+    ax.set_title(
+        f"Energies at each node for the pixels {offsets}\nover the classes {classes}", fontsize=10
+    )
     ax.set_axis_off()
     ax.figure.colorbar(image, ax=ax, label="energy (blue attracts)", shrink=0.6)
     return ax
 
 
-def _lay_out(tree: Tree, max_depth: int) -> list[tuple[int, np.ndarray, tuple[float, float], tuple[float, float]]]:
+def _lay_out(
+    tree: Tree, max_depth: int
+) -> list[tuple[int, np.ndarray, tuple[float, float], tuple[float, float]]]:
     """Each node with its summed table, its place and its parent's place."""
     root = int(tree.forest.roots[0])
     nodes = [(root, tree.tables[root], (0.0, 0.0), (0.0, 0.0))]
@@ -79,7 +98,9 @@ def plot_leaf_patches(
     chosen, side = pick_tree(dtf, factor_type, tree), 2 * check_count("radius", radius) + 1
     leaves, counts, patches = mean_patches(dtf, chosen, images, given, radius)
     if not len(leaves):
-        raise ValueError("No factor of this type fits in images. Pass larger ones, or leave more pixels free.")
+        raise ValueError(
+            "No factor of this type fits in images. Pass larger ones, or leave more pixels free."
+        )
     shown = np.argsort(-counts, kind="stable")[: check_count("max_leaves", max_leaves)]
     patches = (patches - patches[shown].min()) / (np.ptp(patches[shown]) or 1)
     pictures = patches if patches.shape[3] == 3 else patches.mean(3, keepdims=True).repeat(3, 3)

@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import check_choice
-from pyro_disco.dissimilarities import Dissimilarity, DistancePower, Euclidean, JointDissimilarity, Variogram, magnitude
-from pyro_disco.precision import has_own_precision
+from pyro_disco.dissimilarities import (
+    Dissimilarity,
+    DistancePower,
+    Euclidean,
+    JointDissimilarity,
+    Variogram,
+    magnitude,
+)
+from pyro_disco.runtime.checks import check_choice
+from pyro_disco.runtime.precision import has_own_precision
 from pyro_disco.scoring.digits import UNSIGNED_WORDS, narrowed
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, as_numbers, bind, prepare, read_samples
 from pyro_disco.scoring.pairs import BLOCK_SIZE, distance_factors, exact_distances, full_precision
@@ -18,7 +25,9 @@ _FEW_SAMPLES = 25
 Table = Callable[[slice], Tensor]  # the losses (datum, candidate, sample) of some candidates
 
 
-def decide(samples: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, method: str = "meu") -> Tensor:
+def decide(
+    samples: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, method: str = "meu"
+) -> Tensor:
     """One prediction (*batch, *event) from samples (K, *batch, *event).
 
     :param method: ``"meu"``, the sample of maximum expected utility, argminₖ Σₖ′ Δ(yₖ, yₖ′), which is
@@ -51,7 +60,9 @@ def _take(samples: Tensor, chosen: Tensor) -> Tensor:
 
 def _least_summed_loss(samples: Tensor, event_dim: int, dissimilarity: Loss) -> Tensor:
     """In blocks of data and of candidates, so that memory grows neither with K² nor with the batch."""
-    if not isinstance(dissimilarity, Dissimilarity):  # a user's function may hold something for each datum
+    if not isinstance(
+        dissimilarity, Dissimilarity
+    ):  # a user's function may hold something for each datum
         loss = bind(dissimilarity, event_dim)
         return _least(torch.stack([loss(candidate, samples).sum(0) for candidate in samples], -1))
     count, batch_shape = len(samples), samples.shape[1 : samples.dim() - event_dim]
@@ -83,7 +94,12 @@ def _entry_size(dissimilarity: Dissimilarity, event_shape: torch.Size) -> int:
     """The numbers that working out one loss takes."""
     if isinstance(dissimilarity, DistancePower):
         return 1
-    return max((event_shape[:-1] if isinstance(dissimilarity, JointDissimilarity) else event_shape).numel(), 1)
+    return max(
+        (
+            event_shape[:-1] if isinstance(dissimilarity, JointDissimilarity) else event_shape
+        ).numel(),
+        1,
+    )
 
 
 def _table(samples: Tensor, event_dim: int, dissimilarity: Dissimilarity) -> Table:
@@ -98,7 +114,9 @@ def _table(samples: Tensor, event_dim: int, dissimilarity: Dissimilarity) -> Tab
         return lambda candidates: distances(candidates).pow_(dissimilarity.beta)
     if isinstance(dissimilarity, JointDissimilarity):
         return _joint_table(dissimilarity.as_joints(samples, event_dim), dissimilarity)
-    return lambda candidates: dissimilarity(samples[:, candidates, None], samples[:, None], event_dim)
+    return lambda candidates: dissimilarity(
+        samples[:, candidates, None], samples[:, None], event_dim
+    )
 
 
 def _joint_table(poses: Tensor, dissimilarity: JointDissimilarity) -> Table:

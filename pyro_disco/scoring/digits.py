@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyro_disco.precision import in_float64
+from pyro_disco.runtime.precision import in_float64
 
 HARMLESS_SHARE = 1e-3  # of a difference, by which rounding may change it
 WHOLE_IN_FLOAT32 = 2**24

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import check_count, check_finite
 from pyro_disco.dissimilarities import Dissimilarity, Euclidean, Hamming
-from pyro_disco.precision import as_exact_tensor
+from pyro_disco.runtime.checks import check_count, check_finite
+from pyro_disco.runtime.precision import as_exact_tensor
 from pyro_disco.scoring.digits import at_least_single, has_long_integers, widened
 from pyro_disco.scoring.pairs import full_precision, is_autocast_on
 
@@ -23,7 +23,9 @@ def read_samples(samples: Any, event_dim: int) -> Tensor:
             f"samples has shape {tuple(samples.shape)}, but event_dim={event_dim} needs (num_samples, *batch, "
             f"*event) with {event_dim} event axes. Put the draws on the first axis, or lower event_dim."
         )
-    check_finite("samples", samples, "If a network drew them, check its inputs and lower the learning rate.")
+    check_finite(
+        "samples", samples, "If a network drew them, check its inputs and lower the learning rate."
+    )
     return samples
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_disco.checks import as_floats, check_finite
 from pyro_disco.dissimilarities import (
     Dissimilarity,
     DistancePower,
@@ -17,7 +16,8 @@ from pyro_disco.dissimilarities import (
     flatten_event,
     norm_power,
 )
-from pyro_disco.precision import as_exact_tensor, float64_device, has_own_precision
+from pyro_disco.runtime.checks import as_floats, check_finite
+from pyro_disco.runtime.precision import as_exact_tensor, float64_device, has_own_precision
 from pyro_disco.scoring.digits import is_in_range, move, narrowed
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, is_numeric, prepare, read_samples
 from pyro_disco.scoring.operands import align
@@ -27,7 +27,12 @@ _FEW_SAMPLES = 8
 
 
 def energy_score(
-    samples: Any, target: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, gamma: float = 0.5
+    samples: Any,
+    target: Any,
+    *,
+    event_dim: int,
+    dissimilarity: Loss = EUCLIDEAN,
+    gamma: float = 0.5,
 ) -> Tensor:
     """The DISCO objective of each datum, (1/K) Σₖ Δ(y, Gₖ) − γ/(K(K − 1)) Σ_{k≠k′} Δ(Gₖ, Gₖ′). Lower is better.
 
@@ -85,14 +90,22 @@ def check_overflow(what: str, scores: Tensor, dissimilarity: Loss) -> None:
         raise ValueError(f"{what} overflows {scores.dtype}. Rescale the data{remedy}.")
 
 
-def score(samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, gamma: float) -> Tensor:
+def score(
+    samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, gamma: float
+) -> Tensor:
     """:func:`energy_score` of arguments that are already checked."""
     count = len(samples)
     pair_weight = 2 * gamma / (count * (count - 1)) if gamma else 0.0  # of each unordered pair
     if isinstance(dissimilarity, Manhattan):
-        return _distance_score(flatten_event(samples - target, event_dim)[..., None], 1, pair_weight).sum(-1)
-    if isinstance(dissimilarity, Euclidean):  # subtracting first keeps the digits of data far from the origin
-        return _distance_score(dissimilarity.embed(samples - target, event_dim), dissimilarity.beta, pair_weight)
+        return _distance_score(
+            flatten_event(samples - target, event_dim)[..., None], 1, pair_weight
+        ).sum(-1)
+    if isinstance(
+        dissimilarity, Euclidean
+    ):  # subtracting first keeps the digits of data far from the origin
+        return _distance_score(
+            dissimilarity.embed(samples - target, event_dim), dissimilarity.beta, pair_weight
+        )
     if isinstance(dissimilarity, DistancePower):
         errors = dissimilarity.embed(samples, event_dim) - dissimilarity.embed(target, event_dim)
         return _distance_score(errors, dissimilarity.beta, pair_weight)
@@ -101,9 +114,13 @@ def score(samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, 
     if not gamma:
         return accuracy
     if isinstance(dissimilarity, Dissimilarity):
-        return accuracy - pair_weight * sum(loss(samples[k], samples[:k]).sum(0) for k in range(1, count))
+        return accuracy - pair_weight * sum(
+            loss(samples[k], samples[:k]).sum(0) for k in range(1, count)
+        )
     # A user's function need not be symmetric.
-    return accuracy - pair_weight / 2 * sum(loss(samples, samples.roll(k, 0)).sum(0) for k in range(1, count))
+    return accuracy - pair_weight / 2 * sum(
+        loss(samples, samples.roll(k, 0)).sum(0) for k in range(1, count)
+    )
 
 
 def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
@@ -123,7 +140,9 @@ def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
 
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)  # the result may be reused in training
-def _terms(count: int, pair_weight: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def _terms(
+    count: int, pair_weight: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Rows that pick out each error and each difference of two, and the weights of their norms in the score."""
     each = torch.eye(count, dtype=dtype, device=device)
     first, second = torch.triu_indices(count, count, 1, device=device)
@@ -135,7 +154,9 @@ def check_gamma(gamma: float, num_samples: int) -> None:
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma must be between 0 and 1, not {gamma}. 0.5 gives a proper score.")
     if gamma and num_samples < 2:
-        raise ValueError("The score compares samples with each other. Use at least 2 samples, or gamma=0.")
+        raise ValueError(
+            "The score compares samples with each other. Use at least 2 samples, or gamma=0."
+        )
 
 
 def _read_target(target: Any, samples: Tensor) -> Tensor:

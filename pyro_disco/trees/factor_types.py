@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyro_disco.checks import as_integers, check_count, check_positive, check_range
+from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range
 from pyro_disco.trees.compiled.layout import MAX_OFFSET
 
 
@@ -33,8 +33,12 @@ class FactorType:
             offsets=_read_offsets(self.offsets),
             num_trees=check_count("num_trees", self.num_trees),
             max_depth=check_count("max_depth", self.max_depth),
-            prior_scale=None if self.prior_scale is None else check_positive("prior_scale", self.prior_scale),
-            max_offset=None if self.max_offset is None else check_count("max_offset", self.max_offset, 0),
+            prior_scale=None
+            if self.prior_scale is None
+            else check_positive("prior_scale", self.prior_scale),
+            max_offset=None
+            if self.max_offset is None
+            else check_count("max_offset", self.max_offset, 0),
         )
 
     @property
@@ -44,17 +48,29 @@ class FactorType:
 
 def reach_of(factor_types: Sequence[FactorType]) -> int:
     """How far apart the pixels of a factor lie, at most."""
-    return max(max(steps) - min(steps) for kind in factor_types for steps in zip(*kind.offsets, strict=True))
+    return max(
+        max(steps) - min(steps)
+        for kind in factor_types
+        for steps in zip(*kind.offsets, strict=True)
+    )
 
 
 def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
     array = as_integers("offsets", offsets)
-    if array.dim() != 2 or array.shape[1] not in (2, 3) or not 0 < len(array) == len(array.unique(dim=0)):
+    if (
+        array.dim() != 2
+        or array.shape[1] not in (2, 3)
+        or not 0 < len(array) == len(array.unique(dim=0))
+    ):
         raise ValueError(
             f"offsets is {offsets!r}. List a different (row, column) for each pixel of the factor, as in "
             "[(0, 0), (0, 1)]."
         )
     if len(array) == 1 and array.any():
-        raise ValueError(f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels.")
-    check_range("offsets", array - array[0], -MAX_OFFSET, MAX_OFFSET, "Keep a factor's pixels closer.")
+        raise ValueError(
+            f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels."
+        )
+    check_range(
+        "offsets", array - array[0], -MAX_OFFSET, MAX_OFFSET, "Keep a factor's pixels closer."
+    )
     return tuple(map(tuple, (array - array[0]).tolist()))

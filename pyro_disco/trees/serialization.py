@@ -6,23 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_disco.trees.boosting import Ensemble
+from pyro_disco.images.labels import LabelCode
 from pyro_disco.trees.compiled.layout import MAX_OFFSET, Forest
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.category import CategoryTests
 from pyro_disco.trees.features.depth import DepthTests
 from pyro_disco.trees.features.intensity import IntensityTests
+from pyro_disco.trees.features.marginals import num_marginal_planes
 from pyro_disco.trees.field import DecisionTreeField
-from pyro_disco.trees.forest import arity_of
-from pyro_disco.trees.labels import LabelCode
-from pyro_disco.trees.model import Structure
-from pyro_disco.trees.stages import num_marginal_planes
-from pyro_disco.trees.unrolled import Tables
+from pyro_disco.trees.model.forests import Tables, arity_of
+from pyro_disco.trees.model.stages import Ensemble
+from pyro_disco.trees.model.structure import Structure
 
 Arrays = dict[str, np.ndarray]
 
-_FAMILIES: dict[str, Any] = {"CategoryTests": CategoryTests, "DepthTests": DepthTests, "IntensityTests": IntensityTests}
+_FAMILIES: dict[str, Any] = {
+    "CategoryTests": CategoryTests,
+    "DepthTests": DepthTests,
+    "IntensityTests": IntensityTests,
+}
 _OPTIONS = (
     "ignore_label",
     "random_state",
@@ -47,7 +50,8 @@ _FOREST_TYPES = (np.int64, np.int64, np.int64, np.int32, np.float32, np.uint32)
 def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
     structure, weights = dtf._fitted(), dtf._tables()
     settings = {
-        "options": {name: getattr(dtf, name) for name in _OPTIONS} | {"ignore_label": dtf._code.ignore_label},
+        "options": {name: getattr(dtf, name) for name in _OPTIONS}
+        | {"ignore_label": dtf._code.ignore_label},
         "asked_factor_types": [asdict(kind) for kind in dtf.factor_types or ()],
         "asked_features": dtf.features and _describe(dtf.features),
         "factor_types": [asdict(kind) for kind in structure.factor_types],
@@ -64,7 +68,8 @@ def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
     for kind, ensembles in (("stage", structure.stages), ("forest", own)):
         for number, (forest, tables) in enumerate(ensembles):
             arrays |= {
-                f"{kind}.{number}.{name}": array for name, array in (forest._asdict() | {"tables": tables}).items()
+                f"{kind}.{number}.{name}": array
+                for name, array in (forest._asdict() | {"tables": tables}).items()
             }
     return settings, arrays
 
@@ -93,7 +98,9 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
         _read_ensemble(arrays, f"forest.{n}", (arity, features.num_axes), num_planes, len(classes))
         for n, arity in enumerate(arities)
     ]
-    _require(bool(own) and all(_has_types(forest, factor_types) for forest, _ in own), "factor types")
+    _require(
+        bool(own) and all(_has_types(forest, factor_types) for forest, _ in own), "factor types"
+    )
     structure = Structure(
         features,
         factor_types,
@@ -122,10 +129,16 @@ def _restore(description: dict[str, Any]) -> FeatureTests:
     )  # format 1 has no volumes
     for name in _MEASUREMENTS.keys() & values.keys():
         measured = np.array(values[name])
-        is_shaped = measured.ndim == _MEASUREMENTS[name] and (name != "value_range" or len(measured) == 2)
-        _require(not measured.size or (is_shaped and measured.dtype.kind in "fi"), name)  # empty until calibrated
+        is_shaped = measured.ndim == _MEASUREMENTS[name] and (
+            name != "value_range" or len(measured) == 2
+        )
+        _require(
+            not measured.size or (is_shaped and measured.dtype.kind in "fi"), name
+        )  # empty until calibrated
     features = family(**{field.name: values[field.name] for field in fields(family) if field.init})
-    return features.with_measurements(**{field.name: values[field.name] for field in fields(family) if not field.init})
+    return features.with_measurements(
+        **{field.name: values[field.name] for field in fields(family) if not field.init}
+    )
 
 
 def _count_planes(features: FeatureTests) -> int:
@@ -133,7 +146,9 @@ def _count_planes(features: FeatureTests) -> int:
     _require(type(features.num_axes) is int and features.num_axes in (2, 3), "number of axes")
     _require(all(np.size(getattr(features, name, 0)) for name in _MEASUREMENTS), "calibration")
     with np.errstate(all="raise"):
-        count = features.planes(np.ones((*[2] * features.num_axes, features.num_channels))).shape[-1]
+        count = features.planes(np.ones((*[2] * features.num_axes, features.num_channels))).shape[
+            -1
+        ]
     _require(count == features.banks()[-1][0].end, "features")
     return count
 
@@ -141,7 +156,10 @@ def _count_planes(features: FeatureTests) -> int:
 def _read_ensemble(
     arrays: Arrays, prefix: str, factor_shape: tuple[int, int], num_planes: int, num_labels: int
 ) -> Ensemble:
-    forest, tables = Forest(*(arrays[f"{prefix}.{name}"] for name in Forest._fields)), arrays[f"{prefix}.tables"]
+    forest, tables = (
+        Forest(*(arrays[f"{prefix}.{name}"] for name in Forest._fields)),
+        arrays[f"{prefix}.tables"],
+    )
     num_trees, num_nodes, (arity, num_axes) = len(forest.roots), len(forest.tests), factor_shape
     shapes = [
         (num_trees, *factor_shape),
@@ -152,9 +170,14 @@ def _read_ensemble(
         (num_nodes,),
     ]
     _require(
-        num_trees > 0 and [(a.shape, a.dtype) for a in forest] == list(zip(shapes, _FOREST_TYPES, strict=True)), prefix
+        num_trees > 0
+        and [(a.shape, a.dtype) for a in forest] == list(zip(shapes, _FOREST_TYPES, strict=True)),
+        prefix,
     )
-    _require(tables.shape == (num_nodes, *[num_labels] * arity) and tables.dtype.kind == "f", f"{prefix}.tables")
+    _require(
+        tables.shape == (num_nodes, *[num_labels] * arity) and tables.dtype.kind == "f",
+        f"{prefix}.tables",
+    )
     _require(np.isfinite(tables).all() and np.isfinite(forest.thresholds).all(), f"{prefix}.tables")
     _require(_are_trees(forest), f"{prefix}.left_children")
     _require(_stays_in_bounds(forest, num_planes), f"{prefix}.tests")
@@ -180,7 +203,9 @@ def _stays_in_bounds(forest: Forest, num_planes: int) -> bool:
         (forest.tests[:, -1], -1, 1),
         (forest.offsets[:, 0], 0, 0),
     ]
-    return all(lowest <= values.min() and values.max() <= highest for values, lowest, highest in ranges)
+    return all(
+        lowest <= values.min() and values.max() <= highest for values, lowest, highest in ranges
+    )
 
 
 def _has_types(forest: Forest, factor_types: list[FactorType]) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pyro_disco.fields.device import DeviceChains
-from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.chains.device import DeviceChains
+from pyro_disco.fields.solvers.feasibility import start_chains
 from tests.benchmarks.timing import best_times, report
 from tests.benchmarks.workloads import W1, W2, build
 
@@ -28,7 +28,13 @@ for name, workload in (("W1", W1), ("W2", W2)):
         chains = DeviceChains(replace(potentials, unary=potentials.unary.to(device)), NUM_CHAINS)
         chains.labels = compiled.labels
         times = best_times(sweeping(chains), sweeping(compiled))
-        rates = (f"{NUM_CHAINS * NUM_SWEEPS * workload.side**2 / seconds / 1e6:.0f}" for seconds in times)
+        rates = (
+            f"{NUM_CHAINS * NUM_SWEEPS * workload.side**2 / seconds / 1e6:.0f}" for seconds in times
+        )
         report(
-            f"torch sweep on {device}, {name}", times[0], "compiled", times[1], f"{' against '.join(rates)} M updates/s"
+            f"torch sweep on {device}, {name}",
+            times[0],
+            "compiled",
+            times[1],
+            f"{' against '.join(rates)} M updates/s",
         )

@@ -29,15 +29,24 @@ def load_task(name, seed):
     file, _, size = name.partition("-")
     data = np.load(data_folder("images") / f"{file}.npz")
     if file == "kanji":
-        rng, characters = np.random.default_rng(seed), data["y_train"].repeat(OCCLUSIONS_PER_CHARACTER, 0)
-        train = _occlude(characters, [_random_box(character, *BOX_SIDES[size], rng) for character in characters])
-        return Task(train, _occlude(data["y_test"], data[f"box_{size}_test"]), {"features": CategoryTests()})
+        rng, characters = (
+            np.random.default_rng(seed),
+            data["y_train"].repeat(OCCLUSIONS_PER_CHARACTER, 0),
+        )
+        train = _occlude(
+            characters, [_random_box(character, *BOX_SIDES[size], rng) for character in characters]
+        )
+        return Task(
+            train, _occlude(data["y_test"], data[f"box_{size}_test"]), {"features": CategoryTests()}
+        )
     if file == "snakes":
         pairs = [FactorType([(0, 0), step], 4, 15) for step in ((0, 1), (1, 0))]
         features = CategoryTests(max_offset=1, radii=[0], position=False, num_tests=200)
         options = {"factor_types": [FactorType([(0, 0)], 10, 25), *pairs], "features": features}
         return Task(_unpad(data, "train"), _unpad(data, "test"), options, "map")
-    train, test = (Part(list(data[f"x_{part}"]), list(data[f"y_{part}"])) for part in ("train", "test"))
+    train, test = (
+        Part(list(data[f"x_{part}"]), list(data[f"y_{part}"])) for part in ("train", "test")
+    )
     return Task(train, test, {"features": IntensityTests()})
 
 
@@ -45,7 +54,10 @@ def _unpad(data, part):
     shapes = data[f"shape_{part}"]
     return Part(
         *(
-            [a[:height, :width] for a, (height, width) in zip(data[f"{key}_{part}"], shapes, strict=True)]
+            [
+                a[:height, :width]
+                for a, (height, width) in zip(data[f"{key}_{part}"], shapes, strict=True)
+            ]
             for key in "xy"
         )
     )
@@ -54,7 +66,9 @@ def _unpad(data, part):
 def _random_box(character, shortest, longest, rng):
     """Centred on ink, like the boxes of the test set."""
     sides = rng.integers(shortest, longest + 1, 2)
-    return *np.clip(rng.choice(np.argwhere(character == 1)) - sides // 2, 0, character.shape - sides), *sides
+    return *np.clip(
+        rng.choice(np.argwhere(character == 1)) - sides // 2, 0, character.shape - sides
+    ), *sides
 
 
 def _occlude(characters, boxes):
@@ -66,4 +80,7 @@ def _occlude(characters, boxes):
 
 def targets(part):
     """For each image, the pixels that are scored."""
-    return [(labels >= 0) & (True if part.given is None else part.given[n] < 0) for n, labels in enumerate(part.labels)]
+    return [
+        (labels >= 0) & (True if part.given is None else part.given[n] < 0)
+        for n, labels in enumerate(part.labels)
+    ]

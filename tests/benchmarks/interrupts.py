@@ -13,7 +13,10 @@ from tests.benchmarks.workloads import W1, W2, W3, build
 
 def delay(work, moment):
     """The clock starts when the signal is due, so that a timer that waits for the GIL counts too."""
-    timer, due = threading.Timer(moment, os.kill, (os.getpid(), signal.SIGINT)), time.perf_counter() + moment
+    timer, due = (
+        threading.Timer(moment, os.kill, (os.getpid(), signal.SIGINT)),
+        time.perf_counter() + moment,
+    )
     timer.start()
     try:
         work()
@@ -25,17 +28,23 @@ def delay(work, moment):
 
 def cases(side):
     images, labels = (
-        [make(seed, max(side // 4, 128)) for seed in range(side // 256 + 1)] for make in (picture, regions)
+        [make(seed, max(side // 4, 128)) for seed in range(side // 256 + 1)]
+        for make in (picture, regions)
     )
     wide = IntensityTests(num_tests=side), [FactorType([(0, 0), (0, 1)], 4, 20)]
-    binary, eight = (build(*workload.resized(side).arrays()) for workload in (replace(W1, offsets=W2.offsets), W2))
+    binary, eight = (
+        build(*workload.resized(side).arrays())
+        for workload in (replace(W1, offsets=W2.offsets), W2)
+    )
     many = build(*replace(W3, num_labels=200, num_tables=4).resized(side // 8).arrays())
     return {
         "64 binary chains": lambda: binary.marginals("gibbs", num_chains=64, num_sweeps=side),
         "16 chains of 8 labels": lambda: eight.marginals("gibbs", num_chains=16, num_sweeps=side),
         "TRW-S with 200 labels": lambda: many.map("trws"),
         "a default fit": lambda: DecisionTreeField(progress=False).fit(images, labels),
-        "a fit of wide trees": lambda: DecisionTreeField(wide[1], wide[0], progress=False).fit(images, labels),
+        "a fit of wide trees": lambda: DecisionTreeField(wide[1], wide[0], progress=False).fit(
+            images, labels
+        ),
     }
 
 

@@ -24,7 +24,12 @@ def spin_form(unary, pairs):
     fields = unary @ spins / 2
     np.add.at(fields, ends[0], tables.sum(2) @ spins / 4)
     np.add.at(fields, ends[1], tables.sum(1) @ spins / 4)
-    return fields, ends, tables @ spins @ spins / 4, unary.sum(dtype=float) / 2 + tables.sum(dtype=float) / 4
+    return (
+        fields,
+        ends,
+        tables @ spins @ spins / 4,
+        unary.sum(dtype=float) / 2 + tables.sum(dtype=float) / 4,
+    )
 
 
 def dwave_annealer(unary, pairs):
@@ -33,7 +38,9 @@ def dwave_annealer(unary, pairs):
     from dwave.samplers import SimulatedAnnealingSampler
 
     fields, ends, couplings, constant = spin_form(unary, pairs)
-    model = dimod.BinaryQuadraticModel.from_numpy_vectors(fields, (*ends, couplings), constant, "SPIN")
+    model = dimod.BinaryQuadraticModel.from_numpy_vectors(
+        fields, (*ends, couplings), constant, "SPIN"
+    )
     return lambda **options: SimulatedAnnealingSampler().sample(model, **options).record.energy
 
 
@@ -43,7 +50,10 @@ def _colours(side, offsets):
     for count in itertools.count(2):
         for a, b in itertools.product(range(count), repeat=2):
             if all((a * down + b * across) % count for down, across in offsets):
-                return [np.flatnonzero((a * rows + b * columns) % count == colour) for colour in range(count)]
+                return [
+                    np.flatnonzero((a * rows + b * columns) % count == colour)
+                    for colour in range(count)
+                ]
     return None
 
 
@@ -72,8 +82,18 @@ def thrml_sampler(unary, pairs, num_sweeps):
             jnp.uint8,
         )
     everything, blocks = thrml.Block(nodes), [block(colour) for colour in _colours(side, pairs)]
-    factors = [factor([everything], jnp.asarray(-singles)), factor([block(end) for end in ends], jnp.asarray(-doubles))]
-    program = thrml.FactorSamplingProgram(thrml.BlockGibbsSpec(blocks, []), [conditional] * len(blocks), factors, [])
-    start, schedule = [jnp.zeros(len(own), dtype) for own in blocks], thrml.SamplingSchedule(num_sweeps, 1, 1)
-    run = jax.jit(lambda key: thrml.sample_states(key, program, schedule, start, [], [everything])[0])
+    factors = [
+        factor([everything], jnp.asarray(-singles)),
+        factor([block(end) for end in ends], jnp.asarray(-doubles)),
+    ]
+    program = thrml.FactorSamplingProgram(
+        thrml.BlockGibbsSpec(blocks, []), [conditional] * len(blocks), factors, []
+    )
+    start, schedule = (
+        [jnp.zeros(len(own), dtype) for own in blocks],
+        thrml.SamplingSchedule(num_sweeps, 1, 1),
+    )
+    run = jax.jit(
+        lambda key: thrml.sample_states(key, program, schedule, start, [], [everything])[0]
+    )
     return lambda: np.asarray(run(jax.random.key(0))).reshape(side, side)

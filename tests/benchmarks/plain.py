@@ -22,7 +22,9 @@ def gibbs(unary, offsets, tables, index, num_sweeps):
                     r, c = row + offsets[kind, 0], column + offsets[kind, 1]
                     if 0 <= r < height and 0 <= c < width:
                         for label in range(num_labels):
-                            energies[label] += tables[kind, index[kind, row, column], label, labels[r, c]]
+                            energies[label] += tables[
+                                kind, index[kind, row, column], label, labels[r, c]
+                            ]
                     r, c = row - offsets[kind, 0], column - offsets[kind, 1]
                     if 0 <= r < height and 0 <= c < width:
                         for label in range(num_labels):
@@ -69,7 +71,11 @@ def trws(unary, offsets, tables, index, num_iterations):
                 for other in range(num_labels):
                     least = np.float32(np.inf)
                     for own in range(num_labels):
-                        least = min(least, source[own] + (table[own, other] if direction == 1 else table[other, own]))
+                        least = min(
+                            least,
+                            source[own]
+                            + (table[own, other] if direction == 1 else table[other, own]),
+                        )
                     message[other] = least
                 bound += message.min()
                 message -= message.min()

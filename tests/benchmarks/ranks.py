@@ -33,7 +33,9 @@ def loopback_megabytes():
 
 def step_net(rank, size, num_steps=50):
     x, y = (torch.randn(2048 // size, width) for width in (64, 8))
-    loss = DistributedDataParallel(EnergyScoreELBO(max_plate_nesting=1)(Regression(), lambda x, y: None))
+    loss = DistributedDataParallel(
+        EnergyScoreELBO(max_plate_nesting=1)(Regression(), lambda x, y: None)
+    )
     optimizer = torch.optim.Adam(loss.parameters())
     for step in range(-3, num_steps):
         if step == 0:

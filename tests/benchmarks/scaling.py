@@ -32,7 +32,10 @@ def measure(name, factor):
     """In a fresh process: the first call's extra time, the time after it, and the growth of the peak memory."""
     torch.set_num_threads(1)
     workload, call = CASES[name]
-    small, arrays = workload.resized(30).arrays(), workload.resized(round(workload.side * factor**0.5)).arrays()
+    small, arrays = (
+        workload.resized(30).arrays(),
+        workload.resized(round(workload.side * factor**0.5)).arrays(),
+    )
     start = time.perf_counter()
     call(build(*small))
     first = time.perf_counter() - start - best_times(lambda: call(build(*small)), repeats=1)[0]
@@ -44,8 +47,13 @@ def growth():
     for name, (workload, call) in CASES.items():
         call(build(*workload.resized(30).arrays()))  # fills the compiler's cache
         command = [sys.executable, "-m", __spec__.name, name]
-        runs = [subprocess.run([*command, factor], capture_output=True, check=True).stdout for factor in ("1", "10")]
-        (first, seconds, megabytes), (_, more_seconds, more_megabytes) = (map(float, run.split()) for run in runs)
+        runs = [
+            subprocess.run([*command, factor], capture_output=True, check=True).stdout
+            for factor in ("1", "10")
+        ]
+        (first, seconds, megabytes), (_, more_seconds, more_megabytes) = (
+            map(float, run.split()) for run in runs
+        )
         print(
             f"{name}: {seconds:.3f} s and {megabytes:.0f} MB; with 10× the pixels, {more_seconds:.3f} s and "
             f"{more_megabytes:.0f} MB; the first call adds {first:.2f} s"

@@ -17,9 +17,12 @@ def score_pass(count, repeats):
         "energy_loss": lambda: energy_loss(target, list(samples), verbose=False),
     }
     if count == 2:
-        losses["energy_loss_two_sample"] = lambda: energy_loss_two_sample(target, *samples, verbose=False)
+        losses["energy_loss_two_sample"] = lambda: energy_loss_two_sample(
+            target, *samples, verbose=False
+        )
     passes = [
-        lambda loss=loss: [torch.autograd.grad(loss(), samples) for _ in range(repeats)] for loss in losses.values()
+        lambda loss=loss: [torch.autograd.grad(loss(), samples) for _ in range(repeats)]
+        for loss in losses.values()
     ]
     ours, *theirs = best_times(*passes, repeats=9)
     for name, seconds in zip(list(losses)[1:], theirs, strict=True):
@@ -29,7 +32,10 @@ def score_pass(count, repeats):
 def measure(work, function):
     start = time.perf_counter()
     megabytes = peak_growth(function)
-    print(f"{work}: {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB beyond the input", flush=True)
+    print(
+        f"{work}: {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB beyond the input",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
@@ -38,10 +44,12 @@ if __name__ == "__main__":
     score_pass(100, 1)
     scalars = torch.randn(1000, 2000, 1, requires_grad=True)
     measure(
-        "A pass at (2000, 1000, 1)", lambda: energy_score(scalars, torch.zeros(2000, 1), event_dim=1).sum().backward()
+        "A pass at (2000, 1000, 1)",
+        lambda: energy_score(scalars, torch.zeros(2000, 1), event_dim=1).sum().backward(),
     )
     poses = torch.randn(1000, 8252, 14, 3)
     for loss in (Euclidean(), MeanJointError()):
         measure(
-            f"MEU over 8,252 × 1,000 poses, {loss}", lambda loss=loss: decide(poses, event_dim=2, dissimilarity=loss)
+            f"MEU over 8,252 × 1,000 poses, {loss}",
+            lambda loss=loss: decide(poses, event_dim=2, dissimilarity=loss),
         )

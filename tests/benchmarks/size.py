@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+from pyro_disco.trees.patches import cut_into_patches
 from scipy.ndimage import zoom
 
 from pyro_disco import DecisionTreeField, load, save
-from pyro_disco.memory import memory_left
+from pyro_disco.runtime.memory import memory_left
 from pyro_disco.trees import prediction
-from pyro_disco.trees.patches import cut_into_patches
 from tests.benchmarks.timing import megabytes
 
 COLOURS = np.indices((2, 2, 2)).reshape(3, 8).T.astype(np.float32)
@@ -22,7 +22,12 @@ NOISE = 2.5
 def regions(seed, side):
     """Eight labels in irregular regions about 50 pixels wide."""
     fields = np.random.default_rng(seed).normal(size=(8, side // 64, side // 64)).astype(np.float32)
-    return np.argmax([zoom(own, 8, order=1) for own in fields], 0).astype(np.uint8).repeat(8, 0).repeat(8, 1)
+    return (
+        np.argmax([zoom(own, 8, order=1) for own in fields], 0)
+        .astype(np.uint8)
+        .repeat(8, 0)
+        .repeat(8, 1)
+    )
 
 
 def picture(seed, side):
@@ -45,7 +50,9 @@ class Lazy:
 def train(path):
     count = int(1.15 * memory_left() / picture(0, 1024).nbytes)
     save(
-        DecisionTreeField(random_state=0, progress=False, memory_gb=2).fit(Lazy(picture, count), Lazy(regions, count)),
+        DecisionTreeField(random_state=0, progress=False, memory_gb=2).fit(
+            Lazy(picture, count), Lazy(regions, count)
+        ),
         path,
     )
     return f"Fitting {count:,} images, {count * picture(0, 1024).nbytes / 1e9:.0f} GB, with memory_gb=2"
@@ -63,7 +70,12 @@ def predict(_):
 
 def seams(path):
     """Smaller patches with the usual halo give more seams."""
-    dtf, image, truth, is_inside = load(path), picture(0, 640), regions(0, 640), np.zeros((640, 640), bool)
+    dtf, image, truth, is_inside = (
+        load(path),
+        picture(0, 640),
+        regions(0, 640),
+        np.zeros((640, 640), bool),
+    )
     whole = dtf.predict_proba(image)
     dtf.random_state = 1
     again = dtf.predict_proba(image)
@@ -71,11 +83,19 @@ def seams(path):
     patched = dtf.predict_proba(image)
     for patch in cut_into_patches(truth.shape, 320, 0):
         is_inside[
-            tuple(slice(part.start and part.start + 4, part.stop - 4 * (part.stop < 640)) for part in patch.core)
+            tuple(
+                slice(part.start and part.start + 4, part.stop - 4 * (part.stop < 640))
+                for part in patch.core
+            )
         ] = True
     for name, own in (("another seed", again), ("patches", patched)):
-        distances, hits = abs(own - whole).sum(2)[~is_inside] / 2, (own.argmax(2) == truth)[~is_inside]
-        print(f"Within 4 pixels of a seam, {name}: total variation {distances.mean():.4f}, {hits.mean():.1%} right")
+        distances, hits = (
+            abs(own - whole).sum(2)[~is_inside] / 2,
+            (own.argmax(2) == truth)[~is_inside],
+        )
+        print(
+            f"Within 4 pixels of a seam, {name}: total variation {distances.mean():.4f}, {hits.mean():.1%} right"
+        )
     return "Seams"
 
 
@@ -83,8 +103,12 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         start = time.perf_counter()
         result = globals()[sys.argv[1]](sys.argv[2])
-        print(f"{result}; {time.perf_counter() - start:.0f} s, peak {megabytes('VmHWM') * 2**20 / 1e9:.2f} GB")
+        print(
+            f"{result}; {time.perf_counter() - start:.0f} s, peak {megabytes('VmHWM') * 2**20 / 1e9:.2f} GB"
+        )
     else:
         with tempfile.TemporaryDirectory() as folder:
             for part in ("train", "seams", "predict"):
-                subprocess.run([sys.executable, "-m", __spec__.name, part, Path(folder, "field")], check=True)
+                subprocess.run(
+                    [sys.executable, "-m", __spec__.name, part, Path(folder, "field")], check=True
+                )

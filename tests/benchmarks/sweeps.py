@@ -9,7 +9,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
 from pyro_disco import Gibbs
-from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.solvers.feasibility import start_chains
 from tests.benchmarks import peers, plain
 from tests.benchmarks.timing import best_times, pin_to_one_core, report
 from tests.benchmarks.workloads import W1, W2, W3, build
@@ -26,7 +26,13 @@ def against_a_plain_loop(num_sweeps=1000):
         gibbs(arrays, num_sweeps), lambda: plain.gibbs(*plain.stack(*arrays), num_sweeps), repeats=3
     )
     rate = W1.side**2 * num_sweeps / ours / 1e6
-    report(f"Gibbs on W1, {num_sweeps} sweeps", ours, "a plain numba loop", theirs, f"{rate:.0f} M updates/s")
+    report(
+        f"Gibbs on W1, {num_sweeps} sweeps",
+        ours,
+        "a plain numba loop",
+        theirs,
+        f"{rate:.0f} M updates/s",
+    )
 
 
 def against_thrml(num_sweeps=200):
@@ -50,7 +56,8 @@ def against_dwave():
         repeats=15,
     )
     note = " and ".join(
-        f"{np.mean(e):.1f} ± {np.std(e, ddof=1) / len(e) ** 0.5:.1f}" for e in (our_energies, their_energies)
+        f"{np.mean(e):.1f} ± {np.std(e, ddof=1) / len(e) ** 0.5:.1f}"
+        for e in (our_energies, their_energies)
     )
     report("Annealing W1", ours, "dwave-samplers", theirs, f"mean energy {note}")
     best = anneal(num_reads=16, seed=0).min()
@@ -61,14 +68,18 @@ def against_dwave():
 
         ours, theirs = best_times(run, lambda: anneal(num_reads=16, seed=0), repeats=3)
         note = f"best energy {run():.1f} and {best:.1f}"
-        report(f"Annealing W1, 16 chains, {num_sweeps} sweeps", ours, "dwave-samplers", theirs, note)
+        report(
+            f"Annealing W1, 16 chains, {num_sweeps} sweeps", ours, "dwave-samplers", theirs, note
+        )
 
 
 def trws_against_a_plain_loop(num_iterations=20):
     """Early stopping cannot cut so few iterations short, as the equal bounds show."""
     arrays, bounds = W3.arrays(), {}
     ours, theirs = best_times(
-        lambda: bounds.update(ours=build(*arrays).map("trws", num_sweeps=num_iterations).lower_bound),
+        lambda: bounds.update(
+            ours=build(*arrays).map("trws", num_sweeps=num_iterations).lower_bound
+        ),
         lambda: bounds.update(theirs=plain.trws(*plain.stack(*arrays), num_iterations)),
         repeats=2,
     )
@@ -92,7 +103,9 @@ def under_stock_mcmc(num_sweeps=200):
     arrays, options = W1.arrays(), {"num_samples": num_sweeps, "warmup_steps": 0}
     ours, bare, idle = best_times(
         lambda: run_mcmc(Gibbs(field_model), build(*arrays), **options),
-        lambda: start_chains(build(*arrays)._potentials(), 1, np.random.default_rng(0)).sweep(np.ones(num_sweeps)),
+        lambda: start_chains(build(*arrays)._potentials(), 1, np.random.default_rng(0)).sweep(
+            np.ones(num_sweeps)
+        ),
         lambda: run_mcmc(DoNothing(torch.zeros(W1.side, W1.side, dtype=torch.long)), **options),
         repeats=30,
     )

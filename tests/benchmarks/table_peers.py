@@ -12,7 +12,9 @@ from ngboost.distns import MultivariateNormal, Normal
 
 def ngboost_draws(x, y, new_x, num_samples, seed):
     family = Normal if y.shape[1] == 1 else MultivariateNormal(y.shape[1])
-    fitted = NGBRegressor(family, verbose=False, random_state=seed).fit(x, y[:, 0] if family is Normal else y)
+    fitted = NGBRegressor(family, verbose=False, random_state=seed).fit(
+        x, y[:, 0] if family is Normal else y
+    )
     found, noise = (
         fitted.pred_dist(new_x),
         np.random.default_rng(seed).normal(size=(num_samples, len(new_x), y.shape[1])),

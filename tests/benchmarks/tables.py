@@ -24,14 +24,19 @@ def compare(name, split, size):
     seconds = time.process_time() - start
     draws = [(regressor.sample(x[test], NUM_SAMPLES) - y[train].mean(0)) / y[train].std(0)]
     x, y = ((part - part[train].mean(0)) / part[train].std(0) for part in (x, y))
-    draws += [peer(x[train], y[train], x[test], NUM_SAMPLES, split) for peer in (ngboost_draws, engression_draws)]
+    draws += [
+        peer(x[train], y[train], x[test], NUM_SAMPLES, split)
+        for peer in (ngboost_draws, engression_draws)
+    ]
     low, high = np.quantile(draws[0], [0.05, 0.95], 0)
     scores = [float(energy_score(own, y[test], event_dim=1).mean()) for own in draws]
     return *scores, ((low <= y[test]) & (y[test] <= high)).mean(), seconds
 
 
 def report(title, sizes):
-    print(f"{title:<16}{'ours':>8}{'NGBoost':>9}{'engression':>12}{'ratio':>7}{'coverage':>10}{'CPU s':>7}")
+    print(
+        f"{title:<16}{'ours':>8}{'NGBoost':>9}{'engression':>12}{'ratio':>7}{'coverage':>10}{'CPU s':>7}"
+    )
     ratios, coverages = [], []
     for name in NAMES:
         runs = np.array([compare(name, split, size) for split, size in enumerate(sizes)])
@@ -40,7 +45,9 @@ def report(title, sizes):
         coverages.append(coverage)
         line = f"{ours:8.4f}{ngboost:9.4f}{engression:12.4f}{ratios[-1]:7.3f}{coverage:10.3f}{runs[:, 4].max():7.1f}"
         print(f"{name:<16}{line}", flush=True)
-    print(f"Geometric mean of the ratios {np.exp(np.log(ratios).mean()):.3f}; mean coverage {np.mean(coverages):.3f}")
+    print(
+        f"Geometric mean of the ratios {np.exp(np.log(ratios).mean()):.3f}; mean coverage {np.mean(coverages):.3f}"
+    )
 
 
 def million_rows():
@@ -48,7 +55,9 @@ def million_rows():
     x = rng.normal(size=(1_000_000, 10))
     y, start = np.sin(x[:, 0]) + x[:, 1] * rng.normal(size=len(x)), time.process_time()
     megabytes = peak_growth(lambda: DiscoRegressor(random_state=0).fit(x, y))
-    print(f"A million rows of 10 columns: {time.process_time() - start:.0f} CPU s, {megabytes:.0f} MB beyond the data")
+    print(
+        f"A million rows of 10 columns: {time.process_time() - start:.0f} CPU s, {megabytes:.0f} MB beyond the data"
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,10 @@ def best_times(*functions, repeats=5):
 
 
 def report(work, ours, peer_name, peer, note=""):
-    print(f"{work:<38}{ours:8.3f} s  {peer_name:<22}{peer:8.3f} s {peer / ours:7.2f}×  {note}", flush=True)
+    print(
+        f"{work:<38}{ours:8.3f} s  {peer_name:<22}{peer:8.3f} s {peer / ours:7.2f}×  {note}",
+        flush=True,
+    )
 
 
 @contextmanager

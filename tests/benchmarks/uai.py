@@ -77,6 +77,11 @@ if __name__ == "__main__":
         value, stderr = graph.estimate_log_partition()
         errors = [marginal_error(kernel, graph) for kernel in (ParallelTempering, Gibbs)]
         rows.append([*errors, abs(value - graph.log_partition()), stderr])
-    names = ["ParallelTempering, largest marginal error", "Gibbs, the same", "AIS error", "AIS standard error"]
+    names = [
+        "ParallelTempering, largest marginal error",
+        "Gibbs, the same",
+        "AIS error",
+        "AIS standard error",
+    ]
     for name, column in zip(names, np.array(rows).T, strict=True):
         print(f"Grids_11, {name}: {column.min():.3f} to {column.max():.3f} over {len(rows)} seeds")

@@ -35,15 +35,23 @@ def verdicts():
     print(f"{'Flagged, of 100 runs':<44}{'diagnose':>9}{'R-hat > 1.01':>14}{'> 1.1':>7}")
     for kind, cases in (("bad", BAD_RUNS), ("good", GOOD_RUNS)):
         for name, make in cases.items():
-            ours, r_hats = np.array([(not diagnose(run).converged, plain_r_hat(run)) for run in seeded(make)]).T
-            print(f"{kind}: {name:<40}{ours.sum():7.0f}{(r_hats > 1.01).sum():14}{(r_hats > 1.1).sum():7}", flush=True)
+            ours, r_hats = np.array(
+                [(not diagnose(run).converged, plain_r_hat(run)) for run in seeded(make)]
+            ).T
+            print(
+                f"{kind}: {name:<40}{ours.sum():7.0f}{(r_hats > 1.01).sum():14}{(r_hats > 1.1).sum():7}",
+                flush=True,
+            )
 
 
 def modes():
     print(f"{'Modes counted right, of 100':<32}" + "".join(f"{count:>5}" for count in range(1, 5)))
     for name, make in MIXTURES.items():
         right = [
-            sum(len(find_modes(draws).weights) == count for draws in seeded(lambda rng, c=count, m=make: m(rng, c)))
+            sum(
+                len(find_modes(draws).weights) == count
+                for draws in seeded(lambda rng, c=count, m=make: m(rng, c))
+            )
             for count in range(1, 5)
         ]
         print(f"{name:<32}" + "".join(f"{count:>5}" for count in right), flush=True)
@@ -56,7 +64,9 @@ def speed():
         theirs_small = arviz.rhat(arviz.convert_to_dataset(small), method="split")["x"].max()
         assert np.isclose(plain_r_hat({"x": small}), theirs_small)
         ours, theirs = best_times(
-            lambda x=labels: diagnose({"y": x}), lambda x=labels: arviz.rhat(arviz.convert_to_dataset(x)), repeats=1
+            lambda x=labels: diagnose({"y": x}),
+            lambda x=labels: arviz.rhat(arviz.convert_to_dataset(x)),
+            repeats=1,
         )
         report(f"diagnose, 4×200×100×100, {num_labels} labels", ours, "az.rhat", theirs)
 

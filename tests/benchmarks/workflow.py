@@ -17,13 +17,17 @@ from tests.graphs import run_mcmc
 def potts(side, num_labels, coupling, **options):
     table = -coupling * torch.eye(num_labels)
     return FactorGraph.grid(
-        energies=torch.zeros(side, side, num_labels), pair_energies={(0, 1): table, (1, 0): table}, **options
+        energies=torch.zeros(side, side, num_labels),
+        pair_energies={(0, 1): table, (1, 0): table},
+        **options,
     )
 
 
 def segmentation(image, ordered):
     prior = dist.Normal(torch.zeros(3), 2.0).to_event(1)
-    means = pyro.sample("means", dist.TransformedDistribution(prior, OrderedTransform()) if ordered else prior)
+    means = pyro.sample(
+        "means", dist.TransformedDistribution(prior, OrderedTransform()) if ordered else prior
+    )
     scales = pyro.sample("scales", dist.LogNormal(torch.zeros(3), 1.0).to_event(1))
     z = pyro.sample("z", potts(128, 3, 1.0))
     pyro.sample("image", dist.Normal(means[z], scales[z]).to_event(2), obs=image)
@@ -31,16 +35,28 @@ def segmentation(image, ordered):
 
 def time_segmentation(ordered):
     truth = potts(128, 3, 1.0, num_sweeps=100).sample()
-    image = torch.normal(torch.tensor([-1.5, 0.0, 2.0])[truth], torch.tensor([0.5, 0.4, 0.7])[truth])
+    image = torch.normal(
+        torch.tensor([-1.5, 0.0, 2.0])[truth], torch.tensor([0.5, 0.4, 0.7])[truth]
+    )
     start = time.perf_counter()
     mcmc = run_mcmc(
-        Gibbs(segmentation), image, ordered, runner=VectorizedMCMC, num_samples=500, warmup_steps=200, num_chains=4
+        Gibbs(segmentation),
+        image,
+        ordered,
+        runner=VectorizedMCMC,
+        num_samples=500,
+        warmup_steps=200,
+        num_chains=4,
     )
     seconds, draws = time.perf_counter() - start, mcmc.get_samples(group_by_chain=True)
     ranks = draws["means"][0].mean(0).argsort().argsort()
     accuracy = (ranks[draws["z"][0].mode(0).values] == truth).float().mean()
-    print(f"128×128 hidden Potts, 4 chains of 200 + 500: {seconds:.0f} s, {accuracy:.1%} of the labels right")
-    print(f"Means by chain:\n{draws['means'].mean(1).numpy().round(2)}\n{diagnose(mcmc)}", flush=True)
+    print(
+        f"128×128 hidden Potts, 4 chains of 200 + 500: {seconds:.0f} s, {accuracy:.1%} of the labels right"
+    )
+    print(
+        f"Means by chain:\n{draws['means'].mean(1).numpy().round(2)}\n{diagnose(mcmc)}", flush=True
+    )
 
 
 def small_models(count, image=None, implicit=False):
@@ -50,19 +66,30 @@ def small_models(count, image=None, implicit=False):
         z = pyro.sample("z", potts(3, 2, 0.6))
     loc = shift[:, None, None] + 2.0 * z
     with pyro.plate("columns", 3), pyro.plate("rows", 3), pyro.plate("images", count):
-        likelihood = Implicit(lambda noise: loc + noise, dist.Normal(0.0, 1.0)) if implicit else dist.Normal(loc, 1.0)
+        likelihood = (
+            Implicit(lambda noise: loc + noise, dist.Normal(0.0, 1.0))
+            if implicit
+            else dist.Normal(loc, 1.0)
+        )
         return shift, pyro.sample("image", likelihood, obs=image)
 
 
 def calibration(title, implicit, count=400):
     """Simulation-based: if the sampler is right, each truth's rank among its draws is uniform."""
     truth, image = small_models(count)
-    model = scored(small_models, weight=np.sqrt(np.pi)) if implicit else small_models  # 1 / the mean score of N(0, 1)
+    model = (
+        scored(small_models, weight=np.sqrt(np.pi)) if implicit else small_models
+    )  # 1 / the mean score of N(0, 1)
     options = {"runner": VectorizedMCMC, "num_samples": 19, "warmup_steps": 100, "thinning": 20}
     draws = run_mcmc(Gibbs(model), count, image, implicit, **options).get_samples()["shift"]
     ranks, errors = (draws < truth).sum(0), draws.mean(0) - truth
-    uniformity, inside = chisquare(np.bincount(ranks // 2, minlength=10)).pvalue, (ranks > 0) & (ranks < 19)
-    print(f"{title}: uniform ranks p = {uniformity:.2f}; 90% intervals cover {inside.float().mean():.1%}")
+    uniformity, inside = (
+        chisquare(np.bincount(ranks // 2, minlength=10)).pvalue,
+        (ranks > 0) & (ranks < 19),
+    )
+    print(
+        f"{title}: uniform ranks p = {uniformity:.2f}; 90% intervals cover {inside.float().mean():.1%}"
+    )
     print(f"  bias {errors.mean():+.3f}; posterior sd {draws.var(0).mean().sqrt():.3f}", flush=True)
 
 
@@ -88,12 +115,14 @@ def pseudolikelihood_bias(count=8):
         weights = torch.stack(log_evidence).softmax(0)
         mean = weights @ couplings
         sd = (weights @ (couplings - mean) ** 2).sqrt()
-        draws = run_mcmc(Gibbs(unknown_coupling), image, True, num_samples=400, warmup_steps=50).get_samples()[
-            "coupling"
-        ]
+        draws = run_mcmc(
+            Gibbs(unknown_coupling), image, True, num_samples=400, warmup_steps=50
+        ).get_samples()["coupling"]
         rows.append([(draws.mean() - mean) / sd, draws.std() / sd])
     shifts, widths = np.array(rows).T
-    print(f"Pseudolikelihood on 6×6: the mean is off by {shifts.mean():+.2f} ± {shifts.std():.2f} exact sds")
+    print(
+        f"Pseudolikelihood on 6×6: the mean is off by {shifts.mean():+.2f} ± {shifts.std():.2f} exact sds"
+    )
     print(f"  the sd is {widths.mean():.2f} times the exact one")
 
 

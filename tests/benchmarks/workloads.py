@@ -8,7 +8,9 @@ import torch
 from pyro_disco import FactorGraph
 
 NEAR = [(0, 1), (1, 0)]
-WITHIN_TWO = [(row, column) for row in range(3) for column in range(-2, 3) if (row, column) > (0, 0)]
+WITHIN_TWO = [
+    (row, column) for row in range(3) for column in range(-2, 3) if (row, column) > (0, 0)
+]
 BODY = [*NEAR, (0, 5), (5, 0), (5, 5), (5, -5), (0, 20), (20, 0), (20, 20), (20, -20)]
 
 
@@ -28,7 +30,9 @@ class Workload:
         unary = torch.tensor(rng.normal(size=(*shape, size)), dtype=torch.float32)
         pairs = {
             offset: (
-                torch.tensor(rng.normal(0, 0.5, (self.num_tables, size, size)), dtype=torch.float32),
+                torch.tensor(
+                    rng.normal(0, 0.5, (self.num_tables, size, size)), dtype=torch.float32
+                ),
                 torch.tensor(rng.integers(self.num_tables, size=shape)),
             )
             for offset in self.offsets

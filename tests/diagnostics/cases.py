@@ -13,7 +13,9 @@ SHAPE = (4, 200)
 def gibbs(graph, warmup_steps=100, starts=None):
     options = {"num_samples": SHAPE[1], "warmup_steps": warmup_steps, "num_chains": SHAPE[0]}
     if starts is not None:
-        options["initial_params"] = {"y": torch.tensor(starts)[:, None, None].expand(-1, *graph.event_shape)}
+        options["initial_params"] = {
+            "y": torch.tensor(starts)[:, None, None].expand(-1, *graph.event_shape)
+        }
     kernel = Gibbs(field_model, start_temperature=20 if starts is None else 1)
     return run_mcmc(kernel, graph, runner=VectorizedMCMC, **options)
 
@@ -24,7 +26,11 @@ def sticky_labels(rng, side, num_labels, stay=0.0):
     uniform = rng.random((*SHAPE, side, side), np.float32)
     labels = sum((uniform > limits[..., label]).view(np.uint8) for label in range(num_labels - 1))
     for draw in range(1, SHAPE[1] if stay else 0):
-        np.copyto(labels[:, draw], labels[:, draw - 1], where=rng.random(labels[:, 0].shape, np.float32) < stay)
+        np.copyto(
+            labels[:, draw],
+            labels[:, draw - 1],
+            where=rng.random(labels[:, 0].shape, np.float32) < stay,
+        )
     return labels
 
 
@@ -52,7 +58,9 @@ BAD_RUNS = {
     "chains on disjoint labels": disjoint_labels,
     "no burn-in from a wrong start": lambda rng: gibbs(ising(32, 0.45, 0.15), 0, [0, 0, 0, 0]),
     "the same, as a bare array": lambda rng: gibbs(ising(32, 0.45, 0.15), 0, [0, 0, 0, 0]).draws,
-    "a continuous drift": lambda rng: {"x": autoregressive(rng, 0.5, 1) + 4 * np.exp(-np.arange(200) / 15)[:, None]},
+    "a continuous drift": lambda rng: {
+        "x": autoregressive(rng, 0.5, 1) + 4 * np.exp(-np.arange(200) / 15)[:, None]
+    },
     "one bad 5×5 patch in 100×100": bad_patch,
 }
 GOOD_RUNS = {

@@ -26,7 +26,15 @@ def model(images=None):
 def data(request):
     pyro.set_rng_seed(0)
     options = {"save_warmup": True} if request.param is VectorizedMCMC else {}
-    mcmc = run_mcmc(Gibbs(model), IMAGES, runner=request.param, num_samples=20, warmup_steps=6, num_chains=2, **options)
+    mcmc = run_mcmc(
+        Gibbs(model),
+        IMAGES,
+        runner=request.param,
+        num_samples=20,
+        warmup_steps=6,
+        num_chains=2,
+        **options,
+    )
     result = to_arviz(
         mcmc,
         posterior_predictive=Predictive(model, mcmc.get_samples())(),
@@ -41,7 +49,13 @@ def test_a_run_brings_its_groups_and_dimensions(data):
     assert type(data).__name__ == ("InferenceData" if IS_OLD else "DataTree")
     assert data.posterior["z"].dims == ("chain", "draw", "images", "z_row", "z_column")
     assert data.posterior["z"].dtype == np.int64
-    assert set(data.sample_stats.data_vars) == {"energy", "temperature", "diverging", "step_size", "n_steps"}
+    assert set(data.sample_stats.data_vars) == {
+        "energy",
+        "temperature",
+        "diverging",
+        "step_size",
+        "n_steps",
+    }
     assert data.warmup_sample_stats["energy"].shape == (2, 6)
     assert data.posterior_predictive["x"].sel(images="left").shape == (2, 20, 3, 3)
     assert data.prior_predictive["x"].shape == (1, 5, 2, 3, 3)
@@ -61,13 +75,17 @@ def test_arviz_summarises_and_plots_it(data):
     plt.close("all")
     assert len(arviz.summary(data)) == 19
     arviz.plot_trace(data, var_names=["scale"])
-    (arviz.plot_ppc if IS_OLD else arviz.plot_ppc_dist)(data, **{"num_pp_samples" if IS_OLD else "num_samples": 3})
+    (arviz.plot_ppc if IS_OLD else arviz.plot_ppc_dist)(
+        data, **{"num_pp_samples" if IS_OLD else "num_samples": 3}
+    )
     assert len(plt.get_fignums()) == 2
     plt.close("all")
 
 
 def test_pyros_own_nuts_brings_its_divergences():
-    kernel = NUTS(lambda: pyro.sample("x", dist.Normal(0.0, 1e-3)), step_size=10.0, adapt_step_size=False)
+    kernel = NUTS(
+        lambda: pyro.sample("x", dist.Normal(0.0, 1e-3)), step_size=10.0, adapt_step_size=False
+    )
     assert to_arviz(run_mcmc(kernel, num_samples=5, warmup_steps=0)).sample_stats["diverging"].all()
 
 
@@ -75,7 +93,9 @@ def test_a_regressors_draws_are_predictive():
     x = np.linspace(0, 1, 12)[:, None]
     draws = DiscoRegressor(0, num_steps=2).fit(x, x[:, 0]).sample(x, 30)
     data = to_arviz(draws, observed_data=x[:, 0], dims={"y": ["row"]})
-    assert_array_equal(data.posterior_predictive["y"].transpose("chain", "draw", "row"), draws[None])
+    assert_array_equal(
+        data.posterior_predictive["y"].transpose("chain", "draw", "row"), draws[None]
+    )
     assert data.observed_data["y"].dims == ("row",)
     with pytest.raises(TypeError, match="without a posterior"):
         diagnose(data)

@@ -10,7 +10,11 @@ from tests.graphs import field_model, ising, run_mcmc
 
 def sample(graph, num_samples=200, warmup_steps=50, kernel=Gibbs, num_chains=4):
     return run_mcmc(
-        kernel(field_model), graph, num_samples=num_samples, warmup_steps=warmup_steps, num_chains=num_chains
+        kernel(field_model),
+        graph,
+        num_samples=num_samples,
+        warmup_steps=warmup_steps,
+        num_chains=num_chains,
     )
 
 
@@ -18,7 +22,9 @@ def test_to_arviz_keeps_labels_and_their_energies():
     graph = ising(5, 0.2, 0.1)
     data = to_arviz(sample(graph, 30, 10))
     assert data.posterior["y"].shape == (4, 30, 5, 5)
-    assert_allclose(data.sample_stats["energy"], graph.energy(data.posterior["y"].to_numpy()), atol=1e-3)
+    assert_allclose(
+        data.sample_stats["energy"], graph.energy(data.posterior["y"].to_numpy()), atol=1e-3
+    )
     assert_allclose(data.warmup_sample_stats["temperature"][0], np.geomspace(20, 1, 11)[1:])
 
 
@@ -50,7 +56,9 @@ def test_label_statistics_match_arviz_on_indicators():
     for v in range(6):
         columns = [(labels[..., v] == label).astype(float) for label in range(3)]
         assert_allclose(r_hat[v], max(arviz.rhat(column, method="split") for column in columns))
-        assert_allclose(ess[v], min(arviz.ess(column, method="mean") for column in columns), rtol=0.02)
+        assert_allclose(
+            ess[v], min(arviz.ess(column, method="mean") for column in columns), rtol=0.02
+        )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pyro_disco import diagnose, find_modes
 from pyro_disco.mcmc.label_statistics import indicator_statistics
-from tests.diagnostics.cases import BAD_RUNS, GOOD_RUNS, MIXTURES, autoregressive, label_images, sticky_labels
+from tests.diagnostics.cases import (
+    BAD_RUNS,
+    GOOD_RUNS,
+    MIXTURES,
+    autoregressive,
+    label_images,
+    sticky_labels,
+)
 
 
 @pytest.fixture
@@ -25,7 +32,10 @@ def test_the_verdict_is_right(name, rng):
 def test_each_indicator_has_the_statistics_of_arviz(rng, num_draws, stay):
     labels = sticky_labels(rng, 3, 3, stay)[:, :num_draws].reshape(4, num_draws, 9)
     found = indicator_statistics(labels)
-    columns = [1.0 * (labels[..., v] == label) for v, label in zip(found.variables, found.labels, strict=True)]
+    columns = [
+        1.0 * (labels[..., v] == label)
+        for v, label in zip(found.variables, found.labels, strict=True)
+    ]
     assert len(columns) > 15
     with np.errstate(divide="ignore"):
         assert_allclose(found.r_hat, [arviz.rhat(column, method="split") for column in columns])
@@ -106,12 +116,16 @@ def test_weights_are_reliable_only_if_the_chains_cross(rng):
     stuck = find_modes({"y": images[order].reshape(4, 150, 12, 12), "x": rng.normal(size=(4, 150))})
     assert (mixed.reliable, stuck.reliable, stuck.site) == (True, False, "y")
     assert_array_equal(mixed.centers, stuck.centers)
-    assert (images == mixed.centers[mixed.assignments.ravel()]).mean() == pytest.approx(0.8, abs=0.01)
+    assert (images == mixed.centers[mixed.assignments.ravel()]).mean() == pytest.approx(
+        0.8, abs=0.01
+    )
 
 
 def test_a_patch_that_seldom_flips_is_flagged(rng):
     labels = rng.integers(2, size=(4, 200, 30, 30))
-    labels[:, :, 3:8, 3:8] = ((np.arange(200) + 35 * np.arange(4)[:, None]) // 70 % 2)[..., None, None]
+    labels[:, :, 3:8, 3:8] = ((np.arange(200) + 35 * np.arange(4)[:, None]) // 70 % 2)[
+        ..., None, None
+    ]
     assert diagnose({"y": labels}).disagreement["y"].sum() == 25
 
 
@@ -122,5 +136,9 @@ def test_a_single_label_and_a_frozen_site_are_described(rng):
 
 
 def test_resampling_makes_no_modes(rng):
-    for draws in (rng.normal(size=400), rng.normal(size=(200, 3)), rng.integers(2, size=(200, 10, 10))):
+    for draws in (
+        rng.normal(size=400),
+        rng.normal(size=(200, 3)),
+        rng.integers(2, size=(200, 10, 10)),
+    ):
         assert len(find_modes(rng.choice(draws, 1000)).weights) == 1

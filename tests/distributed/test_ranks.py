@@ -10,7 +10,10 @@ from torch.testing import assert_close
 from tests.distributed import worker
 from tests.trees.toys import blocks, quick_field
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def free_port():
@@ -20,7 +23,15 @@ def free_port():
 
 def torchrun(num_ranks, module, *arguments):
     launcher = ["torch.distributed.run", f"--nproc-per-node={num_ranks}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", "-m", module, *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        *launcher,
+        f"--master-port={free_port()}",
+        "-m",
+        module,
+        *map(str, arguments),
+    ]
     subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=1200)
 
 
@@ -42,7 +53,9 @@ def test_two_ranks_fit_one_field_that_is_as_good_as_one_ranks(ranks):
     for name, alone in worker.fields(0, 1).items():
         first, second = (results["fields"][name] for results in ranks)
         assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
-        assert (first.predict(images) == labels).mean() > (alone.predict(images) == labels).mean() - 0.03
+        assert (first.predict(images) == labels).mean() > (
+            alone.predict(images) == labels
+        ).mean() - 0.03
         if name == "convex":
             assert_close(first.state_dict(), alone.state_dict(), rtol=0, atol=0.03)
 
@@ -58,9 +71,16 @@ def test_all_ranks_hear_of_one_ranks_mistake(ranks):
 @pytest.mark.parametrize("job", ["die_while_fitting", "die_while_stepping"])
 def test_a_rank_that_dies_makes_the_other_fail_promptly(job, tmp_path):
     """Without torchrun, which would stop the survivor itself."""
-    shared = os.environ | LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    shared = (
+        os.environ
+        | LOOPBACK
+        | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    )
     command = [sys.executable, "-m", worker.__name__, tmp_path, job]
-    survivor, victim = (subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE) for rank in "01")
+    survivor, victim = (
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE)
+        for rank in "01"
+    )
     try:
         victim.communicate(timeout=300)
         errors = survivor.communicate(timeout=30)[1]  # gloo's own timeout is half an hour

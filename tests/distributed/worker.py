@@ -10,13 +10,13 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule
+from pyro_disco.trees.pseudolikelihood import Terms, summed_loss
+from pyro_disco.trees.unrolled import Tables
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from pyro_disco import DecisionTreeField, EnergyScoreELBO, Implicit, IntensityTests
-from pyro_disco.ranks import Team
-from pyro_disco.trees.pseudolikelihood import Terms, summed_loss
-from pyro_disco.trees.unrolled import Tables
+from pyro_disco.runtime.ranks import Team
 from tests.trees.test_objectives import unrolled_example
 from tests.trees.toys import blocks, quick_field
 
@@ -31,7 +31,11 @@ class Line(PyroModule):
     def forward(self, x, y):
         draws = self.weights[0] * x + self.weights[1] * torch.linspace(-1, 1, 8)[:, None]
         with pyro.plate("data", 40, subsample=torch.arange(len(x))):
-            pyro.sample("y", Implicit(lambda noise: draws + 0 * noise, dist.Normal(0.0, 1.0)).mask(y < 90), obs=y)
+            pyro.sample(
+                "y",
+                Implicit(lambda noise: draws + 0 * noise, dist.Normal(0.0, 1.0)).mask(y < 90),
+                obs=y,
+            )
 
 
 def elbo_gradients(rank, size):
@@ -42,7 +46,9 @@ def elbo_gradients(rank, size):
     wrapped = DistributedDataParallel(loss) if size > 1 else loss
     for step in range(3):
         loss.zero_grad()
-        wrapped(x.chunk(size)[rank], (y * (1 + step) + 200 * (step == 1) * (x > 0)).chunk(size)[rank]).backward()
+        wrapped(
+            x.chunk(size)[rank], (y * (1 + step) + 200 * (step == 1) * (x > 0)).chunk(size)[rank]
+        ).backward()
         gradients.append(loss.model.weights.grad.clone())
         if rank == 0:  # validation on one rank alone must not wait for the others
             with torch.no_grad():
@@ -53,28 +59,41 @@ def elbo_gradients(rank, size):
 def field_gradient(rank, size):
     forests, graphs = unrolled_example(3)
     torch.manual_seed(0)
-    leaves = [torch.randn(len(f.tests), *[3] * f.offsets.shape[1]) for f in forests] + [torch.tensor(0.7)]
+    leaves = [torch.randn(len(f.tests), *[3] * f.offsets.shape[1]) for f in forests] + [
+        torch.tensor(0.7)
+    ]
     *nodes, trust = (leaf.requires_grad_() for leaf in leaves)
-    terms = Terms(forests, graphs[rank::size], 1.0, np.random.default_rng(0), Team.asked_for(size > 1))
+    terms = Terms(
+        forests, graphs[rank::size], 1.0, np.random.default_rng(0), Team.asked_for(size > 1)
+    )
     loss = summed_loss(terms, Tables(nodes, trust), leaves)
     return torch.cat([torch.tensor([loss]), *(leaf.grad.flatten() for leaf in leaves)])
 
 
 def own_images(rank, size):
     """Only the second half has the third class, and colours."""
-    images, labels = (np.concatenate(parts) for parts in zip(blocks(12, 3), blocks(12, 3, seed=1), strict=True))
+    images, labels = (
+        np.concatenate(parts) for parts in zip(blocks(12, 3), blocks(12, 3, seed=1), strict=True)
+    )
     labels[:12][labels[:12] == 2], images[:12] = -1, images[:12].mean(3, keepdims=True)
-    return images[:12, ..., 0] if (rank, size) == (0, 2) else np.split(images, size)[rank], np.split(labels, size)[rank]
+    return images[:12, ..., 0] if (rank, size) == (0, 2) else np.split(images, size)[
+        rank
+    ], np.split(labels, size)[rank]
 
 
 def fields(rank, size):
     fields = {
         "convex": quick_field(),
         "small pool": quick_field(memory_gb=1.4e-3 * (1 if size > 1 else 10)),
-        "default": DecisionTreeField(features=IntensityTests(num_tests=16), boosted_stages=1, progress=False),
+        "default": DecisionTreeField(
+            features=IntensityTests(num_tests=16), boosted_stages=1, progress=False
+        ),
     }
     pyro.set_rng_seed(rank)
-    return {name: field.fit(*own_images(rank, size), distributed=size > 1) for name, field in fields.items()}
+    return {
+        name: field.fit(*own_images(rank, size), distributed=size > 1)
+        for name, field in fields.items()
+    }
 
 
 def complaints(rank, size):
@@ -107,5 +126,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
     distributed.init_process_group("gloo")
     rank, size = distributed.get_rank(), distributed.get_world_size()
-    torch.save({job: globals()[job](rank, size) for job in sys.argv[2:]}, Path(sys.argv[1], f"{rank}.pt"))
+    torch.save(
+        {job: globals()[job](rank, size) for job in sys.argv[2:]}, Path(sys.argv[1], f"{rank}.pt")
+    )
     distributed.destroy_process_group()

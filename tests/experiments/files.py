@@ -37,6 +37,8 @@ def write_stanford(folder, count=10):
     for number, (image, truth) in enumerate(zip(images, labels, strict=True)):
         width = 128 - 9 * (number % 2)
         Image.fromarray(image[:, :width]).save(folder / "images" / f"{number:07d}.jpg")
-        np.savetxt(folder / "labels" / f"{number:07d}.regions.txt", truth[:, :width], "%d", newline="\r\n")
+        np.savetxt(
+            folder / "labels" / f"{number:07d}.regions.txt", truth[:, :width], "%d", newline="\r\n"
+        )
         np.savetxt(folder / "labels" / f"{number:07d}.layers.txt", truth[:, :width] * 0, "%d")
     return labels

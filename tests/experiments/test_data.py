@@ -22,7 +22,10 @@ def test_the_renderer_agrees_with_marching_along_each_ray():
     ends[0, 1] = ends[0, 0]
     depth, owners = render(camera, ends, radii)
     (rows, columns), steps = np.indices((20, 24)), np.arange(250, 750, 0.5)
-    points = np.dstack([(columns - 12) / 40, (10 - rows) / 45, rows * 0 + 1])[:, :, None] * steps[:, None]
+    points = (
+        np.dstack([(columns - 12) / 40, (10 - rows) / 45, rows * 0 + 1])[:, :, None]
+        * steps[:, None]
+    )
     hits = []
     for (start, end), radius in zip(ends, radii, strict=True):
         along = ((points - start) @ (end - start) / (np.square(end - start).sum() or 1)).clip(0, 1)
@@ -34,7 +37,9 @@ def test_the_renderer_agrees_with_marching_along_each_ray():
 
 def test_rendered_joints_lie_just_behind_the_surface_of_their_crop():
     frames = render_random_poses((10, 1, 1), np.random.default_rng(0)).train
-    for crop, pose, centre in zip(frames.crops.numpy(), frames.poses.numpy(), frames.centres.numpy(), strict=True):
+    for crop, pose, centre in zip(
+        frames.crops.numpy(), frames.poses.numpy(), frames.centres.numpy(), strict=True
+    ):
         columns, rows = place_in_crop(pose, centre).round().astype(int).clip(0, 127).T
         assert 5 < np.median(150 * (pose[:, 2] - crop[rows, columns])) < 30
 
@@ -63,7 +68,10 @@ def test_bodies_show_all_31_parts_the_right_way_up():
     labels = np.stack(bodies.labels)
     assert_array_equal(np.stack(bodies.images) > 0, labels >= 0)
     heights = [np.nonzero(labels == part)[1].mean() for part in range(31)]
-    assert (PARTS[np.argmin(heights)][-10:], PARTS[np.argmax(heights)][-4:]) == ("upper head", "foot")
+    assert (PARTS[np.argmin(heights)][-10:], PARTS[np.argmax(heights)][-4:]) == (
+        "upper head",
+        "foot",
+    )
 
 
 def assert_keeps_the_rules(snakes):

@@ -8,7 +8,9 @@ from pyro_disco.experiments.demo import run_demo
 def test_the_quick_demo_prints_its_table_and_saves_its_figure(tmp_path, capsys):
     main(["demo", "--quick", "--output", str(tmp_path / "figure.png")])
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("Random forest", "DISCO Net", "Decision Tree Field", "R-hat"))
+    assert all(
+        part in printed for part in ("Random forest", "DISCO Net", "Decision Tree Field", "R-hat")
+    )
     assert imread(tmp_path / "figure.png").std() > 0.1
 
 

@@ -9,9 +9,19 @@ from pyro_disco import find_modes
 from pyro_disco.experiments.hands.evaluation import bic_prefers_two, score_draws
 from pyro_disco.experiments.hands.frames import Frames, Split
 from pyro_disco.experiments.hands.networks import Encoder, disco_net, initialise
-from pyro_disco.experiments.hands.training import Schedule, disco_learner, gan_learner, train, validation_loss
+from pyro_disco.experiments.hands.training import (
+    Schedule,
+    disco_learner,
+    gan_learner,
+    train,
+    validation_loss,
+)
 
-FRAMES = Frames(torch.linspace(-1, 1, 4 * 128**2).view(4, 128, 128), torch.full((4, 14, 3), 0.1), torch.zeros(4, 3))
+FRAMES = Frames(
+    torch.linspace(-1, 1, 4 * 128**2).view(4, 128, 128),
+    torch.full((4, 14, 3), 0.1),
+    torch.zeros(4, 3),
+)
 
 
 def test_the_network_has_the_papers_size_and_initialisation():
@@ -33,7 +43,9 @@ def test_validation_has_fixed_noise_and_leaves_the_training_noise_alone():
 
 def test_training_lowers_the_validation_loss_or_reports_divergence():
     split, schedule = Split(FRAMES, FRAMES, FRAMES, ""), Schedule(4, 9, 3)
-    good, bad = (train("", partial(disco_learner, 0.5), decay, 0, split, schedule) for decay in (1e-3, 1e4))
+    good, bad = (
+        train("", partial(disco_learner, 0.5), decay, 0, split, schedule) for decay in (1e-3, 1e4)
+    )
     assert good.final_loss < 0.7 * good.curve[0][1]
     assert bad.final_loss == math.inf
 
@@ -47,7 +59,9 @@ def test_a_cgan_keeps_its_convolutions_only_if_asked(is_fixed):
 
 
 def test_each_method_decides_as_the_supplement_says():
-    draws = torch.tensor([0.0, 10, 200]).view(3, 1, 1, 1) * torch.tensor([1.0, 0, 0]).expand(2, 14, 3)
+    draws = torch.tensor([0.0, 10, 200]).view(3, 1, 1, 1) * torch.tensor([1.0, 0, 0]).expand(
+        2, 14, 3
+    )
     scores = score_draws(draws.split(1, 1), torch.zeros(2, 14, 3))
     assert [scores[method]["MeJEE"].value for method in ("MEU", "MEAN")] == [10, 70]
     assert scores["MEU"]["FF"].value == 100

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.image import imread
 
 from pyro_disco import FactorGraph
-from pyro_disco.__main__ import EXPERIMENTS, main
+from pyro_disco.cli.main import EXPERIMENTS, main
 from pyro_disco.experiments.estimates import Estimate
 from pyro_disco.experiments.report import Report
 from tests.experiments.files import write_nyu, write_stanford
@@ -29,7 +29,9 @@ def reproduce(tmp_path, monkeypatch):
 
 def test_toy_finds_the_grid_point_nearest_to_the_mixtures_mean(reproduce):
     _, tables = reproduce("toy")
-    assert all(row["μ₁, μ₂, σ₁, σ₂"].startswith("1, 1, ") for rows in tables for row in rows.values())
+    assert all(
+        row["μ₁, μ₂, σ₁, σ₂"].startswith("1, 1, ") for rows in tables for row in rows.values()
+    )
 
 
 def test_hand_pose_runs_every_model_on_files_in_nyus_format(reproduce, tmp_path):
@@ -83,16 +85,21 @@ def test_wrong_data_gets_a_message_and_writes_nothing(name, place, reproduce, tm
 
 
 @pytest.mark.parametrize(
-    ("margins", "verdict"), [([1, 2, 1], "holds"), ([-1, -2, -1], "does not reproduce"), ([-1, 3, 1], "does not show")]
+    ("margins", "verdict"),
+    [([1, 2, 1], "holds"), ([-1, -2, -1], "does not reproduce"), ([-1, 3, 1], "does not show")],
 )
 def test_a_finding_is_judged_by_its_standard_error(margins, verdict, tmp_path):
     report = Report("name", "default", 0, tmp_path)
     report.finding("claim", Estimate.mean(margins))
-    assert json.loads((tmp_path / "results.json").read_text())["findings"][0]["verdict"].startswith(verdict)
+    assert json.loads((tmp_path / "results.json").read_text())["findings"][0]["verdict"].startswith(
+        verdict
+    )
 
 
 def test_the_standard_error_of_a_ratio_agrees_with_the_bootstrap():
     rng = np.random.default_rng(0)
     counts = rng.integers(10, 400, 200)
     hits, draws = rng.binomial(counts, rng.beta(4, 2, 200)), rng.integers(200, size=(4000, 200))
-    assert Estimate.ratio(hits, counts).stderr == pytest.approx((hits[draws].sum(1) / counts[draws].sum(1)).std(), 0.05)
+    assert Estimate.ratio(hits, counts).stderr == pytest.approx(
+        (hits[draws].sum(1) / counts[draws].sum(1)).std(), 0.05
+    )

@@ -27,30 +27,40 @@ def test_exact_answers_match_enumeration(pair):
     assert_allclose(graph.marginals("exact"), naive.marginals(), atol=1e-9)
     assert_allclose(graph.log_prob(naive.labellings()).exp(), naive.probabilities(), atol=1e-9)
     best = graph.map("exact")
-    assert_allclose([best.energy, best.lower_bound, naive.energy(best.labels)], naive.minimum(), atol=1e-9)
+    assert_allclose(
+        [best.energy, best.lower_bound, naive.energy(best.labels)], naive.minimum(), atol=1e-9
+    )
     assert_draws_follow(graph.sample((5000,)), naive)
 
 
 def test_variables_with_different_label_counts():
     table, unary = torch.randn(2, 4).double(), torch.randn(2, 4).double()
-    graph = FactorGraph(energies=unary, factors=[Factors([[0, 1]], energies=table)], label_counts=[2, 4])
+    graph = FactorGraph(
+        energies=unary, factors=[Factors([[0, 1]], energies=table)], label_counts=[2, 4]
+    )
     padded = np.vstack([table, np.full((2, 4), np.inf)])
     naive = NaiveGraph(unary.numpy(), [((0, 1), padded)])
     assert_allclose(graph.marginals(), naive.marginals(), atol=1e-9)
     assert_allclose(graph.energy(naive.labellings()), naive.energy(naive.labellings()))
-    assert_allclose(graph.pseudolikelihood().log_prob([1, 3]), naive.pseudolikelihood(np.array([1, 3])))
+    assert_allclose(
+        graph.pseudolikelihood().log_prob([1, 3]), naive.pseudolikelihood(np.array([1, 3]))
+    )
     assert_draws_follow(graph.expand((3000,)).sample(), naive)
 
 
 def test_a_long_chain_matches_its_transfer_matrix():
-    graph = FactorGraph.grid(energies=torch.zeros(1, 3000, 2).double(), pair_energies={(0, 1): 1 - np.eye(2)})
+    graph = FactorGraph.grid(
+        energies=torch.zeros(1, 3000, 2).double(), pair_energies={(0, 1): 1 - np.eye(2)}
+    )
     assert_allclose(graph.log_partition(), np.log(2) + 2999 * np.log1p(np.exp(-1)))
 
 
 def test_clamping_brings_a_large_graph_within_the_budget():
     given = torch.ones(60, 60, dtype=torch.long)
     given[30, 30] = -1
-    assert_allclose(ising(60, 0.25).clamp(given).marginals("exact")[30, 30, 1], 1 / (1 + np.exp(-2)), rtol=1e-6)
+    assert_allclose(
+        ising(60, 0.25).clamp(given).marginals("exact")[30, 30, 1], 1 / (1 + np.exp(-2)), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ seeds = st.integers(0, 10**6)
 POTTS = 1 - torch.eye(2)
 
 
-@given(seeds, st.sampled_from([(2,), (1, 2, 3), (4,)]), st.sampled_from([0, 0.2]), st.integers(0, 2))
+@given(
+    seeds, st.sampled_from([(2,), (1, 2, 3), (4,)]), st.sampled_from([0, 0.2]), st.integers(0, 2)
+)
 def test_energy_matches_a_naive_sum(seed, arities, forbidden, clamped):
     graph, naive = random_graph(seed, 4, 3, arities, forbidden, clamped)
     assert_allclose(graph.energy(naive.labellings()), naive.energy(naive.labellings()))
@@ -41,9 +43,18 @@ def test_logits_are_negated_energies():
 
 
 def test_batched_index_and_clamps_give_each_graph_its_own_answer():
-    unary, tables, variables = (np.random.default_rng(0).normal(size=(3, 2)), torch.randn(4, 2, 2), [[0, 1], [2, 1]])
-    index, given = torch.tensor([[0, 1], [2, 3], [1, 1]]), torch.tensor([[[-1, -1, -1]], [[-1, 1, -1]]])
-    graph = FactorGraph(energies=unary, factors=[Factors(variables, energies=tables, index=index)]).clamp(given)
+    unary, tables, variables = (
+        np.random.default_rng(0).normal(size=(3, 2)),
+        torch.randn(4, 2, 2),
+        [[0, 1], [2, 1]],
+    )
+    index, given = (
+        torch.tensor([[0, 1], [2, 3], [1, 1]]),
+        torch.tensor([[[-1, -1, -1]], [[-1, 1, -1]]]),
+    )
+    graph = FactorGraph(
+        energies=unary, factors=[Factors(variables, energies=tables, index=index)]
+    ).clamp(given)
     assert graph.batch_shape == (2, 3)
     for row, column in np.ndindex(2, 3):
         own = unary + np.array([[0, 0], [np.inf if row else 0, 0], [0, 0]])
@@ -53,7 +64,9 @@ def test_batched_index_and_clamps_give_each_graph_its_own_answer():
 
 
 def test_plates_expand_the_batch_with_independent_draws():
-    graph = FactorGraph(energies=torch.zeros(2, 1, 30, 2)).clamp(torch.tensor([[[0] + [-1] * 29], [[1] + [-1] * 29]]))
+    graph = FactorGraph(energies=torch.zeros(2, 1, 30, 2)).clamp(
+        torch.tensor([[[0] + [-1] * 29], [[1] + [-1] * 29]])
+    )
     with pyro.plate("outer", 4, dim=-3), pyro.plate("inner", 3, dim=-1):
         draws = pyro.sample("y", graph)
     assert draws.shape == (4, 2, 3, 30)
@@ -66,14 +79,18 @@ def test_plates_expand_the_batch_with_independent_draws():
 def test_pseudolikelihood_matches_a_naive_loop(seed, arities, forbidden):
     graph, naive = random_graph(seed, 5, 3, arities, forbidden)
     labels = graph.sample().numpy()
-    assert_allclose(graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9)
+    assert_allclose(
+        graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9
+    )
 
 
 @given(seeds)
 def test_pseudolikelihood_leaves_out_factors_with_unknown_labels(seed):
     graph, naive = random_graph(seed, 6, 3, (2, 3))
     labels = np.random.default_rng(seed).integers(-1, 3, 6)
-    assert_allclose(graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9)
+    assert_allclose(
+        graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9
+    )
 
 
 def test_pseudolikelihood_knows_clamped_labels():
@@ -95,19 +112,36 @@ def test_gradients_match_finite_differences_beside_infinities(quantity):
     forbid = torch.tensor([[0, torch.inf, 0], [0, 0, 0], [torch.inf] * 3])
 
     def function(logits, table):
-        graph = FactorGraph.grid(logits=logits, pair_energies={(0, 1): table + forbid, (1, 0): table})
+        graph = FactorGraph.grid(
+            logits=logits, pair_energies={(0, 1): table + forbid, (1, 0): table}
+        )
         return quantity(graph.clamp([[-1, -1], [1, -1]]), torch.tensor([[0, 2], [1, 1]]))
 
-    inputs = torch.randn(2, 2, 3).double().requires_grad_(), torch.randn(3, 3).double().requires_grad_()
+    inputs = (
+        torch.randn(2, 2, 3).double().requires_grad_(),
+        torch.randn(3, 3).double().requires_grad_(),
+    )
     assert torch.autograd.gradcheck(function, inputs)
 
 
 def test_input_as_people_have_it_gives_the_same_energy():
     unary, labels = np.arange(8).reshape(2, 2, 2), np.array([[0, 1], [1, 1]])
     expected = 0 + 3 + 5 + 7 + 1
-    for form in (unary, unary.tolist(), unary.astype(">f4"), unary[::-1].copy()[::-1], torch.tensor(unary).half()):
+    for form in (
+        unary,
+        unary.tolist(),
+        unary.astype(">f4"),
+        unary[::-1].copy()[::-1],
+        torch.tensor(unary).half(),
+    ):
         graph = FactorGraph.grid(energies=form, pair_energies={(0, 1): [[0, 1], [1, 0]]})
-        for value in (labels, labels.astype(bool), labels.astype(np.uint16), labels.astype(float), labels.tolist()):
+        for value in (
+            labels,
+            labels.astype(bool),
+            labels.astype(np.uint16),
+            labels.astype(float),
+            labels.tolist(),
+        ):
             assert graph.energy(value) == expected
 
 
@@ -125,23 +159,47 @@ def grid(pair_energies):
         (lambda: FactorGraph(), "either energies= .* or logits="),
         (lambda: FactorGraph(energies=torch.zeros(3)), r"energies has shape \(3,\). Give it"),
         (lambda: FactorGraph(energies=[[0, torch.nan]]), "energies holds NaN. Use finite"),
-        (lambda: FactorGraph(logits=[[0, torch.inf]]), "logits makes a label infinitely likely. Only -inf"),
+        (
+            lambda: FactorGraph(logits=[[0, torch.inf]]),
+            "logits makes a label infinitely likely. Only -inf",
+        ),
         (lambda: FactorGraph(energies=[[0, 0], [torch.inf] * 2]), r"No label is left .* \(1,\)"),
-        (lambda: FactorGraph(energies=[[0, torch.inf]]).clamp([1]), "given sets it to a label that the graph forbids"),
+        (
+            lambda: FactorGraph(energies=[[0, torch.inf]]).clamp([1]),
+            "given sets it to a label that the graph forbids",
+        ),
         (lambda: Factors([0, 1], energies=POTTS), r"variables must have shape .* \[\[0, 1\]\]"),
         (lambda: Factors([[1, 1]], energies=POTTS), "variables lists a variable twice"),
-        (lambda: Factors([[0, 1]], energies=torch.zeros(3, 2, 2)), "3 tables for 1 factors. Pass index"),
+        (
+            lambda: Factors([[0, 1]], energies=torch.zeros(3, 2, 2)),
+            "3 tables for 1 factors. Pass index",
+        ),
         (lambda: Factors([[0, 1]], energies=POTTS, index=[1]), "index holds 1, outside"),
-        (lambda: two_variables(Factors([[0, 2]], energies=POTTS)), r"factors\[0\].variables holds 2"),
-        (lambda: two_variables(Factors([[0, 1]], energies=torch.eye(3))), "tables of shape .* Resize"),
+        (
+            lambda: two_variables(Factors([[0, 2]], energies=POTTS)),
+            r"factors\[0\].variables holds 2",
+        ),
+        (
+            lambda: two_variables(Factors([[0, 1]], energies=torch.eye(3))),
+            "tables of shape .* Resize",
+        ),
         (lambda: grid({(0, 0): POTTS}), "non-zero tuple"),
         (lambda: grid({(0, 1): torch.eye(3)}), "the unaries have 2 labels on their last axis"),
-        (lambda: grid({(0, 1): (POTTS[None], torch.zeros(3, 2))}), "index image .* Give it the grid's shape"),
-        (lambda: grid({(0, 1): (POTTS[None], torch.ones(3, 3))}), "index image .* holds 1, outside"),
+        (
+            lambda: grid({(0, 1): (POTTS[None], torch.zeros(3, 2))}),
+            "index image .* Give it the grid's shape",
+        ),
+        (
+            lambda: grid({(0, 1): (POTTS[None], torch.ones(3, 3))}),
+            "index image .* holds 1, outside",
+        ),
         (lambda: two_variables().energy([0, 2]), "value holds 2, outside the range 0 to 1"),
         (lambda: two_variables().log_prob([0, -1]), "Only clamp.* take -1"),
         (lambda: two_variables().energy([0, 0.5]), "value holds NaN, infinite or fractional"),
-        (lambda: two_variables().energy([0]), r"value has shape \(1,\). Pass one label per variable"),
+        (
+            lambda: two_variables().energy([0]),
+            r"value has shape \(1,\). Pass one label per variable",
+        ),
         (lambda: two_variables().clamp([0, 255]), "given holds 255"),
         (lambda: two_variables().marginals("bp"), "method must be one of"),
     ],

@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 
-from pyro_disco import FactorGraph, Factors, Gibbs, ParallelTempering, SimulatedAnnealing, VectorizedMCMC
+from pyro_disco import (
+    FactorGraph,
+    Factors,
+    Gibbs,
+    ParallelTempering,
+    SimulatedAnnealing,
+    VectorizedMCMC,
+)
 from tests.graphs import field_model, ising, run_mcmc
 from tests.oracles import NaiveGraph, assert_counts_follow, assert_draws_follow
 
@@ -68,7 +75,12 @@ def assert_every_minimiser_finds(graph, naive):
 
 
 @settings(max_examples=10)
-@given(st.integers(0, 10**6), st.integers(2, 3), st.sampled_from([-1e6, 1e4, 1e6]), st.sampled_from(sorted(FORMS)))
+@given(
+    st.integers(0, 10**6),
+    st.integers(2, 3),
+    st.sampled_from([-1e6, 1e4, 1e6]),
+    st.sampled_from(sorted(FORMS)),
+)
 def test_a_constant_changes_no_solvers_answer(seed, num_labels, shift, form):
     pyro.set_rng_seed(seed)
     unary, tables = eighths(seed, num_labels)
@@ -158,7 +170,9 @@ def test_penalties_that_even_float64_cannot_cancel_are_refused(solve):
 
 def test_factors_of_one_variable_cancel_too():
     tables = torch.tensor([[1e9, 0], [0, 1e9]])
-    graph = FactorGraph(logits=torch.tensor([[0, 1.5]]), factors=[Factors([[0], [0]], energies=tables)])
+    graph = FactorGraph(
+        logits=torch.tensor([[0, 1.5]]), factors=[Factors([[0], [0]], energies=tables)]
+    )
     assert_allclose(graph.marginals()[0, 1], expit(1.5), 1e-5)
 
 
@@ -198,11 +212,17 @@ def test_a_constant_hides_no_coupling():
 @pytest.mark.parametrize("side", [2, 40])
 def test_an_empty_batch_gives_empty_results(side):
     logits = torch.zeros(0, side, side, 3, requires_grad=True)
-    graph = FactorGraph.grid(logits=logits, pair_energies={(0, 1): torch.eye(3), (1, 0): torch.eye(3)})
+    graph = FactorGraph.grid(
+        logits=logits, pair_energies={(0, 1): torch.eye(3), (1, 0): torch.eye(3)}
+    )
     labels = graph.sample()
     assert labels.shape == graph.clamp(labels).map().labels.shape == (0, side, side)
     assert graph.marginals().shape == graph.marginals("gibbs").shape == logits.shape
-    totals = [graph.energy(labels), graph.log_prob(labels), graph.pseudolikelihood().log_prob(labels)]
+    totals = [
+        graph.energy(labels),
+        graph.log_prob(labels),
+        graph.pseudolikelihood().log_prob(labels),
+    ]
     assert {total.shape for total in (*totals, graph.log_partition())} == {(0,)}
     sum(totals).sum().backward()
     assert logits.grad.shape == logits.shape

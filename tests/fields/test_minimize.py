@@ -27,7 +27,9 @@ def test_trws_is_exact_on_a_tree(num_labels):
     rng = np.random.default_rng(num_labels)
     edges = rng.permutation(30)[[(child, rng.integers(child)) for child in range(1, 30)]]
     tables = rng.normal(size=(29, num_labels, num_labels))
-    graph = FactorGraph(energies=rng.normal(size=(3, 30, num_labels)), factors=[Factors(edges, energies=tables)])
+    graph = FactorGraph(
+        energies=rng.normal(size=(3, 30, num_labels)), factors=[Factors(edges, energies=tables)]
+    )
     best, exact = graph.map("trws"), graph.map("exact")
     assert torch.equal(best.labels, exact.labels)
     assert_allclose(best.lower_bound, exact.energy, atol=1e-3)
@@ -41,19 +43,25 @@ def test_trws_has_the_bound_of_a_plain_implementation():
 
 def test_auto_proves_the_minimum_of_a_large_attractive_model():
     potts = 1 - torch.eye(2)
-    graph = FactorGraph.grid(energies=torch.randn(60, 60, 2), pair_energies={(0, 1): potts, (1, 0): potts})
+    graph = FactorGraph.grid(
+        energies=torch.randn(60, 60, 2), pair_energies={(0, 1): potts, (1, 0): potts}
+    )
     best = graph.map()
     assert_allclose([best.lower_bound, graph.energy(best.labels)], best.energy, atol=0.01)
 
 
 def test_auto_improves_on_trws_in_a_frustrated_model():
-    graph, _ = random_grid(0, (30, 30), 2, [(0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (2, -1)], scale=2)
+    graph, _ = random_grid(
+        0, (30, 30), 2, [(0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (2, -1)], scale=2
+    )
     best, decoded = graph.map(), graph.map("trws")
     assert decoded.lower_bound == best.lower_bound < best.energy < decoded.energy
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
-@pytest.mark.parametrize(("num_labels", "arities", "num_chains"), [(2, (2, 2), 1), (2, (2, 2), 16), (3, (2, 3), 4)])
+@pytest.mark.parametrize(
+    ("num_labels", "arities", "num_chains"), [(2, (2, 2), 1), (2, (2, 2), 16), (3, (2, 3), 4)]
+)
 def test_annealing_finds_the_minimum_at_any_scale(num_labels, arities, num_chains, scale):
     graph, naive = random_graph(0, 7, num_labels, arities, scale=scale)
     best = graph.map("anneal", num_chains=num_chains)
@@ -70,17 +78,26 @@ def test_trws_refuses_larger_factors():
 def test_a_feasible_labelling_is_found_under_global_constraints(method):
     """Labels may only rise, by at most one a row, from the clamped top to the clamped bottom."""
     steps = torch.arange(8) - torch.arange(8)[:, None]
-    layered, level = torch.where((steps == 0) | (steps == 1), 0, torch.inf), torch.where(steps.abs() <= 1, 0, torch.inf)
+    layered, level = (
+        torch.where((steps == 0) | (steps == 1), 0, torch.inf),
+        torch.where(steps.abs() <= 1, 0, torch.inf),
+    )
     given = torch.full((24, 30), -1)
     given[0], given[-1] = 0, 7
-    graph = FactorGraph.grid(energies=torch.randn(24, 30, 8), pair_energies={(1, 0): layered, (0, 1): level})
-    assert graph.clamp(given).energy(graph.clamp(given).map(method, num_sweeps=50).labels).isfinite()
+    graph = FactorGraph.grid(
+        energies=torch.randn(24, 30, 8), pair_energies={(1, 0): layered, (0, 1): level}
+    )
+    assert (
+        graph.clamp(given).energy(graph.clamp(given).map(method, num_sweeps=50).labels).isfinite()
+    )
 
 
 def test_a_large_contradiction_gets_a_clear_error():
     equal, given = torch.where(torch.eye(2) == 1, 0, torch.inf), torch.full((30, 30), -1)
     given[0, 0], given[-1, -1] = 0, 1
-    graph = FactorGraph.grid(energies=torch.zeros(30, 30, 2), pair_energies={(0, 1): equal, (1, 0): equal})
+    graph = FactorGraph.grid(
+        energies=torch.zeros(30, 30, 2), pair_energies={(0, 1): equal, (1, 0): equal}
+    )
     with pytest.raises(ValueError, match="No labelling of finite energy was found"):
         graph.clamp(given).marginals("gibbs")
 
@@ -90,14 +107,18 @@ def test_a_fully_clamped_graph_has_one_answer():
     for method in ("exact", "trws", "anneal"):
         assert torch.equal(graph.map(method).labels, torch.eye(3).long())
     assert torch.equal(graph.marginals("gibbs")[..., 1], torch.eye(3))
-    assert_allclose(graph.estimate_log_partition(num_sweeps=5).value, graph.log_partition(), rtol=1e-6)
+    assert_allclose(
+        graph.estimate_log_partition(num_sweeps=5).value, graph.log_partition(), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("huge", [1e3, 1e6])
 def test_a_huge_penalty_does_not_keep_annealing_hot(huge):
     unary, energies = 0.3 * torch.randn(30, 30, 3), []
     for penalty in (torch.inf, huge):
-        table = (1 - torch.eye(3)).index_put((torch.tensor(0), torch.tensor(2)), torch.tensor(penalty))
+        table = (1 - torch.eye(3)).index_put(
+            (torch.tensor(0), torch.tensor(2)), torch.tensor(penalty)
+        )
         graph = FactorGraph.grid(energies=unary, pair_energies={(0, 1): table, (1, 0): table})
         energies.append(graph.map("anneal", num_chains=4).energy)
     assert energies[1] < energies[0] + 30  # a chain that ends hot is some 150 above
@@ -105,6 +126,8 @@ def test_a_huge_penalty_does_not_keep_annealing_hot(huge):
 
 @pytest.mark.parametrize("scale", [0, 1e-6, 1e4])
 def test_trws_is_exact_on_a_chain_whatever_the_unaries_size(scale):
-    graph = FactorGraph.grid(energies=scale * torch.randn(1, 200, 3), pair_energies={(0, 1): torch.randn(3, 3)})
+    graph = FactorGraph.grid(
+        energies=scale * torch.randn(1, 200, 3), pair_energies={(0, 1): torch.randn(3, 3)}
+    )
     best = graph.map("trws")
     assert_allclose([best.energy, best.lower_bound], graph.map("exact").energy, rtol=1e-5)

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from scipy.stats import kstest
 
 from pyro_disco import FactorGraph, Factors
-from pyro_disco.fields.compiled import compiled
-from pyro_disco.fields.compiled.elementary import log
 from pyro_disco.fields.compiled.noise import open_stream, uniform
-from pyro_disco.fields.compiled.simd import load, store, width_of
-from pyro_disco.fields.feasibility import start_chains
+from pyro_disco.fields.solvers.feasibility import start_chains
+from pyro_disco.runtime.elementary import log
+from pyro_disco.runtime.jit import compiled
+from pyro_disco.runtime.simd import load, store, width_of
 from tests.graphs import ising, random_graph, random_grid, random_grid_arrays
 from tests.oracles import assert_counts_follow, assert_draws_follow
 
@@ -45,13 +45,18 @@ def test_binary_sweeps_match_enumeration(num_chains, seed, clamped):
 @pytest.mark.parametrize("clamped", [0, 1])
 def test_label_counts_on_both_sides_of_the_vector_width(num_labels, clamped):
     check_sweeps(
-        *random_graph(num_labels, 3, num_labels, clamped=clamped, forbidden=0.05), 2, num_draws=30_000, num_sweeps=15
+        *random_graph(num_labels, 3, num_labels, clamped=clamped, forbidden=0.05),
+        2,
+        num_draws=30_000,
+        num_sweeps=15,
     )
 
 
 @given(seeds, st.sampled_from([(3,), (1, 2, 3), (2, 4)]), st.integers(2, 3), st.integers(0, 2))
 def test_higher_order_sweeps_match_enumeration(seed, arities, num_labels, clamped):
-    check_sweeps(*random_graph(seed, 4, num_labels, arities, clamped=clamped, scale=0.35), 2, num_draws=3000)
+    check_sweeps(
+        *random_graph(seed, 4, num_labels, arities, clamped=clamped, scale=0.35), 2, num_draws=3000
+    )
 
 
 @given(seeds, st.sampled_from([(2,), (2, 3)]), st.integers(0, 1))
@@ -64,7 +69,9 @@ def test_hard_constraints_are_never_broken(seed, arities, clamped):
 
 @pytest.mark.parametrize(("num_labels", "num_chains"), [(2, 1), (2, 8), (3, 1)])
 def test_grid_borders(num_labels, num_chains):
-    graph, naive = random_grid(1, (2, 3), num_labels, [(0, 1), (1, -1), (-1, 0), (0, -2)], scale=0.5)
+    graph, naive = random_grid(
+        1, (2, 3), num_labels, [(0, 1), (1, -1), (-1, 0), (0, -2)], scale=0.5
+    )
     check_sweeps(graph, naive, num_chains, num_draws=20_000)
 
 
@@ -95,7 +102,9 @@ def test_one_large_image_gives_the_same_draws_at_any_thread_count(num_labels, nu
         chains.energies()
         chains.sweep(np.ones(5))
         assert 1 < len(chains._turns) < 8
-        assert_allclose(chains.energies()[:, 0], graph.energy(chains.labels.reshape(-1, 260, 260)), atol=0.05)
+        assert_allclose(
+            chains.energies()[:, 0], graph.energy(chains.labels.reshape(-1, 260, 260)), atol=0.05
+        )
         results.append(chains.labels)
     assert np.array_equal(*results)
 
@@ -109,8 +118,12 @@ def test_a_large_ising_model_has_onsagers_energy():
 @pytest.mark.parametrize(("num_labels", "num_chains"), [(2, 2), (2, 11), (3, 4)])
 def test_gibbs_marginals_match_enumeration(num_labels, num_chains):
     graph, naive = random_graph(3, 5, num_labels, clamped=1, scale=0.5)
-    estimates = np.stack([graph.marginals("gibbs", num_chains=num_chains, num_sweeps=300) for _ in range(16)])
-    assert (abs(estimates.mean(0) - naive.marginals()) <= 5 * estimates.std(0, ddof=1) / 4 + 1e-9).all()
+    estimates = np.stack(
+        [graph.marginals("gibbs", num_chains=num_chains, num_sweeps=300) for _ in range(16)]
+    )
+    assert (
+        abs(estimates.mean(0) - naive.marginals()) <= 5 * estimates.std(0, ddof=1) / 4 + 1e-9
+    ).all()
 
 
 def test_seeding_pyro_fixes_the_draws():
@@ -131,7 +144,9 @@ def _noise_and_logs(values, logs, draws):
 
 
 def test_vector_noise_is_uniform_and_its_logarithm_is_accurate():
-    values = np.append(np.geomspace(1e-8, 1e8, 2**16), 1 - 2.0 ** -np.arange(17, 25)).astype(np.float32)
+    values = np.append(np.geomspace(1e-8, 1e8, 2**16), 1 - 2.0 ** -np.arange(17, 25)).astype(
+        np.float32
+    )
     logs, draws = np.empty_like(values), np.empty((2, len(values)), np.float32)
     _noise_and_logs(values, logs, draws)
     assert_allclose(logs, np.log(values.astype(float)), rtol=1e-6)

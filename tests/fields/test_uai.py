@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pyro_disco import FactorGraph, Factors, ParallelTempering, VectorizedMCMC
-from pyro_disco.fields import uai_tokens
+from pyro_disco.fields.uai import tokens
 from tests.graphs import field_model, ising, random_graph, run_mcmc
 
 # P(rain), and P(traffic | rain) over three levels.
@@ -25,7 +25,9 @@ MINIMA = {"Grids_11": -387.894789, "Segmentation_11": 56.036789, "ObjectDetectio
 def read(folder, model, evidence=None):
     (folder / "model.uai").write_bytes(model if isinstance(model, bytes) else model.encode())
     (folder / "model.evid").write_text(evidence or "")
-    return FactorGraph.from_uai(folder / "model.uai", None if evidence is None else folder / "model.evid")
+    return FactorGraph.from_uai(
+        folder / "model.uai", None if evidence is None else folder / "model.evid"
+    )
 
 
 def joint(graph):
@@ -71,14 +73,18 @@ def test_writing_then_reading_keeps_every_energy(tmp_path, seed, scale, name):
     graph.to_uai(tmp_path / name, evidence=tmp_path / "a.evid")
     for evidence in (None, tmp_path / "a.evid"):
         restored = FactorGraph.from_uai(tmp_path / name, evidence)
-        assert_allclose(restored.energy(naive.labellings()), naive.energy(naive.labellings()), atol=1e-9)
+        assert_allclose(
+            restored.energy(naive.labellings()), naive.energy(naive.labellings()), atol=1e-9
+        )
 
 
 def test_label_counts_survive_writing(tmp_path):
     read(tmp_path, NETWORK, "1 0 1").to_uai(tmp_path / "copy.uai", tmp_path / "copy.evid")
     assert (tmp_path / "copy.uai").read_text().splitlines()[:3] == ["MARKOV", "2", "2 3"]
     assert (tmp_path / "copy.evid").read_text() == "1 0 1\n"
-    assert_allclose(joint(FactorGraph.from_uai(tmp_path / "copy.uai")), [[0, 0, 0], [0.1, 0.3, 0.6]])
+    assert_allclose(
+        joint(FactorGraph.from_uai(tmp_path / "copy.uai")), [[0, 0, 0], [0.1, 0.3, 0.6]]
+    )
 
 
 def test_a_batch_cannot_be_written(tmp_path):
@@ -91,7 +97,11 @@ def test_a_batch_cannot_be_written(tmp_path):
     [
         ("", None, "line 1: the file ends in the header"),
         ("1 0 1", None, "line 1: a model starts with MARKOV or BAYES"),
-        (NETWORK[:-5], None, "line 13: the file ends in the table of factor 1, which needs 6 values and has 5"),
+        (
+            NETWORK[:-5],
+            None,
+            "line 13: the file ends in the table of factor 1, which needs 6 values and has 5",
+        ),
         (gzip.compress(NETWORK.encode())[:-9], None, "cut-off gzip"),
         (bz2.compress(NETWORK.encode())[:-9], None, "cut-off bzip2"),
         (lzma.compress(NETWORK.encode())[:-9], None, "cut-off xz"),
@@ -103,7 +113,11 @@ def test_a_batch_cannot_be_written(tmp_path):
         (NETWORK + "7", None, "line 14: 1 values are left over"),
         (NETWORK.replace("2 0 1", "2 0 2"), None, "line 6: the scope of factor 1 has '2'"),
         (NETWORK.replace("2 0 1", "2 0 0"), None, "line 6: .* lists a variable twice"),
-        (NETWORK.replace("\n6\n", "\n5\n"), None, r"line 11: .* declares 5 entries, .* \(2, 3\) make 6"),
+        (
+            NETWORK.replace("\n6\n", "\n5\n"),
+            None,
+            r"line 11: .* declares 5 entries, .* \(2, 3\) make 6",
+        ),
         (NETWORK.replace("0.3", "-0.3"), None, "line 13: .* '-0.3' where a finite, non-negative"),
         (NETWORK.replace("0.3", "0,3"), None, "line 13: .* '0,3'"),
         (NETWORK.replace("0.3", "nan"), None, "line 13: .* 'nan'"),
@@ -125,7 +139,7 @@ def test_a_damaged_file_is_refused_with_the_place(tmp_path, model, evidence, mes
 @pytest.mark.parametrize("block_length", [1, 7, 50])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_blocks_of_a_long_file_may_end_anywhere(tmp_path, monkeypatch, block_length, seed):
-    monkeypatch.setattr(uai_tokens, "_BLOCK_LENGTH", block_length)
+    monkeypatch.setattr(tokens, "_BLOCK_LENGTH", block_length)
     graph, naive = random_graph(seed, 4, 3, (1, 2, 3), forbidden=0.1)
     graph.to_uai(tmp_path / "a.uai")
     restored = FactorGraph.from_uai(tmp_path / "a.uai")
@@ -212,7 +226,9 @@ def test_under_a_cap_a_graph_takes_its_own_size_or_is_refused(tmp_path, monkeypa
 def published(data_folder, name):
     path = data_folder / "uai" / f"{name}.uai"
     graph = FactorGraph.from_uai(path, f"{path}.evid")
-    marginals = np.array(path.with_suffix(".uai.MAR").read_text().split()[2:], float).reshape(-1, 1 + graph.num_labels)
+    marginals = np.array(path.with_suffix(".uai.MAR").read_text().split()[2:], float).reshape(
+        -1, 1 + graph.num_labels
+    )
     return graph, marginals[:, 1:], path.with_suffix(".uai.PR").read_text().split()[1]
 
 
@@ -235,4 +251,6 @@ def test_tempering_on_the_frustrated_grid(data_folder):
     graph, marginals, _ = published(data_folder, "Grids_11")
     options = {"num_samples": 10_000, "warmup_steps": 1000, "num_chains": 16, "thinning": 2}
     mcmc = run_mcmc(ParallelTempering(field_model), graph, runner=VectorizedMCMC, **options)
-    assert_allclose(mcmc.get_samples()["y"].mean(0, dtype=torch.float32), marginals[:, 1], atol=0.02)
+    assert_allclose(
+        mcmc.get_samples()["y"].mean(0, dtype=torch.float32), marginals[:, 1], atol=0.02
+    )

@@ -25,7 +25,11 @@ def fit_groups(num_groups, noise_root, scale=1.0, num_steps=300, **options):
         with pyro.plate("groups", num_groups):
             mean = pyro.sample("mean", standard)
             with pyro.plate("repeats", GROUP_SIZE):
-                pyro.sample("y", Implicit(lambda noise: scale * (mean + noise @ noise_root), standard, size), obs=y)
+                pyro.sample(
+                    "y",
+                    Implicit(lambda noise: scale * (mean + noise @ noise_root), standard, size),
+                    obs=y,
+                )
 
     guide = AutoNormal(model, init_scale=0.3)
     optimizer = ClippedAdam({"lr": 0.1, "lrd": 0.03 ** (1 / num_steps), "clip_norm": 1e9})
@@ -49,7 +53,9 @@ def test_ten_independent_outputs_are_calibrated_without_a_warning():
     check_calibration(*fit_groups(100, torch.eye(10)), (1 + GROUP_SIZE) ** -0.5)
 
 
-@pytest.mark.parametrize("root", [torch.linalg.cholesky(0.7 * torch.eye(10) + 0.3).T, torch.tensor([1, 0.1]).diag()])
+@pytest.mark.parametrize(
+    "root", [torch.linalg.cholesky(0.7 * torch.eye(10) + 0.3).T, torch.tensor([1, 0.1]).diag()]
+)
 def test_anisotropic_outputs_get_a_warning(root):
     with pytest.warns(UserWarning, match="'y' are anisotropic.*Whiten") as warnings:
         fit_groups(100, root, num_steps=20)
@@ -60,13 +66,19 @@ def test_weights_cure_unequal_scales():
     sds = torch.tensor([1, 0.5])
     means, locs, found = fit_groups(1000, sds.diag(), dissimilarity=Euclidean(weights=sds**-2))
     for output, sd in enumerate(sds.tolist()):
-        check_calibration(means[:, output], locs[:, output], found[:, output], (1 + GROUP_SIZE / sd**2) ** -0.5)
+        check_calibration(
+            means[:, output], locs[:, output], found[:, output], (1 + GROUP_SIZE / sd**2) ** -0.5
+        )
 
 
 def mean_model(y, scale):
     mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
     with pyro.plate("data", len(y)):
-        pyro.sample("y", Implicit(lambda noise: scale * (mean + noise), dist.Normal(0.0, 1.0)), obs=scale * y)
+        pyro.sample(
+            "y",
+            Implicit(lambda noise: scale * (mean + noise), dist.Normal(0.0, 1.0)),
+            obs=scale * y,
+        )
 
 
 def test_nuts_finds_the_posterior_with_the_defaults():
@@ -76,7 +88,9 @@ def test_nuts_finds_the_posterior_with_the_defaults():
     mcmc.run(y, 100.0)
     draws = mcmc.get_samples()["mean"]
     assert abs(draws.mean() - y.mean()) < 0.06
-    assert draws.std() == pytest.approx(0.1, rel=0.25)  # four standard errors at 130 effective draws
+    assert draws.std() == pytest.approx(
+        0.1, rel=0.25
+    )  # four standard errors at 130 effective draws
 
 
 @pytest.mark.parametrize("options", [{"num_samples": 8}, {"fixed_noise": False}])

@@ -56,7 +56,9 @@ def test_shapes_follow_plates_and_predictive():
         draws = Predictive(regression, num_samples=6, parallel=parallel)(net, x)["y"]
         assert draws.shape == (6, 5, 2, 4)
         assert draws.std(0).min() > 0
-    assert Predictive(stacked, num_samples=6, parallel=True)(x[:, 0], observed=False)["y"].shape == (6, 5)
+    assert Predictive(stacked, num_samples=6, parallel=True)(x[:, 0], observed=False)[
+        "y"
+    ].shape == (6, 5)
 
 
 def test_a_net_follows_its_device():
@@ -67,8 +69,15 @@ def test_a_net_follows_its_device():
 
 def test_the_graph_for_render_model_has_the_generators_parents():
     relations = get_model_relations(stacked, (torch.zeros(3),))
-    assert relations["sample_sample"] == {"loc": [], "shared": ["loc"], "own": ["shared"], "y": ["own"]}
-    assert get_model_relations(regression, (DiscoNet(1, ()), torch.zeros(3, 1)))["sample_dist"] == {"y": "Implicit"}
+    assert relations["sample_sample"] == {
+        "loc": [],
+        "shared": ["loc"],
+        "own": ["shared"],
+        "y": ["own"],
+    }
+    assert get_model_relations(regression, (DiscoNet(1, ()), torch.zeros(3, 1)))["sample_dist"] == {
+        "y": "Implicit"
+    }
 
 
 def test_subsampling_is_unbiased():
@@ -127,7 +136,9 @@ def test_guides_fit_latents_above_stacked_stages_and_do_not_see_those(make_guide
 
 def test_upstream_noise_is_redrawn_for_each_sample():
     y, model = torch.tensor([0.0, 2.0]), poutine.condition(stacked, {"loc": torch.tensor(0.0)})
-    assert_close(-log_density(model, y, num_samples=20_000, weight=1), normal_crps(y), atol=0.03, rtol=0)
+    assert_close(
+        -log_density(model, y, num_samples=20_000, weight=1), normal_crps(y), atol=0.03, rtol=0
+    )
 
 
 def test_a_net_reads_the_draws_of_another():
@@ -143,16 +154,23 @@ def test_a_net_reads_the_draws_of_another():
     assert torch.autograd.grad(scores.sum(), first.noise_layer.weight)[0].any()
 
 
-@pytest.mark.parametrize(("observed", "kind"), [(True, "unscored likelihood"), (False, "latent variable")])
+@pytest.mark.parametrize(
+    ("observed", "kind"), [(True, "unscored likelihood"), (False, "latent variable")]
+)
 def test_a_density_below_an_implicit_stage_is_refused(observed, kind):
-    with pytest.raises(ValueError, match=f"{kind} 'y' depends on an unobserved implicit site .*'own'"):
+    with pytest.raises(
+        ValueError, match=f"{kind} 'y' depends on an unobserved implicit site .*'own'"
+    ):
         scored(stacked)(torch.zeros(3), dist.Normal, observed)
 
 
 def test_a_guide_that_samples_a_stage_is_refused():
     guide = autoguide.AutoNormal(stacked)
     guide(torch.zeros(3))
-    with pyro.validation_enabled(False), pytest.raises(ValueError, match=r"guide samples 'shared'.*scored\(model\)"):
+    with (
+        pyro.validation_enabled(False),
+        pytest.raises(ValueError, match=r"guide samples 'shared'.*scored\(model\)"),
+    ):
         EnergyScoreELBO().loss(stacked, guide, torch.zeros(3))
 
 
@@ -161,8 +179,13 @@ def test_masked_data_count_for_nothing_even_if_nan(way):
     y, loc = torch.tensor([1.0, torch.nan, 3.0]), torch.zeros((), requires_grad=True)
 
     def model(y, mask):
-        with pyro.plate("data", len(y)), poutine.mask(mask=mask if way == "inner handler" else True):
-            pyro.sample("y", shifted(loc, 0.0).mask(mask) if way == "method" else shifted(loc, 0.0), obs=y)
+        with (
+            pyro.plate("data", len(y)),
+            poutine.mask(mask=mask if way == "inner handler" else True),
+        ):
+            pyro.sample(
+                "y", shifted(loc, 0.0).mask(mask) if way == "method" else shifted(loc, 0.0), obs=y
+            )
 
     with poutine.mask(mask=y.isfinite() if way == "outer handler" else True):
         masked = log_density(model, y, y.isfinite()).sum()
@@ -172,7 +195,9 @@ def test_masked_data_count_for_nothing_even_if_nan(way):
 
 def test_a_mask_inside_the_event_scores_the_seen_coordinates():
     y = torch.tensor([3.0, torch.nan, 4.0])
-    source = Implicit(torch.zeros_like, dist.Normal(torch.zeros(3), 1.0)).mask(y.isfinite()).to_event(1)
+    source = (
+        Implicit(torch.zeros_like, dist.Normal(torch.zeros(3), 1.0)).mask(y.isfinite()).to_event(1)
+    )
     assert log_density(lambda: pyro.sample("y", source, obs=y), weight=1) == -5
 
 
@@ -184,11 +209,23 @@ def in_plate(source, **options):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: in_plate(shifted(0.0), obs_mask=torch.ones(3).bool()), "obs_mask cannot impute at .* 'y'"),
-        (lambda: in_plate(dist.Poisson(1.0), infer={"score": True}), "'y' cannot be scored: it has no rsample"),
-        (lambda: poutine.mask(in_plate, mask=torch.ones(2, 3).bool())(shifted(0.0)), r"mask .* shape \(2, 3\)"),
+        (
+            lambda: in_plate(shifted(0.0), obs_mask=torch.ones(3).bool()),
+            "obs_mask cannot impute at .* 'y'",
+        ),
+        (
+            lambda: in_plate(dist.Poisson(1.0), infer={"score": True}),
+            "'y' cannot be scored: it has no rsample",
+        ),
+        (
+            lambda: poutine.mask(in_plate, mask=torch.ones(2, 3).bool())(shifted(0.0)),
+            r"mask .* shape \(2, 3\)",
+        ),
         (scored(lambda: in_plate(shifted(0.0)), gamma=0.25), "scored twice"),
-        (lambda: in_plate(Implicit(torch.abs, dist.Poisson(torch.ones((), requires_grad=True)))), "no rsample"),
+        (
+            lambda: in_plate(Implicit(torch.abs, dist.Poisson(torch.ones((), requires_grad=True)))),
+            "no rsample",
+        ),
     ],
 )
 def test_what_cannot_be_scored_is_refused(model, message):
@@ -204,7 +241,9 @@ def test_conditioning_outside_the_score_is_refused():
 @pytest.mark.parametrize("loss", [MaxJointError(), FrameWithin(1), Hamming()])
 def test_training_on_a_bad_score_warns(loss):
     with pytest.warns(UserWarning, match="Train on Euclidean"):
-        scored(regression, dissimilarity=loss)(DiscoNet(1, (2, 3)), torch.zeros(4, 1), torch.zeros(4, 2, 3))
+        scored(regression, dissimilarity=loss)(
+            DiscoNet(1, (2, 3)), torch.zeros(4, 1), torch.zeros(4, 2, 3)
+        )
 
 
 def test_a_simulator_without_a_gradient_warns():
@@ -218,7 +257,9 @@ def test_a_simulator_without_a_gradient_warns():
 
 def test_a_net_that_an_older_one_shadows_in_the_store_warns():
     def step():
-        SVI(regression, no_guide, Adam({}), EnergyScoreELBO()).step(DiscoNet(1, ()), torch.zeros(3, 1), torch.zeros(3))
+        SVI(regression, no_guide, Adam({}), EnergyScoreELBO()).step(
+            DiscoNet(1, ()), torch.zeros(3, 1), torch.zeros(3)
+        )
 
     step()
     with pytest.warns(UserWarning, match="will not train 7 weight tensors.*clear_param_store"):
@@ -287,21 +328,32 @@ def test_the_elbo_trains_as_a_module_under_a_torch_optimiser():
 
 
 def test_fixed_noise_gives_a_steady_validation_loss():
-    arguments = DiscoNet(2, 3, noise="uniform", noise_at=[0, 2]), torch.randn(9, 2), torch.randn(9, 3)
+    arguments = (
+        DiscoNet(2, 3, noise="uniform", noise_at=[0, 2]),
+        torch.randn(9, 2),
+        torch.randn(9, 3),
+    )
     elbo, state = EnergyScoreELBO(100, fixed_noise=True), torch.get_rng_state()
-    assert elbo.loss(regression, no_guide, *arguments) == copy.deepcopy(elbo).loss(regression, no_guide, *arguments)
+    assert elbo.loss(regression, no_guide, *arguments) == copy.deepcopy(elbo).loss(
+        regression, no_guide, *arguments
+    )
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_noise_is_joined_where_it_is_asked_for():
-    net, x = DiscoNet(2, 3, hidden_dims=[4, 5], noise_dim=2, noise="uniform", noise_at=[1, 2]), torch.randn(6, 2)
+    net, x = (
+        DiscoNet(2, 3, hidden_dims=[4, 5], noise_dim=2, noise="uniform", noise_at=[1, 2]),
+        torch.randn(6, 2),
+    )
     source = net(x)
     noise = source.noise.sample((7,))
     hidden = torch.nn.functional.silu(net.layers[0](x)).expand(7, -1, -1)
     for layer, join, part in zip(
         net.layers[1:], [net.noise_layer, *net.later_noise_layers], noise.chunk(2, 2), strict=True
     ):
-        output = torch.cat([hidden, part], 2) @ torch.cat([layer.weight, join.weight], 1).T + layer.bias
+        output = (
+            torch.cat([hidden, part], 2) @ torch.cat([layer.weight, join.weight], 1).T + layer.bias
+        )
         hidden = torch.nn.functional.silu(output)
     assert_close(source.generator(noise), output)
     assert 0.9 < noise.abs().max() <= 1

@@ -12,7 +12,7 @@ from pyro.distributions import Normal
 
 from pyro_disco import DiscoNet, DiscoRegressor, Implicit, scored
 from pyro_disco.dissimilarities import Euclidean
-from pyro_disco.implicit.regression import predictor, smoother
+from pyro_disco.regression import predictor, smoother
 from tests.accelerator import pretend_accelerator
 
 NOW = 1_700_000_000
@@ -57,7 +57,9 @@ def test_a_site_keeps_float64_off_a_device_without_it():
 
 
 @pytest.mark.parametrize("count", [4, 12])
-@pytest.mark.parametrize(("scale", "dtype"), [(1e19, torch.float32), (1e-25, torch.float32), (1e-200, torch.float64)])
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [(1e19, torch.float32), (1e-25, torch.float32), (1e-200, torch.float64)]
+)
 def test_the_automatic_weight_scales_like_a_density(scale, dtype, count):
     obs = torch.randn(5, 2, dtype=dtype)
     plain = log_density(spread(1, dtype), obs, num_samples=count)

@@ -16,10 +16,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, energy_score, load, save
-from pyro_disco.implicit.regression import smoother
-from pyro_disco.implicit.regression.columns import Columns, split_columns
-from pyro_disco.implicit.regression.members import Encoded
-from pyro_disco.implicit.regression.training import BranchScore
+from pyro_disco.regression import smoother
+from pyro_disco.regression.columns import Columns, split_columns
+from pyro_disco.regression.members import Encoded
+from pyro_disco.regression.training import BranchScore
 from pyro_disco.storage import read_model_file, write_model_file
 
 EXCEPTIONS = {
@@ -53,7 +53,12 @@ def messy_table(rng, count):
         "constant": 7,
         "empty": np.nan,
     }
-    mean = 3 * (colour == "red") + np.where(is_missing, -3, size) + 2 * (table["grade"] == 2) + days / 100
+    mean = (
+        3 * (colour == "red")
+        + np.where(is_missing, -3, size)
+        + 2 * (table["grade"] == 2)
+        + days / 100
+    )
     return pd.DataFrame(table), mean
 
 
@@ -67,7 +72,9 @@ def messy():
 @pytest.mark.filterwarnings("ignore:Skipping check", "ignore:Column .* has missing values")
 def test_it_passes_the_checks_of_scikit_learn():
     results = check_estimator(DiscoRegressor(num_steps=5), expected_failed_checks=EXCEPTIONS)
-    assert {result["check_name"] for result in results if result["status"] == "xfail"} == EXCEPTIONS.keys()
+    assert {
+        result["check_name"] for result in results if result["status"] == "xfail"
+    } == EXCEPTIONS.keys()
 
 
 def test_it_works_in_a_pipeline_under_cross_validation(rng):
@@ -79,14 +86,22 @@ def test_it_works_in_a_pipeline_under_cross_validation(rng):
 def test_the_branch_score_is_the_mixtures_energy_score():
     shares, locs, target = torch.tensor([0.6, 0.3, 0.1]), torch.randn(3, 2), torch.randn(2)
     rows = (1, 3, 2, 50_000)
-    encoded = Encoded(shares[None, :, None], locs[None, ..., None].expand(rows), torch.ones(rows), None)
-    found = BranchScore()(encoded, torch.randn(1, 6, 2, 50_000), target[None, :, None].expand(1, 2, 50_000))
+    encoded = Encoded(
+        shares[None, :, None], locs[None, ..., None].expand(rows), torch.ones(rows), None
+    )
+    found = BranchScore()(
+        encoded, torch.randn(1, 6, 2, 50_000), target[None, :, None].expand(1, 2, 50_000)
+    )
     draws = locs[dist.Categorical(shares).sample((8, 20_000))] + torch.randn(8, 20_000, 2)
     assert abs(found - energy_score(draws, target.expand(20_000, 2), event_dim=1).mean()) < 0.015
 
 
 def test_the_smoother_leaves_each_row_out_as_a_refit_would():
-    x, y, fitted = torch.randn(20, 2).double(), torch.randn(20, 1).double(), smoother.Smoother(20, 2, 1)
+    x, y, fitted = (
+        torch.randn(20, 2).double(),
+        torch.randn(20, 1).double(),
+        smoother.Smoother(20, 2, 1),
+    )
     fitted.anchors = x
     found = fitted._solve(y, torch.ones(20), torch.tensor([17, 19]))
     fitted.anchors = x[:19]
@@ -109,7 +124,9 @@ def test_intervals_cover_under_skew_and_changing_spread(rng):
     low, median, high = regressor.predict_quantiles(x[1000:2000], [0.05, 0.5, 0.95])
     assert 0.86 < ((low < y[1000:2000]) & (y[1000:2000] < high)).mean() < 0.94
     assert np.median(abs(np.log(median) - 2 * x[1000:2000, 0])) < 0.12
-    assert_allclose(regressor.predict(x[:20]).mean(), regressor.sample(x[:20], 4000).mean(), rtol=0.05)
+    assert_allclose(
+        regressor.predict(x[:20]).mean(), regressor.sample(x[:20], 4000).mean(), rtol=0.05
+    )
 
 
 def test_ties_at_a_bound_are_drawn_exactly(rng):
@@ -133,11 +150,15 @@ def test_a_rare_event_keeps_its_chance(rng):
         lambda dates: dates.dt.tz_localize("UTC").astype(object),
         lambda dates: (dates - pd.Timestamp(0)).astype(object),
         lambda dates: (dates - pd.Timestamp(0)).dt.total_seconds().astype("Float64").astype(object),
-        lambda dates: (dates - pd.Timestamp(0)).dt.total_seconds().astype(str).replace("nan", "?").fillna("?"),
+        lambda dates: (
+            (dates - pd.Timestamp(0)).dt.total_seconds().astype(str).replace("nan", "?").fillna("?")
+        ),
     ],
 )
 def test_numbers_and_dates_are_read_in_any_dress(spoil):
-    table = spoil(pd.Series(pd.to_datetime(["1970-01-02", None, "1970-01-05"]))).to_frame().to_numpy()
+    table = (
+        spoil(pd.Series(pd.to_datetime(["1970-01-02", None, "1970-01-05"]))).to_frame().to_numpy()
+    )
     parts = split_columns(table)
     assert_array_equal(Columns.learn(*parts).read(parts[1])[:, 0], [86400, np.nan, 4 * 86400])
 
@@ -162,7 +183,11 @@ def test_the_scale_of_the_data_changes_nothing(rng):
     expected = fit(x, y, 5).predict_quantiles(x, 0.9)
     for offset, scale in ((0, 1e-30), (1e9, 1), (0, 1e40)):
         regressor = fit(offset + scale * x, offset + scale * y, 5)
-        assert_allclose((regressor.predict_quantiles(offset + scale * x, 0.9) - offset) / scale, expected, atol=1e-3)
+        assert_allclose(
+            (regressor.predict_quantiles(offset + scale * x, 0.9) - offset) / scale,
+            expected,
+            atol=1e-3,
+        )
         assert regressor.distribution(x).sample().dtype == torch.float64
 
 
@@ -172,7 +197,9 @@ def test_a_constant_target_is_given_back(rng):
 
 def test_weights_count_like_repeats(rng):
     x, y = np.zeros((700, 1)), np.arange(700) % 2 + 0.05 * rng.normal(size=700)
-    assert fit(x, y, sample_weight=1 + 3 * (np.arange(700) % 2)).predict(x[:1]) == pytest.approx(0.8, abs=0.06)
+    assert fit(x, y, sample_weight=1 + 3 * (np.arange(700) % 2)).predict(x[:1]) == pytest.approx(
+        0.8, abs=0.06
+    )
     dropped = fit(x[:30], y[:30], 5, sample_weight=np.arange(30) < 20)
     assert_array_equal(dropped.predict(x[:1]), fit(x[:20], y[:20], 5).predict(x[:1]))
 
@@ -201,7 +228,9 @@ def test_columns_that_differ_are_named(messy, rng):
 def test_nan_targets_are_named_and_leave_the_old_fit(messy, rng):
     table, mean = messy_table(rng, 5)
     before = messy.predict(table)
-    with pytest.raises(ValueError, match=r"columns \['b'\], contains NaN .* in 1 rows, first at position 2"):
+    with pytest.raises(
+        ValueError, match=r"columns \['b'\], contains NaN .* in 1 rows, first at position 2"
+    ):
         messy.fit(table[["size"]], pd.DataFrame({"a": mean, "b": [0, 0, None, 0, 0]}))
     assert_array_equal(messy.predict(table), before)
 
@@ -230,7 +259,9 @@ def test_seeds(rng):
     for _ in range(2):
         pyro.set_rng_seed(3)
         regressors.append(DiscoRegressor(num_steps=3).fit(x, x))
-    assert_array_equal(regressors[0].sample(x, 2, random_state=1), regressors[1].sample(x, 2, random_state=1))
+    assert_array_equal(
+        regressors[0].sample(x, 2, random_state=1), regressors[1].sample(x, 2, random_state=1)
+    )
     assert (regressors[0].sample(x, 2) != regressors[0].sample(x, 2)).all()
 
 
@@ -246,7 +277,9 @@ def test_it_survives_saving_and_pickling(messy, rng, tmp_path):
 def test_a_file_whose_arrays_do_not_fit_is_refused(messy, damage, tmp_path):
     save(messy, tmp_path / "model")
     header, arrays = read_model_file(tmp_path / "model")
-    write_model_file(tmp_path / "model", header, arrays | {"members.phases": damage(arrays["members.phases"])})
+    write_model_file(
+        tmp_path / "model", header, arrays | {"members.phases": damage(arrays["members.phases"])}
+    )
     with pytest.raises(ValueError, match=r"damaged.*members\.phases"):
         load(tmp_path / "model")
 

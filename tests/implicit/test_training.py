@@ -34,7 +34,9 @@ def test_a_net_learns_a_bimodal_target():
 def test_the_encoder_runs_once_for_all_draws():
     calls, encoder = [], torch.nn.Flatten()
     encoder.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
-    EnergyScoreELBO(16).loss(regression, no_guide, DiscoNet(6, 2, encoder), torch.randn(5, 2, 3), torch.randn(5, 2))
+    EnergyScoreELBO(16).loss(
+        regression, no_guide, DiscoNet(6, 2, encoder), torch.randn(5, 2, 3), torch.randn(5, 2)
+    )
     assert calls == [5]
 
 
@@ -60,7 +62,9 @@ def test_bad_data_is_refused_with_its_cause(x, y, message):
 
 def test_a_model_without_an_implicit_site_is_refused():
     with pytest.raises(ValueError, match=r"nothing to score.*Trace_ELBO"):
-        EnergyScoreELBO().loss(lambda: pyro.sample("y", dist.Normal(0, 1), obs=torch.zeros(())), no_guide)
+        EnergyScoreELBO().loss(
+            lambda: pyro.sample("y", dist.Normal(0, 1), obs=torch.zeros(())), no_guide
+        )
 
 
 def test_a_generator_must_keep_the_batch_shape():
@@ -69,5 +73,7 @@ def test_a_generator_must_keep_the_batch_shape():
 
 
 def test_negative_scores_do_not_blow_up_the_weight():
-    loss = EnergyScoreELBO(gamma=1).loss(regression, no_guide, DiscoNet(1, ()), torch.zeros(64, 1), torch.zeros(64))
+    loss = EnergyScoreELBO(gamma=1).loss(
+        regression, no_guide, DiscoNet(1, ()), torch.zeros(64, 1), torch.zeros(64)
+    )
     assert abs(loss) < 64 * 10

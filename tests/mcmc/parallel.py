@@ -21,7 +21,13 @@ def grid(shape, coupling):
 
 def run(kernel, *arguments, num_chains=2, **options):
     mcmc = pyro.infer.MCMC(
-        kernel, 3, 10, num_chains=num_chains, mp_context=sys.argv[1], disable_progbar=True, **options
+        kernel,
+        3,
+        10,
+        num_chains=num_chains,
+        mp_context=sys.argv[1],
+        disable_progbar=True,
+        **options,
     )
     mcmc.run(*arguments)
     assert num_chains == 1 or type(mcmc.sampler).__name__ == "_MultiSampler"
@@ -50,7 +56,9 @@ def main():
     def simulator():
         loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
         with pyro.plate("data", 2000):
-            pyro.sample("y", Implicit(lambda z: loc + z, dist.Normal(0.0, 1.0)), obs=torch.ones(2000))
+            pyro.sample(
+                "y", Implicit(lambda z: loc + z, dist.Normal(0.0, 1.0)), obs=torch.ones(2000)
+            )
 
     results["scored"] = list(run(pyro.infer.NUTS(scored(simulator), max_tree_depth=1))["loc"].shape)
 

@@ -36,7 +36,10 @@ MEANS = torch.tensor([0.0, 2.0])
 def assert_mean(draws, expected):
     """Within four Monte Carlo standard errors, of draws (chain, draw, ...)."""
     draws = draws.double()
-    error = draws.std((0, 1)) / effective_sample_size(draws).clamp(max=draws.shape[0] * draws.shape[1]).sqrt()
+    error = (
+        draws.std((0, 1))
+        / effective_sample_size(draws).clamp(max=draws.shape[0] * draws.shape[1]).sqrt()
+    )
     assert ((draws.mean((0, 1)) - expected).abs() <= 4 * error.nan_to_num() + 0.005).all(), (
         draws.mean((0, 1)),
         expected,
@@ -44,7 +47,11 @@ def assert_mean(draws, expected):
 
 
 def sample(kernel, *arguments, num_samples=400, warmup_steps=30, **options):
-    options = {"runner": VectorizedMCMC, "num_samples": num_samples, "warmup_steps": warmup_steps} | options
+    options = {
+        "runner": VectorizedMCMC,
+        "num_samples": num_samples,
+        "warmup_steps": warmup_steps,
+    } | options
     return run_mcmc(kernel, *arguments, **options).get_samples(group_by_chain=True)
 
 
@@ -60,13 +67,20 @@ def gaussian(z):
 
 
 def in_plates(z):
-    with pyro.plate("columns", 3), pyro.plate("rows", 3), pyro.plate("repeats", 2), poutine.scale(scale=0.7):
+    with (
+        pyro.plate("columns", 3),
+        pyro.plate("rows", 3),
+        pyro.plate("repeats", 2),
+        poutine.scale(scale=0.7),
+    ):
         pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=torch.stack([IMAGE, IMAGE.T]))
 
 
 def with_holes(z):
     seen = IMAGE > 0.5
-    pyro.sample("x", dist.Normal(MEANS[z], 1.0).mask(seen).to_event(2), obs=IMAGE.where(seen, torch.nan))
+    pyro.sample(
+        "x", dist.Normal(MEANS[z], 1.0).mask(seen).to_event(2), obs=IMAGE.where(seen, torch.nan)
+    )
 
 
 def weighted_views(z):
@@ -86,8 +100,12 @@ LIKELIHOODS = {
     "vectors": lambda z: pyro.sample(
         "x", dist.MultivariateNormal(torch.eye(2)[z], torch.eye(2)), obs=IMAGE[..., None] * MEANS
     ),
-    "some pixels": lambda z: pyro.sample("x", dist.Normal(MEANS[z[IMAGE > 1]], 1.0), obs=IMAGE[IMAGE > 1]),
-    "hard": lambda z: pyro.sample("x", dist.Uniform(MEANS[z] - 1.5, MEANS[z] + 1.5, False), obs=IMAGE),
+    "some pixels": lambda z: pyro.sample(
+        "x", dist.Normal(MEANS[z[IMAGE > 1]], 1.0), obs=IMAGE[IMAGE > 1]
+    ),
+    "hard": lambda z: pyro.sample(
+        "x", dist.Uniform(MEANS[z] - 1.5, MEANS[z] + 1.5, False), obs=IMAGE
+    ),
     "factor": lambda z: pyro.factor("x", z * IMAGE),
     "scored": lambda z: scored(per_pixel_implicit, weight=2)(z),
 }
@@ -101,7 +119,8 @@ def per_pixel_implicit(z):
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_the_evidence_gives_the_models_own_log_density(name):
     model = hidden(
-        LIKELIHOODS[name], FactorGraph.grid(energies=torch.zeros(3, 3, 2), pair_energies={(0, 1): torch.zeros(2, 2)})
+        LIKELIHOODS[name],
+        FactorGraph.grid(energies=torch.zeros(3, 3, 2), pair_energies={(0, 1): torch.zeros(2, 2)}),
     )
     with pyro.validation_enabled(False):
         bound = BoundModel(model, (), {})
@@ -109,7 +128,9 @@ def test_the_evidence_gives_the_models_own_log_density(name):
         states = STATES[::37]
         traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
         expected = [-trace.log_prob_sum(lambda name, site: name == "x").item() for trace in traces]
-    np.testing.assert_allclose(potentials.energies(states.view(-1, 1, 9).byte().numpy())[:, 0], expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        potentials.energies(states.view(-1, 1, 9).byte().numpy())[:, 0], expected, rtol=1e-5
+    )
 
 
 def posterior_of_states():
@@ -119,7 +140,8 @@ def posterior_of_states():
 @pytest.mark.parametrize("kernel", [Gibbs, ParallelTempering])
 def test_a_hidden_field_matches_enumeration(kernel):
     assert_mean(
-        sample(kernel(hidden(gaussian)), num_chains=8)["z"], torch.tensordot(posterior_of_states(), STATES.float(), 1)
+        sample(kernel(hidden(gaussian)), num_chains=8)["z"],
+        torch.tensordot(posterior_of_states(), STATES.float(), 1),
     )
 
 
@@ -136,26 +158,39 @@ def unknown_scale(image=IMAGE):
 
 def test_a_constrained_latent_matches_quadrature():
     logs = torch.linspace(-3, 3, 200)
-    joint = 0.3 * BONDS + dist.Normal(MEANS[STATES], logs.exp().view(-1, 1, 1, 1)).log_prob(IMAGE).sum((2, 3))
-    joint = (joint + dist.Normal(0.0, 0.5).log_prob(logs)[:, None]).flatten().softmax(0).view(joint.shape)
+    joint = 0.3 * BONDS + dist.Normal(MEANS[STATES], logs.exp().view(-1, 1, 1, 1)).log_prob(
+        IMAGE
+    ).sum((2, 3))
+    joint = (
+        (joint + dist.Normal(0.0, 0.5).log_prob(logs)[:, None])
+        .flatten()
+        .softmax(0)
+        .view(joint.shape)
+    )
     draws = sample(Gibbs(unknown_scale), runner=MCMC)
     assert (draws["z"].dtype, draws["scale"].dtype) == (torch.int64, torch.float32)
     assert_mean(draws["scale"], joint.sum(1) @ logs.exp())
     assert_mean(draws["z"], torch.tensordot(joint.sum(0), STATES.float(), 1))
-    predicted = Predictive(unknown_scale, {name: values[0, :5] for name, values in draws.items()})(None)
+    predicted = Predictive(unknown_scale, {name: values[0, :5] for name, values in draws.items()})(
+        None
+    )
     assert predicted["x"].shape == (5, 3, 3)
 
 
 def unknown_coupling(side=3, pseudo=False):
     table = -pyro.sample("coupling", dist.Normal(0.0, 0.5)) * (2 * torch.eye(2) - 1)
-    graph = FactorGraph.grid(energies=torch.zeros(side, side, 2), pair_energies={(0, 1): table, (1, 0): table})
+    graph = FactorGraph.grid(
+        energies=torch.zeros(side, side, 2), pair_energies={(0, 1): table, (1, 0): table}
+    )
     z = pyro.sample("z", graph.pseudolikelihood() if pseudo else graph)
     pyro.sample("x", dist.Normal(MEANS[z[:3, :3]], 0.5).to_event(2), obs=IMAGE)
 
 
 def test_a_prior_on_the_coupling_matches_quadrature():
     couplings = torch.linspace(-2.5, 2.5, 200)
-    joint = (couplings[:, None] * BONDS).log_softmax(1) + dist.Normal(MEANS[STATES], 0.5).log_prob(IMAGE).sum((1, 2))
+    joint = (couplings[:, None] * BONDS).log_softmax(1) + dist.Normal(MEANS[STATES], 0.5).log_prob(
+        IMAGE
+    ).sum((1, 2))
     weights = (joint.logsumexp(1) + dist.Normal(0.0, 0.5).log_prob(couplings)).softmax(0)
     draws = sample(Gibbs(unknown_coupling), num_samples=150)["coupling"]
     assert_mean(draws, weights @ couplings)
@@ -163,20 +198,29 @@ def test_a_prior_on_the_coupling_matches_quadrature():
 
 
 def test_a_large_fields_coupling_needs_the_pseudolikelihood():
-    with pytest.raises(ValueError, match=r"'z' depends on continuous latents.*pseudolikelihood\(\)"):
+    with pytest.raises(
+        ValueError, match=r"'z' depends on continuous latents.*pseudolikelihood\(\)"
+    ):
         sample(Gibbs(unknown_coupling), 40)
-    assert sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)["coupling"].std() > 0
+    assert (
+        sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)["coupling"].std()
+        > 0
+    )
 
 
 def test_two_fields_in_a_plate_match_enumeration():
-    pair = FactorGraph.grid(energies=torch.tensor([[[0.0, 0.5]] * 2]), pair_energies={(0, 1): -torch.eye(2)})
+    pair = FactorGraph.grid(
+        energies=torch.tensor([[[0.0, 0.5]] * 2]), pair_energies={(0, 1): -torch.eye(2)}
+    )
     data = torch.tensor([[[0.9, 2.8]], [[2.1, 0.2]]])
 
     def model():
         with pyro.plate("images", 2):
             first = pyro.sample("first", pair)
             second = pyro.sample("second", FactorGraph(logits=one_hot(first[..., 0, :], 2).float()))
-            pyro.sample("x", dist.Normal(first + 2.0 * second[..., None, :], 1.0).to_event(2), obs=data)
+            pyro.sample(
+                "x", dist.Normal(first + 2.0 * second[..., None, :], 1.0).to_event(2), obs=data
+            )
 
     first, second = torch.tensor(list(itertools.product([0, 1], repeat=4))).chunk(2, 1)
     prior = 1.0 * (first[:, 0] == first[:, 1]) - 0.5 * first.sum(1) + (first == second).sum(1)
@@ -187,17 +231,29 @@ def test_two_fields_in_a_plate_match_enumeration():
 
 
 def test_conditioning_fixes_a_latent():
-    draws = sample(Gibbs(poutine.condition(unknown_scale, {"scale": torch.tensor(1.0)})), num_chains=4)
+    draws = sample(
+        Gibbs(poutine.condition(unknown_scale, {"scale": torch.tensor(1.0)})), num_chains=4
+    )
     assert list(draws) == ["z"]
     assert_mean(draws["z"], torch.tensordot(posterior_of_states(), STATES.float(), 1))
 
 
 def test_a_nets_noise_can_be_a_latent_above_the_unaries():
-    source = DiscoNet(1, (3, 3, 2), hidden_dims=[4], noise_dim=2).requires_grad_(False).eval()(torch.zeros(1))
+    source = (
+        DiscoNet(1, (3, 3, 2), hidden_dims=[4], noise_dim=2)
+        .requires_grad_(False)
+        .eval()(torch.zeros(1))
+    )
 
     def model(explicit):
-        logits = source.generator(pyro.sample("noise", source.noise)) if explicit else pyro.sample("unaries", source)
-        gaussian(pyro.sample("z", FactorGraph.grid(logits=logits, pair_energies={(0, 1): -torch.eye(2)})))
+        logits = (
+            source.generator(pyro.sample("noise", source.noise))
+            if explicit
+            else pyro.sample("unaries", source)
+        )
+        gaussian(
+            pyro.sample("z", FactorGraph.grid(logits=logits, pair_energies={(0, 1): -torch.eye(2)}))
+        )
 
     assert sample(Gibbs(model), True, num_samples=4, warmup_steps=2)["noise"].shape == (1, 4, 2)
     with pytest.raises(ValueError, match=r"'unaries' has no density.*make its noise the latent"):
@@ -214,13 +270,20 @@ def test_parallel_chains_give_integers_and_keep_to_save_params(monkeypatch):
 
 
 def test_a_vectorized_run_summarises_both_kinds_of_site(capsys):
-    options = {"num_samples": 8, "num_chains": 2, "thinning": 2, "initial_params": {"scale": torch.ones(2)}}
+    options = {
+        "num_samples": 8,
+        "num_chains": 2,
+        "thinning": 2,
+        "initial_params": {"scale": torch.ones(2)},
+    }
     run_mcmc(Gibbs(unknown_scale), runner=VectorizedMCMC, **options).summary()
     assert {"scale", "z:"} <= set(capsys.readouterr().out.split())
 
 
 def dependent_field(z):
-    pyro.sample("w", FactorGraph.grid(logits=one_hot(z, 2).float(), pair_energies={(0, 1): torch.eye(2)}))
+    pyro.sample(
+        "w", FactorGraph.grid(logits=one_hot(z, 2).float(), pair_energies={(0, 1): torch.eye(2)})
+    )
 
 
 def subsampled(z):
@@ -231,17 +294,29 @@ def subsampled(z):
 @pytest.mark.parametrize(
     ("likelihood", "message"),
     [
-        (lambda z: pyro.factor("blur", avg_pool2d(1.0 * z[None], 2, 1)[0] ** 2), "'blur' couples the pixels of 'z'"),
+        (
+            lambda z: pyro.factor("blur", avg_pool2d(1.0 * z[None], 2, 1)[0] ** 2),
+            "'blur' couples the pixels of 'z'",
+        ),
         (lambda z: pyro.factor("faint", z + 0.001 * z.roll(1)), "'faint' couples"),
         (lambda z: pyro.factor("edges", 1.0 * (z[1:] != z[:-1])), "'edges' couples"),
         (lambda z: pyro.factor("noisy", z * torch.rand(3, 3)), "'noisy' couples"),
         (scored(per_pixel_implicit), "'x' couples .* a number as weight"),
-        (lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE * torch.nan), "site 'x' is NaN"),
-        (lambda z: pyro.factor("never", z - torch.inf), "no label under which the data are possible"),
+        (
+            lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE * torch.nan),
+            "site 'x' is NaN",
+        ),
+        (
+            lambda z: pyro.factor("never", z - torch.inf),
+            "no label under which the data are possible",
+        ),
         (lambda z: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin' is discrete"),
         (dependent_field, "'w' changes with the labels of 'z'"),
         (subsampled, "'data' is subsampled"),
-        (lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE, obs_mask=IMAGE > 1), r"Use \.mask"),
+        (
+            lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE, obs_mask=IMAGE > 1),
+            r"Use \.mask",
+        ),
     ],
 )
 def test_what_would_be_approximated_is_refused(likelihood, message):
@@ -259,7 +334,9 @@ def test_kernels_refuse_what_they_cannot_do():
 def test_masked_categories_may_be_unknown():
     def likelihood(z):
         seen = torch.tensor([1, -1])
-        pyro.sample("x", dist.Categorical(logits=torch.eye(2)[z]).mask(seen >= 0).to_event(1), obs=seen)
+        pyro.sample(
+            "x", dist.Categorical(logits=torch.eye(2)[z]).mask(seen >= 0).to_event(1), obs=seen
+        )
 
     draws = sample(Gibbs(hidden(likelihood, FactorGraph(energies=torch.zeros(2, 2)))), num_chains=4)
     assert_mean(draws["z"], torch.tensor([1.0, 0.0]).sigmoid())
@@ -270,6 +347,8 @@ def test_supports_may_move_with_other_latents():
         low = pyro.sample("low", dist.Uniform(0.0, 1.0))
         pyro.sample("high", dist.Uniform(low, 1.0 + z[0]))
 
-    draws = sample(Gibbs(hidden(likelihood, FactorGraph(energies=torch.zeros(1, 2)))), num_samples=300)
+    draws = sample(
+        Gibbs(hidden(likelihood, FactorGraph(energies=torch.zeros(1, 2)))), num_samples=300
+    )
     assert_mean(draws["z"], 0.5)
     assert_mean(draws["high"], 1.0)

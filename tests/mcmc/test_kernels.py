@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from pyro import poutine
 
 from pyro_disco import Gibbs, SimulatedAnnealing
-from pyro_disco.fields.chains import Chains
+from pyro_disco.fields.chains.state import Chains
 from tests.graphs import field_model, ising, random_graph, run_mcmc
 from tests.oracles import assert_draws_follow
 
@@ -49,8 +49,12 @@ def test_chains_are_independent(context, monkeypatch):
     """Frozen chains land in either phase. One that continued or copied another would share its phase."""
     monkeypatch.setattr(torch.multiprocessing, "cpu_count", lambda: 1 if context is None else 8)
     graph = ising(2, 8.0).expand((400,))
-    run_mcmc(Gibbs(field_model), graph.expand((50, 400)), num_samples=1)  # threads exist before the fork
-    mcmc = run_mcmc(Gibbs(field_model), graph, num_samples=2, warmup_steps=30, num_chains=2, mp_context=context)
+    run_mcmc(
+        Gibbs(field_model), graph.expand((50, 400)), num_samples=1
+    )  # threads exist before the fork
+    mcmc = run_mcmc(
+        Gibbs(field_model), graph, num_samples=2, warmup_steps=30, num_chains=2, mp_context=context
+    )
     assert type(mcmc.sampler).__name__ == ("_UnarySampler" if context is None else "_MultiSampler")
     phases = mcmc.get_samples(group_by_chain=True)["y"][:, -1, :, 0, 0]
     assert abs((phases[0] == phases[1]).float().mean() - 0.5) < 4 * 0.5 / 20
@@ -59,7 +63,9 @@ def test_chains_are_independent(context, monkeypatch):
 def test_initial_params_start_each_chain_and_stay_unchanged():
     starts = torch.tensor([0, 1]).reshape(2, 1, 1).repeat(1, 4, 4)
     kernel = Gibbs(field_model, start_temperature=1.0)
-    mcmc = run_mcmc(kernel, ising(4, 5.0), num_samples=3, num_chains=2, initial_params={"y": starts})
+    mcmc = run_mcmc(
+        kernel, ising(4, 5.0), num_samples=3, num_chains=2, initial_params={"y": starts}
+    )
     assert torch.equal(mcmc.get_samples(group_by_chain=True)["y"][:, -1], starts)
     assert starts.sum((1, 2)).tolist() == [0, 16]
 
@@ -89,7 +95,9 @@ def test_annealing_warns_of_a_short_warm_up():
 
 def test_stock_mcmc_runs_in_inference_mode():
     with torch.inference_mode():
-        assert run_mcmc(Gibbs(field_model), ising(3, 0.1), num_samples=4).get_samples()["y"].shape == (4, 3, 3)
+        assert run_mcmc(Gibbs(field_model), ising(3, 0.1), num_samples=4).get_samples()[
+            "y"
+        ].shape == (4, 3, 3)
 
 
 def branching(graph):
@@ -104,14 +112,26 @@ def blurred(graph):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (lambda graph: pyro.sample("x", dist.Normal(0, 1)), {}, "model has no latent field. Give it"),
+        (
+            lambda graph: pyro.sample("x", dist.Normal(0, 1)),
+            {},
+            "model has no latent field. Give it",
+        ),
         (poutine.condition(field_model, {"y": torch.zeros(3, 3)}), {}, "model has no latent field"),
         (poutine.mask(field_model, mask=torch.ones(3, 3).bool()), {}, "clamp"),
         (poutine.scale(field_model, scale=2.0), {}, "scaled or subsampled"),
         (blurred, {}, "'x'"),
         (branching, {}, "'x'"),
-        (field_model, {"initial_params": {"y": torch.zeros(2, 3)}}, r"initial_params .* shape \(3, 3\)"),
-        (field_model, {"initial_params": {"y": torch.full((3, 3), 2)}}, r"initial_params\['y'\] holds 2"),
+        (
+            field_model,
+            {"initial_params": {"y": torch.zeros(2, 3)}},
+            r"initial_params .* shape \(3, 3\)",
+        ),
+        (
+            field_model,
+            {"initial_params": {"y": torch.full((3, 3), 2)}},
+            r"initial_params\['y'\] holds 2",
+        ),
         (field_model, {"initial_params": {"y": torch.zeros(3, 3)}}, "infinite energy"),
     ],
 )

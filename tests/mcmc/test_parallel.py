@@ -13,7 +13,9 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize(("context", "form"), [("fork", "script"), ("forkserver", "script"), ("spawn", "notebook")])
+@pytest.mark.parametrize(
+    ("context", "form"), [("fork", "script"), ("forkserver", "script"), ("spawn", "notebook")]
+)
 def test_parallel_chains_finish_from_their_own_starts_with_the_trained_parameters(context, form):
     if context not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform has no {context}")

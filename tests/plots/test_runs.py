@@ -33,7 +33,9 @@ def test_maps_show_each_pixels_own_value(ax):
         plots.plot_entropy: [0, 1, 1],
         plots.plot_r_hat: [np.nan, 1, 2],
     }.items():
-        assert_allclose(plot({"y": labels}, ax=ax).images[-1].get_array().filled(np.nan), [expected])
+        assert_allclose(
+            plot({"y": labels}, ax=ax).images[-1].get_array().filled(np.nan), [expected]
+        )
     assert_allclose(plots.plot_marginals([[[0.2, 0.3, 0.5]]], 1, ax=ax).images[-1].get_array(), 0.3)
 
 
@@ -45,13 +47,17 @@ def test_the_gallery_shows_each_mode_and_its_caveat(ax):
 
 def test_ranks_are_flat_for_calibrated_draws_with_ties(ax):
     samples = RNG.poisson(1, (6, 20_000))
-    heights = plots.plot_pit(samples[1:], samples[0], num_bins=4, ax=ax).patches[0].get_data().values
+    heights = (
+        plots.plot_pit(samples[1:], samples[0], num_bins=4, ax=ax).patches[0].get_data().values
+    )
     assert_allclose(heights, 1, atol=0.05)
 
 
 def test_coverage_of_narrow_draws_follows_the_normal_law(ax):
     levels, found = (
-        plots.plot_coverage(0.5 * RNG.normal(size=(300, 4000)), RNG.normal(size=4000), ax=ax).lines[0].get_data()
+        plots.plot_coverage(0.5 * RNG.normal(size=(300, 4000)), RNG.normal(size=4000), ax=ax)
+        .lines[0]
+        .get_data()
     )
     assert_allclose(found[:46], 2 * norm.cdf(norm.ppf(0.5 + levels[:46] / 2) / 2) - 1, atol=0.03)
 

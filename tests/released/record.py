@@ -41,7 +41,9 @@ def signatures():
 
 
 def own_members(value):
-    owners = [own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("pyro_disco")]
+    owners = [
+        own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("pyro_disco")
+    ]
     names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
     return [(name, getattr(value, name)) for name in sorted(names)]
 
@@ -50,7 +52,10 @@ def parameters(function):
     if not callable(function):
         return []
     listed = inspect.signature(function).parameters.values()
-    return [[own.name, own.kind.name, re.sub(" at 0x[0-9a-fA-F]+", "", repr(own.default))] for own in listed]
+    return [
+        [own.name, own.kind.name, re.sub(" at 0x[0-9a-fA-F]+", "", repr(own.default))]
+        for own in listed
+    ]
 
 
 def code_of_page(page):
@@ -74,7 +79,9 @@ def small_field(features, images, **options):
 
 
 def make_objects():
-    graph = pd.FactorGraph.grid(energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)})
+    graph = pd.FactorGraph.grid(
+        energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)}
+    )
     graph.marginals()  # which leaves an elimination plan in it
     run = pd.VectorizedMCMC(pd.Gibbs(field_model), 100, num_chains=4, disable_progbar=True)
     run.run(graph)
@@ -137,7 +144,9 @@ def answer(name, value, graph):
         case "scored":
             return pyro.poutine.trace(value).get_trace(torch.tensor(1.0)).log_prob_sum()
         case "elbo":
-            return value.loss(simulator, lambda y: pyro.sample("loc", dist.Normal(0.0, 1.0)), torch.tensor(1.0))
+            return value.loss(
+                simulator, lambda y: pyro.sample("loc", dist.Normal(0.0, 1.0)), torch.tensor(1.0)
+            )
     return pd.energy_score(ROWS, ROWS[0], event_dim=1, dissimilarity=value)
 
 

@@ -55,20 +55,34 @@ def _blocks(request, monkeypatch):
 @pytest.mark.parametrize("count", [3, 27])
 @pytest.mark.parametrize("loss", DEFINITIONS, ids=lambda loss: type(loss).__name__)
 def test_scores_and_decisions_follow_the_definitions(loss, count):
-    samples, target, naive = torch.randn(count, 2, 2, 3).double(), torch.randn(2, 2, 3).double(), DEFINITIONS[loss]
+    samples, target, naive = (
+        torch.randn(count, 2, 2, 3).double(),
+        torch.randn(2, 2, 3).double(),
+        DEFINITIONS[loss],
+    )
     scores = energy_score(samples, target, event_dim=2, dissimilarity=loss, gamma=0.3)
     for datum, choice in enumerate(decide(samples, event_dim=2, dissimilarity=loss).numpy()):
         draws = samples[:, datum].numpy()
-        assert_allclose(scores[datum], naive_energy_score(draws, target[datum].numpy(), naive, 0.3), rtol=1e-6)
-        assert_allclose(sum(naive(choice, b) for b in draws), min(sum(naive(a, b) for b in draws) for a in draws))
+        assert_allclose(
+            scores[datum], naive_energy_score(draws, target[datum].numpy(), naive, 0.3), rtol=1e-6
+        )
+        assert_allclose(
+            sum(naive(choice, b) for b in draws),
+            min(sum(naive(a, b) for b in draws) for a in draws),
+        )
 
 
 @pytest.mark.usefixtures("_blocks")
 @pytest.mark.parametrize(("beta", "size"), [(0.5, 3), (1, 1), (1, 3), (1.5, 1), (2, 3)])
 def test_gradients_agree_with_finite_differences(beta, size):
-    inputs = [torch.randn(shape, dtype=torch.double, requires_grad=True) for shape in ((12, 2, size), (2, size))]
+    inputs = [
+        torch.randn(shape, dtype=torch.double, requires_grad=True)
+        for shape in ((12, 2, size), (2, size))
+    ]
     assert torch.autograd.gradcheck(
-        lambda *both: energy_score(*both, event_dim=1, dissimilarity=Euclidean(beta)), inputs, fast_mode=True
+        lambda *both: energy_score(*both, event_dim=1, dissimilarity=Euclidean(beta)),
+        inputs,
+        fast_mode=True,
     )
 
 
@@ -78,7 +92,9 @@ def test_tight_distant_clusters_and_ties_keep_their_digits(beta):
     samples[:4] = samples[4:8]
     results = []
     for values in (samples.clone().requires_grad_(), samples.double().requires_grad_()):
-        scores = energy_score(values, torch.zeros_like(values[0]), event_dim=1, dissimilarity=Euclidean(beta))
+        scores = energy_score(
+            values, torch.zeros_like(values[0]), event_dim=1, dissimilarity=Euclidean(beta)
+        )
         results.append((scores.detach(), *torch.autograd.grad(scores.sum(), values)))
     assert_allclose(results[0][0], results[1][0], rtol=1e-4)
     assert_allclose(results[0][1], results[1][1], atol=0.01 * results[1][1].abs().max())
@@ -96,7 +112,11 @@ def test_scores_agree_with_the_fair_estimators_of_scoringrules():
         Variogram(0.5): scoringrules.vs_ensemble(*theirs, p=0.5, **options),
         GaussianKernel(1): scoringrules.gksmv_ensemble(*theirs, **options),
     }.items():
-        assert_allclose(energy_score(samples, target, event_dim=1, dissimilarity=loss), expected, err_msg=str(loss))
+        assert_allclose(
+            energy_score(samples, target, event_dim=1, dissimilarity=loss),
+            expected,
+            err_msg=str(loss),
+        )
 
 
 def test_the_variogram_sees_correlations_that_the_energy_score_hardly_does():
@@ -123,7 +143,9 @@ def test_the_variogram_sees_correlations_that_the_energy_score_hardly_does():
 def test_pose_metrics_give_the_published_rows(data_folder, name, published):
     poses = np.load(data_folder / "poses" / "nyu_test.npz")
     mean, worst, within = (
-        energy_score(poses[name][None], poses["joints"], event_dim=2, dissimilarity=loss, gamma=0).mean()
+        energy_score(
+            poses[name][None], poses["joints"], event_dim=2, dissimilarity=loss, gamma=0
+        ).mean()
         for loss in (MeanJointError(), MaxJointError(), FrameWithin(80))
     )
     assert_allclose([mean, worst, -100 * within], published, atol=1e-3)
@@ -131,7 +153,9 @@ def test_pose_metrics_give_the_published_rows(data_folder, name, published):
 
 def test_meu_on_a_fields_draws_finds_the_clear_labelling():
     truth = torch.randint(4, (3, 3))
-    draws = FactorGraph.grid(logits=4.0 * torch.eye(4)[truth], pair_energies={(0, 1): torch.zeros(4, 4)}).sample((50,))
+    draws = FactorGraph.grid(
+        logits=4.0 * torch.eye(4)[truth], pair_energies={(0, 1): torch.zeros(4, 4)}
+    ).sample((50,))
     assert torch.equal(decide(draws, event_dim=2, dissimilarity=Hamming()), truth)
 
 
@@ -144,7 +168,11 @@ def test_an_empty_batch_gives_an_empty_result(count):
 @pytest.mark.parametrize(
     ("loss", "event_dim", "message"),
     [
-        (lambda: Euclidean(weights=[1, 2]), 1, r"weights has shape \(2,\), but one outcome has \(3,\)"),
+        (
+            lambda: Euclidean(weights=[1, 2]),
+            1,
+            r"weights has shape \(2,\), but one outcome has \(3,\)",
+        ),
         (lambda: Euclidean(weights=[1, 1, 1]), 0, "check event_dim"),
         (lambda: Euclidean(weights=[1, -1, 1]), 1, "not negative"),
         (Variogram, 0, "only one. Raise event_dim"),
@@ -154,4 +182,6 @@ def test_an_empty_batch_gives_an_empty_result(count):
 )
 def test_misused_losses_are_refused(loss, event_dim, message):
     with pytest.raises(ValueError, match=message):
-        energy_score(torch.zeros(4, 3, 3), torch.zeros(3, 3), event_dim=event_dim, dissimilarity=loss())
+        energy_score(
+            torch.zeros(4, 3, 3), torch.zeros(3, 3), event_dim=event_dim, dissimilarity=loss()
+        )

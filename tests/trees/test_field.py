@@ -9,7 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import uniform_filter
 
 import pyro_disco
-from pyro_disco import CategoryTests, DecisionTreeField, DepthTests, FactorGraph, FactorType, IntensityTests
+from pyro_disco import (
+    CategoryTests,
+    DecisionTreeField,
+    DepthTests,
+    FactorGraph,
+    FactorType,
+    IntensityTests,
+)
 from tests.trees.toys import ACROSS, DOWN, UNARY, blocks, discs, quick_field
 
 
@@ -25,7 +32,9 @@ def default_field():
 def test_the_default_field_is_accurate_and_calibrated(default_field):
     images, labels = blocks(30, 3, noise=80, seed=1)
     smoothed = [uniform_filter(images.mean(3), size, axes=(1, 2)) for size in range(1, 6)]
-    filtered = max((abs(own[..., None] - [70, 127.5, 185]).argmin(3) == labels).mean() for own in smoothed)
+    filtered = max(
+        (abs(own[..., None] - [70, 127.5, 185]).argmin(3) == labels).mean() for own in smoothed
+    )
     probabilities = default_field.predict_proba(images)
     accuracy = (probabilities.argmax(3) == labels).mean()
     assert accuracy > filtered + 0.05
@@ -54,7 +63,9 @@ def test_predictions_agree_with_exact_inference_on_the_graph(default_field):
 
 def test_a_batch_gives_each_image_its_own_graph(default_field):
     images, labels = blocks(3, 3, seed=3)
-    expected = [default_field(image).energy(own).item() for image, own in zip(images, labels, strict=True)]
+    expected = [
+        default_field(image).energy(own).item() for image, own in zip(images, labels, strict=True)
+    ]
     assert_allclose(default_field(images).energy(labels).detach(), expected, rtol=1e-5)
 
 
@@ -70,7 +81,9 @@ def test_fitting_follows_pyros_seed():
     fits = []
     for seed in (1, 1, 2):
         pyro.set_rng_seed(seed)
-        fits.append(quick_field(random_state=None, objective="contrastive").fit(*blocks(6)).weights[0])
+        fits.append(
+            quick_field(random_state=None, objective="contrastive").fit(*blocks(6)).weights[0]
+        )
     assert torch.equal(fits[0], fits[1])
     assert not torch.equal(fits[0], fits[2])
 
@@ -78,10 +91,17 @@ def test_fitting_follows_pyros_seed():
 def test_depth_one_pair_trees_recover_an_ising_model():
     table = torch.tensor([[0.0, 0.6], [0.6, 0.0]])
     truth = FactorGraph.grid(
-        energies=torch.zeros(40, 40, 2), pair_energies={(0, 1): table, (1, 0): 0 * table}, num_sweeps=50
+        energies=torch.zeros(40, 40, 2),
+        pair_energies={(0, 1): table, (1, 0): 0 * table},
+        num_sweeps=50,
     )
-    labels, types = truth.sample((20,)), [FactorType(offsets, 1, 1, 10.0) for offsets in (ACROSS, DOWN)]
-    dtf = DecisionTreeField(types, objective="pseudolikelihood", subsample=0.5).fit(torch.zeros(20, 40, 40), labels)
+    labels, types = (
+        truth.sample((20,)),
+        [FactorType(offsets, 1, 1, 10.0) for offsets in (ACROSS, DOWN)],
+    )
+    dtf = DecisionTreeField(types, objective="pseudolikelihood", subsample=0.5).fit(
+        torch.zeros(20, 40, 40), labels
+    )
     across, down = (float(t[0, 1] + t[1, 0] - t.trace()) / 2 for t in dtf.weights[0].detach())
     assert (across, down) == pytest.approx((0.6, 0), abs=0.06)
 
@@ -89,7 +109,10 @@ def test_depth_one_pair_trees_recover_an_ising_model():
 def test_the_convex_fit_is_stationary_under_autograd():
     images, labels = blocks(6)
     dtf = quick_field().fit(images, labels)
-    penalty = sum((weights**2).sum() / (2 * scale**2) for weights, scale in zip(dtf.weights, (1.0, 0.1), strict=True))
+    penalty = sum(
+        (weights**2).sum() / (2 * scale**2)
+        for weights, scale in zip(dtf.weights, (1.0, 0.1), strict=True)
+    )
     (penalty - dtf(images).pseudolikelihood().log_prob(labels).sum()).backward()
     assert max(weights.grad.abs().max() for weights in dtf.weights) < 0.05
 
@@ -99,7 +122,9 @@ def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
     labels[:, 2] = labels[:, 0] ^ labels[:, 1]
     images, given = np.zeros_like(labels), np.where(np.arange(3)[:, None] < 2, labels, -1)
     types = [FactorType([(0, 0), (1, 0), (2, 0)], 1, 1)]
-    dtf = DecisionTreeField(types, CategoryTests(), progress=False).fit(images[:50], labels[:50], given[:50])
+    dtf = DecisionTreeField(types, CategoryTests(), progress=False).fit(
+        images[:50], labels[:50], given[:50]
+    )
     for method in ("mpm", "map"):
         assert_array_equal(dtf.predict(images[50:], given[50:], method), labels[50:])
     with pytest.raises(ValueError, match="fitted with given="):
@@ -107,7 +132,10 @@ def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
 
 
 def test_refinement_improves_on_pseudolikelihood():
-    train, (images, labels) = blocks(60, channels=1, noise=120), blocks(30, channels=1, noise=120, seed=1)
+    train, (images, labels) = (
+        blocks(60, channels=1, noise=120),
+        blocks(30, channels=1, noise=120, seed=1),
+    )
     features = IntensityTests(max_offset=0, radii=[0], position=False, num_tests=10)
     scores = [
         brier(quick_field(features, objective=o).fit(*train).predict_proba(images), labels)
@@ -124,7 +152,9 @@ def test_svi_trains_the_weights():
         pyro.module("dtf", dtf)
         pyro.sample("y", dtf(image).pseudolikelihood(), obs=dtf.encode(flipped))
 
-    svi = pyro.infer.SVI(model, lambda *data: None, pyro.optim.Adam({"lr": 0.05}), pyro.infer.Trace_ELBO())
+    svi = pyro.infer.SVI(
+        model, lambda *data: None, pyro.optim.Adam({"lr": 0.05}), pyro.infer.Trace_ELBO()
+    )
     for step in range(90):
         svi.step(images[step % 6], 1 - labels[step % 6])
     assert (dtf.predict(images) == 1 - labels).mean() > 0.9
@@ -144,7 +174,9 @@ def test_scribbles_are_kept_and_spread():
 
 def test_sparse_annotation_is_enough():
     (images, labels), (new_images, new_labels) = blocks(30), blocks(10, seed=1)
-    sparse = np.where(np.random.default_rng(0).random(labels.shape) < 0.15, labels, 255).astype(np.uint8)
+    sparse = np.where(np.random.default_rng(0).random(labels.shape) < 0.15, labels, 255).astype(
+        np.uint8
+    )
     dtf = quick_field(ignore_label=255, objective="contrastive").fit(images, sparse)
     assert dtf.classes_.tolist() == [0, 1]
     assert (dtf.predict(new_images) == new_labels).mean() > 0.97
@@ -164,17 +196,24 @@ def test_a_class_that_one_image_alone_has_is_learned():
 def test_one_small_image_is_enough_to_fit():
     images, labels = blocks(1, noise=10, side=12)
     assert (
-        DecisionTreeField(random_state=0, progress=False).fit(images[0], labels[0]).predict(images[0]) == labels[0]
+        DecisionTreeField(random_state=0, progress=False)
+        .fit(images[0], labels[0])
+        .predict(images[0])
+        == labels[0]
     ).mean() > 0.95
 
 
 def test_depth_tests_carry_over_to_new_distances():
     types = [FactorType(UNARY, 3, 8), FactorType(DOWN, 1, 2)]
-    dtf = DecisionTreeField(types, DepthTests(max_offset=20), objective="pseudolikelihood").fit(*discs([2000] * 10))
+    dtf = DecisionTreeField(types, DepthTests(max_offset=20), objective="pseudolikelihood").fit(
+        *discs([2000] * 10)
+    )
     images, labels = discs([1100, 3500], seed=1)
     predicted = dtf.predict(images)
     assert (predicted[images == 0] == 0).all()
-    assert all((own == truth)[truth > 0].mean() > 0.9 for own, truth in zip(predicted, labels, strict=True))
+    assert all(
+        (own == truth)[truth > 0].mean() > 0.9 for own, truth in zip(predicted, labels, strict=True)
+    )
     assert_array_equal(dtf.predict(np.where(images == 0, np.nan, images)), predicted)
     with pytest.raises(ValueError, match="same unit"):
         dtf.predict(images / 1000)
@@ -185,21 +224,29 @@ def test_an_unlabelled_background_has_no_factors_and_no_prediction():
     dtf = quick_field(DepthTests(), ignore_label=0).fit(images, labels)
     assert_array_equal(dtf.predict(images) == 0, images == 0)
     estimate = dtf.predict_proba(images, num_chains=64, num_sweeps=500)
-    assert_allclose(estimate[images > 0], dtf(images).marginals("exact").detach()[images > 0], atol=0.02)
+    assert_allclose(
+        estimate[images > 0], dtf(images).marginals("exact").detach()[images > 0], atol=0.02
+    )
 
 
 def test_one_scribble_per_class_is_enough():
     labels, scribbles = np.zeros((64, 64), int), np.full((64, 64), -1)
     labels[:, 32:], scribbles[18:30, 2:14], scribbles[34:46, 50:62] = 1, 0, 1
     image = np.random.default_rng(0).normal(4 * labels)
-    dtf = DecisionTreeField(features=IntensityTests(position=False, max_offset=2), random_state=0).fit(image, scribbles)
-    assert (dtf.predict(image) == labels).mean() > 0.9  # holding out a whole class leaves it at chance
+    dtf = DecisionTreeField(
+        features=IntensityTests(position=False, max_offset=2), random_state=0
+    ).fit(image, scribbles)
+    assert (
+        dtf.predict(image) == labels
+    ).mean() > 0.9  # holding out a whole class leaves it at chance
 
 
 def test_long_factors_are_trained_on_few_images_or_else_named():
     labels = np.tile(np.random.default_rng(0).integers(2, size=(4, 32, 16)), 2)
     types = [FactorType([(0, 0), (0, 16)], max_depth=1), FactorType([(0, 0), (40, 0)], max_depth=1)]
-    with pytest.warns(UserWarning, match=r"offsets \[\[\(0, 0\), \(40, 0\)\]\], so those learn nothing"):
+    with pytest.warns(
+        UserWarning, match=r"offsets \[\[\(0, 0\), \(40, 0\)\]\], so those learn nothing"
+    ):
         dtf = DecisionTreeField(types, objective="pseudolikelihood").fit(0 * labels, labels)
     assert dtf.weights[0][0, 0, 1] > dtf.weights[0][0, 0, 0] + 1
 
@@ -210,7 +257,11 @@ def test_a_labelled_hole_in_a_depth_image():
     given[:, 9, 8] = 2
     dtf = quick_field(DepthTests()).fit(images, labels)
     assert dtf(images).pseudolikelihood().log_prob(labels).isfinite().all()
-    assert dtf.predict(images, given)[:, 9, 8].tolist() == dtf(images, given).map().labels[:, 9, 8].tolist() == [2, 2]
+    assert (
+        dtf.predict(images, given)[:, 9, 8].tolist()
+        == dtf(images, given).map().labels[:, 9, 8].tolist()
+        == [2, 2]
+    )
 
 
 def test_a_state_dict_loads_only_onto_its_own_trees(tmp_path):
@@ -218,7 +269,10 @@ def test_a_state_dict_loads_only_onto_its_own_trees(tmp_path):
     dtf = quick_field().fit(images, labels)
     pyro_disco.save(dtf, tmp_path / "field")
     same = pyro_disco.load(tmp_path / "field")
-    state = {name: tensor if "fingerprint" in name else 2 * tensor for name, tensor in dtf.state_dict().items()}
+    state = {
+        name: tensor if "fingerprint" in name else 2 * tensor
+        for name, tensor in dtf.state_dict().items()
+    }
     same.load_state_dict(state)
     assert torch.equal(same.weights[0], 2 * dtf.weights[0])
     for other in (quick_field(random_state=1).fit(images, labels), quick_field()):

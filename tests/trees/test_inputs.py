@@ -58,7 +58,13 @@ def test_the_scale_of_the_values_does_not_matter(scaled, colour_field):
 
 
 @pytest.mark.parametrize(
-    "classes", [np.array([0, 255], np.uint8), np.array([False, True]), np.array([3, 12]), np.array([-5.0, 7.0])]
+    "classes",
+    [
+        np.array([0, 255], np.uint8),
+        np.array([False, True]),
+        np.array([3, 12]),
+        np.array([-5.0, 7.0]),
+    ],
 )
 def test_label_values_come_back_as_they_came(classes, colour_field):
     dtf = quick_field().fit(IMAGES, classes[LABELS])
@@ -75,7 +81,9 @@ def test_label_images_from_files(colour_field):
 
 
 def test_the_form_of_the_input_decides_the_form_of_the_output():
-    images, labels = ([entry[: 8 + n, n:] for n, entry in enumerate(part)] for part in (IMAGES, LABELS))
+    images, labels = (
+        [entry[: 8 + n, n:] for n, entry in enumerate(part)] for part in (IMAGES, LABELS)
+    )
     dtf = quick_field().fit(images, labels)
     assert [own.shape for own in dtf.predict(images)] == [own.shape for own in labels]
     assert dtf.predict(IMAGES).shape == (8, 16, 16)
@@ -96,14 +104,21 @@ def test_categories_may_be_booleans_or_colours():
 def test_feature_maps_of_many_channels():
     maps = torch.randn(8, 12, 16, 16)
     maps[:, 7] += 4 * torch.from_numpy(LABELS)
-    assert (quick_field(IntensityTests(num_tests=200)).fit(maps, LABELS).predict(maps) == LABELS).mean() > 0.97
+    assert (
+        quick_field(IntensityTests(num_tests=200)).fit(maps, LABELS).predict(maps) == LABELS
+    ).mean() > 0.97
 
 
 @pytest.mark.parametrize(
     ("images", "labels", "given", "message"),
     [
         (IMAGES, LABELS[:3], None, "labels has 3 entries for 8 images"),
-        (IMAGES, LABELS[:, :5], None, r"images\[0\] has shape \(16, 16, 3\), but its labels have \(5, 16\)"),
+        (
+            IMAGES,
+            LABELS[:, :5],
+            None,
+            r"images\[0\] has shape \(16, 16, 3\), but its labels have \(5, 16\)",
+        ),
         ([], [], None, r"labels has shape \(0,\)"),
         (IMAGES * np.nan, LABELS, None, r"images\[0\] holds 768 NaN"),
         ([IMAGES[0] / 255, *IMAGES[1:]], LABELS, None, "mixes value ranges"),
@@ -111,7 +126,12 @@ def test_feature_maps_of_many_channels():
         (IMAGES, IMAGES, None, r"labels\[0\] .* is colour-coded"),
         (IMAGES[0], IMAGES[0], None, "labels .* is colour-coded"),
         (IMAGES, 2 * LABELS - 1, None, "1 classes beside ignore_label=-1"),
-        (IMAGES, LABELS, LABELS + 1, r"given\[0\] holds 2, which is not among the classes \[0, 1\]"),
+        (
+            IMAGES,
+            LABELS,
+            LABELS + 1,
+            r"given\[0\] holds 2, which is not among the classes \[0, 1\]",
+        ),
         (IMAGES, LABELS, LABELS, "No labelled pixel is left"),
         (IMAGES, LABELS, GREY > 128, r"given\[0\] contradicts labels\[0\].* not a mask"),
     ],
@@ -124,7 +144,10 @@ def test_bad_training_data_is_refused_with_its_cause(images, labels, given, mess
 @pytest.mark.parametrize(
     ("images", "message"),
     [
-        (IMAGES / 255, "float values from 0 to 1, but the field was fitted on uint8 values from 0 to 255"),
+        (
+            IMAGES / 255,
+            "float values from 0 to 1, but the field was fitted on uint8 values from 0 to 255",
+        ),
         (IMAGES.astype(np.uint16) * 257, "uint16 values"),
         ((IMAGES - IMAGES.mean()) / IMAGES.std(), "Scale it as the training images were"),
         (GREY[0], "1 channels .* the training images have 3"),

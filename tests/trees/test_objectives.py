@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-
-from pyro_disco import CategoryTests, FactorGraph, Factors, FactorType
 from pyro_disco.trees.dataset import Dataset
 from pyro_disco.trees.forest import arity_of, grow_forests
 from pyro_disco.trees.pseudolikelihood import Terms
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import Tables, unroll
+
+from pyro_disco import CategoryTests, FactorGraph, Factors, FactorType
 
 FACTOR_TYPES = [
     FactorType([(0, 0)], 2, 3),
@@ -26,7 +26,9 @@ def unrolled_example(num_labels):
     features = CategoryTests(max_offset=2).calibrate(images)
     data = Dataset.build(features, images, labels, given, num_labels)
     data.base[:] = rng.normal(size=data.base.shape)
-    forests = grow_forests(data, np.flatnonzero(data.is_target), FACTOR_TYPES, features.banks(), 10, rng)
+    forests = grow_forests(
+        data, np.flatnonzero(data.is_target), FACTOR_TYPES, features.banks(), 10, rng
+    )
     return forests, [unroll(forests, data, Tile(image)) for image in range(len(images))]
 
 
@@ -34,20 +36,34 @@ def naive_path_sums(forest, weights):
     tables = list(weights)
     for node, left in enumerate(forest.left_children):
         if left:
-            tables[left], tables[left + 1] = tables[left] + tables[node], tables[left + 1] + tables[node]
+            tables[left], tables[left + 1] = (
+                tables[left] + tables[node],
+                tables[left + 1] + tables[node],
+            )
     return torch.stack(tables)
 
 
 @pytest.mark.parametrize("num_labels", [2, 3, 9])
 def test_pseudolikelihood_and_its_gradient_match_autograd(num_labels):
     forests, graphs = unrolled_example(num_labels)
-    weights = [(0.3 * torch.randn(len(f.tests), *[num_labels] * arity_of(f))).requires_grad_() for f in forests]
+    weights = [
+        (0.3 * torch.randn(len(f.tests), *[num_labels] * arity_of(f))).requires_grad_()
+        for f in forests
+    ]
     trust, expected = torch.tensor(0.7, requires_grad=True), 0
     for graph in graphs:
-        groups = zip(graph.members, graph.leaves, map(naive_path_sums, forests, weights), strict=True)
-        factors = [Factors(members, energies=tables, index=leaves) for members, leaves, tables in groups]
+        groups = zip(
+            graph.members, graph.leaves, map(naive_path_sums, forests, weights), strict=True
+        )
+        factors = [
+            Factors(members, energies=tables, index=leaves) for members, leaves, tables in groups
+        ]
         field = FactorGraph(energies=trust * torch.from_numpy(graph.base), factors=factors)
-        expected -= field.clamp(np.where(graph.is_given, graph.labels, -1)).pseudolikelihood().log_prob(graph.labels)
+        expected -= (
+            field.clamp(np.where(graph.is_given, graph.labels, -1))
+            .pseudolikelihood()
+            .log_prob(graph.labels)
+        )
     gradients = torch.autograd.grad(expected, [*weights, trust])
 
     loss = Terms(forests, graphs, 1.0, np.random.default_rng(0)).loss(Tables(weights, trust))

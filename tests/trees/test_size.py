@@ -4,27 +4,45 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-
-from pyro_disco import CategoryTests, DecisionTreeField, DepthTests, FactorType, IntensityTests, load
-from pyro_disco.trees import prediction
 from pyro_disco.trees.tiles import Tile
 from pyro_disco.trees.unrolled import route_factors
+
+from pyro_disco import (
+    CategoryTests,
+    DecisionTreeField,
+    DepthTests,
+    FactorType,
+    IntensityTests,
+    load,
+)
+from pyro_disco.trees import prediction
 from tests.trees.toys import blocks, cubes, discs, quick_field, volume_field
 
 
 def test_the_default_field_learns_volumes():
     volumes, labels = cubes(4)
-    dtf = DecisionTreeField(features=IntensityTests(num_tests=16), spatial_dims=3, boosted_stages=1, progress=False)
+    dtf = DecisionTreeField(
+        features=IntensityTests(num_tests=16), spatial_dims=3, boosted_stages=1, progress=False
+    )
     dtf.fit(volumes[:3], labels[:3])
-    assert (dtf.predict(volumes[3]) == labels[3]).mean() > 0.9 > 0.8 > ((volumes[3] > 0.5) == labels[3]).mean()
-    assert dtf(volumes[2:]).shape() == dtf.predict(volumes[2:], method="map").shape == (2, 8, 12, 16)
+    assert (
+        (dtf.predict(volumes[3]) == labels[3]).mean()
+        > 0.9
+        > 0.8
+        > ((volumes[3] > 0.5) == labels[3]).mean()
+    )
+    assert (
+        dtf(volumes[2:]).shape() == dtf.predict(volumes[2:], method="map").shape == (2, 8, 12, 16)
+    )
 
 
 def test_a_volumes_tests_and_factors_reach_across_slices():
     volumes = np.random.default_rng(0).integers(2, size=(3, 6, 7, 8))
     labels = volumes[:, [1, 2, 3, 4, 5, 5]]
     tests = CategoryTests(max_offset=1, radii=[0], num_tests=100)
-    assert_array_equal(volume_field(tests).fit(volumes[:2], labels[:2]).predict(volumes[2]), labels[2])
+    assert_array_equal(
+        volume_field(tests).fit(volumes[:2], labels[:2]).predict(volumes[2]), labels[2]
+    )
 
     columns = np.broadcast_to(volumes[:, :1], volumes.shape)
     given = np.where(np.arange(6)[:, None, None] == 0, columns, -1)
@@ -44,8 +62,12 @@ def test_every_factor_of_a_volume_reaches_the_leaf_of_a_naive_walk():
                 node, members = root, anchor + offsets
                 while forest.left_children[node]:
                     probes = forest.tests[node, :10].reshape(2, 5)
-                    a, b = (planes[*(members[p[0]] + p[1:4]).clip(0, shape - 1), p[4]] for p in probes)
-                    node = forest.left_children[node] + (a + forest.tests[node, 10] * b > forest.thresholds[node])
+                    a, b = (
+                        planes[*(members[p[0]] + p[1:4]).clip(0, shape - 1), p[4]] for p in probes
+                    )
+                    node = forest.left_children[node] + (
+                        a + forest.tests[node, 10] * b > forest.thresholds[node]
+                    )
                 expected.append((*(members @ [42, 7, 1]), node))
         members, leaves = route_factors(forest, data, Tile(1), np.ones(shape, bool))
         assert sorted(map(tuple, np.column_stack([members, leaves]))) == sorted(expected)
@@ -54,7 +76,10 @@ def test_every_factor_of_a_volume_reaches_the_leaf_of_a_naive_walk():
 def test_a_volumes_channels_may_come_first_or_last():
     volumes, labels = cubes(1)
     last = np.stack([volumes[0], -volumes[0]], -1)
-    results = [volume_field().fit(own, labels[0]).predict_proba(own) for own in (last, np.moveaxis(last, 3, 0))]
+    results = [
+        volume_field().fit(own, labels[0]).predict_proba(own)
+        for own in (last, np.moveaxis(last, 3, 0))
+    ]
     assert_array_equal(*results)
 
 
@@ -63,7 +88,9 @@ def test_thin_volumes_are_not_taken_for_channels():
     expected = volume_field().fit(list(volumes), list(labels)).predict(list(volumes))
     assert np.mean(expected == labels) > 0.75
     assert_array_equal(volume_field().fit(volumes, labels).predict(volumes), expected)
-    assert_array_equal(volume_field().fit(volumes[:, None], labels[:, None]).predict(volumes[:, None]), expected)
+    assert_array_equal(
+        volume_field().fit(volumes[:, None], labels[:, None]).predict(volumes[:, None]), expected
+    )
 
 
 def test_volumes_and_images_are_not_mistaken_for_each_other():
@@ -81,7 +108,9 @@ def test_volumes_and_images_are_not_mistaken_for_each_other():
 def test_a_volumes_file_of_format_2_keeps_its_energies():
     folder = Path(__file__).parents[1] / "format_2"
     dtf, case = load(folder / "volume.safetensors"), np.load(folder / "volume.npz")
-    assert_allclose(dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3)
+    assert_allclose(
+        dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3
+    )
 
 
 class Lazy:
@@ -118,14 +147,18 @@ def test_a_lazy_sequence_is_learned_in_less_memory_than_it_takes():
 def test_halos_do_not_outvote_the_backgrounds_label():
     images, labels = discs([1000, 1200] * 2, side=96)
     with pytest.warns(UserWarning, match="labelled patches"):
-        dtf = quick_field(DepthTests(max_offset=10, num_tests=10), memory_gb=0.002).fit(images, labels)
+        dtf = quick_field(DepthTests(max_offset=10, num_tests=10), memory_gb=0.002).fit(
+            images, labels
+        )
     assert_array_equal(dtf.predict(images) == 0, labels == 0)
 
 
 def test_a_halo_covers_the_widest_box(monkeypatch):
     images, labels = blocks(2, channels=1, side=40)
     features = IntensityTests(max_offset=0, radii=[9], num_tests=10)
-    dtf = DecisionTreeField([FactorType([(0, 0)])], features, objective="pseudolikelihood").fit(images, labels)
+    dtf = DecisionTreeField([FactorType([(0, 0)])], features, objective="pseudolikelihood").fit(
+        images, labels
+    )
     expected = dtf.predict(images, method="map")
     monkeypatch.setattr(prediction, "LARGEST_WHOLE_IMAGE", 100)
     monkeypatch.setattr(prediction, "PATCHES", {2: (10, 1)})
@@ -145,14 +178,19 @@ def test_memory_mapped_stacks_give_the_same_field(tmp_path):
         np.save(tmp_path / name, part)
     mapped = [np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in "xy"]
     assert_array_equal(
-        quick_field().fit(*mapped).predict_proba(mapped[0]), quick_field().fit(*blocks(4)).predict_proba(mapped[0])
+        quick_field().fit(*mapped).predict_proba(mapped[0]),
+        quick_field().fit(*blocks(4)).predict_proba(mapped[0]),
     )
 
 
 @pytest.mark.parametrize("num_axes", [2, 3])
-def test_patches_agree_with_the_whole_image_even_on_position_and_given_labels(num_axes, monkeypatch):
+def test_patches_agree_with_the_whole_image_even_on_position_and_given_labels(
+    num_axes, monkeypatch
+):
     (images, labels), field = (
-        (blocks(4, channels=1, side=40), quick_field()) if num_axes == 2 else (cubes(4), volume_field())
+        (blocks(4, channels=1, side=40), quick_field())
+        if num_axes == 2
+        else (cubes(4), volume_field())
     )
     labels[..., :5] = 2
     given = np.where(np.random.default_rng(0).random(labels[0].shape) < 0.05, labels[0], -1)

@@ -12,7 +12,9 @@ def blocks(count, num_labels=2, channels=3, noise=50, side=16, seed=0):
     rng = np.random.default_rng(seed)
     labels = rng.integers(num_labels, size=(count, side // 4, side // 4)).repeat(4, 1).repeat(4, 2)
     means = np.linspace(70, 185, num_labels)[labels]
-    images = rng.normal(means[..., None], noise, (*labels.shape, channels)).clip(0, 255).astype(np.uint8)
+    images = (
+        rng.normal(means[..., None], noise, (*labels.shape, channels)).clip(0, 255).astype(np.uint8)
+    )
     return (images[..., 0] if channels == 1 else images), labels
 
 
@@ -20,7 +22,9 @@ def quick_field(features=None, **options):
     """The paper's convex fit of a small model, which takes a fraction of a second."""
     factor_types = [FactorType(UNARY, 2, 4), FactorType(ACROSS, 1, 2), FactorType(DOWN, 1, 2)]
     options = {"objective": "pseudolikelihood", "random_state": 0, "progress": False} | options
-    return DecisionTreeField(factor_types, features or IntensityTests(max_offset=2, num_tests=20), **options)
+    return DecisionTreeField(
+        factor_types, features or IntensityTests(max_offset=2, num_tests=20), **options
+    )
 
 
 def discs(depths, side=48, seed=0):
@@ -42,7 +46,14 @@ def cubes(count, seed=0):
 
 
 def volume_field(features=None, scale=0.03, **options):
-    pairs = [FactorType([(0, 0, 0), step], 1, 2, scale) for step in [(0, 0, 1), (0, 1, 0), (1, 0, 0)]]
-    options = {"objective": "pseudolikelihood", "random_state": 0, "progress": False, "spatial_dims": 3} | options
+    pairs = [
+        FactorType([(0, 0, 0), step], 1, 2, scale) for step in [(0, 0, 1), (0, 1, 0), (1, 0, 0)]
+    ]
+    options = {
+        "objective": "pseudolikelihood",
+        "random_state": 0,
+        "progress": False,
+        "spatial_dims": 3,
+    } | options
     features = features or IntensityTests(max_offset=2, num_tests=20)
     return DecisionTreeField([FactorType([(0, 0, 0)], 2, 4), *pairs], features, **options)

@@ -13,7 +13,11 @@ from pyro_disco.dissimilarities import FrameWithin, MaxJointError, MeanJointErro
 from pyro_disco.experiments.estimates import Estimate
 
 METHODS = ("MEU", "MEAN", "RANDOM")
-METRICS = {"MeJEE": (MeanJointError(), 1), "MaJEE": (MaxJointError(), 1), "FF": (FrameWithin(80.0), -100)}
+METRICS = {
+    "MeJEE": (MeanJointError(), 1),
+    "MaJEE": (MaxJointError(), 1),
+    "FF": (FrameWithin(80.0), -100),
+}
 _NUM_BLOCKS = 20  # neighbouring frames are alike, so standard errors are over runs of them
 
 
@@ -30,14 +34,22 @@ def score_draws(
         rows = slice(first, first := first + draws.shape[1])
         scores = energy_score(draws, truth[rows], event_dim=2)
         fixed = {"RANDOM": decide(draws, event_dim=2, method="random")}
-        fixed["MEAN"] = decide(draws, event_dim=2, method="mean") if centres is None else centres[rows]
+        fixed["MEAN"] = (
+            decide(draws, event_dim=2, method="mean") if centres is None else centres[rows]
+        )
         for method in METHODS:
             values[method]["ProbLoss"].append(scores)
             for name, (loss, factor) in METRICS.items():
-                decision = fixed[method] if method in fixed else decide(draws, event_dim=2, dissimilarity=loss)
+                decision = (
+                    fixed[method]
+                    if method in fixed
+                    else decide(draws, event_dim=2, dissimilarity=loss)
+                )
                 values[method][name].append(factor * loss(decision, truth[rows], 2))
     return {
-        method: {name: Estimate.mean(torch.cat(own).numpy(), _NUM_BLOCKS) for name, own in row.items()}
+        method: {
+            name: Estimate.mean(torch.cat(own).numpy(), _NUM_BLOCKS) for name, own in row.items()
+        }
         for method, row in values.items()
     }
 
@@ -45,9 +57,18 @@ def score_draws(
 def count_bimodal(parts: Iterable[Tensor], truth: Tensor) -> dict[str, Estimate]:
     """The share of frames, in %, whose sampled MeJEE values have two modes by each test."""
     frames = (draws for part in parts for draws in part.unbind(1))
-    errors = [MeanJointError()(draws, pose).double().numpy() for draws, pose in zip(frames, truth, strict=True)]
-    verdicts = {"BIC": map(bic_prefers_two, errors), "find_modes": (len(find_modes(own).weights) > 1 for own in errors)}
-    return {name: Estimate.mean(100 * np.fromiter(own, float), _NUM_BLOCKS) for name, own in verdicts.items()}
+    errors = [
+        MeanJointError()(draws, pose).double().numpy()
+        for draws, pose in zip(frames, truth, strict=True)
+    ]
+    verdicts = {
+        "BIC": map(bic_prefers_two, errors),
+        "find_modes": (len(find_modes(own).weights) > 1 for own in errors),
+    }
+    return {
+        name: Estimate.mean(100 * np.fromiter(own, float), _NUM_BLOCKS)
+        for name, own in verdicts.items()
+    }
 
 
 def bic_prefers_two(values: np.ndarray) -> bool:
@@ -55,6 +76,7 @@ def bic_prefers_two(values: np.ndarray) -> bool:
         return False
     column = ((values - values.mean()) / values.std())[:, None]
     one, two = (
-        GaussianMixture(count, covariance_type="diag", random_state=0).fit(column).bic(column) for count in (1, 2)
+        GaussianMixture(count, covariance_type="diag", random_state=0).fit(column).bic(column)
+        for count in (1, 2)
     )
     return bool(two < one)

@@ -64,28 +64,44 @@ def run(report: Report, data: Path | None) -> None:
     report.details["frames"] = [len(part) for part in (split.train, split.validation, split.test)]
     best = _train_all(report, split, sizes)
     pyro.set_rng_seed(report.seed)
-    working = {name: trial.network for name, trial in best.items() if math.isfinite(trial.final_loss)}
-    scores = {row: own for name, network in working.items() for row, own in _score(name, network, split.test).items()}
+    working = {
+        name: trial.network for name, trial in best.items() if math.isfinite(trial.final_loss)
+    }
+    scores = {
+        row: own
+        for name, network in working.items()
+        for row, own in _score(name, network, split.test).items()
+    }
     for method in METHODS:
         rows: dict[str, dict[str, Cell]] = {name: dict(own[method]) for name, own in scores.items()}
         rows |= {name: {"ProbLoss": "diverged"} for name in best if name not in working}
         report.table(
-            f"Under {method}: ProbLoss, MeJEE and MaJEE in mm, and FF(80 mm) in %", rows, published.METRICS[method]
+            f"Under {method}: ProbLoss, MeJEE and MaJEE in mm, and FF(80 mm) in %",
+            rows,
+            published.METRICS[method],
         )
     _judge(report, scores)
 
     discos = {name: working[name] for name in _DISCOS if name in working}
     frames = split.test[evenly(np.arange(len(split.test)), sizes.frames_for_modes)]
     shares = {
-        name: count_bimodal(draw_poses(network, frames.crops, _DRAWS_FOR_MODES), frames.poses * HALF_CUBE)
+        name: count_bimodal(
+            draw_poses(network, frames.crops, _DRAWS_FOR_MODES), frames.poses * HALF_CUBE
+        )
         for name, network in discos.items()
     }
-    report.table("Frames whose 1,000 sampled MeJEE values are bimodal, in %", shares, published.BIMODAL)
+    report.table(
+        "Frames whose 1,000 sampled MeJEE values are bimodal, in %", shares, published.BIMODAL
+    )
     if discos:
-        report.figure("poses", draw_samples(discos, split.test[evenly(np.arange(len(split.test)), 6)]))
+        report.figure(
+            "poses", draw_samples(discos, split.test[evenly(np.arange(len(split.test)), 6)])
+        )
 
 
-def _find_frames(data: Path | None, sizes: tuple[int | None, ...], rng: np.random.Generator) -> Split:
+def _find_frames(
+    data: Path | None, sizes: tuple[int | None, ...], rng: np.random.Generator
+) -> Split:
     for folder in (data, data / "dataset") if data else ():  # the archive unpacks into dataset/
         if (folder / "train").is_dir():
             return nyu.read_nyu(folder, sizes)
@@ -93,7 +109,9 @@ def _find_frames(data: Path | None, sizes: tuple[int | None, ...], rng: np.rando
         return render_real_poses(path, sizes, rng)
     if data is None:
         return render_random_poses(sizes, rng)
-    raise unrecognised(data, f"NYU Hand Pose, with {nyu.EXPECTED}; or nyu_test.npz, with its joints")
+    raise unrecognised(
+        data, f"NYU Hand Pose, with {nyu.EXPECTED}; or nyu_test.npz, with its joints"
+    )
 
 
 def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
@@ -101,7 +119,9 @@ def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
     best: dict[str, Trial] = {}
     curves: dict[str, Curves] = report.details.setdefault("validation curves", {})
 
-    def search(name: str, learner: Callable[[float, bool], Learner], epochs: float, num_seeds: int) -> None:
+    def search(
+        name: str, learner: Callable[[float, bool], Learner], epochs: float, num_seeds: int
+    ) -> None:
         schedule = Schedule(
             sizes.batch_size,
             epochs,
@@ -140,14 +160,18 @@ def _score(name: str, network: torch.nn.Module, test: Frames) -> dict[str, Score
     points = [part[0] for part in draw_poses(network, test.crops, 1)]
     return {
         f"BASE σ={variance}": score_draws(
-            (part + variance**0.5 * torch.randn(_TEST_DRAWS, *part.shape) for part in points), truth, torch.cat(points)
+            (part + variance**0.5 * torch.randn(_TEST_DRAWS, *part.shape) for part in points),
+            truth,
+            torch.cat(points),
         )
         for variance in _VARIANCES
     }
 
 
 def _judge(report: Report, scores: dict[str, Scores]) -> None:
-    for rival, metric in product(("BASE σ=10", "DISCO γ=0", "cGAN init, fixed"), ("ProbLoss", "MeJEE")):
+    for rival, metric in product(
+        ("BASE σ=10", "DISCO γ=0", "cGAN init, fixed"), ("ProbLoss", "MeJEE")
+    ):
         if rival in scores and "DISCO γ=0.5" in scores:
             margin = scores[rival]["MEU"][metric] - scores["DISCO γ=0.5"]["MEU"][metric]
             report.finding(f"DISCO γ=0.5 has a lower {metric} than {rival}", margin)

@@ -9,14 +9,22 @@ import torch
 from torch import Tensor
 
 from pyro_disco.experiments.capsules import Camera
-from pyro_disco.progress import progress_bar
+from pyro_disco.runtime.progress import progress_bar
 
 CAMERA = Camera(480, 640, 588.03, 587.07)
 HALF_CUBE = 150.0  # mm; the unit of the crops and the poses
 SIDE = 128
 POSE_SHAPE = (14, 3)
 PALM = 13
-BONES = [(0, 1), (2, 3), (4, 5), (6, 7), (8, 9), (9, 10), *((joint, PALM) for joint in (1, 3, 5, 7, 10, 11, 12))]
+BONES = [
+    (0, 1),
+    (2, 3),
+    (4, 5),
+    (6, 7),
+    (8, 9),
+    (9, 10),
+    *((joint, PALM) for joint in (1, 3, 5, 7, 10, 11, 12)),
+]
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,13 @@ class Frames:
 
     @classmethod
     def cut(cls, depths: Iterable[np.ndarray], joints: np.ndarray) -> "Frames":
-        crops, centres = np.empty((len(joints), SIDE, SIDE), np.float32), np.empty((len(joints), 3), np.float32)
-        for number, depth in enumerate(progress_bar(depths, "Preparing frames", total=len(joints), leave=False)):
+        crops, centres = (
+            np.empty((len(joints), SIDE, SIDE), np.float32),
+            np.empty((len(joints), 3), np.float32),
+        )
+        for number, depth in enumerate(
+            progress_bar(depths, "Preparing frames", total=len(joints), leave=False)
+        ):
             centres[number] = centre_of_mass(depth, joints[number, PALM])
             crops[number] = crop(depth, centres[number])
         poses = ((joints - centres[:, None]) / HALF_CUBE).astype(np.float32)
@@ -50,7 +63,11 @@ class Split(NamedTuple):
 
 
 def evenly(rows: np.ndarray, most: int | None) -> np.ndarray:
-    return rows if most is None or len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
+    return (
+        rows
+        if most is None or len(rows) <= most
+        else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
+    )
 
 
 def crop(depth: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -66,7 +83,9 @@ def centre_of_mass(depth: np.ndarray, guess: np.ndarray) -> np.ndarray:
     inside = np.nonzero((values > 0) & (abs(values - guess[2]) < HALF_CUBE))
     if not len(inside[0]):
         return guess
-    return CAMERA.unproject(columns[inside[1]].mean(), rows[inside[0]].mean(), values[inside].mean())
+    return CAMERA.unproject(
+        columns[inside[1]].mean(), rows[inside[0]].mean(), values[inside].mean()
+    )
 
 
 def place_in_crop(poses: np.ndarray, centre: np.ndarray) -> np.ndarray:
@@ -83,5 +102,7 @@ def _grid(centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _look_up(depth: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
     columns, rows = np.rint(columns).astype(int), np.rint(rows).astype(int)
-    is_inside = np.outer((rows >= 0) & (rows < CAMERA.height), (columns >= 0) & (columns < CAMERA.width))
+    is_inside = np.outer(
+        (rows >= 0) & (rows < CAMERA.height), (columns >= 0) & (columns < CAMERA.width)
+    )
     return depth.take(rows, 0, mode="clip").take(columns, 1, mode="clip") * is_inside

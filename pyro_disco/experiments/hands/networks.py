@@ -24,12 +24,22 @@ class Encoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         pool = nn.MaxPool2d(3, ceil_mode=True)
-        layers = [nn.Conv2d(1, 8, 5), pool, nn.ReLU(), nn.Conv2d(8, 8, 5), pool, nn.ReLU(), nn.Conv2d(8, 8, 5)]
+        layers = [
+            nn.Conv2d(1, 8, 5),
+            pool,
+            nn.ReLU(),
+            nn.Conv2d(8, 8, 5),
+            pool,
+            nn.ReLU(),
+            nn.Conv2d(8, 8, 5),
+        ]
         self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
 
     def forward(self, crops: Tensor) -> Tensor:
         # On a CPU, channels last is three times as fast, and a few frames at a time stay in the cache.
-        return torch.cat([self.layers(part[..., None].permute(0, 3, 1, 2)) for part in crops.split(8)])
+        return torch.cat(
+            [self.layers(part[..., None].permute(0, 3, 1, 2)) for part in crops.split(8)]
+        )
 
 
 def disco_net() -> DiscoNet:
@@ -63,7 +73,9 @@ class Discriminator(nn.Module):
         self.encoder, self.head = Encoder(), _head(NUM_FEATURES + _POSE_SIZE, 1)
 
     def forward(self, features: Tensor, poses: Tensor) -> Tensor:
-        return self.head(torch.cat([features.expand(*poses.shape[:-2], -1), poses.flatten(-2)], -1))[..., 0]
+        return self.head(
+            torch.cat([features.expand(*poses.shape[:-2], -1), poses.flatten(-2)], -1)
+        )[..., 0]
 
 
 def _head(num_inputs: int, num_outputs: int) -> nn.Module:

@@ -23,13 +23,17 @@ _THUMB_ROOT, _WRIST = np.array([48.0, -40, -8]), np.array([[-18.0, -70, 0], [18,
 def render_real_poses(path: Path, sizes: tuple[int | None, ...], rng: np.random.Generator) -> Split:
     (joints,) = read_arrays(path, "joints")
     if joints.shape[1:] != POSE_SHAPE or len(joints) < 20 or not (joints[..., 2] > 200).all():
-        raise DataError(f"{path} has joints of shape {joints.shape}. Expected (20 or more frames, 14, 3), in mm.")
+        raise DataError(
+            f"{path} has joints of shape {joints.shape}. Expected (20 or more frames, 14, 3), in mm."
+        )
     train, validation, test = (
         render_frames(joints[evenly(rows, most)], rng)
         for rows, most in zip(split_by_time(len(joints)), sizes, strict=True)
     )
     source = describe(path, "nyu_test.npz", "NYU Hand Pose's test set")
-    return Split(train, validation, test, f"rendered capsule hands, in the poses of {source}, split by time")
+    return Split(
+        train, validation, test, f"rendered capsule hands, in the poses of {source}, split by time"
+    )
 
 
 def render_random_poses(sizes: tuple[int | None, ...], rng: np.random.Generator) -> Split:
@@ -37,7 +41,9 @@ def render_random_poses(sizes: tuple[int | None, ...], rng: np.random.Generator)
         render_frames(np.stack([random_pose(rng) for _ in range(size or full)]), rng)
         for size, full in zip(sizes, _KINEMATIC_SIZES, strict=True)
     )
-    return Split(train, validation, test, "rendered capsule hands, in random poses of a kinematic model")
+    return Split(
+        train, validation, test, "rendered capsule hands, in random poses of a kinematic model"
+    )
 
 
 def split_by_time(num_frames: int) -> list[np.ndarray]:
@@ -45,7 +51,10 @@ def split_by_time(num_frames: int) -> list[np.ndarray]:
     people = [frames for frames in np.split(np.arange(num_frames), [_SECOND_PERSON]) if len(frames)]
     progress = np.concatenate([np.arange(len(frames)) / len(frames) for frames in people])
     spans = zip((-1, *_BOUNDS), (*_BOUNDS, 1 - _GAP_SHARE), strict=True)
-    return [np.flatnonzero((progress >= first + _GAP_SHARE) & (progress < last)) for first, last in spans]
+    return [
+        np.flatnonzero((progress >= first + _GAP_SHARE) & (progress < last))
+        for first, last in spans
+    ]
 
 
 def render_frames(joints: np.ndarray, rng: np.random.Generator) -> Frames:
@@ -57,12 +66,20 @@ def random_pose(rng: np.random.Generator) -> np.ndarray:
     """(14, 3). The fingers share a grip, and each has a bend of its own."""
     bends = (rng.uniform(-0.3, 1) + rng.normal(0, 0.35, 5)).clip(0, 1.2)
     joints = []
-    for finger, (knuckle, (inner, outer)) in enumerate(zip(_KNUCKLES, _FINGER_LENGTHS, strict=True)):
+    for finger, (knuckle, (inner, outer)) in enumerate(
+        zip(_KNUCKLES, _FINGER_LENGTHS, strict=True)
+    ):
         spread = (1.5 - finger) * rng.uniform(0.03, 0.22)
         middle = knuckle + inner * _direction(spread, bends[finger])
         joints += [middle + outer * _direction(spread, 2.2 * bends[finger]), middle]
     middle = _THUMB_ROOT + 42 * _direction(bends[4] - 0.9, bends[4] / 2)
-    joints += [middle + 28 * _direction(1.8 * bends[4] - 0.9, bends[4]), middle, _THUMB_ROOT, *_WRIST, np.zeros(3)]
+    joints += [
+        middle + 28 * _direction(1.8 * bends[4] - 0.9, bends[4]),
+        middle,
+        _THUMB_ROOT,
+        *_WRIST,
+        np.zeros(3),
+    ]
     turn = Rotation.from_euler("yxz", rng.normal(0, [0.7, 0.4, 0.4]))
     return rng.uniform(0.9, 1.1) * turn.apply(joints) + rng.normal([0, 0, 750], [70, 50, 50])
 
@@ -87,4 +104,6 @@ def _capsules(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (palm, palm - 2.4 * forwards, 15.0),
         *((side, side - 1.5 * forwards, 18.0) for side in wrist),
     ]
-    return np.array([capsule[:2] for capsule in capsules]), np.array([capsule[2] for capsule in capsules])
+    return np.array([capsule[:2] for capsule in capsules]), np.array(
+        [capsule[2] for capsule in capsules]
+    )

@@ -14,8 +14,14 @@ from torch.nn.functional import softplus
 from pyro_disco import DiscoNet, EnergyScoreELBO, decide, energy_score
 from pyro_disco.dissimilarities import Euclidean
 from pyro_disco.experiments.hands.frames import HALF_CUBE, Frames, Split
-from pyro_disco.experiments.hands.networks import Discriminator, PointNet, disco_net, draw_poses, initialise
-from pyro_disco.progress import progress_bar
+from pyro_disco.experiments.hands.networks import (
+    Discriminator,
+    PointNet,
+    disco_net,
+    draw_poses,
+    initialise,
+)
+from pyro_disco.runtime.progress import progress_bar
 
 _VALIDATION_DRAWS = 100
 _DIVERGED = 1e4  # a loss in half cubes, which no working network comes near
@@ -32,14 +38,18 @@ class Trial(NamedTuple):
     network: nn.Module
     decay: float
     seed: int
-    curve: list[tuple[float, float]]  # epochs and validation losses in mm, which end at infinity if it diverged
+    curve: list[
+        tuple[float, float]
+    ]  # epochs and validation losses in mm, which end at infinity if it diverged
 
     @property
     def final_loss(self) -> float:
         return self.curve[-1][1]
 
 
-Learner = tuple[nn.Module, Callable[[Frames], float]]  # a network, and a step of its training that returns the loss
+Learner = tuple[
+    nn.Module, Callable[[Frames], float]
+]  # a network, and a step of its training that returns the loss
 
 
 def base_learner(decay: float, warm: bool) -> Learner:
@@ -47,21 +57,29 @@ def base_learner(decay: float, warm: bool) -> Learner:
     optimizer = _sgd(network, decay)
 
     def step(batch: Frames) -> float:
-        return _descend(optimizer, energy_score(network(batch.crops)[None], batch.poses, event_dim=2, gamma=0).mean())
+        return _descend(
+            optimizer,
+            energy_score(network(batch.crops)[None], batch.poses, event_dim=2, gamma=0).mean(),
+        )
 
     return network, step
 
 
 def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
     network = initialise(disco_net(), warm)
-    optimizer, elbo = _sgd(network, decay), EnergyScoreELBO(num_samples=2, gamma=gamma, weight=1, max_plate_nesting=1)
+    optimizer, elbo = (
+        _sgd(network, decay),
+        EnergyScoreELBO(num_samples=2, gamma=gamma, weight=1, max_plate_nesting=1),
+    )
 
     def model(batch: Frames) -> None:
         with pyro.plate("frames", len(batch)):
             pyro.sample("pose", network(batch.crops), obs=batch.poses)
 
     def step(batch: Frames) -> float:
-        return _descend(optimizer, elbo.differentiable_loss(model, lambda batch: None, batch) / len(batch))
+        return _descend(
+            optimizer, elbo.differentiable_loss(model, lambda batch: None, batch) / len(batch)
+        )
 
     return network, step
 
@@ -86,19 +104,34 @@ def gan_learner(encoder: Any, is_fixed: bool, decay: float, warm: bool) -> Learn
 
 
 def train(
-    name: str, learner: Callable[[float, bool], Learner], decay: float, seed: int, split: Split, schedule: Schedule
+    name: str,
+    learner: Callable[[float, bool], Learner],
+    decay: float,
+    seed: int,
+    split: Split,
+    schedule: Schedule,
 ) -> Trial:
     pyro.set_rng_seed(seed)
-    (network, step), steps_per_epoch = learner(decay, schedule.warm), math.ceil(len(split.train) / schedule.batch_size)
+    (network, step), steps_per_epoch = (
+        learner(decay, schedule.warm),
+        math.ceil(len(split.train) / schedule.batch_size),
+    )
     trial, num_steps = Trial(network, decay, seed, []), math.ceil(schedule.epochs * steps_per_epoch)
-    checks = {math.ceil(num_steps * (check + 1) / schedule.num_checks) for check in range(schedule.num_checks)}
+    checks = {
+        math.ceil(num_steps * (check + 1) / schedule.num_checks)
+        for check in range(schedule.num_checks)
+    }
     batches = islice(_batches(split.train, schedule.batch_size), num_steps)
-    for number, batch in enumerate(progress_bar(batches, f"{name}, C={decay:g}", total=num_steps, leave=False), 1):
+    for number, batch in enumerate(
+        progress_bar(batches, f"{name}, C={decay:g}", total=num_steps, leave=False), 1
+    ):
         if not abs(step(batch)) < _DIVERGED:
             trial.curve.append((number / steps_per_epoch, math.inf))
             break
         if number in checks:
-            trial.curve.append((number / steps_per_epoch, validation_loss(network, split.validation)))
+            trial.curve.append(
+                (number / steps_per_epoch, validation_loss(network, split.validation))
+            )
     return trial
 
 
@@ -108,7 +141,9 @@ def validation_loss(network: nn.Module, frames: Frames) -> float:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         count = _VALIDATION_DRAWS if isinstance(network, DiscoNet) else 1
-        decisions = torch.cat([decide(draws, event_dim=2) for draws in draw_poses(network, frames.crops, count)])
+        decisions = torch.cat(
+            [decide(draws, event_dim=2) for draws in draw_poses(network, frames.crops, count)]
+        )
     return float(Euclidean()(decisions, frames.poses * HALF_CUBE, 2).mean())
 
 
@@ -118,11 +153,15 @@ def _batches(frames: Frames, size: int) -> Iterator[Frames]:
 
 
 def _sgd(network: nn.Module, decay: float) -> torch.optim.Optimizer:
-    return torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=decay, fused=True)
+    return torch.optim.SGD(
+        network.parameters(), lr=0.01, momentum=0.9, weight_decay=decay, fused=True
+    )
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     optimizer.zero_grad()
-    loss.backward(inputs=[weights for weights in optimizer.param_groups[0]["params"] if weights.requires_grad])
+    loss.backward(
+        inputs=[weights for weights in optimizer.param_groups[0]["params"] if weights.requires_grad]
+    )
     optimizer.step()
     return float(loss.detach())

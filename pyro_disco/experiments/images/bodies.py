@@ -19,7 +19,10 @@ Capsule = tuple[np.ndarray, np.ndarray, float]
 def render_bodies(count: int, rng: np.random.Generator) -> Labelled:
     """The background has depth 0 and label −1."""
     pictures = [render(CAMERA, *random_body(rng)) for _ in range(count)]
-    return Labelled([sense(depth, rng, drops_edges=False) for depth, _ in pictures], [parts for _, parts in pictures])
+    return Labelled(
+        [sense(depth, rng, drops_edges=False) for depth, _ in pictures],
+        [parts for _, parts in pictures],
+    )
 
 
 def random_body(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +33,10 @@ def random_body(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     capsules = [(spine.apply(470 * _UP), neck + head.apply(40 * _UP), 50.0)]
     for side in (-1, 1):
         capsules += _half_trunk(side, spine, head, neck) + _arm(side, spine, rng) + _leg(side, rng)
-    ends, radii = np.array([capsule[:2] for capsule in capsules]), np.array([capsule[2] for capsule in capsules])
+    ends, radii = (
+        np.array([capsule[:2] for capsule in capsules]),
+        np.array([capsule[2] for capsule in capsules]),
+    )
     size, girth = rng.uniform(0.72, 1.1), rng.uniform(0.85, 1.25)
     turn = Rotation.from_euler("yxz", rng.normal(0, [0.7, 0.12, 0.1]))
     place = rng.normal([0, 100, 0], [100, 50, 0]) - rng.uniform(2600, 3200) * _FORWARDS
@@ -38,7 +44,9 @@ def random_body(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _half_trunk(side: int, spine: Rotation, head: Rotation, neck: np.ndarray) -> list[Capsule]:
-    def upright(turn: Rotation, start: np.ndarray, across: float, low: float, high: float, radius: float) -> Capsule:
+    def upright(
+        turn: Rotation, start: np.ndarray, across: float, low: float, high: float, radius: float
+    ) -> Capsule:
         first, second = start + turn.apply([[side * across, low, 0], [side * across, high, 0]])
         return first, second, radius
 
@@ -59,11 +67,17 @@ def _arm(side: int, spine: Rotation, rng: np.random.Generator) -> list[Capsule]:
     elbow = shoulder - upper.apply(290 * _UP)
     wrist = elbow - lower.apply(260 * _UP)
     hand = wrist - lower.apply(65 * _UP), wrist - lower.apply(140 * _UP), 36.0
-    return [(spine.apply([side * 140, 440, 0]), shoulder, 62.0), *_limb(shoulder, elbow, wrist, 48, 38), hand]
+    return [
+        (spine.apply([side * 140, 440, 0]), shoulder, 62.0),
+        *_limb(shoulder, elbow, wrist, 48, 38),
+        hand,
+    ]
 
 
 def _leg(side: int, rng: np.random.Generator) -> list[Capsule]:
-    upper = Rotation.from_euler("xz", [1.9 * rng.beta(1.3, 3) - 0.35, side * 0.7 * rng.beta(1.2, 3)])
+    upper = Rotation.from_euler(
+        "xz", [1.9 * rng.beta(1.3, 3) - 0.35, side * 0.7 * rng.beta(1.2, 3)]
+    )
     lower = upper * Rotation.from_euler("x", -1.9 * rng.beta(1, 2.8))
     hip = np.array([side * 90.0, -40, 0])
     knee = hip - upper.apply(420 * _UP)
@@ -72,7 +86,9 @@ def _leg(side: int, rng: np.random.Generator) -> list[Capsule]:
     return [*_limb(hip, knee, ankle, 75, 52), (heel, heel + lower.apply(150 * _FORWARDS), 38.0)]
 
 
-def _limb(top: np.ndarray, middle: np.ndarray, end: np.ndarray, thick: float, thin: float) -> list[Capsule]:
+def _limb(
+    top: np.ndarray, middle: np.ndarray, end: np.ndarray, thick: float, thin: float
+) -> list[Capsule]:
     """The upper part, the middle joint, the lower part and the last joint."""
     above, below = top - middle, end - middle
     return [

@@ -17,7 +17,7 @@ from pyro_disco.experiments.images.histograms import HistogramField, Step
 from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
 from pyro_disco.experiments.report import Report
 from pyro_disco.experiments.sources import DataError, find_file, unrecognised
-from pyro_disco.threads import thread_map
+from pyro_disco.runtime.threads import thread_map
 
 
 class Sizes(NamedTuple):
@@ -36,7 +36,12 @@ SIZES = {
 }
 _ONE, _FIVE, _TWENTY = [(0, 1), (1, 0)], [(0, 5), (5, 0), (5, 5), (5, -5)], [(0, 20), (20, 0)]
 FULL = "+1,5,20"
-STRUCTURES: dict[str, list[Step]] = {"unary": [], "+1": _ONE, "+1,20": _ONE + _TWENTY, FULL: _ONE + _FIVE + _TWENTY}
+STRUCTURES: dict[str, list[Step]] = {
+    "unary": [],
+    "+1": _ONE,
+    "+1,20": _ONE + _TWENTY,
+    FULL: _ONE + _FIVE + _TWENTY,
+}
 _PUBLISHED = {"Forest": (19.79, 20.91, 20.79, 23.39), "DTF": (21.36, 23.71, 25.72, 27.35)}
 _HISTOGRAM_WEIGHTS = (0.02, 0.06, 0.2, 0.6)
 _PIXELS_PER_IMAGE = 2000
@@ -63,7 +68,9 @@ def run(report: Report, data: Path | None) -> None:
         _report(report, count, test, outcomes, by_depth | {6: outcomes[f"DTF {FULL}"]})
 
 
-def _find_bodies(data: Path | None, sizes: Sizes, rng: np.random.Generator) -> tuple[str, Labelled, Labelled, Labelled]:
+def _find_bodies(
+    data: Path | None, sizes: Sizes, rng: np.random.Generator
+) -> tuple[str, Labelled, Labelled, Labelled]:
     num_validation = max(sizes.test_images // 10, 1)
     if data is None:
         counts = max(sizes.training_images), num_validation, sizes.test_images
@@ -73,43 +80,73 @@ def _find_bodies(data: Path | None, sizes: Sizes, rng: np.random.Generator) -> t
         raise unrecognised(data, _EXPECTED)
     train, test = Labelled.read(path, "train"), Labelled.read(path, "test")
     if not all(image.ndim == 2 and (image > 0).any() for image in (*train.images, *test.images)):
-        raise DataError(f"{path} has images in colour, or without a foreground. Expected {_EXPECTED}.")
+        raise DataError(
+            f"{path} has images in colour, or without a foreground. Expected {_EXPECTED}."
+        )
     train, test = (
-        Labelled(part.images, list(np.where(np.array(part.images) > 0, part.labels, -1))) for part in (train, test)
+        Labelled(part.images, list(np.where(np.array(part.images) > 0, part.labels, -1)))
+        for part in (train, test)
     )
     pool, validation = train.hold_out()
     return path.name, pool, validation.at_most(num_validation), test.at_most(sizes.test_images)
 
 
-def _run_forests(train: Labelled, validation: Labelled, test: Labelled, sizes: Sizes, seed: int) -> dict[str, Outcome]:
+def _run_forests(
+    train: Labelled, validation: Labelled, test: Labelled, sizes: Sizes, seed: int
+) -> dict[str, Outcome]:
     """The paper chose the pairwise weight on its test images. Here the validation images do."""
-    model = HistogramField(train, STRUCTURES[FULL], min(sizes.tests_per_node, 20), min(sizes.tests_per_node, 500), seed)
+    model = HistogramField(
+        train, STRUCTURES[FULL], min(sizes.tests_per_node, 20), min(sizes.tests_per_node, 500), seed
+    )
 
     def solve(part: Labelled, steps: list[Step], weight: float) -> Outcome:
-        return _solve(part, lambda image: model.graph(image, steps, weight), np.asarray, sizes.iterations)
+        return _solve(
+            part, lambda image: model.graph(image, steps, weight), np.asarray, sizes.iterations
+        )
 
     def tune(steps: list[Step]) -> float:
-        return validation.best(_HISTOGRAM_WEIGHTS, lambda weight: solve(validation, steps, weight).labels)
+        return validation.best(
+            _HISTOGRAM_WEIGHTS, lambda weight: solve(validation, steps, weight).labels
+        )
 
-    return {f"Forest {name}": solve(test, steps, tune(steps) if steps else 0) for name, steps in STRUCTURES.items()}
+    return {
+        f"Forest {name}": solve(test, steps, tune(steps) if steps else 0)
+        for name, steps in STRUCTURES.items()
+    }
 
 
 def _choose_scale(train: Labelled, validation: Labelled, sizes: Sizes, seed: int) -> float:
     return validation.best(
-        sizes.pair_priors, lambda own: _fit_and_solve(train, sizes, seed, validation, FULL, 6, own).labels
+        sizes.pair_priors,
+        lambda own: _fit_and_solve(train, sizes, seed, validation, FULL, 6, own).labels,
     )
 
 
 def _fit_and_solve(
-    train: Labelled, sizes: Sizes, seed: int, part: Labelled, structure: str, depth: int, scale: float
+    train: Labelled,
+    sizes: Sizes,
+    seed: int,
+    part: Labelled,
+    structure: str,
+    depth: int,
+    scale: float,
 ) -> Outcome:
     """The seed gives all the fields the same unary trees."""
     unary = FactorType([(0, 0)], 4, 16 if len(train) <= 30 else 20, 1.0)
-    kinds = [unary, *(FactorType([(0, 0), step], 1, depth, scale) for step in STRUCTURES[structure])]
+    kinds = [
+        unary,
+        *(FactorType([(0, 0), step], 1, depth, scale) for step in STRUCTURES[structure]),
+    ]
     share = min(_PIXELS_PER_IMAGE / np.mean([mask.sum() for mask in train.targets()]), 1.0)
     features = DepthTests(max_offset=60, num_tests=sizes.tests_per_node)
     field = DecisionTreeField(
-        kinds, features, -1, seed, objective="pseudolikelihood", subsample=float(share), memory_gb=16
+        kinds,
+        features,
+        -1,
+        seed,
+        objective="pseudolikelihood",
+        subsample=float(share),
+        memory_gb=16,
     )
     train.fit(field)
 
@@ -121,14 +158,21 @@ def _fit_and_solve(
 
 
 def _solve(
-    part: Labelled, graph_of: Callable[[np.ndarray], FactorGraph], decode: Callable[..., np.ndarray], iterations: int
+    part: Labelled,
+    graph_of: Callable[[np.ndarray], FactorGraph],
+    decode: Callable[..., np.ndarray],
+    iterations: int,
 ) -> Outcome:
     """TRW-S on each image, which is timed on one core."""
 
     def solve(image: np.ndarray) -> tuple[np.ndarray, float, float]:
         graph, start = graph_of(image), time.perf_counter()
         best = graph.map("trws", num_sweeps=iterations)
-        seconds, found, labels = time.perf_counter() - start, decode(best.labels), np.full(image.shape, -1)
+        seconds, found, labels = (
+            time.perf_counter() - start,
+            decode(best.labels),
+            np.full(image.shape, -1),
+        )
         labels[image > 0] = found if found.ndim == 1 else found[image > 0]
         return labels, float(best.energy - best.lower_bound) / (image > 0).sum(), seconds
 
@@ -136,12 +180,20 @@ def _solve(
     accuracies = {"Per part, %": part.class_accuracy(labels), "Per pixel, %": part.accuracy(labels)}
     return Outcome(
         labels,
-        accuracies | {"Gap per 100 pixels": Estimate.mean(100 * np.array(gaps)), "Seconds": Estimate.mean(seconds)},
+        accuracies
+        | {
+            "Gap per 100 pixels": Estimate.mean(100 * np.array(gaps)),
+            "Seconds": Estimate.mean(seconds),
+        },
     )
 
 
 def _report(
-    report: Report, count: int, test: Labelled, outcomes: dict[str, Outcome], by_depth: dict[int, Outcome]
+    report: Report,
+    count: int,
+    test: Labelled,
+    outcomes: dict[str, Outcome],
+    by_depth: dict[int, Outcome],
 ) -> None:
     published = {
         f"{model} {name}": {"Per part, %": figure}
@@ -158,7 +210,10 @@ def _report(
     )
     accuracy = {name: row["Per part, %"] for name, row in rows.items()}
     for name in STRUCTURES:
-        report.finding(f"The DTF beats the forest at {name}", accuracy[f"DTF {name}"] - accuracy[f"Forest {name}"])
+        report.finding(
+            f"The DTF beats the forest at {name}",
+            accuracy[f"DTF {name}"] - accuracy[f"Forest {name}"],
+        )
     report.finding(f"{FULL} beats the unary DTF", accuracy[f"DTF {FULL}"] - accuracy["DTF unary"])
 
     report.table(
@@ -171,13 +226,25 @@ def _report(
     figure = Figure(figsize=(5.5, 4), layout="constrained")
     axes = figure.subplots()
     axes.errorbar(
-        list(curve), [own.value for own in curve.values()], [own.stderr for own in curve.values()], marker="o"
+        list(curve),
+        [own.value for own in curve.values()],
+        [own.stderr for own in curve.values()],
+        marker="o",
     )
-    axes.set(xlabel="depth of the pairwise trees (1 is an MRF)", ylabel="accuracy per part, % ± s.e.")
+    axes.set(
+        xlabel="depth of the pairwise trees (1 is an MRF)", ylabel="accuracy per part, % ± s.e."
+    )
     report.figure(f"depth_{count}", figure)
 
-    columns = {"Depth": [np.where(image > 0, image, -1) for image in test.images], "Truth": test.labels}
+    columns = {
+        "Depth": [np.where(image > 0, image, -1) for image in test.images],
+        "Truth": test.labels,
+    }
     columns |= {name: outcomes[name].labels for name in (f"Forest {FULL}", "DTF unary")}
     columns |= {f"MRF {FULL}": by_depth[1].labels, f"DTF {FULL}": by_depth[6].labels}
-    style = {"cmap": "nipy_spectral", "vmin": 0, "vmax": max(truth.max() for truth in test.labels) + 1}
+    style = {
+        "cmap": "nipy_spectral",
+        "vmin": 0,
+        "vmax": max(truth.max() for truth in test.labels) + 1,
+    }
     report.figure(f"parts_{count}", gallery(columns, {"Depth": {}}, style))

@@ -8,7 +8,14 @@ from PIL import Image
 
 from pyro_disco.experiments.digits import load_split
 from pyro_disco.experiments.images.labelled import Images, Labelled
-from pyro_disco.experiments.sources import DataError, describe, find_file, read_arrays, read_image, unrecognised
+from pyro_disco.experiments.sources import (
+    DataError,
+    describe,
+    find_file,
+    read_arrays,
+    read_image,
+    unrecognised,
+)
 
 HIDDEN = 2  # the third category of the input, beside paper and ink
 BOX_SIDES = {"small": (5, 20), "large": (10, 40)}
@@ -20,7 +27,9 @@ class Characters(NamedTuple):
     train: Images  # 1 for ink
     test: Images
     description: str
-    test_boxes: dict[str, np.ndarray] | None = None  # (top, left, height, width), where the set has its own
+    test_boxes: dict[str, np.ndarray] | None = (
+        None  # (top, left, height, width), where the set has its own
+    )
 
     def occluded(self, size: str, rng: np.random.Generator) -> tuple[Labelled, Labelled]:
         boxes = self.test_boxes[size] if self.test_boxes else random_boxes(self.test, size, rng)
@@ -32,22 +41,37 @@ def find_characters(data: Path | None) -> Characters:
         return read_kanji(path)
     if data is None:
         train, test = load_split()
-        return Characters(list(train[:300].ink.numpy()), list(test[:100].ink.numpy()), "scikit-learn's digits at 24×24")
+        return Characters(
+            list(train[:300].ink.numpy()),
+            list(test[:100].ink.numpy()),
+            "scikit-learn's digits at 24×24",
+        )
     kinds = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     # Names with a leading dot are the system's, such as macOS's ._ companions.
-    paths = sorted(path for path in data.rglob("[!.]*") if path.suffix.lower() in kinds and path.is_file())
+    paths = sorted(
+        path for path in data.rglob("[!.]*") if path.suffix.lower() in kinds and path.is_file()
+    )
     if len(paths) < 8:
         raise unrecognised(data, _EXPECTED)
-    inks = [_read_ink(paths[number]) for number in np.random.default_rng(0).permutation(len(paths))[:400]]
+    inks = [
+        _read_ink(paths[number])
+        for number in np.random.default_rng(0).permutation(len(paths))[:400]
+    ]
     return Characters(
-        inks[len(inks) // 4 :], inks[: len(inks) // 4], f"{len(inks)} characters from {data.resolve().name}"
+        inks[len(inks) // 4 :],
+        inks[: len(inks) // 4],
+        f"{len(inks)} characters from {data.resolve().name}",
     )
 
 
 def read_kanji(path: Path) -> Characters:
-    train, test, small, large = read_arrays(path, "y_train", "y_test", "box_small_test", "box_large_test")
+    train, test, small, large = read_arrays(
+        path, "y_train", "y_test", "box_small_test", "box_large_test"
+    )
     if any(part.ndim != 3 or not np.isin(part, (0, 1)).all() for part in (train, test)):
-        raise DataError(f"{path} holds other arrays. Expected y_train and y_test of shape (N, H, W), with 1 for ink.")
+        raise DataError(
+            f"{path} holds other arrays. Expected y_train and y_test of shape (N, H, W), with 1 for ink."
+        )
     return Characters(
         list(train),
         list(test),
@@ -60,9 +84,13 @@ def random_boxes(characters: Images, size: str, rng: np.random.Generator) -> np.
     """Centred on ink, and shrunk in proportion for characters smaller than the paper's."""
     boxes = []
     for ink in characters:
-        shortest, longest = np.ceil(np.array(BOX_SIDES[size]) * min(min(ink.shape) / _USUAL_SIDE, 1)).astype(int)
+        shortest, longest = np.ceil(
+            np.array(BOX_SIDES[size]) * min(min(ink.shape) / _USUAL_SIDE, 1)
+        ).astype(int)
         sides = rng.integers(shortest, longest + 1, 2)
-        boxes.append([*np.clip(rng.choice(np.argwhere(ink == 1)) - sides // 2, 0, ink.shape - sides), *sides])
+        boxes.append(
+            [*np.clip(rng.choice(np.argwhere(ink == 1)) - sides // 2, 0, ink.shape - sides), *sides]
+        )
     return np.array(boxes)
 
 

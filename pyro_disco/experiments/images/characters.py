@@ -64,11 +64,22 @@ def run(report: Report, data: Path | None) -> None:
             _PAPER: _fit_as_the_paper(train, sizes),
             _OURS: train.fit(DecisionTreeField(features=CategoryTests())),
         }
-        report.details[f"pairwise prior scale, {size}"] = fields[_PAPER].factor_types_[1].prior_scale
-        predictions = {"Forest": PixelForest(_describe, train, 50, 100_000, report.seed).predict(test)}
+        report.details[f"pairwise prior scale, {size}"] = (
+            fields[_PAPER].factor_types_[1].prior_scale
+        )
+        predictions = {
+            "Forest": PixelForest(_describe, train, 50, 100_000, report.seed).predict(test)
+        }
         for name, field in fields.items():
-            solutions = [_solve(_graph(field, test, number), test.labels[number]) for number in range(len(test))]
-            mpm = [own.mpm for own in solutions] if name == _PAPER else field.predict(test.images, test.given)
+            solutions = [
+                _solve(_graph(field, test, number), test.labels[number])
+                for number in range(len(test))
+            ]
+            mpm = (
+                [own.mpm for own in solutions]
+                if name == _PAPER
+                else field.predict(test.images, test.given)
+            )
             predictions |= {f"{name}: MPM": mpm, f"{name}: MAP": [own.map for own in solutions]}
             orders[f"{name}: {size} box"] = _compare_energies(solutions)
             report.details[f"energies, {name}, {size}"] = [own.energies for own in solutions]
@@ -83,7 +94,12 @@ def run(report: Report, data: Path | None) -> None:
         report.figure(size, gallery(columns, {}, {"cmap": "Greys", "vmin": 0, "vmax": 1}))
     report.table("Accuracy inside the box, in %", accuracies)
     published = {f"{_PAPER}: {size} box": _PUBLISHED for size in BOX_SIDES}
-    report.table("How often one energy is below another, in % of the test images", orders, published, digits=0)
+    report.table(
+        "How often one energy is below another, in % of the test images",
+        orders,
+        published,
+        digits=0,
+    )
     for size in BOX_SIDES:
         order = orders[f"{_PAPER}: {size} box"]
         report.finding(
@@ -95,12 +111,19 @@ def run(report: Report, data: Path | None) -> None:
 def _fit_as_the_paper(train: Labelled, sizes: Sizes) -> DecisionTreeField:
     def fit(part: Labelled, scale: float) -> DecisionTreeField:
         pairs = [FactorType([(0, 0), step], 1, 6, scale) for step in OFFSETS]
-        features = CategoryTests(max_offset=80, radii=[0], position=False, num_tests=sizes.tests_per_node)
+        features = CategoryTests(
+            max_offset=80, radii=[0], position=False, num_tests=sizes.tests_per_node
+        )
         kinds = [FactorType([(0, 0)], 1, 15, 1.0), *pairs]
-        return part.fit(DecisionTreeField(kinds, features, objective="pseudolikelihood", subsample=0.5))
+        return part.fit(
+            DecisionTreeField(kinds, features, objective="pseudolikelihood", subsample=0.5)
+        )
 
     fitted, held_out = train.hold_out()
-    return fit(train, held_out.best(sizes.pair_priors, lambda scale: _predict(fit(fitted, scale), held_out)))
+    return fit(
+        train,
+        held_out.best(sizes.pair_priors, lambda scale: _predict(fit(fitted, scale), held_out)),
+    )
 
 
 def _predict(field: DecisionTreeField, part: Labelled) -> Images:
@@ -110,7 +133,9 @@ def _predict(field: DecisionTreeField, part: Labelled) -> Images:
 def _describe(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     planes = np.dstack([image == 1, image == HIDDEN]).astype(np.float32)
     near = look_around(planes, rows, columns, (-6, -4, -2, -1, 0, 1, 2, 4, 6))
-    far = look_around(uniform_filter(planes, 3, axes=(0, 1)), rows, columns, (-20, -14, -9, -4, 0, 4, 9, 14, 20))
+    far = look_around(
+        uniform_filter(planes, 3, axes=(0, 1)), rows, columns, (-20, -14, -9, -4, 0, 4, 9, 14, 20)
+    )
     return np.column_stack([near, far, rows, columns])
 
 
@@ -126,17 +151,26 @@ def _solve(graph: FactorGraph, truth: np.ndarray) -> Solution:
         pyro.sample("y", graph)
 
     gibbs = VectorizedMCMC(Gibbs(model), 200, warmup_steps=50, num_chains=1, disable_progbar=True)
-    annealing = VectorizedMCMC(SimulatedAnnealing(model), 1, warmup_steps=200, num_chains=1, disable_progbar=True)
+    annealing = VectorizedMCMC(
+        SimulatedAnnealing(model), 1, warmup_steps=200, num_chains=1, disable_progbar=True
+    )
     gibbs.run()
     annealing.run()
     annealed = annealing.get_samples()["y"][0]
     labellings = {"annealing": annealed, "TRW-S": graph.map("trws").labels, "truth": truth}
     energies = {name: float(graph.energy(labels)) for name, labels in labellings.items()}
-    return Solution((gibbs.get_samples()["y"].float().mean(0) > 0.5).long().numpy(), annealed.numpy(), energies)
+    return Solution(
+        (gibbs.get_samples()["y"].float().mean(0) > 0.5).long().numpy(), annealed.numpy(), energies
+    )
 
 
 def _compare_energies(solutions: list[Solution]) -> dict[str, Estimate]:
-    pairs = [("annealing", "TRW-S"), ("TRW-S", "annealing"), ("truth", "TRW-S"), ("truth", "annealing")]
+    pairs = [
+        ("annealing", "TRW-S"),
+        ("TRW-S", "annealing"),
+        ("truth", "TRW-S"),
+        ("truth", "annealing"),
+    ]
     return {
         f"{low[0].upper()}{low[1:]} < {high}": Estimate.mean(
             [100 * (own.energies[low] < own.energies[high] - _TIE) for own in solutions]

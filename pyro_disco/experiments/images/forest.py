@@ -8,17 +8,26 @@ import torch
 from sklearn.ensemble import RandomForestClassifier
 
 from pyro_disco.experiments.images.labelled import Labelled
-from pyro_disco.threads import thread_map
+from pyro_disco.runtime.threads import thread_map
 
-Describe = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # image, rows, columns → (pixel, feature)
+Describe = Callable[
+    [np.ndarray, np.ndarray, np.ndarray], np.ndarray
+]  # image, rows, columns → (pixel, feature)
 
 
 class PixelForest:
-    def __init__(self, describe: Describe, train: Labelled, num_trees: int, max_pixels: int, seed: int) -> None:
+    def __init__(
+        self, describe: Describe, train: Labelled, num_trees: int, max_pixels: int, seed: int
+    ) -> None:
         rng, masks = np.random.default_rng(seed), train.targets()
         share = max_pixels / sum(mask.sum() for mask in masks)
         masks = [mask & (rng.random(mask.shape) < share) for mask in masks]
-        x = np.vstack([describe(image, *np.nonzero(mask)) for image, mask in zip(train.images, masks, strict=True)])
+        x = np.vstack(
+            [
+                describe(image, *np.nonzero(mask))
+                for image, mask in zip(train.images, masks, strict=True)
+            ]
+        )
         y = np.concatenate([truth[mask] for truth, mask in zip(train.labels, masks, strict=True)])
         forest = RandomForestClassifier(
             num_trees, min_samples_leaf=2, n_jobs=torch.get_num_threads(), random_state=seed
@@ -39,10 +48,14 @@ class PixelForest:
         """Each target's likeliest label."""
         given = part.given or [np.array(-1)] * len(part)
         tasks = zip(part.images, part.targets(), given, strict=True)
-        return thread_map(lambda task: np.where(task[1], self.probabilities(*task[:2]).argmax(2), task[2]), tasks)
+        return thread_map(
+            lambda task: np.where(task[1], self.probabilities(*task[:2]).argmax(2), task[2]), tasks
+        )
 
 
-def look_around(planes: np.ndarray, rows: np.ndarray, columns: np.ndarray, steps: Sequence[int]) -> np.ndarray:
+def look_around(
+    planes: np.ndarray, rows: np.ndarray, columns: np.ndarray, steps: Sequence[int]
+) -> np.ndarray:
     """(pixel, feature): the planes (H, W, C) at each pair of steps from the pixels, clamped to the image."""
     down, across = np.array(list(product(steps, steps))).T
     found = look_up(planes, rows[:, None] + down, columns[:, None] + across)

@@ -8,7 +8,14 @@ from PIL import Image
 from sklearn.model_selection import KFold
 
 from pyro_disco.experiments.images.labelled import Labelled
-from pyro_disco.experiments.sources import DataError, describe, find_file, read_image, reading, unrecognised
+from pyro_disco.experiments.sources import (
+    DataError,
+    describe,
+    find_file,
+    read_image,
+    reading,
+    unrecognised,
+)
 
 NUM_FOLDS = 5
 _EXPECTED = "camvid.npz, or the Stanford background set's folder, with images/NAME.jpg and labels/NAME.regions.txt"
@@ -25,23 +32,36 @@ def find_scenes(data: Path | None, shrink: int) -> Scenes:
     if path := find_file(data, "images/camvid.npz"):
         train, test = Labelled.read(path, "train"), Labelled.read(path, "test")
         if train.images[0].shape[2:] != (3,):
-            raise DataError(f"{path} has images of shape {train.images[0].shape}. Expected RGB, (H, W, 3).")
-        return Scenes([(train, test)], describe(path, "camvid.npz", "CamVid's street scenes, reduced"), False)
+            raise DataError(
+                f"{path} has images of shape {train.images[0].shape}. Expected RGB, (H, W, 3)."
+            )
+        return Scenes(
+            [(train, test)], describe(path, "camvid.npz", "CamVid's street scenes, reduced"), False
+        )
     paths = (
         []
         if data is None
-        else sorted(path for place in ("", "*/") for path in data.glob(f"{place}labels/[!.]*.regions.txt"))
+        else sorted(
+            path for place in ("", "*/") for path in data.glob(f"{place}labels/[!.]*.regions.txt")
+        )
     )
     if len(paths) < 2 * NUM_FOLDS:
         raise unrecognised(data, _EXPECTED)
     images, labels = zip(*(_read_scene(path, shrink) for path in paths), strict=True)
-    scenes, splits = Labelled(images, labels), KFold(NUM_FOLDS, shuffle=True, random_state=0).split(paths)
+    scenes, splits = (
+        Labelled(images, labels),
+        KFold(NUM_FOLDS, shuffle=True, random_state=0).split(paths),
+    )
     description = f"the Stanford background set, {len(paths)} images in five random folds"
-    return Scenes([(scenes.select(train), scenes.select(test)) for train, test in splits], description, True)
+    return Scenes(
+        [(scenes.select(train), scenes.select(test)) for train, test in splits], description, True
+    )
 
 
 def _read_scene(path: Path, shrink: int) -> tuple[np.ndarray, np.ndarray]:
-    image = read_image(path.parents[1] / "images" / path.name.replace(".regions.txt", ".jpg"), "RGB")
+    image = read_image(
+        path.parents[1] / "images" / path.name.replace(".regions.txt", ".jpg"), "RGB"
+    )
     with reading(path, "a whole number for each pixel, and a line for each row"):
         labels = np.loadtxt(path, np.int16, encoding="utf-8-sig", ndmin=2).clip(min=-1)
     if labels.shape != image.shape[:2]:
@@ -49,4 +69,6 @@ def _read_scene(path: Path, shrink: int) -> tuple[np.ndarray, np.ndarray]:
             f"{path} has {labels.shape} labels for an image of {image.shape[:2]}. Expected one for each pixel."
         )
     labels = labels[shrink // 2 :: shrink, shrink // 2 :: shrink]
-    return np.array(Image.fromarray(image).reduce(shrink))[: labels.shape[0], : labels.shape[1]], labels
+    return np.array(Image.fromarray(image).reduce(shrink))[
+        : labels.shape[0], : labels.shape[1]
+    ], labels

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco import DecisionTreeField, FactorType, IntensityTests
-from pyro_disco.experiments.images.contrast_crf import WEIGHTS, describe, forest_probabilities, smooth
+from pyro_disco.experiments.images.contrast_crf import (
+    WEIGHTS,
+    describe,
+    forest_probabilities,
+    smooth,
+)
 from pyro_disco.experiments.images.forest import PixelForest
 from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
 from pyro_disco.experiments.images.scene_data import find_scenes
@@ -54,7 +59,12 @@ def run(report: Report, data: Path | None) -> None:
         found[_OURS] = train.fit(DecisionTreeField(memory_gb=16)).predict(test.images)
         for name, predicted in found.items():
             predictions[name] += predicted
-    tested = Labelled(*([own for _, test in folds for own in getattr(test, kind)] for kind in ("images", "labels")))
+    tested = Labelled(
+        *(
+            [own for _, test in folds for own in getattr(test, kind)]
+            for kind in ("images", "labels")
+        )
+    )
     rows = {
         name: {"Per pixel": tested.accuracy(own), "Per class": tested.class_accuracy(own)}
         for name, own in predictions.items()
@@ -63,26 +73,41 @@ def run(report: Report, data: Path | None) -> None:
     margin = rows[_CRF]["Per pixel"] - rows[_PAPER]["Per pixel"]
     report.finding("On four neighbours, the DTF does not beat the CRF", margin, allows_ties=True)
     columns = {"Image": tested.images, "Truth": tested.labels, **predictions}
-    report.figure("scenes", gallery(columns, {"Image": {}}, {"cmap": "tab20", "vmin": 0, "vmax": 19}))
+    report.figure(
+        "scenes", gallery(columns, {"Image": {}}, {"cmap": "tab20", "vmin": 0, "vmax": 19})
+    )
 
 
-def _run_baselines(train: Labelled, test: Labelled, num_pixels: int, seed: int) -> dict[str, Images]:
+def _run_baselines(
+    train: Labelled, test: Labelled, num_pixels: int, seed: int
+) -> dict[str, Images]:
     fitted, held_out = train.hold_out()
     held_out = held_out.at_most(24)
-    probabilities = forest_probabilities(PixelForest(describe, fitted, 30, num_pixels // 2, seed), held_out)
+    probabilities = forest_probabilities(
+        PixelForest(describe, fitted, 30, num_pixels // 2, seed), held_out
+    )
     weights = held_out.best(WEIGHTS, lambda own: smooth(held_out.images, probabilities, own))
     probabilities = forest_probabilities(PixelForest(describe, train, 50, num_pixels, seed), test)
-    return {"Forest": [own.argmax(2) for own in probabilities], _CRF: smooth(test.images, probabilities, weights)}
+    return {
+        "Forest": [own.argmax(2) for own in probabilities],
+        _CRF: smooth(test.images, probabilities, weights),
+    }
 
 
-def _run_paper_field(train: Labelled, test: Labelled, scales: tuple[tuple[float, float], ...]) -> Images:
+def _run_paper_field(
+    train: Labelled, test: Labelled, scales: tuple[tuple[float, float], ...]
+) -> Images:
     def predict(fitted: Labelled, part: Labelled, scale: tuple[float, float]) -> Images:
         pairs = [FactorType([(0, 0), step], 1, 6, scale[1]) for step in ((0, 1), (1, 0))]
         kinds = [FactorType([(0, 0)], 10, 12, scale[0]), *pairs]
-        field = DecisionTreeField(kinds, IntensityTests(), objective="pseudolikelihood", subsample=0.1, memory_gb=16)
+        field = DecisionTreeField(
+            kinds, IntensityTests(), objective="pseudolikelihood", subsample=0.1, memory_gb=16
+        )
         return fitted.fit(field).predict(part.images)
 
     fitted, held_out = train.hold_out()
     return predict(
-        train, test, held_out.at_most(24).best(scales, lambda own: predict(fitted, held_out.at_most(24), own))
+        train,
+        test,
+        held_out.at_most(24).best(scales, lambda own: predict(fitted, held_out.at_most(24), own)),
     )

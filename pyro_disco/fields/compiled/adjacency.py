@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled
 from pyro_disco.fields.compiled.layout import Pairwise
+from pyro_disco.runtime.jit import compiled
 
 
 @compiled
-def count_slots(pairs: np.ndarray, fixed: np.ndarray, degrees: np.ndarray, first: int, last: int) -> None:
+def count_slots(
+    pairs: np.ndarray, fixed: np.ndarray, degrees: np.ndarray, first: int, last: int
+) -> None:
     """Count the factors that join two free variables. ``fixed`` is (graph, variable), and −1 where free."""
     size = fixed.shape[1]
     for graph in range(first // size, (last + size - 1) // size):

@@ -6,10 +6,10 @@ and ``changes[block, chain]`` gains the change in energy.
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled
 from pyro_disco.fields.compiled.layout import Blocks, Ising, Pairwise
 from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_flip_allowances, open_stream
-from pyro_disco.fields.compiled.simd import FLOATS_PER_CACHE_LINE, Width, full, load, prefetch, store, where
+from pyro_disco.runtime.jit import compiled
+from pyro_disco.runtime.simd import FLOATS_PER_CACHE_LINE, Width, full, load, prefetch, store, where
 
 # Flips read the slots too irregularly for the processor to fetch them ahead by itself.
 _SLOTS_IN_CACHE = 2**19
@@ -28,12 +28,16 @@ def fill_ising(graph: Pairwise, ising: Ising, first: int, last: int) -> None:
             beside_zero = tables[row, 0, 1] - tables[row, 0, 0]
             total += beside_zero
             # Bracketed so that both ends of an edge round to the same coupling.
-            couplings[slot] = (tables[row, 0, 0] + tables[row, 1, 1]) - (tables[row, 0, 1] + tables[row, 1, 0])
+            couplings[slot] = (tables[row, 0, 0] + tables[row, 1, 1]) - (
+                tables[row, 0, 1] + tables[row, 1, 0]
+            )
         bias[v] = total
 
 
 @compiled
-def fill_local_fields(ising: Ising, labels: np.ndarray, fields: np.ndarray, first: int, last: int) -> None:
+def fill_local_fields(
+    ising: Ising, labels: np.ndarray, fields: np.ndarray, first: int, last: int
+) -> None:
     """Set ``fields[chain, v]`` to the cost of raising y[v] from 0 to 1."""
     bias, starts, neighbours, couplings = ising
     for chain in range(len(labels)):
@@ -70,7 +74,9 @@ def sweep_with_cached_fields(
             for visit in range(len(variables)):
                 place = visit % BUFFER_SIZE
                 if place == 0:
-                    fill_flip_allowances(allowance, stream, visit, len(variables) - visit, metropolis)
+                    fill_flip_allowances(
+                        allowance, stream, visit, len(variables) - visit, metropolis
+                    )
                 if outgrows_cache:
                     coming = starts[variables[min(visit + _LOOK_AHEAD, len(variables) - 1)]]
                     for line in range(2):
@@ -119,7 +125,9 @@ def sweep_chains_in_lanes(
                     fill_flip_allowances(allowance, stream, visit * num_lanes, needed, metropolis)
                 v = variables[visit]
                 field, other_half = full(bias[v], width), full(0, width)
-                for slot in range(starts[v], starts[v + 1]):  # two running sums, so that additions overlap
+                for slot in range(
+                    starts[v], starts[v + 1]
+                ):  # two running sums, so that additions overlap
                     term = couplings[slot] * load(mirror, neighbours[slot] * num_lanes, width)
                     field, other_half = other_half, field + term
                 current = load(mirror, v * num_lanes, width)

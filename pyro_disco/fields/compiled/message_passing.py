@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.layout import Pairwise
-from pyro_disco.fields.compiled.simd import (
+from pyro_disco.runtime.jit import compiled, inlined
+from pyro_disco.runtime.simd import (
     FLOATS_PER_CACHE_LINE,
     Width,
     first_true,
@@ -30,7 +30,12 @@ class Messages(NamedTuple):
 
 @inlined
 def _choose_label(
-    graph: Pairwise, messages: Messages, v: np.uint32, labels: np.ndarray, scratch: np.ndarray, width: Width
+    graph: Pairwise,
+    messages: Messages,
+    v: np.uint32,
+    labels: np.ndarray,
+    scratch: np.ndarray,
+    width: Width,
 ) -> float:
     """Label v given the earlier labels and the later messages. Returns the energy that this settles."""
     unary, starts, neighbours, rows, tables = graph
@@ -66,15 +71,21 @@ def _send_messages(
         ahead[num_ahead] = slot
         num_ahead += (neighbours[slot] > v) == forward
     bound = np.float64(smallest(belief))
-    share = (belief - bound) / max(num_ahead, starts[v + 1] - starts[v] - num_ahead, 1)  # of each chain through v
+    share = (belief - bound) / max(
+        num_ahead, starts[v + 1] - starts[v] - num_ahead, 1
+    )  # of each chain through v
     for place in range(num_ahead):
         slot, next_slot = ahead[place], ahead[min(place + 1, num_ahead - 1)]
         table, next_table = (rows[slot] ^ 1) * num_labels, (rows[next_slot] ^ 1) * num_labels
         store(source, 0, share - load(values, factors[slot] * padded, width))
         message = full_like(share, np.inf)
         for label in range(num_labels):
-            message = minimum(message, source[label] + load(tables, (table + label) * padded, width))
-            for line in range(padded // FLOATS_PER_CACHE_LINE):  # large tables outgrow the near caches
+            message = minimum(
+                message, source[label] + load(tables, (table + label) * padded, width)
+            )
+            for line in range(
+                padded // FLOATS_PER_CACHE_LINE
+            ):  # large tables outgrow the near caches
                 prefetch(tables, (next_table + label) * padded + line * FLOATS_PER_CACHE_LINE)
         store(values, factors[slot] * padded, message - smallest(message))
         bound += smallest(message)
@@ -101,7 +112,9 @@ def pass_messages(
         for place in places:
             if is_free[number, place]:
                 v = np.uint32(number * size + place)
-                energy = _choose_label(graph, messages, v, labels, scratch, width) if forward else 0.0
+                energy = (
+                    _choose_label(graph, messages, v, labels, scratch, width) if forward else 0.0
+                )
                 bound = _send_messages(graph, messages, v, forward, slots, scratch, width)
                 total += energy if forward else bound
         totals[number] += total

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled, inlined
 from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Pairwise
 from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_gumbel, open_stream
-from pyro_disco.fields.compiled.simd import Width, first_true, load, smallest, store
+from pyro_disco.runtime.jit import compiled, inlined
+from pyro_disco.runtime.simd import Width, first_true, load, smallest, store
 
 
 @inlined
-def _higher_order_energies(higher: HigherOrder, state: np.ndarray, v: int, energies: np.ndarray) -> None:
+def _higher_order_energies(
+    higher: HigherOrder, state: np.ndarray, v: int, energies: np.ndarray
+) -> None:
     energies[:] = 0
     for slot in range(higher.starts[v], higher.starts[v + 1]):
         factor = higher.incident[slot]
@@ -57,7 +59,9 @@ def sweep_labels_in_lanes(
                     _higher_order_energies(higher, state, v, energies)
                     energy = energy + load(energies, 0, width)
                 for slot in range(starts[v], starts[v + 1]):
-                    energy = energy + load(tables, (rows[slot] * num_labels + state[neighbours[slot]]) * padded, width)
+                    energy = energy + load(
+                        tables, (rows[slot] * num_labels + state[neighbours[slot]]) * padded, width
+                    )
                 perturbed = energy - temperature * load(gumbel, place, width)
                 choice = first_true(perturbed == smallest(perturbed))
                 store(energies, 0, energy)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import inlined
-from pyro_disco.fields.compiled.elementary import MANTISSA_BITS, log
-from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, load, store, to_float, width_of
+from pyro_disco.runtime.elementary import MANTISSA_BITS, log
+from pyro_disco.runtime.jit import inlined
+from pyro_disco.runtime.simd import Vector, Width, lane_numbers, load, store, to_float, width_of
 
 # Noise is made ahead, in short loops of independent steps that the processor can overlap.
 BUFFER_SIZE = 1024
@@ -39,7 +39,9 @@ def uniform(stream: np.uint64, position: int, width: Width) -> Vector:
 
 
 @inlined
-def fill_flip_allowances(buffer: np.ndarray, stream: np.uint64, position: int, needed: int, metropolis: bool) -> None:
+def fill_flip_allowances(
+    buffer: np.ndarray, stream: np.uint64, position: int, needed: int, metropolis: bool
+) -> None:
     """A flip is taken if its cost is below its allowance times the temperature.
 
     Exponential noise gives the Metropolis rule, and logistic noise gives Gibbs sampling.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled
+from pyro_disco.runtime.jit import compiled
 
 
 @compiled

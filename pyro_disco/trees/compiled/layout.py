@@ -20,7 +20,9 @@ class Planes(NamedTuple):
 
     values: np.ndarray  # (pixel, plane) int16
     depth_plane: int | None  # None is a type of its own, so the depth arithmetic is compiled away
-    axes: tuple[int, ...]  # one zero for each axis of an image, so that loops over them are unrolled
+    axes: tuple[
+        int, ...
+    ]  # one zero for each axis of an image, so that loops over them are unrolled
 
 
 class Forest(NamedTuple):

@@ -4,9 +4,19 @@ import math
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled, inlined
-from pyro_disco.fields.compiled.elementary import exp_of_negative
-from pyro_disco.fields.compiled.simd import Vector, Width, lane_numbers, load, smallest, store, sum_of, to_float, where
+from pyro_disco.runtime.elementary import exp_of_negative
+from pyro_disco.runtime.jit import compiled, inlined
+from pyro_disco.runtime.simd import (
+    Vector,
+    Width,
+    lane_numbers,
+    load,
+    smallest,
+    store,
+    sum_of,
+    to_float,
+    where,
+)
 
 
 @compiled
@@ -42,7 +52,9 @@ def _log_loss(energies: Vector, truth: int, width: Width) -> tuple[float, Vector
     shifted, is_truth = energies - smallest(energies), to_float(lane_numbers(width)) == truth
     odds = exp_of_negative(shifted)
     total = sum_of(odds)
-    return sum_of(where(is_truth, shifted, 0)) + math.log(total), where(is_truth, 1, 0) - odds / total
+    return sum_of(where(is_truth, shifted, 0)) + math.log(total), where(
+        is_truth, 1, 0
+    ) - odds / total
 
 
 @compiled
@@ -72,26 +84,16 @@ def _curvature(slope: Vector) -> Vector:
 
 @compiled
 def sum_by_leaf(
-    leaves: np.ndarray, slopes: np.ndarray, width: Width, slope_sums: np.ndarray, curvature_sums: np.ndarray
+    leaves: np.ndarray,
+    slopes: np.ndarray,
+    width: Width,
+    slope_sums: np.ndarray,
+    curvature_sums: np.ndarray,
 ) -> None:
     for row in range(len(slopes)):
         slope, position = load(slopes, row * len(width), width), leaves[row] * len(width)
         store(slope_sums, position, load(slope_sums, position, width) + slope)
         store(curvature_sums, position, load(curvature_sums, position, width) + _curvature(slope))
-
-
-@compiled
-def add_leaf_tables(leaves: np.ndarray, tables: np.ndarray, energies: np.ndarray) -> None:
-    for row in range(len(leaves)):
-        for label in range(tables.shape[1]):
-            energies[row, label] += tables[leaves[row], label]
-
-
-@compiled
-def add_unary_factors(members: np.ndarray, leaves: np.ndarray, tables: np.ndarray, unary: np.ndarray) -> None:
-    for factor in range(len(leaves)):
-        for label in range(tables.shape[1]):
-            unary[members[factor, 0], label] += tables[leaves[factor], label]
 
 
 @compiled
@@ -119,13 +121,22 @@ def pseudolikelihood_pass(
         own_loss, slope = _log_loss(total, truths[term], width)
         loss, trust_slope = loss + own_loss, trust_slope + sum_of(slope * own_base)
         for place in range(lines.shape[1]):
-            store(gradient, lines[term, place] * padded, load(gradient, lines[term, place] * padded, width) + slope)
+            store(
+                gradient,
+                lines[term, place] * padded,
+                load(gradient, lines[term, place] * padded, width) + slope,
+            )
     return loss, trust_slope
 
 
 @compiled
 def add_contrast(
-    members: np.ndarray, leaves: np.ndarray, truth: np.ndarray, draws: np.ndarray, num_labels: int, contrast: np.ndarray
+    members: np.ndarray,
+    leaves: np.ndarray,
+    truth: np.ndarray,
+    draws: np.ndarray,
+    num_labels: int,
+    contrast: np.ndarray,
 ) -> None:
     """Add to ``contrast`` (node, entry) how much more often the truth uses each entry than the draws do.
 
@@ -137,7 +148,10 @@ def add_contrast(
             true_entry, drawn_entry, known = 0, 0, True
             for position in range(members.shape[1]):
                 v = members[factor, position]
-                true_entry, drawn_entry = (true_entry * num_labels + truth[v], drawn_entry * num_labels + draw[v])
+                true_entry, drawn_entry = (
+                    true_entry * num_labels + truth[v],
+                    drawn_entry * num_labels + draw[v],
+                )
                 known &= truth[v] >= 0
             if known and true_entry != drawn_entry:
                 contrast[leaves[factor], true_entry] += share

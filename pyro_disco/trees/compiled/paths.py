@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled
+from pyro_disco.runtime.jit import compiled
 
 
 @compiled
@@ -26,7 +26,9 @@ def add_descendants(left_children: np.ndarray, tables: np.ndarray) -> None:
 
 
 @compiled
-def newton_steps(left_children: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray, precision: float) -> np.ndarray:
+def newton_steps(
+    left_children: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray, precision: float
+) -> np.ndarray:
     """A Newton step for each node that starts from its parent's, so that a small leaf stays near its parent."""
     steps = np.zeros_like(slopes)
     for node, left in enumerate(left_children):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pyro_disco.fields.compiled import compiled, inlined
-from pyro_disco.fields.compiled.simd import Width, count_true, load, width_of
+from pyro_disco.runtime.jit import compiled, inlined
+from pyro_disco.runtime.simd import Width, count_true, load, width_of
 from pyro_disco.trees.compiled.layout import MAX_THRESHOLDS, REFERENCE_DEPTH, Forest, Planes
 
 _THRESHOLD_LANES = width_of(MAX_THRESHOLDS)
@@ -31,7 +31,9 @@ def _scale(
         return 1.0
     pixel = np.uint32(0)
     for axis in range(len(axes)):
-        pixel = _move(pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + offsets[member, axis])
+        pixel = _move(
+            pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + offsets[member, axis]
+        )
     return REFERENCE_DEPTH / max(values[sites[site, 0] + pixel, depth_plane], 1)
 
 
@@ -41,11 +43,16 @@ def _scaled(depth_plane: int | None, step: int, scale: float) -> int:
 
 
 @compiled
-def respond(planes: Planes, offsets: np.ndarray, sites: np.ndarray, tests: np.ndarray) -> np.ndarray:
+def respond(
+    planes: Planes, offsets: np.ndarray, sites: np.ndarray, tests: np.ndarray
+) -> np.ndarray:
     """(site, test). Addresses come first and reads second, so that many cache misses overlap."""
     (values, depth_plane, axes), count = planes, len(tests)
     probe_size, signs = len(axes) + 2, tests[:, -1].copy()
-    probes, starts = np.empty((probe_size, 2 * count), np.int32), np.empty((len(axes), 2 * count), np.int32)
+    probes, starts = (
+        np.empty((probe_size, 2 * count), np.int32),
+        np.empty((len(axes), 2 * count), np.int32),
+    )
     for probe in range(2 * count):
         for column in range(probe_size):
             probes[column, probe] = tests[probe % count, probe // count * probe_size + column]
@@ -66,7 +73,9 @@ def respond(planes: Planes, offsets: np.ndarray, sites: np.ndarray, tests: np.nd
             addresses[probe] = addresses[probe] * values.shape[1] + probes[probe_size - 1, probe]
         image = values[sites[site, 0] :].reshape(-1)
         for test in range(count):
-            responses[site, test] = image[addresses[test]] + signs[test] * image[addresses[count + test]]
+            responses[site, test] = (
+                image[addresses[test]] + signs[test] * image[addresses[count + test]]
+            )
     return responses
 
 
@@ -86,9 +95,14 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
     tests, thresholds, left_children = forest.tests, forest.thresholds, forest.left_children
     flat, num_planes, probe_size = values.reshape(-1), values.shape[1], len(axes) + 2
     leaves = np.full(len(sites), forest.roots[tree], np.uint32)
-    moving, addresses = np.empty(_SITES_AT_ONCE, np.uint32), np.empty((_SITES_AT_ONCE, 2), np.uint64)
+    moving, addresses = (
+        np.empty(_SITES_AT_ONCE, np.uint32),
+        np.empty((_SITES_AT_ONCE, 2), np.uint64),
+    )
     for first in range(0, len(sites), _SITES_AT_ONCE):
-        num_moving = min(_SITES_AT_ONCE, len(sites) - first) if left_children[forest.roots[tree]] else 0
+        num_moving = (
+            min(_SITES_AT_ONCE, len(sites) - first) if left_children[forest.roots[tree]] else 0
+        )
         for place in range(num_moving):
             moving[place] = first + place
         while num_moving:
@@ -99,8 +113,12 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
                     member, pixel = np.uint32(tests[node, start]), np.uint32(0)
                     scale = _scale(values, depth_plane, axes, sites, site, offsets, member)
                     for axis in range(len(axes)):
-                        step = offsets[member, axis] + _scaled(depth_plane, tests[node, start + 1 + axis], scale)
-                        pixel = _move(pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + step)
+                        step = offsets[member, axis] + _scaled(
+                            depth_plane, tests[node, start + 1 + axis], scale
+                        )
+                        pixel = _move(
+                            pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + step
+                        )
                     addresses[place, probe] = (sites[site, 0] + pixel) * num_planes + tests[
                         node, start + probe_size - 1
                     ]
@@ -108,7 +126,10 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
             for place in range(num_moving):
                 site = moving[place]
                 node = leaves[site]
-                response = flat[addresses[place, 0]] + tests[node, 2 * probe_size] * flat[addresses[place, 1]]
+                response = (
+                    flat[addresses[place, 0]]
+                    + tests[node, 2 * probe_size] * flat[addresses[place, 1]]
+                )
                 child = np.uint32(left_children[node] + (response > thresholds[node]))
                 leaves[site], moving[np.uint32(num_still_moving)] = child, site
                 num_still_moving += left_children[child] != 0
@@ -117,28 +138,11 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
 
 
 @compiled
-def list_factors(
-    offsets: np.ndarray, shape: tuple[int, ...], is_free: np.ndarray, free_places: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels (factor, member) and places (factor, axis) of the factors that fit and have a free member.
-
-    ``is_free`` is flat, and ``free_places`` (pixel, axis) lists where it is true.
-    """
-    arity, count = len(offsets), 0
-    most = min(arity * len(free_places), len(is_free)) + 1
-    members, places = np.empty((most, arity), np.int32), np.empty((most, len(shape)), np.int32)
-    for free in range(len(free_places)):
-        for first_free in range(arity):  # so that each factor is listed by just one of its members
-            for axis in range(len(shape)):
-                places[count, axis] = free_places[free, axis] - offsets[first_free, axis]
-            for member in range(arity):
-                pixel, inside = 0, True
-                for axis in range(len(shape)):
-                    place = places[count, axis] + offsets[member, axis]
-                    pixel, inside = pixel * shape[axis] + place, inside and 0 <= place < shape[axis]
-                if not inside or (member < first_free and is_free[pixel]):
-                    break
-                members[count, member] = pixel
-            else:
-                count += 1
-    return members[:count], places[:count]
+def add_leaf_tables(
+    rows: np.ndarray, leaves: np.ndarray, tables: np.ndarray, energies: np.ndarray
+) -> None:
+    """``energies[rows] += tables[leaves]``, where a row may occur several times."""
+    for factor in range(len(leaves)):
+        row = np.uint32(rows[factor])
+        for label in range(tables.shape[1]):
+            energies[row, label] += tables[leaves[factor], label]

@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from pyro_disco.checks import check_count
+from pyro_disco.images.patches import USUAL_REACH, Patch, whole
+from pyro_disco.runtime.checks import check_count
 from pyro_disco.trees.compiled.layout import MAX_OFFSET
-from pyro_disco.trees.patches import Patch, whole
-from pyro_disco.trees.planes import Bank, box_averages, position_planes
+from pyro_disco.trees.features.planes import Bank, box_averages, position_planes
 
-USUAL_REACH = 40
 _POSITION_SHARE = 0.04
 
 
@@ -36,7 +35,9 @@ class FeatureTests(ABC):
             settings["max_offset"] = check_count("max_offset", self.max_offset, 0, MAX_OFFSET)
         if self.radii is not None:
             settings["radii"] = tuple(
-                sorted({check_count("radii", radius, 0, MAX_OFFSET) for radius in self.radii} or {0})
+                sorted(
+                    {check_count("radii", radius, 0, MAX_OFFSET) for radius in self.radii} or {0}
+                )
             )
         vars(self).update(settings, position=bool(self.position))
 
@@ -65,6 +66,11 @@ class FeatureTests(ABC):
         """How far from its factor a test can read, as far as that is settled."""
         return (self.max_offset or 0) + max(self.radii or [0]) + 1
 
+    @property
+    def num_planes(self) -> int:
+        last_bank, _ = self.banks()[-1]
+        return last_bank.end
+
     def background_of(self, image: np.ndarray) -> np.ndarray:
         """The pixels that are no part of the field."""
         return np.zeros(image.shape[:-1], bool)
@@ -79,7 +85,11 @@ class FeatureTests(ABC):
     def banks(self) -> list[tuple[Bank, float]]:
         """The planes' banks, each with its share of the proposed tests."""
         bank = self._bank()
-        return [(bank, 1.0), *[(Bank(bank.end, self.num_axes, (0,), 0, signs=(0,)), _POSITION_SHARE)] * self.position]
+        return [
+            (bank, 1.0),
+            *[(Bank(bank.end, self.num_axes, (0,), 0, signs=(0,)), _POSITION_SHARE)]
+            * self.position,
+        ]
 
     def with_measurements(self, **measurements: Any) -> Self:
         calibrated = copy.copy(self)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from pyro_disco.trees.features.base import FeatureTests
-from pyro_disco.trees.planes import Bank
+from pyro_disco.trees.features.planes import Bank
 
 MAX_CATEGORIES = 64
 
@@ -50,7 +50,14 @@ class CategoryTests(FeatureTests):
         return _matches(image, np.array(self.categories))
 
     def _bank(self) -> Bank:
-        return Bank(0, len(self.categories), self.radii or (), self.max_offset or 0, (0, 0, 1, -1), mixes_channels=True)
+        return Bank(
+            0,
+            len(self.categories),
+            self.radii or (),
+            self.max_offset or 0,
+            (0, 0, 1, -1),
+            mixes_channels=True,
+        )
 
 
 def _matches(image: np.ndarray, categories: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from pyro_disco.checks import check_positive
+from pyro_disco.runtime.checks import check_positive
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
-from pyro_disco.trees.planes import UNIT, Bank
+from pyro_disco.trees.features.planes import UNIT, Bank
 
 _DEPTH_RANGE = 8  # the planes hold depths up to this many times the typical one
 
@@ -34,7 +34,9 @@ class DepthTests(FeatureTests):
     def __post_init__(self) -> None:
         super().__post_init__()
         far = None if self.far is None else check_positive("far", self.far)
-        vars(self).update(far=far, radii=tuple(sorted({0, *(self.radii or ())})))  # plane 0 is the depth itself
+        vars(self).update(
+            far=far, radii=tuple(sorted({0, *(self.radii or ())}))
+        )  # plane 0 is the depth itself
 
     @property
     def num_channels(self) -> int:
@@ -44,7 +46,9 @@ class DepthTests(FeatureTests):
         if images[0].ndim != 3:
             raise ValueError("DepthTests reads depth images, and no volumes. Use IntensityTests.")
         if images[0].shape[2] != 1:
-            raise ValueError(f"images has {images[0].shape[2]} channels, but DepthTests takes one, the depth.")
+            raise ValueError(
+                f"images has {images[0].shape[2]} channels, but DepthTests takes one, the depth."
+            )
         foreground = [image[~self.background_of(image)][None] for image in images]
         if not any(part.size for part in foreground):
             raise ValueError(
@@ -57,8 +61,14 @@ class DepthTests(FeatureTests):
     def check(self, name: str, image: np.ndarray) -> None:
         depths = image[np.isfinite(image) & (image > 0)]
         near = depths[depths < (self.far or np.inf)]
-        depth = float(np.median(near if len(near) else depths)) if len(depths) else self.typical_depth
-        if not 1 / _DEPTH_RANGE**2 < depth / self.typical_depth < _DEPTH_RANGE * (1 if len(near) else _DEPTH_RANGE):
+        depth = (
+            float(np.median(near if len(near) else depths)) if len(depths) else self.typical_depth
+        )
+        if (
+            not 1 / _DEPTH_RANGE**2
+            < depth / self.typical_depth
+            < _DEPTH_RANGE * (1 if len(near) else _DEPTH_RANGE)
+        ):
             raise ValueError(
                 f"{name} has a median depth of {depth:.4g}, but the field was fitted near {self.typical_depth:.4g}. "
                 "Use the same unit as in training."
@@ -68,7 +78,9 @@ class DepthTests(FeatureTests):
         return ~((image[..., 0] > 0) & (image[..., 0] < (self.far or np.inf)))
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
-        depth = np.where(self.background_of(image)[..., None], _DEPTH_RANGE, image / self.typical_depth)
+        depth = np.where(
+            self.background_of(image)[..., None], _DEPTH_RANGE, image / self.typical_depth
+        )
         return depth * (REFERENCE_DEPTH / UNIT)
 
     def _bank(self) -> Bank:

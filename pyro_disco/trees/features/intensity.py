@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from scipy.ndimage import correlate1d
 
-from pyro_disco.checks import warn
+from pyro_disco.runtime.checks import warn
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
-from pyro_disco.trees.planes import Bank
+from pyro_disco.trees.features.planes import Bank
 
 _MOST_COLOURS = 4  # more channels are taken for feature maps
 
@@ -43,10 +43,15 @@ class IntensityTests(FeatureTests):
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
         _check_one_scale(images)
         sample = sample_pixels(images)
-        value_range = [min(float(image.min()) for image in images), max(float(image.max()) for image in images)]
+        value_range = [
+            min(float(image.min()) for image in images),
+            max(float(image.max()) for image in images),
+        ]
         # The floor keeps rare spikes in a nearly constant channel within the planes' range.
         spans = np.ptp(sample, axis=0)
-        scales = np.where(spans > 0, np.maximum(sample.std(0), spans / 100), np.ptp(value_range) or 1)
+        scales = np.where(
+            spans > 0, np.maximum(sample.std(0), spans / 100), np.ptp(value_range) or 1
+        )
         radii = (0, 1, 3, 7) if sample.shape[1] <= _MOST_COLOURS else (0, 2)
         return self._with_scales(images, radii).with_measurements(
             means=sample.mean(0).tolist(),
@@ -57,7 +62,9 @@ class IntensityTests(FeatureTests):
 
     def check(self, name: str, image: np.ndarray) -> None:
         (low, high), lowest, highest = self.value_range, float(image.min()), float(image.max())
-        too_wide = np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
+        too_wide = (
+            np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
+        )
         same_type = _value_type(image) == self.value_type
         too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
         if not too_wide and not too_flat:
@@ -77,11 +84,17 @@ class IntensityTests(FeatureTests):
             colours = colours @ _OPPONENT_COLOURS
         slopes = [correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in range(grey.ndim)]
         diagonals = [both / 1.4 for a, b in combinations(slopes, 2) for both in (a + b, a - b)]
-        fine = sum(correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(grey.ndim))
-        return np.concatenate([colours, np.sqrt(abs(np.stack([*slopes, *diagonals, fine], -1)))], -1)
+        fine = sum(
+            correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(grey.ndim)
+        )
+        return np.concatenate(
+            [colours, np.sqrt(abs(np.stack([*slopes, *diagonals, fine], -1)))], -1
+        )
 
     def _bank(self) -> Bank:
-        return Bank(0, self.num_channels + self.num_axes**2 + 1, self.radii or (), self.max_offset or 0)
+        return Bank(
+            0, self.num_channels + self.num_axes**2 + 1, self.radii or (), self.max_offset or 0
+        )
 
 
 def _value_type(image: np.ndarray) -> str:
@@ -91,6 +104,10 @@ def _value_type(image: np.ndarray) -> str:
 def _check_one_scale(images: Sequence[np.ndarray]) -> None:
     peaks: dict[str, float] = {}
     for image in images:
-        peaks[_value_type(image)] = max(peaks.get(_value_type(image), 0), float(image.max()), -float(image.min()))
+        peaks[_value_type(image)] = max(
+            peaks.get(_value_type(image), 0), float(image.max()), -float(image.min())
+        )
     if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
-        raise ValueError(f"images mixes value ranges; the largest values by type are {peaks}. Scale them all alike.")
+        raise ValueError(
+            f"images mixes value ranges; the largest values by type are {peaks}. Scale them all alike."
+        )

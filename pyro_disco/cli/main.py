@@ -1,0 +1,105 @@
+"""The command line."""
+
+import argparse
+import io
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+EXPERIMENTS = {
+    "toy": "toy",
+    "hand-pose": "hands.experiment",
+    "snakes": "images.snakes",
+    "characters": "images.characters",
+    "body-parts": "images.body_parts",
+    "scenes": "images.scenes",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a code page such as cp1252 has no γ or ↑
+        sys.stdout.reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser(
+        prog="pyro-disco", description="DISCO Nets and Decision Tree Fields in Pyro."
+    )
+    parser.add_argument("--version", action="version", version=version("pyro-disco"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="complete handwritten digits with both methods")
+    demo.add_argument(
+        "--output", type=Path, default=Path("demo.png"), help="the figure (default: %(default)s)"
+    )
+    demo.add_argument(
+        "--quick", action="store_true", help="use a tenth of the data and less training"
+    )
+    demo.set_defaults(run=_demo)
+
+    reproduce = commands.add_parser("reproduce", help="run one of the two papers' experiments")
+    reproduce.add_argument("name", choices=EXPERIMENTS)
+    scale = reproduce.add_mutually_exclusive_group()
+    scale.add_argument(
+        "--quick",
+        dest="scale",
+        action="store_const",
+        const="quick",
+        help="a trial of under a minute",
+    )
+    scale.add_argument(
+        "--paper", dest="scale", action="store_const", const="paper", help="the full protocol"
+    )
+    reproduce.add_argument(
+        "--data", type=Path, help="your copy of the data (default: PYRO_DISCO_DATA, or a stand-in)"
+    )
+    reproduce.add_argument(
+        "--output", type=Path, help="the folder for figures and JSON (default: results/NAME)"
+    )
+    reproduce.set_defaults(run=_reproduce, scale="default")
+
+    for command in (demo, reproduce):
+        command.add_argument("--seed", type=_seed, default=0, help="default: %(default)s")
+    options = parser.parse_args(arguments)
+    options.run(options, commands.choices[options.command])
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 0 to 2³¹ − 1.")
+    return int(text)
+
+
+def _demo(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if not options.output.parent.is_dir():
+        parser.error(
+            f"--output: the folder {options.output.parent} does not exist. Create it first."
+        )
+
+    from pyro_disco.experiments.demo import run_demo
+
+    run_demo(options.output, options.seed, options.quick)
+
+
+def _reproduce(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    folder, start = options.output or Path("results", options.name), time.perf_counter()
+    if any(place.is_file() for place in (folder, *folder.parents)):
+        parser.error(f"--output: {folder} is a file, or lies in one. Name a folder.")
+
+    import pyro
+
+    from pyro_disco.experiments.report import Report
+    from pyro_disco.experiments.sources import DataError
+
+    experiment = import_module(f"pyro_disco.experiments.{EXPERIMENTS[options.name]}")
+    pyro.set_rng_seed(options.seed)
+    try:
+        experiment.run(
+            Report(options.name, options.scale, options.seed, folder),
+            options.data and options.data.expanduser(),
+        )
+    except DataError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    print(
+        f"\nTook {time.perf_counter() - start:.0f} s. The figures and results.json are in {folder}."
+    )

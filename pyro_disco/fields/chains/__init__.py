@@ -1,0 +1,1 @@
+"""Markov chains over a batch of graphs: their state, their moves and their temperatures."""

@@ -1,0 +1,173 @@
+"""The state of several Markov chains over a batch of graphs, and the sweeps that move it."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyro_disco.fields.chains.colouring import colour_blocks, split_into_blocks
+from pyro_disco.fields.chains.sweepers import choose_sweeper
+from pyro_disco.fields.compiled.readout import tally
+from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.runtime.threads import WORK_PER_CALL, share_out
+
+_SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
+
+
+class BaseChains(ABC):
+    """C chains over each of B graphs. Set ``labels``, (C, B, V) uint8, before the first sweep."""
+
+    potentials: Potentials
+    num_chains: int
+    labels: Any
+
+    @abstractmethod
+    def sweep(self, temperatures: np.ndarray) -> None:
+        """Visit every variable once per temperature. The shape is (sweeps,), or (sweeps, B, C)."""
+
+    @abstractmethod
+    def count_labels(self, num_sweeps: int) -> np.ndarray:
+        """(B, V, L): sweep at temperature 1, and count every chain's labels at the free variables after each."""
+
+    def labels_of(self, chains: np.ndarray) -> np.ndarray:
+        """(N, B, V): for each graph, the labels of its own choice of chains, (N, B)."""
+        return self.labels[chains, np.arange(self.potentials.num_graphs)]
+
+    def energies(self) -> np.ndarray:
+        """(C, B)"""
+        return self.potentials.energies(self.labels)
+
+    def check_precision(self) -> None:
+        """Refuse if the chains have settled where huge energies conflict."""
+        if self.potentials.widest > MOST_IN_FLOAT64:
+            shifted, _ = self.potentials.without_constants()
+            shifted.check_precision(shifted.energies(self.labels))
+
+
+class Chains(BaseChains):
+    """Chains that the compiled loops sweep."""
+
+    def __init__(
+        self,
+        potentials: Potentials,
+        num_chains: int,
+        rng: np.random.Generator,
+        *,
+        metropolis: bool = False,
+    ) -> None:
+        self.potentials, self.num_chains = potentials, num_chains
+        self._sweeper = choose_sweeper(potentials, num_chains, metropolis)
+        self._blocks = split_into_blocks(potentials.fixed)
+        num_lanes = self._sweeper.num_lanes
+        groups = np.arange(-(-num_chains // num_lanes))
+        colours = colour_blocks(self._blocks, self._sweeper.graph, self._sweeper.higher)
+        self._visits_per_sweep = len(groups) * (len(self._blocks.free) + len(self._blocks.graphs))
+        visits_per_call = 1 + WORK_PER_CALL // potentials.work_per_visit
+        self._sweeps_per_call = (
+            max(visits_per_call // self._visits_per_sweep, 1) if len(colours) == 1 else 1
+        )
+        jobs_per_call = max(
+            visits_per_call // (1 + np.diff(self._blocks.starts).max()), torch.get_num_threads()
+        )
+        jobs_by_colour = [
+            np.stack(np.meshgrid(groups, blocks), -1).reshape(-1, 2) for blocks in colours
+        ]
+        self._turns = [
+            part
+            for jobs in jobs_by_colour
+            for part in np.array_split(jobs, 1 + len(jobs) // (2 * jobs_per_call))
+        ]
+        self.raw_state = np.zeros((len(groups), potentials.fixed.size, num_lanes), np.uint8)
+        self._changes = np.zeros((len(self._blocks.graphs), len(groups) * num_lanes))
+        self._first_blocks = np.searchsorted(self._blocks.graphs, np.arange(potentials.num_graphs))
+        self._seed, self._num_sweeps = int(rng.integers(2**62)), 0
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(C, B, V) uint8. It may be a view, which the next sweep changes."""
+        by_chain = self.raw_state.transpose(0, 2, 1).reshape(-1, *self.potentials.fixed.shape)
+        return by_chain[: self.num_chains]
+
+    @labels.setter
+    def labels(self, labels: np.ndarray) -> None:
+        num_groups, _, num_lanes = self.raw_state.shape
+        by_chain = labels[np.arange(num_groups * num_lanes) % self.num_chains]
+        self.raw_state[:] = by_chain.reshape(num_groups, num_lanes, -1).transpose(0, 2, 1)
+        self._sweeper.adopt(self.raw_state)
+        self._exact_until = -1
+
+    def labels_of(self, chains: np.ndarray) -> np.ndarray:
+        num_groups, _, num_lanes = self.raw_state.shape
+        state = self.raw_state.reshape(num_groups, *self.potentials.fixed.shape, num_lanes)
+        return state[
+            chains // num_lanes, np.arange(self.potentials.num_graphs), :, chains % num_lanes
+        ]
+
+    def energies(self) -> np.ndarray:
+        """(C, B): an exact evaluation now and then, plus the changes that the sweeps have reported since."""
+        if self._num_sweeps > self._exact_until:
+            self._exact_energies = self.potentials.energies(self.labels)
+            self._changes[:] = 0
+            trackable = (
+                self.potentials.widest <= MOST_IN_FLOAT32
+                and np.isfinite(self._exact_energies).all()
+            )
+            self._exact_until = self._num_sweeps + trackable * _SWEEPS_BETWEEN_EXACT_ENERGIES
+        changes = self._changes
+        if len(changes) > len(self._first_blocks):
+            changes = np.add.reduceat(changes, self._first_blocks)
+        return self._exact_energies + changes.T[: self.num_chains]
+
+    def sweep(self, temperatures: np.ndarray) -> None:
+        for first in range(0, len(temperatures), self._sweeps_per_call):
+            part = temperatures[first : first + self._sweeps_per_call]
+            per_lane = np.zeros(
+                (len(part), len(self._first_blocks), self._changes.shape[1]), np.float32
+            )
+            per_lane[..., : self.num_chains] = part if part.ndim == 3 else part[:, None, None]
+            for jobs in self._turns:
+                share_out(partial(self._run, per_lane), jobs, self._visits_per_sweep * len(part))
+            self._num_sweeps += len(part)
+
+    def count_labels(self, num_sweeps: int) -> np.ndarray:
+        counts, at_one = (
+            np.zeros((self.potentials.fixed.size, self.potentials.max_labels), np.uint32),
+            np.ones(1),
+        )
+        for _ in range(num_sweeps):
+            self.sweep(at_one)
+            share_out(
+                partial(tally, self.raw_state, self.num_chains, counts),
+                self._blocks.free,
+                self._visits_per_sweep // 32,
+            )
+        return counts.reshape(self.potentials.unary.shape)
+
+    def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:
+        self._sweeper.sweep(
+            self._blocks,
+            self.raw_state,
+            self._changes,
+            jobs,
+            temperatures,
+            self._seed,
+            self._num_sweeps,
+        )
+
+
+def random_labels(potentials: Potentials, num_chains: int, rng: np.random.Generator) -> np.ndarray:
+    """Uniform on each variable's allowed labels."""
+    shape = (num_chains, *potentials.fixed.shape)
+    labels = rng.integers(potentials.max_labels, size=shape, dtype=np.uint8)
+    if potentials.allowed.all():
+        return labels
+    labels = np.where(potentials.fixed < 0, labels, potentials.fixed.astype(np.uint8))
+    restricted = (potentials.fixed < 0) & ~potentials.allowed.all(-1)
+    allowed = potentials.allowed[restricted]
+    allowed_first = np.argsort(~allowed, axis=1, kind="stable")
+    ranks = rng.integers(allowed.sum(1), size=(num_chains, len(allowed)))
+    labels[:, restricted] = allowed_first[np.arange(len(allowed)), ranks]
+    return labels

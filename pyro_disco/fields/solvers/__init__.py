@@ -1,0 +1,1 @@
+"""The algorithms behind a graph's marginals, draws, minima and partition function."""

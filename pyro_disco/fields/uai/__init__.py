@@ -1,0 +1,1 @@
+"""The model and evidence files of the UAI inference competitions."""

@@ -1,0 +1,133 @@
+"""Tell one image from a stack or a list of them."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+_MOST_COLOURS = 4
+
+
+class LazySequence(Protocol):
+    """Anything with ``len`` and ``[]``, such as a class that opens a file for each item."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Any: ...
+
+
+Images: TypeAlias = ArrayLike | Tensor | LazySequence  # one image, a stack, or a list
+Results: TypeAlias = np.ndarray | list[np.ndarray]  # an array for an array, a list for a list
+
+
+class Layout(NamedTuple):
+    """What the user has said about the axes of an image."""
+
+    num_axes: int  # 2 for images, 3 for volumes
+    channel_axis: int | None = None
+
+    @property
+    def forms(self) -> str:
+        if self.num_axes == 2:
+            return "an image (H, W) or (H, W, channels)"
+        return "a volume (D, H, W) or (D, H, W, channels)"
+
+
+class Entries(NamedTuple):
+    """The items of an argument, which are read only when they are indexed."""
+
+    items: Any
+    names: list[str]  # for messages
+    form: Literal["single", "stack", "list"]
+
+    @property
+    def is_single(self) -> bool:
+        return self.form == "single"
+
+    def like_input(self, results: list[np.ndarray]) -> Results:
+        """One result for each item, in the form that the items came in."""
+        if self.form == "list":
+            return results
+        if self.form == "single":
+            return results[0]
+        return np.stack(results) if len(results) > 1 else results[0][None]
+
+
+def split(
+    name: str,
+    value: Any,
+    layout: Layout,
+    is_single: bool | None = None,
+    has_channels: bool = False,
+) -> Entries:
+    """The images in an argument. Its shape says whether it is just one, unless ``is_single`` does."""
+    is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
+    shape = shape_of(value) if is_array else _shape_of_sequence(name, value)
+    if len(shape) < layout.num_axes or not shape[0]:
+        raise ValueError(f"{name} has shape {shape}. Pass {layout.forms}, or several.")
+    if is_single is None:
+        may_have_channels = is_array and len(shape) == layout.num_axes + 1
+        has_channels = may_have_channels and (has_channels or _ends_in_channels(shape, layout))
+        is_single = len(shape) == layout.num_axes or has_channels
+    if is_single:
+        return Entries([value], [name], "single")
+    if is_array and not hasattr(value, "shape"):
+        value = np.asarray(value)
+    names = [f"{name}[{number}]" for number in range(shape[0])]
+    return Entries(value, names, "stack" if is_array and not _is_ragged(value) else "list")
+
+
+def check_one_each(entries: Entries, images: Entries) -> None:
+    if len(entries.names) != len(images.names):
+        name = entries.names[0].partition("[")[0]
+        raise ValueError(
+            f"{name} has {len(entries.names)} entries for {len(images.names)} images. "
+            "Pass one for each."
+        )
+
+
+def is_empty_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str) and not value
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if _is_ragged(value):
+        return len(value), *shape_of(value[0])
+    return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
+
+
+def _ends_in_channels(shape: tuple[int, ...], layout: Layout) -> bool:
+    """(H, W, 3) is a colour image rather than a stack of very narrow ones."""
+    is_colour = layout.num_axes == 2 and shape[-1] <= _MOST_COLOURS < shape[-2] / 2
+    return shape[-1] == 1 or is_colour
+
+
+def _is_ragged(value: Any) -> bool:
+    """``np.load`` gives images of different sizes as an array of objects."""
+    return getattr(value, "dtype", None) == np.dtype(object)
+
+
+def _shape_of_sequence(name: str, value: Any) -> tuple[int, ...]:
+    """Its length, then the shape of its first item."""
+    if isinstance(value, str) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}. Pass an image, or a list or stack of images."
+        )
+    if not len(value):
+        return (0,)
+    first = value[0]
+    if isinstance(first, str | PathLike):
+        raise TypeError(
+            f"{name} holds paths. Pass arrays, or a sequence that opens each file when it is "
+            "indexed."
+        )
+    try:
+        return len(value), *shape_of(first)
+    except ValueError:
+        raise ValueError(
+            f"{name}[0] is no rectangular array. If it is an (image, labels) pair, pass a sequence "
+            "of each."
+        ) from None

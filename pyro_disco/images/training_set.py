@@ -1,0 +1,161 @@
+"""Keep as much of the training images as fits in memory, and pool some between the ranks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_disco.images.channels import count_channels, with_channels
+from pyro_disco.images.labelled import LabelledImages
+from pyro_disco.images.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.patches import USUAL_REACH, Patch, cut_into_patches, whole
+from pyro_disco.runtime.checks import warn
+from pyro_disco.runtime.ranks import current_team
+
+_LARGEST_PATCH = 2**16  # pixels in its core
+_SMALLEST_SIDE = 16
+_ENOUGH_PATCHES = 100
+_PATCHES_PER_CLASS = 8  # are kept first, so that a sample misses no rare class
+
+
+class Example(NamedTuple):
+    """A training image, or a patch of one."""
+
+    image: np.ndarray  # (*shape, channel)
+    labels: np.ndarray  # indices, and −1 where unknown
+    given: np.ndarray
+    patch: Patch
+
+
+class TrainingSet(NamedTuple):
+    code: LabelCode
+    shared: list[Example]  # every rank holds these
+    private: list[Example]  # the rest of this rank's
+
+
+class _Choice(NamedTuple):
+    number: int  # of its image
+    patch: Patch
+
+
+def collect(
+    source: LabelledImages,
+    ignore_label: int,
+    pixel_budget: Callable[[int, int], int],
+    reach: int,
+    rng: np.random.Generator,
+) -> TrainingSet:
+    """Read whole images if they fit, and else a random choice of patches.
+
+    :param pixel_budget: how many pixels fit in memory, given the numbers of channels and classes.
+    :param reach: the least halo of a patch.
+    """
+    team = current_team()
+    code = LabelCode.of(team.gather(source.values), ignore_label)
+    with team.failing_together():
+        budget = pixel_budget(source.image(0).shape[-1], len(code.classes))
+        if team.size > 1:
+            budget //= 2  # the other half holds the pool
+        pool_share = budget // team.size
+        if _fit_whole(source.shapes, budget, pool_share):
+            chosen = [_Choice(number, whole(shape)) for number, shape in enumerate(source.shapes)]
+        else:
+            chosen = _choose_patches(source, code, budget, pool_share, reach, rng)
+        examples = list(_read(source, code, chosen))
+    names = [source.names[choice.number] for choice in chosen]
+    examples = _with_common_channels(names, examples)
+    if team.size == 1:
+        return TrainingSet(code, examples, [])
+    return _pool(code, examples, pool_share, rng)
+
+
+def _fit_whole(shapes: Sequence[tuple[int, ...]], budget: int, pool_share: int) -> bool:
+    sizes = [math.prod(shape) for shape in shapes]
+    several_fit_the_pool = max(sizes) <= pool_share // _PATCHES_PER_CLASS
+    return sum(sizes) <= pool_share or (sum(sizes) <= budget and several_fit_the_pool)
+
+
+def _choose_patches(
+    source: LabelledImages,
+    code: LabelCode,
+    budget: int,
+    pool_share: int,
+    reach: int,
+    rng: np.random.Generator,
+) -> list[_Choice]:
+    patch_size = min(pool_share / _ENOUGH_PATCHES, _LARGEST_PATCH)
+    side = max(round(patch_size ** (1 / source.layout.num_axes)), _SMALLEST_SIDE)
+    halo = max(reach, min(USUAL_REACH, side // 4))
+    candidates = []
+    classes = []
+    for number, shape in enumerate(source.shapes):
+        truth, given = source.labels(number, code)
+        for patch in cut_into_patches(shape, side, halo):
+            own_classes = _target_classes(truth[patch.core], given[patch.core])
+            if len(own_classes):
+                candidates.append(_Choice(number, patch))
+                classes.append(own_classes)
+    kept = _draw([choice.patch for choice in candidates], classes, budget, rng)
+    if len(kept) < len(candidates):
+        warn(
+            f"The training images do not fit in memory_gb, so the field learns from {len(kept):,} "
+            f"of their {len(candidates):,} labelled patches, drawn at random. Raise memory_gb to "
+            "use more."
+        )
+    return [candidates[place] for place in kept]
+
+
+def _target_classes(truth: np.ndarray, given: np.ndarray) -> np.ndarray:
+    is_target = (truth >= 0) & (given < 0)
+    return np.flatnonzero(np.bincount(truth[is_target]))
+
+
+def _draw(
+    patches: Sequence[Patch], classes: Sequence[np.ndarray], budget: int, rng: np.random.Generator
+) -> list[int]:
+    """The sorted places of random patches within a budget of pixels. Each class gets a few first."""
+    order = rng.permutation(len(patches))
+    times_seen = np.zeros(MAX_CLASSES, int)
+    turns = []
+    for place in order:
+        turns.append(times_seen[classes[place]].min(initial=_PATCHES_PER_CLASS))
+        times_seen[classes[place]] += 1
+    order = order[np.argsort(turns, kind="stable")]
+    totals = np.cumsum([patches[place].size for place in order])
+    count = max(int(np.searchsorted(totals, budget, "right")), 1)
+    return sorted(order[:count].tolist())
+
+
+def _read(source: LabelledImages, code: LabelCode, chosen: list[_Choice]) -> Iterator[Example]:
+    for number, choices in groupby(chosen, key=lambda choice: choice.number):
+        image = source.image(number)
+        truth, given = source.labels(number, code)
+        for _, patch in choices:
+            # A halo is context alone, so it loses its labels. Copies let the whole image go.
+            labels = np.full(patch.shape, -1, np.int16)
+            labels[patch.inner] = truth[patch.core]
+            yield Example(image[patch.window].copy(), labels, given[patch.window].copy(), patch)
+
+
+def _with_common_channels(names: list[str], examples: list[Example]) -> list[Example]:
+    team = current_team()
+    images = [example.image for example in examples]
+    own_count = max(map(count_channels, images), default=1)
+    count = max(team.gather(own_count))
+    with team.failing_together():
+        images = with_channels(names, images, count, has_colour=True)
+    return [own._replace(image=image) for own, image in zip(examples, images, strict=True)]
+
+
+def _pool(
+    code: LabelCode, examples: list[Example], pool_share: int, rng: np.random.Generator
+) -> TrainingSet:
+    patches = [example.patch for example in examples]
+    classes = [_target_classes(example.labels, example.given) for example in examples]
+    pooled = _draw(patches, classes, pool_share, rng)
+    by_rank = current_team().gather([examples[place] for place in pooled])
+    shared = [example for own in by_rank for example in own]
+    private = [examples[place] for place in sorted(set(range(len(examples))) - set(pooled))]
+    return TrainingSet(code, shared, private)

@@ -1,0 +1,137 @@
+"""A fitted regressor's distribution: the members' draws, calibrated and on the targets' scale."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from pyro.distributions import Normal
+from torch import Tensor, nn
+
+from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.regression.columns import Columns
+from pyro_disco.regression.members import NUM_MEMBERS, Encoded, Members
+from pyro_disco.regression.scaling import Inputs, Scaling
+from pyro_disco.regression.smoother import Smoother
+from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, move
+
+# The spread is calibrated on single members, so it already covers most of their disagreement.
+_KEPT_DISAGREEMENT = 0.5
+VALUES_AT_ONCE = 2**15  # drawn together. Each takes up to a kilobyte on its way.
+
+
+class Predictor(nn.Module):
+    smoother_share: Tensor  # how far the draws move from the members' mean to the smoother's
+    stretch: Tensor  # of a member's draws about its mean
+    extra_noise: Tensor  # (output,) standard deviations
+    bounds: Tensor  # (2, output), finite where many targets lie exactly on their least or greatest value
+
+    def __init__(self, columns: Columns, num_outputs: int, num_anchors: int) -> None:
+        super().__init__()
+        self.inputs, self.targets = Inputs(columns), Scaling(num_outputs)
+        self.members = Members(self.inputs.size, self.inputs.num_numeric, num_outputs)
+        self.smoother = Smoother(num_anchors, self.inputs.size, num_outputs)
+        self.num_outputs, self.noise_size = num_outputs, 2 + self.members.noise_size + num_outputs
+        shapes = {
+            "smoother_share": (1,),
+            "stretch": (1,),
+            "extra_noise": (num_outputs,),
+            "bounds": (2, num_outputs),
+        }
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def forward(self, matrix: Tensor, event_shape: tuple[int, ...], like: Tensor) -> Implicit:
+        """Of a matrix (*batch, column). Noise and draws have the dtype and the device of ``like``."""
+        encoded, means, centres = self._encode(matrix.reshape(-1, matrix.shape[-1]))
+        rows = torch.arange(means.shape[-1]).view(matrix.shape[:-1])
+        noise = (
+            Normal(like.new_zeros(()), 1.0, False)
+            .expand((*rows.shape, self.noise_size))
+            .to_event(1)
+        )
+        return Implicit(
+            partial(self._generate, encoded, means, centres, rows, event_shape), noise, event_shape
+        )
+
+    def draw(self, matrix: Tensor, noise: Tensor) -> Tensor:
+        """(draw, row, output), from noise (draw, row or 1, noise_size)."""
+        if not len(matrix):
+            return noise.new_empty(len(noise), 0, self.num_outputs)
+        return self._draw(*self._encode(matrix), noise)
+
+    def draw_blocks(self, count: int, num_rows: int) -> Iterator[slice]:
+        """Slices of the draws that are small enough to work out at once."""
+        # In multiples of 16, torch gives the same normal noise in pieces as at once.
+        step = 16 * max(VALUES_AT_ONCE // (16 * num_rows * self.num_outputs), 1)
+        if count * num_rows * self.num_outputs <= VALUES_AT_ONCE:
+            step = count
+        return (slice(first, first + step) for first in range(0, count, step))
+
+    @property
+    def has_exact_mean(self) -> bool:
+        """Bounds and heavy tails make the mean a matter of sampling."""
+        return not (self.targets.is_heavy.any() or self.bounds.isfinite().any())
+
+    def fits_in(self, dtype: torch.dtype) -> bool:
+        """Whether this type resolves the targets to a ten-thousandth of their spread."""
+        limits, median, spread = torch.finfo(dtype), self.targets.median.abs(), self.targets.spread
+        is_resolved = (median * limits.eps + limits.tiny**0.5 < 1e-4 * spread) & (
+            median + 100 * spread < limits.max**0.5
+        )
+        # A constant target has no spread, and must keep its whole units.
+        is_held = (median == 0) | ((median > limits.tiny) & (median < WHOLE_IN_FLOAT32))
+        return bool(is_resolved.where(spread > 0, is_held & (median < limits.max)).all())
+
+    def mean(self, matrix: Tensor) -> Tensor:
+        return self.targets.inverse(self._encode(matrix)[2].mean((0, 1)).T)
+
+    def _encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
+        """The members' state, their means, and the centres that their draws are moved to."""
+        inputs = self.inputs.expand(self.inputs.compact(matrix))
+        encoded = self.members(inputs.T.expand(NUM_MEMBERS, -1, -1))
+        means = self.members.means(encoded)
+        # Beyond a bound, draws may lie anywhere, so there the members' means are not comparable.
+        centres = means.mean(0).lerp(
+            means,
+            torch.where(self.bounds.isfinite().any(0), 1, _KEPT_DISAGREEMENT).to(means)[:, None],
+        )
+        if self.smoother_share > 0:
+            centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
+        return encoded, means, centres
+
+    def _draw(self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor) -> Tensor:
+        pick, extra, own = noise.permute(2, 0, 1).split(
+            [1, self.num_outputs, 1 + self.members.noise_size]
+        )
+        draws = centres + self.stretch * (self.members.draw(encoded, own) - means)
+        members = (torch.special.ndtr(pick) * NUM_MEMBERS).long().clamp(max=NUM_MEMBERS - 1)
+        chosen = draws.take_along_dim(members[:, :, None], 0)[0].mT
+        return self.targets.inverse(chosen + self.extra_noise * extra.permute(1, 2, 0)).clamp(
+            *self.bounds
+        )
+
+    def _generate(
+        self,
+        encoded: Encoded,
+        means: Tensor,
+        centres: Tensor,
+        rows: Tensor,
+        event_shape: tuple[int, ...],
+        noise: Tensor,
+    ) -> Tensor:
+        rows = rows.expand(
+            noise.shape[noise.dim() - 1 - rows.dim() : -1]
+        ).flatten()  # a plate may widen the batch
+        shape = noise.shape[:-1] + event_shape
+        if not noise.numel():
+            return noise.new_empty(shape)
+        flat = noise.reshape(-1, len(rows), self.noise_size)
+        encoded = Encoded(*(part[..., rows] for part in encoded))
+        means = means[..., rows]
+        centres = centres[..., rows]
+        draws = noise.new_empty(len(flat), len(rows), self.num_outputs)
+        for block in self.draw_blocks(len(flat), len(rows)):
+            wide = move(flat[block], means.dtype, means.device)
+            values = self._draw(encoded, means, centres, wide)
+            draws[block] = move(values, noise.dtype, noise.device)
+        return draws.view(shape)

@@ -1,0 +1,101 @@
+"""Put inputs and targets on the scale that the networks work at."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_disco.regression.columns import Columns
+
+_KNEE = 4.0  # the spreads from the median at which a heavy tail's scale turns logarithmic
+_HEAVY = 5.0
+_MOST_ROWS = 100_000
+
+
+class Scaling(nn.Module):
+    """Standardises each column, after drawing in its tails with asinh if they are heavy."""
+
+    median: Tensor
+    spread: Tensor
+    is_heavy: Tensor
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        for name in ("median", "spread", "is_heavy", "mean", "deviation"):
+            self.register_buffer(
+                name, torch.ones(size, dtype=torch.bool if name == "is_heavy" else torch.float64)
+            )
+
+    def learn(self, values: Tensor) -> None:
+        for number, column in enumerate(values.T):
+            column = column[~column.isnan()] if not column.isnan().all() else column.new_zeros(1)
+            some = column[:: 1 + len(column) // _MOST_ROWS]
+            low, median, high = some.quantile(some.new_tensor([0.1, 0.5, 0.9]))
+            farthest = (column - median).abs().max()
+            spread = (
+                (high - low) / 2.56
+                if high - low > 1e-9 * farthest
+                else (column - median).abs().mean() * 4
+            )
+            is_heavy = farthest > _HEAVY * spread
+            scaled = _draw_in((column - median) / spread, is_heavy) if farthest > 0 else column * 0
+            self.median[number], self.spread[number], self.is_heavy[number] = (
+                median,
+                spread,
+                is_heavy,
+            )
+            self.mean[number], self.deviation[number] = scaled.mean(), scaled.std(correction=0)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """A column that was constant becomes 0, whatever it holds now."""
+        varies = self.deviation > 0
+        scaled = _draw_in((values - self.median) / self.spread.where(varies, 1), self.is_heavy)
+        return (scaled - self.mean) / self.deviation.where(varies, torch.inf)
+
+    def inverse(self, standard: Tensor) -> Tensor:
+        scaled = standard * self.deviation + self.mean
+        stretched = _KNEE * (scaled / _KNEE).clamp(-30, 30).sinh()
+        return stretched.where(self.is_heavy, scaled) * self.spread + self.median
+
+
+def _draw_in(scaled: Tensor, is_heavy: Tensor) -> Tensor:
+    return (_KNEE * (scaled / _KNEE).asinh()).where(is_heavy, scaled)
+
+
+class Inputs(nn.Module):
+    """From a table's matrix to the networks' inputs, in two steps, so that no one-hot matrix is kept."""
+
+    def __init__(self, columns: Columns) -> None:
+        super().__init__()
+        self._numeric = [number for number, own in enumerate(columns.categories) if own is None]
+        self._flagged = [number for number, had in enumerate(columns.had_missing) if had]
+        self._categorical = [
+            number for number, own in enumerate(columns.categories) if own is not None
+        ]
+        self.num_numeric, first_code = len(self._numeric), len(self._numeric) + len(self._flagged)
+        sizes = [len(own) for own in columns.categories if own is not None]
+        self._indicators = np.array(
+            [(first_code + n, code) for n, size in enumerate(sizes) for code in range(size)]
+        )
+        self._first_code, self.size = first_code, max(first_code + len(self._indicators), 1)
+        self.scaling = Scaling(self.num_numeric)
+
+    def learn(self, matrix: Tensor) -> None:
+        self.scaling.learn(matrix[:, self._numeric])
+
+    def compact(self, matrix: Tensor) -> Tensor:
+        """The standardised numbers, flags for the missing ones, and the categories' codes."""
+        numbers = matrix[:, self._numeric]
+        standard = self.scaling(numbers.where(~numbers.isnan(), self.scaling.median))
+        return torch.cat(
+            [standard, matrix[:, self._flagged].isnan(), matrix[:, self._categorical]], 1
+        )
+
+    def expand(self, compact: Tensor) -> Tensor:
+        if not self._categorical:
+            return compact
+        if not len(self._indicators):
+            return compact[..., : self._first_code] if self._first_code else 0 * compact[..., :1]
+        places, codes = torch.as_tensor(self._indicators, device=compact.device).T
+        return torch.cat([compact[..., : self._first_code], compact[..., places] == codes], -1)

@@ -1,0 +1,1 @@
+"""Threads, processes, memory, files and compilation. Nothing here knows any statistics."""

@@ -1,0 +1,147 @@
+"""The processes that fit one model together, over torch.distributed. A team of one sends nothing."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from pyro_disco.runtime.checks import warn
+from pyro_disco.runtime.threads import thread_map
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Ranks: TypeAlias = "bool | distributed.ProcessGroup | None"  # a fit's ``distributed`` argument
+
+
+@dataclass(frozen=True)
+class Team:
+    group: Any = None
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, group: Any) -> "Team":
+        return cls(group, distributed.get_rank(group), distributed.get_world_size(group))
+
+    @classmethod
+    def asked_for(cls, choice: Ranks) -> "Team":
+        """From the ``distributed`` argument of a fit on the CPU."""
+        is_running = distributed.is_available() and distributed.is_initialized()
+        if choice is None and is_running and distributed.get_world_size() > 1:
+            warn(
+                "This rank fits a model of its own. Pass distributed=True to fit one together, or else False."
+            )
+        if choice is None or choice is False:
+            return cls()
+        if not is_running:
+            raise ValueError(
+                'distributed is set, but no group runs. Call torch.distributed.init_process_group("gloo").'
+            )
+        if choice is not True and not isinstance(choice, distributed.ProcessGroup):
+            raise TypeError(
+                f"distributed is {choice!r}. Pass True, False, or a process group that this rank is in."
+            )
+        team = cls.of(None if choice is True else choice)
+        # The backend's name may be "undefined" or a list, but its configuration names each device.
+        backends = distributed.get_backend_config(team.group)
+        if "cpu:" not in backends:
+            raise ValueError(
+                f"This process group ({backends}) cannot send CPU tensors. Pass "
+                'distributed=torch.distributed.new_group(backend="gloo").'
+            )
+        return team
+
+    @classmethod
+    def of_running_module(cls) -> "Team":
+        """The ranks of the DistributedDataParallel module that is taking a training step, if one is."""
+        module = DistributedDataParallel._get_active_ddp_module()  # torch has no public way to ask
+        return (
+            cls.of(module.process_group)
+            if module is not None and torch.is_grad_enabled()
+            else cls()
+        )
+
+    @contextmanager
+    def at_work(self) -> Iterator["Team"]:
+        """Be the :func:`current_team` of this thread."""
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def require_same_settings(self, estimator: str, settings: object) -> None:
+        if len(set(self.gather(repr(settings)))) > 1:
+            raise ValueError(
+                f"The ranks' fields have different settings. Build the same {estimator} on each."
+            )
+
+    def own(self, items: Sequence[Task]) -> list[Task]:
+        """This rank's share of what all ranks hold."""
+        return list(items[self.rank :: self.size])
+
+    def gather(self, value: Result) -> list[Result]:
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, self.group)
+        return values
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
+        """``thread_map`` of tasks that all ranks hold. Each works on its share, and all get every result."""
+        tasks = list(tasks)
+        shares = self.gather(thread_map(function, self.own(tasks)))
+        return [shares[number % self.size][number // self.size] for number in range(len(tasks))]
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Add up each tensor over the ranks, in place."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.all_reduce(tensor.detach(), group=self.group)
+
+    def follow_first_(self, tensors: Sequence[Tensor]) -> None:
+        """Give each tensor the first rank's values."""
+        for tensor in tensors if self.size > 1 else ():
+            first = 0 if self.group is None else distributed.get_global_rank(self.group, 0)
+            distributed.broadcast(tensor.detach(), first, self.group)
+
+    def minimize(
+        self, search: Callable[[Any], Any], objective: Callable[[], float], point: Sequence[Tensor]
+    ) -> None:
+        """Run ``search(objective)``, which moves ``point``, on the first rank. The others evaluate along with it.
+
+        If each rank searched for itself, a difference in rounding could send them down different branches.
+        """
+
+        def goes_on(says_first: bool) -> bool:
+            flag = torch.tensor([float(says_first)], device="cpu")
+            self.follow_first_([flag, *point])
+            return bool(flag)
+
+        if self.rank == 0:
+            search(lambda: goes_on(True) and objective())
+        while goes_on(False):
+            objective()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If one rank's input is refused in here, the others raise too, and do not wait for it."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(repr(error))
+            raise
+        for rank, message in enumerate(self.gather("")):
+            if message:
+                raise ValueError(f"Rank {rank} failed: {message}")
+
+
+_current: ContextVar[Team] = ContextVar("team")
+
+
+def current_team() -> Team:
+    """The ranks of the fit that is running; outside one, this process alone."""
+    return _current.get(Team())

@@ -1,0 +1,151 @@
+"""The whole of training: boosted stages, then the field's trees, then their tables."""
+
+from dataclasses import replace
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from pyro_disco.images.folds import Tile, deal_into_groups, held_out_groups
+from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.runtime.progress import progress_bar
+from pyro_disco.runtime.ranks import current_team
+from pyro_disco.runtime.threads import thread_map
+from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.factor_types import reach_of
+from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.features.marginals import banks_after_a_stage, num_marginal_planes
+from pyro_disco.trees.model.forests import Tables
+from pyro_disco.trees.model.pixel_table import PixelTable
+from pyro_disco.trees.model.stages import Ensemble
+from pyro_disco.trees.model.structure import Structure
+from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
+from pyro_disco.trees.recipe import Recipe
+from pyro_disco.trees.training import limits
+from pyro_disco.trees.training.cross_fitting import fit_stage
+from pyro_disco.trees.training.field_trees import grow_forests
+from pyro_disco.trees.training.selection import WeightFitter
+
+
+def fit_field(
+    recipe: Recipe, features: FeatureTests, examples: TrainingSet, rng: np.random.Generator
+) -> tuple[Structure, Tables]:
+    """Every rank passes a generator in the same state, and gets the same result."""
+    team = current_team()
+    limits.check_has_targets(len(examples.shared))
+    features = features.calibrate([example.image for example in examples.shared])
+    table = _pixel_table(recipe, features, examples)
+    tiles = _tiles(recipe, table)
+    held_out = held_out_groups(tiles) if recipe.refines else []
+
+    shows_progress = recipe.progress and team.rank == 0
+    with progress_bar(show=shows_progress, total=recipe.num_stages + 2, leave=False) as bar:
+        stages, forests = _grow(recipe, features, table, tiles, held_out, rng, bar)
+        structure = Structure(
+            features=features,
+            factor_types=recipe.factor_types,
+            stages=stages,
+            forests=forests,
+            num_labels=table.num_labels,
+            background_label=_background_label(features, examples.shared),
+            expects_given=_has_given(examples),
+        )
+        kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
+        training = _unroll(forests, table, team.own(kept))
+        validation = _unroll(forests, table, [tile for tile in tiles if tile.group in held_out])
+        del table
+        training += _unroll_private(recipe, structure, examples.private)
+        limits.check_every_rank_has_graphs(training)
+        limits.warn_of_untrained_types(recipe.factor_types, forests, training + validation)
+
+        bar.set_description("Fitting tables")
+        own_rng = rng if team.size == 1 else rng.spawn(team.size)[team.rank]
+        fitter = WeightFitter(recipe, forests, training, validation, own_rng, bar.set_postfix_str)
+        factor_types, weights = fitter.search() if recipe.refines else fitter.convex_fit()
+    team.follow_first_(weights.tensors())
+    if not weights.are_finite():
+        raise FloatingPointError("Training diverged. Use prior scales between 0.001 and 100.")
+    return replace(structure, factor_types=factor_types), weights
+
+
+def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) -> PixelTable:
+    images, labels, given, patches = zip(*examples.shared, strict=True)
+    num_labels = len(examples.code.classes)
+    spare = num_marginal_planes(features, num_labels) if recipe.num_stages else 0
+    table = PixelTable.build(features, images, labels, given, num_labels, spare, patches)
+    num_targets = int(table.is_target.sum())
+    limits.check_has_targets(num_targets)
+    limits.check_planned_tables(recipe.factor_types, num_labels, num_targets)
+    return table
+
+
+def _tiles(recipe: Recipe, table: PixelTable) -> list[Tile]:
+    reach = reach_of(recipe.factor_types)
+    return deal_into_groups(table.views(table.labels), table.views(table.is_target), reach)
+
+
+def _grow(
+    recipe: Recipe,
+    features: FeatureTests,
+    table: PixelTable,
+    tiles: list[Tile],
+    held_out: list[int],
+    rng: np.random.Generator,
+    bar: tqdm,
+) -> tuple[list[Ensemble], list[Forest]]:
+    groups = np.zeros(len(table.labels), np.uint8)
+    for tile in tiles:
+        table.view(groups, tile.image)[tile.window] = tile.group
+
+    stages = []
+    banks = features.banks()
+    for number in range(recipe.num_stages):
+        bar.set_description(f"Boosting unaries, stage {number + 1}")
+        stages.append(fit_stage(table, groups, features, banks, rng))
+        banks = banks_after_a_stage(features, table.num_labels)
+        bar.update()
+
+    bar.set_description("Growing trees")
+    pixels = np.flatnonzero(table.is_target & ~np.isin(groups, held_out))
+    forests = grow_forests(table, pixels, recipe.factor_types, banks, features.num_tests, rng)
+    limits.check_grown_tables(forests, table.num_labels)
+    bar.update()
+    return stages, forests
+
+
+def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:
+    """Tiles serve the refinement as minibatches, at the price of the factors across their edges."""
+    if recipe.refines:
+        return tiles
+    return [Tile(image) for image in dict.fromkeys(tile.image for tile in tiles)]
+
+
+def _unroll(forests: list[Forest], table: PixelTable, tiles: list[Tile]) -> list[Unrolled]:
+    return thread_map(lambda tile: compact(unroll(forests, table, tile)), tiles)
+
+
+def _unroll_private(
+    recipe: Recipe, structure: Structure, examples: list[Example]
+) -> list[Unrolled]:
+    """The boosted stages have not seen these, so they need no cross-fitting."""
+    if not examples:
+        return []
+    images, labels, given, patches = zip(*examples, strict=True)
+    table = structure.read(images, given, patches, labels)
+    if not table.is_target.any():
+        return []
+    return _unroll(structure.forests, table, _units(recipe, _tiles(recipe, table)))
+
+
+def _has_given(examples: TrainingSet) -> bool:
+    on_this_rank = any((own.given >= 0).any() for own in examples.shared + examples.private)
+    return any(current_team().gather(on_this_rank))
+
+
+def _background_label(features: FeatureTests, examples: list[Example]) -> int:
+    """The commonest label on the background, which may be −1. Halos have no labels, and no vote."""
+    votes = []
+    for example in examples:
+        core = example.patch.inner
+        votes.append(example.labels[core][features.background_of(example.image[core])])
+    counts = np.bincount(np.concatenate(votes) + 1, minlength=1)
+    return int(counts.argmax()) - 1
