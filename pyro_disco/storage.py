@@ -31,21 +31,31 @@ _SIGNS_OF_DAMAGE = (
 
 
 def save(model: DecisionTreeField | DiscoRegressor, path: str | PathLike[str]) -> None:
-    """Write a fitted model. If writing fails, a file that was already at ``path`` stays whole."""
+    """Write a fitted model as a safetensors file.
+
+    :param model: a fitted ``DecisionTreeField`` or ``DiscoRegressor``.
+    :param path: if writing fails, a file that was already there stays whole.
+    """
     if isinstance(model, DecisionTreeField):
-        kind, (settings, arrays) = "DecisionTreeField", field_to_parts(model)
+        kind = "DecisionTreeField"
+        settings, arrays = field_to_parts(model)
     elif isinstance(model, DiscoRegressor):
-        kind, (settings, arrays) = "DiscoRegressor", regressor_to_parts(model)
+        kind = "DiscoRegressor"
+        settings, arrays = regressor_to_parts(model)
     else:
         raise TypeError(
-            f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField or a DiscoRegressor. "
-            "For a DiscoNet, use safetensors.torch.save_file(net.state_dict(), path)."
+            f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField "
+            "or a DiscoRegressor. For a DiscoNet, use "
+            "safetensors.torch.save_file(net.state_dict(), path)."
         )
     write_model_file(path, {"version": FORMAT_VERSION, "kind": kind, "settings": settings}, arrays)
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """Read the DecisionTreeField or DiscoRegressor that :func:`save` wrote. A damaged file raises ValueError."""
+    """Read the model that :func:`save` wrote. No code in the file is run.
+
+    :param path: a file from this or any earlier release. A damaged one raises ``ValueError``.
+    """
     with Path(path).open("rb") as file:  # for the usual errors of a wrong path
         check_fits(file.seek(0, SEEK_END), f"Loading {path}", "Use a larger machine.")
     try:
@@ -57,7 +67,8 @@ def load(path: str | PathLike[str]) -> Any:
             f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
         ) from error
     raise ValueError(
-        f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open it."
+        f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open "
+        "it."
     )
 
 
@@ -74,11 +85,10 @@ def write_model_file(
 
 def read_model_file(path: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with safe_open(path, "numpy") as file:
-        metadata, names = file.metadata() or {}, file.keys()
-        text, arrays = (
-            metadata["pyro_disco"],
-            {name: np.array(file.get_tensor(name)) for name in names},
-        )
+        metadata = file.metadata() or {}
+        names = file.keys()
+        text = metadata["pyro_disco"]
+        arrays = {name: np.array(file.get_tensor(name)) for name in names}
     if metadata["sha256"] != _digest(text, arrays):
         raise ValueError("its checksum does not match")
     return json.loads(text), arrays

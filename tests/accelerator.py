@@ -1,7 +1,8 @@
 """A pretend accelerator, for machines that have none.
 
-Its tensors claim to be on the meta device, and hold their values on the CPU. Like a GPU's, they refuse NumPy, and
-any operation that mixes them with CPU tensors other than scalars and indices. Like Apple's, it has no float64.
+Its tensors claim to be on the meta device, and hold their values on the CPU. Like a GPU's, they
+refuse NumPy, and any operation that mixes them with CPU tensors other than scalars and indices.
+Like Apple's, it has no float64.
 """
 
 from contextlib import contextmanager
@@ -48,7 +49,8 @@ class Remote(torch.Tensor):
 
 def run(operation, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    has_remote, target = any(isinstance(tensor, Remote) for tensor in tensors), kwargs.get("device")
+    has_remote = any(isinstance(tensor, Remote) for tensor in tensors)
+    target = kwargs.get("device")
     if not has_remote and (target != DEVICE or any(tensor.is_meta for tensor in tensors)):
         return operation(*args, **kwargs)
     if operation.overloadpacket in TAKE_CPU_INDICES:

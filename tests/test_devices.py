@@ -78,10 +78,8 @@ def test_the_torch_sweep_matches_enumeration(torch_sweeps, seed, arities, num_la
 
 def test_the_torch_sweep_keeps_each_graphs_own_tables_clamps_and_constraints(torch_sweeps):
     tables = torch.tensor([[[0.0, 2], [1, 0]], [[0, torch.inf], [0.5, 0]]])
-    index, known = (
-        torch.tensor([[[0, 0, 0]], [[1, 0, 0]]]),
-        torch.tensor([[[1, -1, -1]], [[-1, -1, 0]]]),
-    )
+    index = torch.tensor([[[0, 0, 0]], [[1, 0, 0]]])
+    known = torch.tensor([[[1, -1, -1]], [[-1, -1, 0]]])
     graph = FactorGraph.grid(
         energies=torch.zeros(1, 3, 2), pair_energies={(0, 1): (tables, index)}, num_sweeps=40
     )
@@ -99,13 +97,16 @@ def test_the_torch_sweep_keeps_each_graphs_own_tables_clamps_and_constraints(tor
 
 
 def test_a_graph_is_sampled_and_annealed_on_its_device(device, monkeypatch):
-    (graph, naive, _), sweep, places = grid_on(device, (2,)), DeviceChains.sweep, set()
+    graph, naive, _ = grid_on(device, (2,))
+    sweep = DeviceChains.sweep
+    places = set()
     monkeypatch.setattr(
         DeviceChains,
         "sweep",
         lambda self, taus: (places.add(self._state.device), sweep(self, taus)),
     )
-    marginals, best = graph.marginals("gibbs", num_chains=2000), graph.map("anneal", num_chains=8)
+    marginals = graph.marginals("gibbs", num_chains=2000)
+    best = graph.map("anneal", num_chains=8)
     assert places == {marginals.device, best.labels.device} == {device}
     assert_counts_follow(
         (2000 * marginals[1].cpu()).round().numpy().ravel(), 2000, naive.marginals().ravel()
@@ -143,7 +144,8 @@ def test_kernels_keep_to_the_device(device, kernel, runner):
 
 
 def test_a_hidden_field_with_a_latent_keeps_to_the_device(device):
-    graph, image = grid_on(device)[0], torch.ones(2, 3).to(device)
+    graph = grid_on(device)[0]
+    image = torch.ones(2, 3).to(device)
 
     def model():
         shift = pyro.sample("shift", dist.Normal(image[0, 0], 1.0))
@@ -163,24 +165,26 @@ def test_a_hidden_field_with_a_latent_keeps_to_the_device(device):
 def test_scores_and_decisions_equal_the_cpus(device, name, count):
     options = {"FrameWithin": {"distance": 3.0}, "Euclidean": {"weights": [1, 2, 3]}}.get(name, {})
     options = {"event_dim": 2, "dissimilarity": getattr(dissimilarities, name)(**options)}
-    samples, target = torch.randn(count, 5, 4, 3), torch.randn(5, 4, 3)
-    scores, decisions = (
-        energy_score(samples.to(device), target, **options),
-        decide(samples.to(device), **options),
-    )
+    samples = torch.randn(count, 5, 4, 3)
+    target = torch.randn(5, 4, 3)
+    scores = energy_score(samples.to(device), target, **options)
+    decisions = decide(samples.to(device), **options)
     assert scores.device == decisions.device == device
     assert_allclose(scores.cpu(), energy_score(samples, target, **options), rtol=1e-4, atol=1e-5)
     assert count == 2 or torch.equal(decisions.cpu(), decide(samples, **options))
 
 
 def test_a_net_trains_on_its_device_from_masked_data_on_the_cpu(device):
-    net, x = DiscoNet(2, 2, hidden_dims=[8]).to(device), torch.randn(30, 2)
+    net = DiscoNet(2, 2, hidden_dims=[8]).to(device)
+    x = torch.randn(30, 2)
 
     def model():
         with pyro.plate("data", 30):
             pyro.sample("y", net(x).mask(x[:, 0] < 1), obs=x + 3)
 
-    optimizer, elbo, losses = torch.optim.Adam(net.parameters(), 0.1), EnergyScoreELBO(), []
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+    elbo = EnergyScoreELBO()
+    losses = []
     for _ in range(15):
         optimizer.zero_grad()
         losses.append(energy_score(net(x).sample((8,)), x + 3, event_dim=1).mean().item())
@@ -193,10 +197,8 @@ def test_a_net_trains_on_its_device_from_masked_data_on_the_cpu(device):
 
 def test_fitted_models_take_and_give_tensors_on_the_device(device, tmp_path):
     images, labels = (torch.from_numpy(part) for part in blocks(3))
-    dtf, expected = (
-        quick_field().fit(images.to(device), labels.to(device)),
-        quick_field().fit(images, labels).predict(images),
-    )
+    dtf = quick_field().fit(images.to(device), labels.to(device))
+    expected = quick_field().fit(images, labels).predict(images)
     assert dtf.to(device)(images[0]).energy(labels[0]).device == device
     pyro_disco.save(dtf, tmp_path / "field")
     assert_array_equal(

@@ -63,7 +63,8 @@ def test_ctrl_c_cancels_the_tasks_that_are_running(interrupt_soon):
 @posix
 @pytest.mark.parametrize("num_threads", [1, 2])
 def test_ctrl_c_ends_sweeps_that_would_take_hours(num_threads, interrupt_soon):
-    dtf, (images, _) = quick_field().fit(*blocks(2)), blocks(2)
+    dtf = quick_field().fit(*blocks(2))
+    images, _ = blocks(2)
     expected = dtf.predict_proba(images, num_chains=64)
     torch.set_num_threads(num_threads)
     interrupt_soon()
@@ -75,7 +76,8 @@ def test_ctrl_c_ends_sweeps_that_would_take_hours(num_threads, interrupt_soon):
 @posix
 def test_a_kill_during_a_save_leaves_the_old_file(tmp_path):
     (tmp_path / "file").write_text("old")
-    code = "import os; from pyro_disco.runtime.files import *; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
+    code = "import os; from pyro_disco.runtime.files import write_atomically\n"
+    code += "os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     assert python(code + f"write_atomically({str(tmp_path / 'file')!r}, b'new')").returncode == -9
     assert (tmp_path / "file").read_text() == "old"
 
@@ -100,15 +102,18 @@ def test_a_read_only_installation_compiles_elsewhere(has_user_cache, tmp_path):
     }
     code = """
 from pyro_disco import FactorGraph
-print(FactorGraph.grid(energies=[[0, 1], [1, 0]], pair_energies={(1,): [[0, 0], [0, 0]]}).map().labels)"""
+graph = FactorGraph.grid(energies=[[0, 1], [1, 0]], pair_energies={(1,): [[0, 0], [0, 0]]})
+print(graph.marginals().argmax(-1))"""
     result = python(code, cwd=tmp_path, env=environment)
     assert result.stdout == "tensor([0, 1])\n", result.stderr
     assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_user_cache
 
 
 def test_two_threads_sample_at_once():
-    cases, barrier = [random_graph(seed, num_labels=3) for seed in range(2)], threading.Barrier(2)
-    dtf, images = quick_field().fit(*blocks(4)), blocks(4)[0]
+    cases = [random_graph(seed, num_labels=3) for seed in range(2)]
+    barrier = threading.Barrier(2)
+    dtf = quick_field().fit(*blocks(4))
+    images = blocks(4)[0]
 
     def sample(case):
         barrier.wait()
@@ -135,7 +140,8 @@ COPIERS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))]
 
 @pytest.mark.parametrize("duplicate", COPIERS)
 def test_copies_of_fitted_models_give_the_same_draws(duplicate):
-    (images, labels), x = blocks(3), torch.randn(20, 2)
+    images, labels = blocks(3)
+    x = torch.randn(20, 2)
     models = [
         (quick_field(boosted_stages=1).fit(images, labels), lambda dtf: dtf(images[0]).sample()),
         (DiscoRegressor(num_steps=2).fit(x, x[:, 0]), lambda regressor: regressor.sample(x, 3)),
@@ -144,7 +150,8 @@ def test_copies_of_fitted_models_give_the_same_draws(duplicate):
     ]
     for model, draw in models:
         pyro.set_rng_seed(0)
-        expected, twin = draw(model), duplicate(model)
+        expected = draw(model)
+        twin = duplicate(model)
         pyro.set_rng_seed(0)
         assert_array_equal(draw(twin), expected)
 
@@ -163,7 +170,8 @@ def test_copies_of_used_kernels_give_the_same_draws(name, runner, duplicate):
 
 
 def test_a_diverged_model_says_so_and_predicts_nothing(monkeypatch):
-    net, x = DiscoNet(1, ()), torch.ones(4, 1)
+    net = DiscoNet(1, ())
+    x = torch.ones(4, 1)
     net.layers[1].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="diverged"):
         net(x).sample()

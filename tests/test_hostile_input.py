@@ -1,4 +1,7 @@
-"""Any shapes, dtypes and indices give a right answer or a clear error. `make test-bounds` also checks every read."""
+"""Any shapes, dtypes and indices give a right answer or a clear error.
+
+`make test-bounds` also checks every read.
+"""
 
 import gzip
 import time
@@ -95,10 +98,8 @@ def test_any_factor_graph(data, size, num_labels, arity, count):
         [data.draw(st.permutations(range(max(size, arity))))[:arity] for _ in range(count)]
     )
     with clear_errors():
-        tables, index = (
-            data.draw(dressed((2, *[num_labels] * arity), values)),
-            data.draw(dressed((count,), [0, 1] * 20 + [-1, 2])),
-        )
+        tables = data.draw(dressed((2, *[num_labels] * arity), values))
+        index = data.draw(dressed((count,), [0, 1] * 20 + [-1, 2]))
         factors = Factors(variables.reshape(count, arity), energies=tables, index=index)
         graph = FactorGraph(
             energies=data.draw(dressed((2, size, num_labels), values)), factors=[factors]
@@ -146,10 +147,8 @@ def test_any_images(data, shape, channels):
     }
     values = data.draw(st.sampled_from([[0, 1, 5], [1], [1e-30, 1, 1e30], [0, np.nan]]))
     with clear_errors():
-        images, labels = (
-            data.draw(dressed((2, *shape, *channels), values)),
-            data.draw(dressed((2, *shape), [-1, 0, 1, 7])),
-        )
+        images = data.draw(dressed((2, *shape, *channels), values))
+        labels = data.draw(dressed((2, *shape), [-1, 0, 1, 7]))
         dtf = DecisionTreeField(kinds, features, **options).fit(images, labels)
         probabilities = dtf.predict_proba(
             data.draw(dressed((*shape[::-1], *channels), values)), num_sweeps=2
@@ -164,10 +163,8 @@ def test_any_images(data, shape, channels):
     st.sampled_from([1, 2, 9, 30]),
 )
 def test_any_samples(data, shape, count):
-    samples, event_dim = (
-        data.draw(dressed((count, *shape), [0, 1, 1, 200])),
-        data.draw(st.integers(-1, 3)),
-    )
+    samples = data.draw(dressed((count, *shape), [0, 1, 1, 200]))
+    event_dim = data.draw(st.integers(-1, 3))
     with clear_errors():
         assert (
             energy_score(samples, data.draw(dressed(shape, [0, 1])), event_dim=event_dim)
@@ -179,7 +176,8 @@ def test_any_samples(data, shape, count):
 
 
 def for_a_while():
-    rng, end = np.random.default_rng(0), time.monotonic() + FUZZING_SECONDS
+    rng = np.random.default_rng(0)
+    end = time.monotonic() + FUZZING_SECONDS
     while time.monotonic() < end:
         yield rng
 
@@ -188,7 +186,8 @@ def for_a_while():
 @pytest.mark.filterwarnings("ignore:.*does not sum to 1")
 def test_fuzzed_uai_files_are_refused_or_usable(tmp_path):
     random_graph(0, 4, 3, (2, 3), forbidden=0.1)[0].to_uai(path := tmp_path / "graph.uai")
-    original, outcomes = path.read_bytes().split(), set()
+    original = path.read_bytes().split()
+    outcomes = set()
     strangers = (
         b"0 1 2 3 -1 300 4294967296 1e999 1e-999999999 nan inf 0x1 \xff\xfe 1_0 BAYES".split()
     )
@@ -253,10 +252,12 @@ def mutate_array(array, rng):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
 def test_fuzzed_model_files_with_valid_checksums_are_refused_or_usable(tmp_path):
-    paths, outcomes = sorted(Path(__file__).parent.glob("format_*/*.safetensors")), set()
+    paths = sorted(Path(__file__).parent.glob("format_*/*.safetensors"))
+    outcomes = set()
     for rng in for_a_while():
         path = paths[rng.integers(len(paths))]
-        (header, parts), case = read_model_file(path), np.load(path.with_suffix(".npz"))
+        header, parts = read_model_file(path)
+        case = np.load(path.with_suffix(".npz"))
         if rng.random() < 0.5:
             mutate_setting(header, rng)
         else:

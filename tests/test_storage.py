@@ -44,7 +44,8 @@ def test_a_loaded_field_is_the_saved_one(name, tmp_path):
 @pytest.mark.parametrize("name", TASKS)
 def test_files_of_format_1_keep_their_energies(name):
     folder = Path(__file__).parent / "format_1"
-    dtf, case = load(folder / f"{name}.safetensors"), np.load(folder / f"{name}.npz")
+    dtf = load(folder / f"{name}.safetensors")
+    case = np.load(folder / f"{name}.npz")
     assert_allclose(
         dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3
     )

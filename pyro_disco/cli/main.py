@@ -82,7 +82,8 @@ def _demo(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
 
 
 def _reproduce(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    folder, start = options.output or Path("results", options.name), time.perf_counter()
+    folder = options.output or Path("results", options.name)
+    start = time.perf_counter()
     if any(place.is_file() for place in (folder, *folder.parents)):
         parser.error(f"--output: {folder} is a file, or lies in one. Name a folder.")
 

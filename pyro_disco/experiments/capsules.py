@@ -33,7 +33,10 @@ class Camera(NamedTuple):
 
 
 def render(camera: Camera, ends: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The depth and the nearest capsule's number, or 0 and −1 where there is none. ``ends`` is (capsule, 2, 3)."""
+    """The depth and the nearest capsule's number, or 0 and −1 where there is none.
+
+    ``ends`` is (capsule, 2, 3).
+    """
     nearest = ends[..., 2].min(1) - radii
     if not (nearest > 0).all():
         raise ValueError(
@@ -42,20 +45,20 @@ def render(camera: Camera, ends: np.ndarray, radii: np.ndarray) -> tuple[np.ndar
     corners = ends[:, :, None] + radii[:, None, None, None] * (
         2 * np.indices((2, 2, 2)).reshape(3, 8).T - 1
     )
-    pixels, size = camera.project(corners), (camera.width, camera.height)
+    pixels = camera.project(corners)
+    size = (camera.width, camera.height)
     boxes = np.stack([pixels.min((1, 2)), pixels.max((1, 2)) + 1], 1).clip(0, size).astype(np.int64)
-    depth, owners = np.zeros(size[::-1], np.float32), np.full(size[::-1], -1, np.int16)
+    depth = np.zeros(size[::-1], np.float32)
+    owners = np.full(size[::-1], -1, np.int16)
     _cast_rays(camera, ends.astype(float), radii.astype(float), boxes, depth, owners)
     return depth, owners
 
 
 def sense(depth: np.ndarray, rng: np.random.Generator, drops_edges: bool) -> np.ndarray:
-    """As a sensor reports it: noisy, in whole mm, and optionally with holes along jumps in depth."""
-    sensed, rows, columns = (
-        np.zeros_like(depth),
-        np.flatnonzero(depth.any(1)),
-        np.flatnonzero(depth.any(0)),
-    )
+    """As a sensor reports it: noisy, in whole mm, and perhaps with holes along jumps in depth."""
+    sensed = np.zeros_like(depth)
+    rows = np.flatnonzero(depth.any(1))
+    columns = np.flatnonzero(depth.any(0))
     if len(rows):
         window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         true = depth[window]
@@ -81,7 +84,8 @@ def _cast_rays(
     owners: np.ndarray,
 ) -> None:
     for capsule, radius in enumerate(radii):
-        start, end = _point(ends[capsule, 0]), _point(ends[capsule, 1])
+        start = _point(ends[capsule, 0])
+        end = _point(ends[capsule, 1])
         for row in range(boxes[capsule, 0, 1], boxes[capsule, 1, 1]):
             for column in range(boxes[capsule, 0, 0], boxes[capsule, 1, 0]):
                 ray = (
@@ -95,7 +99,8 @@ def _cast_rays(
                     _hit_tube(ray, start, end, radius),
                 )
                 if hit < (depth[row, column] if owners[row, column] >= 0 else math.inf):
-                    depth[row, column], owners[row, column] = hit, capsule
+                    depth[row, column] = hit
+                    owners[row, column] = capsule
 
 
 @inlined
@@ -108,7 +113,8 @@ def _hit_tube(ray: Point, start: Point, end: Point, radius: float) -> float:
     """Seen along its axis, a tube is a ball."""
     axis = _minus(end, start, 1.0)
     length = _dot(axis, axis)
-    ray_along, start_along = _dot(ray, axis) / length, _dot(start, axis) / length
+    ray_along = _dot(ray, axis) / length
+    start_along = _dot(start, axis) / length
     hit = _hit_ball(_minus(ray, axis, ray_along), _minus(start, axis, start_along), radius)
     return hit if 0 <= hit * ray_along - start_along <= 1 else math.inf
 

@@ -1,4 +1,6 @@
-"""Complete the lower halves of handwritten digits with a DISCO Net, a Decision Tree Field and a forest."""
+"""Complete the lower halves of handwritten digits with a DISCO Net, a Decision Tree Field and a
+forest.
+"""
 
 import warnings
 from pathlib import Path
@@ -45,7 +47,8 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
     pyro.set_rng_seed(seed)
     train, test = load_split()
     if quick:
-        train, test = train[: len(train) // 10], test[: len(test) // 10]
+        train = train[: len(train) // 10]
+        test = test[: len(test) // 10]
     print(f"Completing {len(test)} digits after training on {len(train)}.")
     forest = complete_with_forest(train, test, seed)
     net = complete_with_net(train, test, num_steps=100 if quick else 1000)
@@ -69,7 +72,10 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
 
 
 def complete_with_forest(train: Digits, test: Digits, seed: int) -> Completions:
-    """A forest from all the visible pixels to each hidden one. It can only draw them independently."""
+    """A forest from all the visible pixels to each hidden one.
+
+    It can only draw them independently.
+    """
     forest = RandomForestClassifier(
         200, min_samples_leaf=2, n_jobs=torch.get_num_threads(), random_state=seed
     )
@@ -86,7 +92,10 @@ def complete_with_forest(train: Digits, test: Digits, seed: int) -> Completions:
 
 
 def complete_with_net(train: Digits, test: Digits, num_steps: int) -> Completions:
-    """The net works on the 8×8 grey levels. Its draws are then enlarged and thresholded like the truth."""
+    """The net works on the 8×8 grey levels.
+
+    Its draws are then enlarged and thresholded like the truth.
+    """
     net = DiscoNet(input_dim=32, output_shape=(4, 8), encoder=torch.nn.Dropout(0.1))
 
     def model(x: Tensor, y: Tensor | None = None, batch_size: int | None = None) -> Tensor:
@@ -119,8 +128,9 @@ def field_model(graph: FactorGraph) -> None:
 
 
 def complete_with_field(dtf: DecisionTreeField, test: Digits) -> Completions:
-    """Successive sweeps are alike, so many short chains give better marginals than a few long ones."""
-    draws, minima = [], []
+    """Successive sweeps are alike, so many short chains beat a few long ones for marginals."""
+    draws = []
+    minima = []
     for first in progress_bar(
         range(0, len(test), _DIGITS_PER_RUN), "Sampling and annealing the field", leave=False
     ):
@@ -150,7 +160,8 @@ def run_chains(
 
 
 def score(completions: Completions, ink: Tensor) -> Scores:
-    truth, marginals = ink[:, HALF:].float(), completions.marginals[:, HALF:]
+    truth = ink[:, HALF:].float()
+    marginals = completions.marginals[:, HALF:]
     samples = completions.samples[:, :, HALF:]
     energies = [
         energy_score(samples[:, digit], truth[digit], event_dim=2) for digit in range(len(truth))

@@ -11,7 +11,8 @@ import numpy as np
 class Estimate:
     """The difference of two estimates from the same units is paired.
 
-    >>> print(Estimate.mean([1.0, 2.0, 3.0]), Estimate.mean([1.0, 2.0, 3.0]) - Estimate.mean([0.0, 1.0, 2.0]))
+    >>> mean = Estimate.mean([1.0, 2.0, 3.0])
+    >>> print(mean, mean - Estimate.mean([0.0, 1.0, 2.0]))
     2.00 ± 0.58 1.00 ± 0.00
     """
 
@@ -20,7 +21,8 @@ class Estimate:
 
     @classmethod
     def ratio(cls, sums: Any, counts: Any) -> "Estimate":
-        sums, counts = np.asarray(sums, float), np.asarray(counts, float)
+        sums = np.asarray(sums, float)
+        counts = np.asarray(counts, float)
         total = counts.sum() or math.nan
         return cls(float(sums.sum() / total), (sums - sums.sum() / total * counts) / total)
 

@@ -20,7 +20,9 @@ _CLEAR = 2  # standard errors
 
 @dataclass
 class Report:
-    """Everything is printed as it comes, and ``results.json`` is kept up to date, so a stopped run loses nothing."""
+    """Everything is printed as it comes, and ``results.json`` is kept up to date, so a stopped run
+    loses nothing.
+    """
 
     name: str
     scale: Scale
@@ -34,8 +36,12 @@ class Report:
     details: dict[str, Any] = field(default_factory=dict)
 
     def start(self, data: str, is_original: bool, **sizes: tuple[Any, Any]) -> None:
-        """Name the data. Each of ``sizes`` is a pair: what this run uses, and what the full protocol does."""
-        self.data, self.is_original = data, is_original
+        """Name the data.
+
+        Each of ``sizes`` is a pair: what this run uses, and what the full protocol does.
+        """
+        self.data = data
+        self.is_original = is_original
         self.reductions = [
             f"{name.replace('_', ' ')} {own} (in full: {full or 'all'})"
             for name, (own, full) in sizes.items()
@@ -50,7 +56,8 @@ class Report:
         return dict(zip(sizes._fields, zip(sizes, full, strict=True), strict=True))
 
     def table(self, title: str, rows: Rows, published: Rows | None = None, digits: int = 1) -> None:
-        published, is_comparable = published or {}, self.is_original and not self.reductions
+        published = published or {}
+        is_comparable = self.is_original and not self.reductions
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         lines = [["", *columns]]
         for name, row in rows.items():
@@ -67,7 +74,8 @@ class Report:
                 if is_comparable
                 else f", from {'larger sizes' if self.is_original else 'other data'}"
             )
-            caption += f" In brackets: the paper's figures{caveat}{'' if is_comparable else ', and not comparable'}."
+            ending = "." if is_comparable else ", and not comparable."
+            caption += f" In brackets: the paper's figures{caveat}{ending}"
         print(f"\n## {title}\n\n{caption}\n\n{_markdown(lines)}", flush=True)
         self.tables.append(
             {"title": title, "rows": rows, "paper": published, "comparable": is_comparable}

@@ -10,11 +10,16 @@ from PIL import Image, ImageOps
 
 
 class DataError(ValueError):
-    """The data is missing, or is not what the experiment reads. The command line prints it without a traceback."""
+    """The data is missing, or is not what the experiment reads.
+
+    The command line prints it without a traceback.
+    """
 
 
 def find_file(data: Path | None, relative: str) -> Path | None:
-    """``data`` may be the file, its folder, or the root of the evaluation data, which is PYRO_DISCO_DATA by default."""
+    """``data`` may be the file, its folder, or the root of the evaluation data, which is
+    PYRO_DISCO_DATA by default.
+    """
     if data is None:
         if not (root := os.environ.get("PYRO_DISCO_DATA")):
             return None

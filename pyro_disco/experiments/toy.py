@@ -1,4 +1,6 @@
-"""Fit one Gaussian to a mixture of two, under two losses: section 1 of the supplement to DISCO Nets."""
+"""Fit one Gaussian to a mixture of two, under two losses: section 1 of the supplement to DISCO
+Nets.
+"""
 
 from itertools import product
 from pathlib import Path
@@ -30,15 +32,14 @@ def run(report: Report, data: Path | None) -> None:
     report.start("drawn from the paper's mixture", True, examples=(count, _NUM_EXAMPLES))
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, (reading, power) in zip(figure.subplots(1, 2), READINGS.items(), strict=True):
-        train, test = draw_mixture(count, power), draw_mixture(count, power)
+        train = draw_mixture(count, power)
+        test = draw_mixture(count, power)
         fits = {name: search_grid(train, loss, power) for name, loss in LOSSES.items()}
         _report_errors(report, reading, fits, test, torch.randn(10, count, 2), power)
         axes.scatter(*test[:2000].T, s=2, color="0.6")
         for name, colour, style in zip(fits, ("C0", "C1"), ("-", "--"), strict=True):
-            (x, y), (width, height) = (
-                fits[name][:2].tolist(),
-                (4 * fits[name][2:] ** power).tolist(),
-            )
+            x, y = fits[name][:2].tolist()
+            width, height = (4 * fits[name][2:] ** power).tolist()
             label = f"fit under Δ_{name}, 2 sd"
             axes.add_patch(
                 Ellipse(

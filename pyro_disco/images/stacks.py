@@ -63,7 +63,7 @@ def split(
     is_single: bool | None = None,
     has_channels: bool = False,
 ) -> Entries:
-    """The images in an argument. Its shape says whether it is just one, unless ``is_single`` does."""
+    """The images in an argument. Without ``is_single``, its shape says if it is just one."""
     is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
     shape = shape_of(value) if is_array else _shape_of_sequence(name, value)
     if len(shape) < layout.num_axes or not shape[0]:

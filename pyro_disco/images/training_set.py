@@ -115,7 +115,7 @@ def _target_classes(truth: np.ndarray, given: np.ndarray) -> np.ndarray:
 def _draw(
     patches: Sequence[Patch], classes: Sequence[np.ndarray], budget: int, rng: np.random.Generator
 ) -> list[int]:
-    """The sorted places of random patches within a budget of pixels. Each class gets a few first."""
+    """Sorted places of random patches within a budget of pixels. Each class gets a few first."""
     order = rng.permutation(len(patches))
     times_seen = np.zeros(MAX_CLASSES, int)
     turns = []

@@ -19,7 +19,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if np.ma.is_masked(value):
         raise ValueError(
-            f"{name} has masked entries. Fill them with .filled(); for labels, with the unknown label."
+            f"{name} has masked entries. Fill them with .filled(); for labels, with the unknown "
+            "label."
         )
     try:
         array = np.asarray(value)
@@ -98,8 +99,16 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def require(condition: object, part: str) -> None:
+    """For the parts of a saved model."""
+    if not condition:
+        raise ValueError(f"its {part} is inconsistent")
+
+
 def new_rng(seed: int | None = None) -> np.random.Generator:
-    """Without a seed it takes one from torch, so that ``pyro.set_rng_seed`` governs compiled code too."""
+    """Without a seed it takes one from torch, so that ``pyro.set_rng_seed`` governs compiled code
+    too.
+    """
     return np.random.default_rng(
         int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
     )
@@ -108,7 +117,9 @@ def new_rng(seed: int | None = None) -> np.random.Generator:
 def warn(message: str) -> None:
     """Warn at the first line of the call stack that is outside this package."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, stacklevel=level)

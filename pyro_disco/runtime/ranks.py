@@ -1,4 +1,7 @@
-"""The processes that fit one model together, over torch.distributed. A team of one sends nothing."""
+"""The processes that fit one model together, over torch.distributed.
+
+A team of one sends nothing.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +37,8 @@ class Team:
         is_running = distributed.is_available() and distributed.is_initialized()
         if choice is None and is_running and distributed.get_world_size() > 1:
             warn(
-                "This rank fits a model of its own. Pass distributed=True to fit one together, or else False."
+                "This rank fits a model of its own. Pass distributed=True to fit one together, "
+                "or else False."
             )
         if choice is None or choice is False:
             return cls()
@@ -44,7 +48,8 @@ class Team:
             )
         if choice is not True and not isinstance(choice, distributed.ProcessGroup):
             raise TypeError(
-                f"distributed is {choice!r}. Pass True, False, or a process group that this rank is in."
+                f"distributed is {choice!r}. Pass True, False, or a process group that this rank "
+                "is in."
             )
         team = cls.of(None if choice is True else choice)
         # The backend's name may be "undefined" or a list, but its configuration names each device.
@@ -58,7 +63,9 @@ class Team:
 
     @classmethod
     def of_running_module(cls) -> "Team":
-        """The ranks of the DistributedDataParallel module that is taking a training step, if one is."""
+        """The ranks of the DistributedDataParallel module that is taking a training step, if one
+        is.
+        """
         module = DistributedDataParallel._get_active_ddp_module()  # torch has no public way to ask
         return (
             cls.of(module.process_group)
@@ -92,7 +99,10 @@ class Team:
         return values
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
-        """``thread_map`` of tasks that all ranks hold. Each works on its share, and all get every result."""
+        """``thread_map`` of tasks that all ranks hold.
+
+        Each works on its share, and all get every result.
+        """
         tasks = list(tasks)
         shares = self.gather(thread_map(function, self.own(tasks)))
         return [shares[number % self.size][number // self.size] for number in range(len(tasks))]
@@ -111,9 +121,12 @@ class Team:
     def minimize(
         self, search: Callable[[Any], Any], objective: Callable[[], float], point: Sequence[Tensor]
     ) -> None:
-        """Run ``search(objective)``, which moves ``point``, on the first rank. The others evaluate along with it.
+        """Run ``search(objective)``, which moves ``point``, on the first rank.
 
-        If each rank searched for itself, a difference in rounding could send them down different branches.
+        The others evaluate along with it.
+
+        If each rank searched for itself, a difference in rounding could send them down different
+        branches.
         """
 
         def goes_on(says_first: bool) -> bool:

@@ -1,8 +1,8 @@
 """LLVM vectors as numba values, so that a vectorised loop reads like its scalar version.
 
-A vector has float, uint32 or boolean lanes and takes the usual operators, with scalars broadcast. LLVM maps
-any width onto the machine's registers. A width must be known at compile time, so it travels as the length of
-a tuple, which is part of the tuple's numba type.
+A vector has float, uint32 or boolean lanes and takes the usual operators, with scalars broadcast.
+LLVM maps any width onto the machine's registers. A width must be known at compile time, so it
+travels as the length of a tuple, which is part of the tuple's numba type.
 """
 
 import math
@@ -34,7 +34,10 @@ def padded_size(num_labels: int) -> int:
 
 
 def aligned(shape: tuple[int, ...], fill: float, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """An array that starts on a cache line. NumPy allocates it, because NumPy asks for huge pages."""
+    """An array that starts on a cache line.
+
+    NumPy allocates it, because NumPy asks for huge pages.
+    """
     size = math.prod(shape)
     spacious = np.full(size + FLOATS_PER_CACHE_LINE, fill, dtype)
     first = -spacious.ctypes.data // spacious.itemsize % FLOATS_PER_CACHE_LINE
@@ -43,7 +46,8 @@ def aligned(shape: tuple[int, ...], fill: float, dtype: DTypeLike = np.float32) 
 
 class VectorType(types.Type):
     def __init__(self, lane: Any, size: int) -> None:
-        self.lane, self.size = lane, size
+        self.lane = lane
+        self.size = size
         super().__init__(f"Vector({lane}, {size})")
 
 
@@ -239,13 +243,13 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
     def reduce(typing: Any, vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            lanes, half = values[0], vector.size // 2
+            lanes = values[0]
+            half = vector.size // 2
             while half:
-                lower, upper = (
-                    _shuffle(builder, lanes, range(half)),
-                    _shuffle(builder, lanes, range(half, 2 * half)),
-                )
-                lanes, half = combine(builder, lower, upper), half // 2
+                lower = _shuffle(builder, lanes, range(half))
+                upper = _shuffle(builder, lanes, range(half, 2 * half))
+                lanes = combine(builder, lower, upper)
+                half = half // 2
             return builder.extract_element(lanes, _INT32(0))
 
         return vector.lane(vector), emit

@@ -1,7 +1,7 @@
 """A thread pool for compiled loops, as large as ``torch.get_num_threads()``.
 
-numba's own ``parallel=True`` kills forked chains and resets torch's thread count, so the loops release the
-GIL and run here instead.
+numba's own ``parallel=True`` kills forked chains and resets torch's thread count, so the loops
+release the GIL and run here instead.
 """
 
 import functools
@@ -30,10 +30,12 @@ def num_threads() -> int:
 
 def thread_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
     """``[function(task) for task in tasks]``, computed on the pool."""
-    tasks, cancelled = list(tasks), Event()
+    tasks = list(tasks)
+    cancelled = Event()
     if len(tasks) < 2 or num_threads() == 1:
         return [_run(function, task, getattr(_this_thread, "cancelled", None)) for task in tasks]
-    pool, futures = _pool(os.getpid(), num_threads()), []
+    pool = _pool(os.getpid(), num_threads())
+    futures = []
     try:
         for task in tasks:
             futures.append(pool.submit(_run, function, task, cancelled))
@@ -51,13 +53,17 @@ def _run(function: Callable[[Task], Result], task: Task, cancelled: Event | None
 
 
 def stop_if_cancelled() -> None:
-    """Ctrl-C reaches only the main thread, so a long task of the pool calls this between its compiled calls."""
+    """Ctrl-C reaches only the main thread, so a long task of the pool calls this between its
+    compiled calls.
+    """
     if (cancelled := getattr(_this_thread, "cancelled", None)) and cancelled.is_set():
         raise CancelledError
 
 
 def share_out(function: Callable[[np.ndarray], None], items: np.ndarray, num_visits: int) -> None:
-    """Call ``function`` on one part of ``items`` per thread, if that many visits to variables are worth threads."""
+    """Call ``function`` on one part of ``items`` per thread, if that many visits to variables are
+    worth threads.
+    """
     if num_visits < _VISITS_WORTH_THREADS or len(items) < 2 or num_threads() == 1:
         stop_if_cancelled()
         function(items)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range
 from pyro_disco.trees.compiled.layout import MAX_OFFSET
@@ -14,6 +15,7 @@ class FactorType:
 
     :param offsets: the (row, column) of each of the factor's pixels: ``[(0, 0)]`` is a unary, and
         ``[(0, 0), (0, 1)]`` joins horizontal neighbours. In a volume, each is (slice, row, column).
+    :param num_trees: whose energies are added up.
     :param max_depth: 1 is the root alone, whose one table makes an ordinary Markov random field.
     :param prior_scale: σ of the Gaussian prior on every table entry. None leaves it to ``fit``.
     :param max_offset: how far this type's tests may look, if less far than the feature tests allow.
@@ -55,7 +57,7 @@ def reach_of(factor_types: Sequence[FactorType]) -> int:
     )
 
 
-def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
+def _read_offsets(offsets: ArrayLike) -> tuple[tuple[int, ...], ...]:
     array = as_integers("offsets", offsets)
     if (
         array.dim() != 2
@@ -63,12 +65,13 @@ def _read_offsets(offsets: Any) -> tuple[tuple[int, ...], ...]:
         or not 0 < len(array) == len(array.unique(dim=0))
     ):
         raise ValueError(
-            f"offsets is {offsets!r}. List a different (row, column) for each pixel of the factor, as in "
-            "[(0, 0), (0, 1)]."
+            f"offsets is {offsets!r}. List a different (row, column) for each pixel of the "
+            "factor, as in [(0, 0), (0, 1)]."
         )
     if len(array) == 1 and array.any():
         raise ValueError(
-            f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both pixels."
+            f"offsets is {offsets!r}, a single pixel. A unary is [(0, 0)]; a pair lists both "
+            "pixels."
         )
     check_range(
         "offsets", array - array[0], -MAX_OFFSET, MAX_OFFSET, "Keep a factor's pixels closer."

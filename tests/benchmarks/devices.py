@@ -10,7 +10,8 @@ from pyro_disco.fields.solvers.feasibility import start_chains
 from tests.benchmarks.timing import best_times, report
 from tests.benchmarks.workloads import W1, W2, build
 
-NUM_CHAINS, NUM_SWEEPS = 16, 5
+NUM_CHAINS = 16
+NUM_SWEEPS = 5
 
 
 def sweeping(chains):

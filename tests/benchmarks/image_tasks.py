@@ -29,10 +29,8 @@ def load_task(name, seed):
     file, _, size = name.partition("-")
     data = np.load(data_folder("images") / f"{file}.npz")
     if file == "kanji":
-        rng, characters = (
-            np.random.default_rng(seed),
-            data["y_train"].repeat(OCCLUSIONS_PER_CHARACTER, 0),
-        )
+        rng = np.random.default_rng(seed)
+        characters = data["y_train"].repeat(OCCLUSIONS_PER_CHARACTER, 0)
         train = _occlude(
             characters, [_random_box(character, *BOX_SIDES[size], rng) for character in characters]
         )

@@ -1,4 +1,7 @@
-"""Decision Tree Fields against random forests. Each fit runs in a process of its own, to measure its memory."""
+"""Decision Tree Fields against random forests.
+
+Each fit runs in a process of its own, to measure its memory.
+"""
 
 import json
 import subprocess
@@ -37,7 +40,8 @@ def scores(part, probabilities, predicted=None):
 def run_field(task, seed):
     start = time.perf_counter()
     dtf = DecisionTreeField(**task.options, random_state=seed, progress=False).fit(*task.train)
-    seconds, gigabytes = time.perf_counter() - start, megabytes("VmHWM") / 1024
+    seconds = time.perf_counter() - start
+    gigabytes = megabytes("VmHWM") / 1024
 
     def scored(images):
         return np.concatenate(
@@ -66,20 +70,22 @@ def neighbourhood(image, mask, planes, probes):
 
 
 def run_forest(task, seed, same_channels):
-    """On the raw pixels nearby; or on the field's planes, at the pixel and at offsets drawn as the field draws them."""
-    rng, first = np.random.default_rng(seed), np.atleast_3d(task.train.images[0])
+    """On the raw pixels nearby; or on the field's planes, at the pixel and at offsets drawn as the
+    field draws them.
+    """
+    rng = np.random.default_rng(seed)
+    first = np.atleast_3d(task.train.images[0])
     features = task.options["features"].calibrate(
         [np.atleast_3d(image) for image in task.train.images]
     )
     if same_channels:
-        bank, planes = features.banks()[0][0], features.planes
+        bank = features.banks()[0][0]
+        planes = features.planes
         drawn = bank.propose(200, (1, 2), rng)[:, [3, 1, 2]]
         probes = np.unique(np.vstack([drawn, [(plane, 0, 0) for plane in range(bank.end)]]), axis=0)
     else:
-        steps, planes = (
-            (-12, -6, -3, -1, 0, 1, 3, 6, 12) if min(first.shape[:2]) > 12 else range(-2, 3),
-            np.asarray,
-        )
+        steps = (-12, -6, -3, -1, 0, 1, 3, 6, 12) if min(first.shape[:2]) > 12 else range(-2, 3)
+        planes = np.asarray
         probes = np.array(
             [
                 (plane, down, across)
@@ -129,11 +135,13 @@ def report(name):
     }
     for method, (accuracy, iou, brier, *_) in rows.items():
         print(
-            f"{name:<13}{method:<30}accuracy {accuracy:6.2f}  mean IoU {iou:5.1f}  Brier {brier:.4f}"
+            f"{name:<13}{method:<30}accuracy {accuracy:6.2f}  mean IoU {iou:5.1f}  Brier "
+            f"{brier:.4f}"
         )
     seconds, gigabytes = runs[:, 3:].max(0)
     print(
-        f"{'':<13}seeds {runs[:, 0].round(2)}; slowest fit {seconds:.0f} s, largest {gigabytes:.2f} GB",
+        f"{'':<13}seeds {runs[:, 0].round(2)}; slowest fit {seconds:.0f} s, largest "
+        f"{gigabytes:.2f} GB",
         flush=True,
     )
 

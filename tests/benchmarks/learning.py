@@ -4,21 +4,22 @@ import time
 
 import numpy as np
 import torch
-from pyro_disco.trees.pseudolikelihood import Terms
-from pyro_disco.trees.tiles import Tile
-from pyro_disco.trees.unrolled import Tables, unroll
 
 from pyro_disco import DecisionTreeField
+from pyro_disco.images.folds import Tile
+from pyro_disco.trees.model.forests import Tables
+from pyro_disco.trees.model.unrolling import unroll
+from pyro_disco.trees.training.pseudolikelihood import Terms
 from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import best_times, peak_growth, report
 
 
 def autograd_pass(terms, energies):
-    """From the same precomputed lines, and without the sums along the trees' paths, which favours autograd."""
-    lines, truths = (
-        torch.from_numpy(terms.lines.T.astype(np.int64)).contiguous(),
-        torch.from_numpy(terms.truths).long(),
-    )
+    """From the same precomputed lines, and without the sums along the trees' paths, which favours
+    autograd.
+    """
+    lines = torch.from_numpy(terms.lines.T.astype(np.int64)).contiguous()
+    truths = torch.from_numpy(terms.truths).long()
 
     def run():
         total = sum(energies.index_select(0, column) for column in lines)
@@ -68,7 +69,8 @@ def growth():
             )
         )
         print(
-            f"Fitting {copies}× camvid: {time.perf_counter() - start:.0f} s, {megabytes / 1024:.1f} GB",
+            f"Fitting {copies}× camvid: {time.perf_counter() - start:.0f} s, "
+            f"{megabytes / 1024:.1f} GB",
             flush=True,
         )
 

@@ -7,7 +7,9 @@ import numpy as np
 
 def edge_list(unary, pairs):
     """The unaries (V, L), and each edge's two ends and table."""
-    side, ends, tables = len(unary), [], []
+    side = len(unary)
+    ends = []
+    tables = []
     rows, columns = np.indices((side, side))
     for (down, across), (stack, index) in pairs.items():
         inside = (rows + down < side) & (columns + across >= 0) & (columns + across < side)
@@ -73,15 +75,16 @@ def thrml_sampler(unary, pairs, num_sweeps):
 
     if binary:
         singles, ends, doubles, _ = spin_form(unary, pairs)
-        factor, conditional, dtype = models.SpinEBMFactor, models.SpinGibbsConditional(), bool
+        factor = models.SpinEBMFactor
+        conditional = models.SpinGibbsConditional()
+        dtype = bool
     else:
         singles, ends, doubles = edge_list(unary, pairs)
-        factor, conditional, dtype = (
-            models.SquareCategoricalEBMFactor,
-            models.CategoricalGibbsConditional(num_labels),
-            jnp.uint8,
-        )
-    everything, blocks = thrml.Block(nodes), [block(colour) for colour in _colours(side, pairs)]
+        factor = models.SquareCategoricalEBMFactor
+        conditional = models.CategoricalGibbsConditional(num_labels)
+        dtype = jnp.uint8
+    everything = thrml.Block(nodes)
+    blocks = [block(colour) for colour in _colours(side, pairs)]
     factors = [
         factor([everything], jnp.asarray(-singles)),
         factor([block(end) for end in ends], jnp.asarray(-doubles)),
@@ -89,10 +92,8 @@ def thrml_sampler(unary, pairs, num_sweeps):
     program = thrml.FactorSamplingProgram(
         thrml.BlockGibbsSpec(blocks, []), [conditional] * len(blocks), factors, []
     )
-    start, schedule = (
-        [jnp.zeros(len(own), dtype) for own in blocks],
-        thrml.SamplingSchedule(num_sweeps, 1, 1),
-    )
+    start = [jnp.zeros(len(own), dtype) for own in blocks]
+    schedule = thrml.SamplingSchedule(num_sweeps, 1, 1)
     run = jax.jit(
         lambda key: thrml.sample_states(key, program, schedule, start, [], [everything])[0]
     )

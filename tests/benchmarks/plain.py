@@ -12,28 +12,33 @@ def stack(unary, pairs):
 @numba.njit
 def gibbs(unary, offsets, tables, index, num_sweeps):
     height, width, num_labels = unary.shape
-    labels, energies = np.zeros((height, width), np.int64), np.empty(num_labels)
+    labels = np.zeros((height, width), np.int64)
+    energies = np.empty(num_labels)
     for _ in range(num_sweeps):
         for row in range(height):
             for column in range(width):
                 for label in range(num_labels):
                     energies[label] = unary[row, column, label]
                 for kind in range(len(offsets)):
-                    r, c = row + offsets[kind, 0], column + offsets[kind, 1]
+                    r = row + offsets[kind, 0]
+                    c = column + offsets[kind, 1]
                     if 0 <= r < height and 0 <= c < width:
                         for label in range(num_labels):
                             energies[label] += tables[
                                 kind, index[kind, row, column], label, labels[r, c]
                             ]
-                    r, c = row - offsets[kind, 0], column - offsets[kind, 1]
+                    r = row - offsets[kind, 0]
+                    c = column - offsets[kind, 1]
                     if 0 <= r < height and 0 <= c < width:
                         for label in range(num_labels):
                             energies[label] += tables[kind, index[kind, r, c], labels[r, c], label]
-                lowest, total = energies.min(), 0.0
+                lowest = energies.min()
+                total = 0.0
                 for label in range(num_labels):
                     total += np.exp(lowest - energies[label])
                     energies[label] = total
-                threshold, label = np.random.random() * total, 0  # noqa: NPY002
+                threshold = np.random.random() * total
+                label = 0  # noqa: NPY002
                 while energies[label] < threshold:
                     label += 1
                 labels[row, column] = label
@@ -45,12 +50,15 @@ def trws(unary, offsets, tables, index, num_iterations):
     """The lower bound after these iterations. The offsets must point forwards in raster order."""
     height, width, num_labels = unary.shape
     messages = np.zeros((height, width, len(offsets), num_labels), np.float32)
-    belief, source = np.empty(num_labels, np.float32), np.empty(num_labels, np.float32)
+    belief = np.empty(num_labels, np.float32)
+    source = np.empty(num_labels, np.float32)
     for direction in [1, -1] * num_iterations:
         bound = 0.0
         for pixel in np.arange(height * width)[::direction]:
             row, column = divmod(pixel, width)
-            belief[:], num_after, num_before = unary[row, column], 0, 0
+            belief[:] = unary[row, column]
+            num_after = 0
+            num_before = 0
             for kind in range(len(offsets)):
                 if 0 <= row + offsets[kind, 0] < height and 0 <= column + offsets[kind, 1] < width:
                     belief += messages[row, column, kind]
@@ -61,11 +69,13 @@ def trws(unary, offsets, tables, index, num_iterations):
             bound += belief.min()
             belief -= belief.min()
             for kind in range(len(offsets)):
-                r, c = row + direction * offsets[kind, 0], column + direction * offsets[kind, 1]
+                r = row + direction * offsets[kind, 0]
+                c = column + direction * offsets[kind, 1]
                 if not (0 <= r < height and 0 <= c < width):
                     continue
                 r, c = (row, column) if direction == 1 else (r, c)
-                message, table = messages[r, c, kind], tables[kind, index[kind, r, c]]
+                message = messages[r, c, kind]
+                table = tables[kind, index[kind, r, c]]
                 for own in range(num_labels):
                     source[own] = belief[own] / max(num_after, num_before) - message[own]
                 for other in range(num_labels):

@@ -39,14 +39,13 @@ def step_net(rank, size, num_steps=50):
     optimizer = torch.optim.Adam(loss.parameters())
     for step in range(-3, num_steps):
         if step == 0:
-            start, sent = time.perf_counter(), loopback_megabytes()
+            start = time.perf_counter()
+            sent = loopback_megabytes()
         optimizer.zero_grad()
         loss(x, y).backward()
         optimizer.step()
-    count, sent = (
-        sum(weights.numel() for weights in loss.parameters()),
-        (loopback_megabytes() - sent) / num_steps / size,
-    )
+    count = sum(weights.numel() for weights in loss.parameters())
+    sent = (loopback_megabytes() - sent) / num_steps / size
     milliseconds = 1000 * (time.perf_counter() - start) / num_steps
     return f"a net of {count:,} weights: {milliseconds:.0f} ms and {sent:.2f} MB a step and rank"
 
@@ -57,13 +56,13 @@ def fit_field(rank, size):
     DecisionTreeField(progress=False).fit(
         np.random.default_rng(0).random((8, 8)), np.eye(8), distributed=False
     )  # compiles
-    start, sent = time.perf_counter(), loopback_megabytes()
+    start = time.perf_counter()
+    sent = loopback_megabytes()
     dtf = DecisionTreeField(random_state=0, progress=False).fit(images, labels, distributed=True)
-    seconds, sent = time.perf_counter() - start, (loopback_megabytes() - sent) / size
-    count, accuracy = (
-        sum(weights.numel() for weights in dtf.parameters()),
-        np.mean(np.equal(dtf.predict(task.test.images), task.test.labels)),
-    )
+    seconds = time.perf_counter() - start
+    sent = (loopback_megabytes() - sent) / size
+    count = sum(weights.numel() for weights in dtf.parameters())
+    accuracy = np.mean(np.equal(dtf.predict(task.test.images), task.test.labels))
     return f"a field of {count:,} weights: {seconds:.0f} s and {sent:.0f} MB a rank in all; {accuracy:.1%} right"
 
 
@@ -71,7 +70,8 @@ if __name__ == "__main__":
     data_folder("images")
     if sys.argv[1:] == ["rank"]:
         distributed.init_process_group("gloo")
-        rank, size = distributed.get_rank(), distributed.get_world_size()
+        rank = distributed.get_rank()
+        size = distributed.get_world_size()
         results = [job(rank, size) for job in (step_net, fit_field)]
         for result in results * (rank == 0):
             print(f"{size} rank{'s' * (size > 1)}, {result}", flush=True)

@@ -29,13 +29,13 @@ def two_threads():
 
 
 def measure(name, factor):
-    """In a fresh process: the first call's extra time, the time after it, and the growth of the peak memory."""
+    """In a fresh process: the first call's extra time, the time after it, and the growth of the
+    peak memory.
+    """
     torch.set_num_threads(1)
     workload, call = CASES[name]
-    small, arrays = (
-        workload.resized(30).arrays(),
-        workload.resized(round(workload.side * factor**0.5)).arrays(),
-    )
+    small = workload.resized(30).arrays()
+    arrays = workload.resized(round(workload.side * factor**0.5)).arrays()
     start = time.perf_counter()
     call(build(*small))
     first = time.perf_counter() - start - best_times(lambda: call(build(*small)), repeats=1)[0]
@@ -55,8 +55,8 @@ def growth():
             map(float, run.split()) for run in runs
         )
         print(
-            f"{name}: {seconds:.3f} s and {megabytes:.0f} MB; with 10× the pixels, {more_seconds:.3f} s and "
-            f"{more_megabytes:.0f} MB; the first call adds {first:.2f} s"
+            f"{name}: {seconds:.3f} s and {megabytes:.0f} MB; with 10× the pixels, "
+            f"{more_seconds:.3f} s and {more_megabytes:.0f} MB; the first call adds {first:.2f} s"
         )
 
 

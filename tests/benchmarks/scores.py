@@ -11,7 +11,8 @@ from tests.benchmarks.timing import best_times, peak_growth, pin_to_one_core, re
 
 
 def score_pass(count, repeats):
-    samples, target = torch.randn(count, 256, 42, requires_grad=True), torch.randn(256, 42)
+    samples = torch.randn(count, 256, 42, requires_grad=True)
+    target = torch.randn(256, 42)
     losses = {
         "ours": lambda: energy_score(samples, target, event_dim=1).mean(),
         "energy_loss": lambda: energy_loss(target, list(samples), verbose=False),

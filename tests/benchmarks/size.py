@@ -1,4 +1,7 @@
-"""A field that learns from more images than fit in memory, and labels a huge one. Each part has its own process."""
+"""A field that learns from more images than fit in memory, and labels a huge one.
+
+Each part has its own process.
+"""
 
 import subprocess
 import sys
@@ -7,12 +10,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from pyro_disco.trees.patches import cut_into_patches
 from scipy.ndimage import zoom
 
 from pyro_disco import DecisionTreeField, load, save
+from pyro_disco.images.patches import cut_into_patches
 from pyro_disco.runtime.memory import memory_left
-from pyro_disco.trees import prediction
+from pyro_disco.trees.model import prediction
 from tests.benchmarks.timing import megabytes
 
 COLOURS = np.indices((2, 2, 2)).reshape(3, 8).T.astype(np.float32)
@@ -38,7 +41,8 @@ def picture(seed, side):
 
 class Lazy:
     def __init__(self, make, count):
-        self.make, self.count = make, count
+        self.make = make
+        self.count = count
 
     def __len__(self):
         return self.count
@@ -59,7 +63,10 @@ def train(path):
 
 
 def predict(_):
-    """Few trees and sweeps save an hour. They change neither the planes, the graph nor the chains in memory."""
+    """Few trees and sweeps save an hour.
+
+    They change neither the planes, the graph nor the chains in memory.
+    """
     images, labels = ([make(seed, 128) for seed in (1, 3, 4)] for make in (picture, regions))
     dtf = DecisionTreeField(boosted_stages=1, random_state=0, progress=False).fit(images, labels)
     assert len(dtf.classes_) == 8
@@ -70,16 +77,15 @@ def predict(_):
 
 def seams(path):
     """Smaller patches with the usual halo give more seams."""
-    dtf, image, truth, is_inside = (
-        load(path),
-        picture(0, 640),
-        regions(0, 640),
-        np.zeros((640, 640), bool),
-    )
+    dtf = load(path)
+    image = picture(0, 640)
+    truth = regions(0, 640)
+    is_inside = np.zeros((640, 640), bool)
     whole = dtf.predict_proba(image)
     dtf.random_state = 1
     again = dtf.predict_proba(image)
-    prediction.LARGEST_WHOLE_IMAGE, prediction.PATCHES = 0, {2: (320, prediction.PATCHES[2][1])}
+    prediction.LARGEST_WHOLE_IMAGE = 0
+    prediction.PATCHES = {2: (320, prediction.PATCHES[2][1])}
     patched = dtf.predict_proba(image)
     for patch in cut_into_patches(truth.shape, 320, 0):
         is_inside[
@@ -89,12 +95,11 @@ def seams(path):
             )
         ] = True
     for name, own in (("another seed", again), ("patches", patched)):
-        distances, hits = (
-            abs(own - whole).sum(2)[~is_inside] / 2,
-            (own.argmax(2) == truth)[~is_inside],
-        )
+        distances = abs(own - whole).sum(2)[~is_inside] / 2
+        hits = (own.argmax(2) == truth)[~is_inside]
         print(
-            f"Within 4 pixels of a seam, {name}: total variation {distances.mean():.4f}, {hits.mean():.1%} right"
+            f"Within 4 pixels of a seam, {name}: total variation {distances.mean():.4f}, "
+            f"{hits.mean():.1%} right"
         )
     return "Seams"
 
@@ -104,7 +109,8 @@ if __name__ == "__main__":
         start = time.perf_counter()
         result = globals()[sys.argv[1]](sys.argv[2])
         print(
-            f"{result}; {time.perf_counter() - start:.0f} s, peak {megabytes('VmHWM') * 2**20 / 1e9:.2f} GB"
+            f"{result}; {time.perf_counter() - start:.0f} s, peak "
+            f"{megabytes('VmHWM') * 2**20 / 1e9:.2f} GB"
         )
     else:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,7 @@
-"""Inference on one core against peers. Our times run from the arrays, so building and packing are included."""
+"""Inference on one core against peers.
+
+Our times run from the arrays, so building and packing are included.
+"""
 
 import itertools
 from functools import partial
@@ -39,7 +42,8 @@ def against_thrml(num_sweeps=200):
     for name, workload in (("W1", W1), ("W2", W2)):
         arrays = workload.arrays()
         pack = partial(peers.thrml_sampler, *arrays, num_sweeps)
-        peer, graph = pack(), build(*arrays, num_sweeps=num_sweeps)
+        peer = pack()
+        graph = build(*arrays, num_sweeps=num_sweeps)
         ours, packing, theirs = best_times(gibbs(arrays, num_sweeps), pack, peer, repeats=2)
         note = f"energy of a draw {graph.energy(graph.sample()):.0f} and {graph.energy(peer()):.0f}"
         report(f"Gibbs on {name}, {num_sweeps} sweeps", ours, "thrml", packing + theirs, note)
@@ -48,8 +52,11 @@ def against_thrml(num_sweeps=200):
 
 def against_dwave():
     """dwave-samplers always runs its default of 1,000 sweeps."""
-    arrays, seeds = W1.arrays(), itertools.count()
-    anneal, our_energies, their_energies = peers.dwave_annealer(*arrays), [], []
+    arrays = W1.arrays()
+    seeds = itertools.count()
+    anneal = peers.dwave_annealer(*arrays)
+    our_energies = []
+    their_energies = []
     ours, theirs = best_times(
         lambda: our_energies.append(build(*arrays).map("anneal").energy),
         lambda: their_energies.extend(anneal(seed=next(seeds))),
@@ -75,7 +82,8 @@ def against_dwave():
 
 def trws_against_a_plain_loop(num_iterations=20):
     """Early stopping cannot cut so few iterations short, as the equal bounds show."""
-    arrays, bounds = W3.arrays(), {}
+    arrays = W3.arrays()
+    bounds = {}
     ours, theirs = best_times(
         lambda: bounds.update(
             ours=build(*arrays).map("trws", num_sweeps=num_iterations).lower_bound
@@ -89,7 +97,8 @@ def trws_against_a_plain_loop(num_iterations=20):
 
 class DoNothing(MCMCKernel):
     def __init__(self, labels):
-        self.labels, self.transforms = labels, {}
+        self.labels = labels
+        self.transforms = {}
 
     @property
     def initial_params(self):
@@ -100,7 +109,8 @@ class DoNothing(MCMCKernel):
 
 
 def under_stock_mcmc(num_sweeps=200):
-    arrays, options = W1.arrays(), {"num_samples": num_sweeps, "warmup_steps": 0}
+    arrays = W1.arrays()
+    options = {"num_samples": num_sweeps, "warmup_steps": 0}
     ours, bare, idle = best_times(
         lambda: run_mcmc(Gibbs(field_model), build(*arrays), **options),
         lambda: start_chains(build(*arrays)._potentials(), 1, np.random.default_rng(0)).sweep(

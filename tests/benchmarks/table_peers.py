@@ -1,4 +1,7 @@
-"""The regressor's peers. Each takes standardised data, and gives draws (num_samples, row, output)."""
+"""The regressor's peers.
+
+Each takes standardised data, and gives draws (num_samples, row, output).
+"""
 
 import copy
 
@@ -15,22 +18,23 @@ def ngboost_draws(x, y, new_x, num_samples, seed):
     fitted = NGBRegressor(family, verbose=False, random_state=seed).fit(
         x, y[:, 0] if family is Normal else y
     )
-    found, noise = (
-        fitted.pred_dist(new_x),
-        np.random.default_rng(seed).normal(size=(num_samples, len(new_x), y.shape[1])),
-    )
+    found = fitted.pred_dist(new_x)
+    noise = np.random.default_rng(seed).normal(size=(num_samples, len(new_x), y.shape[1]))
     if family is Normal:
         return found.loc[:, None] + found.scale[:, None] * noise
     return found.loc + np.einsum("nij,knj->kni", np.linalg.cholesky(found.cov), noise)
 
 
 def engression_draws(x, y, new_x, num_samples, seed):
-    """3 layers of 100, noise 16, no batch norm, rate 3e-3, batch 128, 3,000 steps, the best on a tenth of the rows."""
+    """3 layers of 100, noise 16, no batch norm, rate 3e-3, batch 128, 3,000 steps, the best on a
+    tenth of the rows.
+    """
     torch.manual_seed(seed)
     x, y, new_x = (torch.tensor(part, dtype=torch.float32) for part in (x, y, new_x))
     held_out, rows = torch.randperm(len(x)).tensor_split([len(x) // 10])
     net = StoNet(x.shape[1], y.shape[1], num_layer=3, hidden_dim=100, noise_dim=16, add_bn=False)
-    optimizer, best = torch.optim.Adam(net.parameters(), 3e-3), (np.inf, None)
+    optimizer = torch.optim.Adam(net.parameters(), 3e-3)
+    best = (np.inf, None)
 
     def loss(chosen):
         return energy_loss_two_sample(y[chosen], net(x[chosen]), net(x[chosen]), verbose=False)

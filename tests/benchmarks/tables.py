@@ -1,4 +1,6 @@
-"""DiscoRegressor against engression and NGBoost, on whole tables and on a few of their rows; and on a million rows."""
+"""DiscoRegressor against engression and NGBoost, on whole tables and on a few of their rows; and on
+a million rows.
+"""
 
 import time
 
@@ -15,9 +17,14 @@ NUM_SAMPLES = 200
 
 
 def compare(name, split, size):
-    """Our score, the peers', our 90% coverage and our CPU seconds. Scores are on standardised targets."""
+    """Our score, the peers', our 90% coverage and our CPU seconds.
+
+    Scores are on standardised targets.
+    """
     table = np.load(data_folder("tables") / f"{name}.npz")
-    x, y, test = table["x"], table["y"].reshape(len(table["x"]), -1), table["test_idx"][split]
+    x = table["x"]
+    y = table["y"].reshape(len(table["x"]), -1)
+    test = table["test_idx"][split]
     train = np.random.default_rng(split).permutation(table["train_idx"][split])[:size]
     start = time.process_time()
     regressor = DiscoRegressor(random_state=split).fit(x[train], y[train])
@@ -37,7 +44,8 @@ def report(title, sizes):
     print(
         f"{title:<16}{'ours':>8}{'NGBoost':>9}{'engression':>12}{'ratio':>7}{'coverage':>10}{'CPU s':>7}"
     )
-    ratios, coverages = [], []
+    ratios = []
+    coverages = []
     for name in NAMES:
         runs = np.array([compare(name, split, size) for split, size in enumerate(sizes)])
         ours, ngboost, engression, coverage, _ = runs.mean(0)
@@ -46,17 +54,20 @@ def report(title, sizes):
         line = f"{ours:8.4f}{ngboost:9.4f}{engression:12.4f}{ratios[-1]:7.3f}{coverage:10.3f}{runs[:, 4].max():7.1f}"
         print(f"{name:<16}{line}", flush=True)
     print(
-        f"Geometric mean of the ratios {np.exp(np.log(ratios).mean()):.3f}; mean coverage {np.mean(coverages):.3f}"
+        f"Geometric mean of the ratios {np.exp(np.log(ratios).mean()):.3f}; mean coverage "
+        f"{np.mean(coverages):.3f}"
     )
 
 
 def million_rows():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1_000_000, 10))
-    y, start = np.sin(x[:, 0]) + x[:, 1] * rng.normal(size=len(x)), time.process_time()
+    y = np.sin(x[:, 0]) + x[:, 1] * rng.normal(size=len(x))
+    start = time.process_time()
     megabytes = peak_growth(lambda: DiscoRegressor(random_state=0).fit(x, y))
     print(
-        f"A million rows of 10 columns: {time.process_time() - start:.0f} CPU s, {megabytes:.0f} MB beyond the data"
+        f"A million rows of 10 columns: {time.process_time() - start:.0f} CPU s, {megabytes:.0f} "
+        "MB beyond the data"
     )
 
 

@@ -43,7 +43,10 @@ def pin_to_one_core():
 
 
 def megabytes(field):
-    """Of this process, on Linux: VmRSS now, or VmHWM at its peak. getrusage would count the parent's peak too."""
+    """Of this process, on Linux: VmRSS now, or VmHWM at its peak.
+
+    getrusage would count the parent's peak too.
+    """
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 

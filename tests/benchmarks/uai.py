@@ -71,7 +71,8 @@ def report_reading_rates():
 
 if __name__ == "__main__":
     report_reading_rates()
-    graph, rows = FactorGraph.from_uai(data_folder("uai") / "Grids_11.uai"), []
+    graph = FactorGraph.from_uai(data_folder("uai") / "Grids_11.uai")
+    rows = []
     for seed in range(5):
         pyro.set_rng_seed(seed)
         value, stderr = graph.estimate_log_partition()

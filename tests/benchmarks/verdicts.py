@@ -39,7 +39,8 @@ def verdicts():
                 [(not diagnose(run).converged, plain_r_hat(run)) for run in seeded(make)]
             ).T
             print(
-                f"{kind}: {name:<40}{ours.sum():7.0f}{(r_hats > 1.01).sum():14}{(r_hats > 1.1).sum():7}",
+                f"{kind}: "
+                f"{name:<40}{ours.sum():7.0f}{(r_hats > 1.01).sum():14}{(r_hats > 1.1).sum():7}",
                 flush=True,
             )
 

@@ -48,11 +48,13 @@ def time_segmentation(ordered):
         warmup_steps=200,
         num_chains=4,
     )
-    seconds, draws = time.perf_counter() - start, mcmc.get_samples(group_by_chain=True)
+    seconds = time.perf_counter() - start
+    draws = mcmc.get_samples(group_by_chain=True)
     ranks = draws["means"][0].mean(0).argsort().argsort()
     accuracy = (ranks[draws["z"][0].mode(0).values] == truth).float().mean()
     print(
-        f"128×128 hidden Potts, 4 chains of 200 + 500: {seconds:.0f} s, {accuracy:.1%} of the labels right"
+        f"128×128 hidden Potts, 4 chains of 200 + 500: {seconds:.0f} s, {accuracy:.1%} of the "
+        "labels right"
     )
     print(
         f"Means by chain:\n{draws['means'].mean(1).numpy().round(2)}\n{diagnose(mcmc)}", flush=True
@@ -82,13 +84,13 @@ def calibration(title, implicit, count=400):
     )  # 1 / the mean score of N(0, 1)
     options = {"runner": VectorizedMCMC, "num_samples": 19, "warmup_steps": 100, "thinning": 20}
     draws = run_mcmc(Gibbs(model), count, image, implicit, **options).get_samples()["shift"]
-    ranks, errors = (draws < truth).sum(0), draws.mean(0) - truth
-    uniformity, inside = (
-        chisquare(np.bincount(ranks // 2, minlength=10)).pvalue,
-        (ranks > 0) & (ranks < 19),
-    )
+    ranks = (draws < truth).sum(0)
+    errors = draws.mean(0) - truth
+    uniformity = chisquare(np.bincount(ranks // 2, minlength=10)).pvalue
+    inside = (ranks > 0) & (ranks < 19)
     print(
-        f"{title}: uniform ranks p = {uniformity:.2f}; 90% intervals cover {inside.float().mean():.1%}"
+        f"{title}: uniform ranks p = {uniformity:.2f}; 90% intervals cover "
+        f"{inside.float().mean():.1%}"
     )
     print(f"  bias {errors.mean():+.3f}; posterior sd {draws.var(0).mean().sqrt():.3f}", flush=True)
 
@@ -101,7 +103,8 @@ def unknown_coupling(image, pseudo):
 
 def pseudolikelihood_bias(count=8):
     """Against the exact posterior, by quadrature over the partition functions."""
-    couplings, rows = torch.linspace(0, 1.5, 61), []
+    couplings = torch.linspace(0, 1.5, 61)
+    rows = []
     for _ in range(count):
         image = torch.normal(2.0 * potts(6, 2, 0.6).sample(), 0.7)
         logits = dist.Normal(torch.tensor([0.0, 2.0]), 0.7).log_prob(image[..., None])
@@ -121,7 +124,8 @@ def pseudolikelihood_bias(count=8):
         rows.append([(draws.mean() - mean) / sd, draws.std() / sd])
     shifts, widths = np.array(rows).T
     print(
-        f"Pseudolikelihood on 6×6: the mean is off by {shifts.mean():+.2f} ± {shifts.std():.2f} exact sds"
+        f"Pseudolikelihood on 6×6: the mean is off by {shifts.mean():+.2f} ± {shifts.std():.2f} "
+        "exact sds"
     )
     print(f"  the sd is {widths.mean():.2f} times the exact one")
 

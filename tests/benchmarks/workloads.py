@@ -1,4 +1,6 @@
-"""The grids that the speed figures are measured on: unaries N(0, 1), tables N(0, 0.5²), random table indices."""
+"""The grids that the speed figures are measured on: unaries N(0, 1), tables N(0, 0.5²), random
+table indices.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -26,7 +28,9 @@ class Workload:
 
     def arrays(self, seed=0):
         """The unaries, and {offset: (tables, index image)}."""
-        rng, shape, size = np.random.default_rng(seed), (self.side, self.side), self.num_labels
+        rng = np.random.default_rng(seed)
+        shape = (self.side, self.side)
+        size = self.num_labels
         unary = torch.tensor(rng.normal(size=(*shape, size)), dtype=torch.float32)
         pairs = {
             offset: (

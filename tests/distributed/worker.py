@@ -1,4 +1,7 @@
-"""One rank of the distributed tests. It does each job on its own part of the data, and saves the results."""
+"""One rank of the distributed tests.
+
+It does each job on its own part of the data, and saves the results.
+"""
 
 import os
 import sys
@@ -10,19 +13,21 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule
-from pyro_disco.trees.pseudolikelihood import Terms, summed_loss
-from pyro_disco.trees.unrolled import Tables
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from pyro_disco import DecisionTreeField, EnergyScoreELBO, Implicit, IntensityTests
 from pyro_disco.runtime.ranks import Team
-from tests.trees.test_objectives import unrolled_example
+from pyro_disco.trees.model.forests import Tables
+from pyro_disco.trees.training.pseudolikelihood import Terms, summed_loss
 from tests.trees.toys import blocks, quick_field
+from tests.trees.training.test_pseudolikelihood import unrolled_example
 
 
 class Line(PyroModule):
-    """Its draws do not depend on the random numbers, so that any split of the data sees the same ones."""
+    """Its draws do not depend on the random numbers, so that any split of the data sees the same
+    ones.
+    """
 
     def __init__(self):
         super().__init__()
@@ -40,7 +45,8 @@ class Line(PyroModule):
 
 def elbo_gradients(rank, size):
     """The second half of the data has 30 times the scale, and is all masked in the second step."""
-    x, gradients = torch.linspace(-1, 1, 40), []
+    x = torch.linspace(-1, 1, 40)
+    gradients = []
     y = (3 * x + x.mul(50).sin()) * torch.tensor([1, 30]).repeat_interleave(20)
     loss = EnergyScoreELBO(max_plate_nesting=1)(Line(), lambda x, y: None)
     wrapped = DistributedDataParallel(loss) if size > 1 else loss
@@ -63,10 +69,9 @@ def field_gradient(rank, size):
         torch.tensor(0.7)
     ]
     *nodes, trust = (leaf.requires_grad_() for leaf in leaves)
-    terms = Terms(
-        forests, graphs[rank::size], 1.0, np.random.default_rng(0), Team.asked_for(size > 1)
-    )
-    loss = summed_loss(terms, Tables(nodes, trust), leaves)
+    terms = Terms(forests, graphs[rank::size], 1.0, np.random.default_rng(0))
+    with Team.asked_for(size > 1).at_work():
+        loss = summed_loss(terms, Tables(nodes, trust), leaves)
     return torch.cat([torch.tensor([loss]), *(leaf.grad.flatten() for leaf in leaves)])
 
 
@@ -75,7 +80,8 @@ def own_images(rank, size):
     images, labels = (
         np.concatenate(parts) for parts in zip(blocks(12, 3), blocks(12, 3, seed=1), strict=True)
     )
-    labels[:12][labels[:12] == 2], images[:12] = -1, images[:12].mean(3, keepdims=True)
+    labels[:12][labels[:12] == 2] = -1
+    images[:12] = images[:12].mean(3, keepdims=True)
     return images[:12, ..., 0] if (rank, size) == (0, 2) else np.split(images, size)[
         rank
     ], np.split(labels, size)[rank]
@@ -97,7 +103,8 @@ def fields(rank, size):
 
 
 def complaints(rank, size):
-    (images, labels), messages = own_images(rank, size), []
+    images, labels = own_images(rank, size)
+    messages = []
     for field, own, choice in [
         (quick_field(), np.where(rank == 1, np.nan, images), True),
         (quick_field(boosted_stages=rank), images, True),
@@ -125,7 +132,8 @@ def die_while_stepping(rank, size):
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
     distributed.init_process_group("gloo")
-    rank, size = distributed.get_rank(), distributed.get_world_size()
+    rank = distributed.get_rank()
+    size = distributed.get_world_size()
     torch.save(
         {job: globals()[job](rank, size) for job in sys.argv[2:]}, Path(sys.argv[1], f"{rank}.pt")
     )

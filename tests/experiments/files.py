@@ -31,7 +31,8 @@ def write_nyu(folder, counts=(12, 4)):
 def write_stanford(folder, count=10):
     images, labels = blocks(count, 3, noise=10, side=16)
     labels[:, 0] = -1
-    images, labels = images.repeat(8, 1).repeat(8, 2), labels.repeat(8, 1).repeat(8, 2)
+    images = images.repeat(8, 1).repeat(8, 2)
+    labels = labels.repeat(8, 1).repeat(8, 2)
     for part in ("images", "labels"):
         (folder / part).mkdir(parents=True)
     for number, (image, truth) in enumerate(zip(images, labels, strict=True)):

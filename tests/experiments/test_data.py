@@ -17,11 +17,14 @@ from tests.experiments.files import write_nyu, write_stanford
 
 
 def test_the_renderer_agrees_with_marching_along_each_ray():
-    rng, camera = np.random.default_rng(0), Camera(20, 24, 40.0, 45.0)
-    ends, radii = rng.normal([0, 0, 500], 60, (5, 2, 3)), rng.uniform(20, 40, 5)
+    rng = np.random.default_rng(0)
+    camera = Camera(20, 24, 40.0, 45.0)
+    ends = rng.normal([0, 0, 500], 60, (5, 2, 3))
+    radii = rng.uniform(20, 40, 5)
     ends[0, 1] = ends[0, 0]
     depth, owners = render(camera, ends, radii)
-    (rows, columns), steps = np.indices((20, 24)), np.arange(250, 750, 0.5)
+    rows, columns = np.indices((20, 24))
+    steps = np.arange(250, 750, 0.5)
     points = (
         np.dstack([(columns - 12) / 40, (10 - rows) / 45, rows * 0 + 1])[:, :, None]
         * steps[:, None]
@@ -110,7 +113,8 @@ def test_a_folder_of_characters_reads_the_same_in_any_dress(suffix, dress, tmp_p
         (tmp_path / "writer" / name).write_text("no image")
     for number in range(8):
         dress(ink).save(tmp_path / "writer" / f"{number}.{suffix}")
-    characters, step = find_characters(tmp_path), 4 if suffix == "jpg" else 1
+    characters = find_characters(tmp_path)
+    step = 4 if suffix == "jpg" else 1
     assert (len(characters.train), len(characters.test)) == (6, 2)
     assert_array_equal(characters.test[0][::step, ::step], ink)
 

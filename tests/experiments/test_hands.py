@@ -26,7 +26,8 @@ FRAMES = Frames(
 
 def test_the_network_has_the_papers_size_and_initialisation():
     net = initialise(disco_net())
-    convolutions, dense = 8 * 26 + 2 * 8 * 201, 1024 * (648 + 200 + 1) + 1024 * 1025 + 42 * 1025
+    convolutions = 8 * 26 + 2 * 8 * 201
+    dense = 1024 * (648 + 200 + 1) + 1024 * 1025 + 42 * 1025
     assert sum(weights.numel() for weights in net.parameters()) == convolutions + dense
     assert net.noise_layer.weight.std().item() == pytest.approx(0.01, 0.02)
     assert not any(layer.bias.any() for layer in net.layers)
@@ -42,7 +43,8 @@ def test_validation_has_fixed_noise_and_leaves_the_training_noise_alone():
 
 
 def test_training_lowers_the_validation_loss_or_reports_divergence():
-    split, schedule = Split(FRAMES, FRAMES, FRAMES, ""), Schedule(4, 9, 3)
+    split = Split(FRAMES, FRAMES, FRAMES, "")
+    schedule = Schedule(4, 9, 3)
     good, bad = (
         train("", partial(disco_learner, 0.5), decay, 0, split, schedule) for decay in (1e-3, 1e4)
     )

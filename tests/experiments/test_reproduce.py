@@ -99,7 +99,8 @@ def test_a_finding_is_judged_by_its_standard_error(margins, verdict, tmp_path):
 def test_the_standard_error_of_a_ratio_agrees_with_the_bootstrap():
     rng = np.random.default_rng(0)
     counts = rng.integers(10, 400, 200)
-    hits, draws = rng.binomial(counts, rng.beta(4, 2, 200)), rng.integers(200, size=(4000, 200))
+    hits = rng.binomial(counts, rng.beta(4, 2, 200))
+    draws = rng.integers(200, size=(4000, 200))
     assert Estimate.ratio(hits, counts).stderr == pytest.approx(
         (hits[draws].sum(1) / counts[draws].sum(1)).std(), 0.05
     )

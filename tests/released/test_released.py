@@ -1,4 +1,7 @@
-"""What a release offered, and what its users saved, keeps working. `record.py` made the fixtures."""
+"""What a release offered, and what its users saved, keeps working.
+
+`record.py` made the fixtures.
+"""
 
 import ast
 import gzip

@@ -52,7 +52,8 @@ def test_what_was_chosen_is_shown(default_field):
 
 
 def test_predictions_agree_with_exact_inference_on_the_graph(default_field):
-    image, given = blocks(1, 3, noise=80, seed=2)[0][0], np.ones((16, 16), int)
+    image = blocks(1, 3, noise=80, seed=2)[0][0]
+    given = np.ones((16, 16), int)
     given[5:8, 2:5] = -1
     graph = default_field(image, given)
     assert isinstance(graph, FactorGraph)
@@ -95,10 +96,8 @@ def test_depth_one_pair_trees_recover_an_ising_model():
         pair_energies={(0, 1): table, (1, 0): 0 * table},
         num_sweeps=50,
     )
-    labels, types = (
-        truth.sample((20,)),
-        [FactorType(offsets, 1, 1, 10.0) for offsets in (ACROSS, DOWN)],
-    )
+    labels = truth.sample((20,))
+    types = [FactorType(offsets, 1, 1, 10.0) for offsets in (ACROSS, DOWN)]
     dtf = DecisionTreeField(types, objective="pseudolikelihood", subsample=0.5).fit(
         torch.zeros(20, 40, 40), labels
     )
@@ -120,7 +119,8 @@ def test_the_convex_fit_is_stationary_under_autograd():
 def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
     labels = np.random.default_rng(0).integers(2, size=(60, 3, 12))
     labels[:, 2] = labels[:, 0] ^ labels[:, 1]
-    images, given = np.zeros_like(labels), np.where(np.arange(3)[:, None] < 2, labels, -1)
+    images = np.zeros_like(labels)
+    given = np.where(np.arange(3)[:, None] < 2, labels, -1)
     types = [FactorType([(0, 0), (1, 0), (2, 0)], 1, 1)]
     dtf = DecisionTreeField(types, CategoryTests(), progress=False).fit(
         images[:50], labels[:50], given[:50]
@@ -132,10 +132,8 @@ def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
 
 
 def test_refinement_improves_on_pseudolikelihood():
-    train, (images, labels) = (
-        blocks(60, channels=1, noise=120),
-        blocks(30, channels=1, noise=120, seed=1),
-    )
+    train = blocks(60, channels=1, noise=120)
+    images, labels = blocks(30, channels=1, noise=120, seed=1)
     features = IntensityTests(max_offset=0, radii=[0], position=False, num_tests=10)
     scores = [
         brier(quick_field(features, objective=o).fit(*train).predict_proba(images), labels)
@@ -162,7 +160,8 @@ def test_svi_trains_the_weights():
 
 def test_scribbles_are_kept_and_spread():
     dtf = quick_field().fit(*blocks(30, channels=1, noise=120))
-    image, given = blocks(1, channels=1, noise=120, seed=1)[0][0], np.full((16, 16), -1)
+    image = blocks(1, channels=1, noise=120, seed=1)[0][0]
+    given = np.full((16, 16), -1)
     beside = []
     for label in (0, 1):
         given[:, 8] = label
@@ -173,7 +172,8 @@ def test_scribbles_are_kept_and_spread():
 
 
 def test_sparse_annotation_is_enough():
-    (images, labels), (new_images, new_labels) = blocks(30), blocks(10, seed=1)
+    images, labels = blocks(30)
+    new_images, new_labels = blocks(10, seed=1)
     sparse = np.where(np.random.default_rng(0).random(labels.shape) < 0.15, labels, 255).astype(
         np.uint8
     )
@@ -185,8 +185,10 @@ def test_sparse_annotation_is_enough():
 def test_a_class_that_one_image_alone_has_is_learned():
     images, labels = blocks(12, noise=10)
     for holder in (3, 5):  # the first is in the held-out group
-        own_images, own_labels = images.copy(), labels.copy()
-        own_images[holder, :8, :8], own_labels[holder, :8, :8] = (250, 0, 0), 2
+        own_images = images.copy()
+        own_labels = labels.copy()
+        own_images[holder, :8, :8] = (250, 0, 0)
+        own_labels[holder, :8, :8] = 2
         dtf = DecisionTreeField(random_state=0, progress=False).fit(own_images, own_labels)
         new_image = images[0].copy()
         new_image[:8, :8] = (250, 0, 0)
@@ -230,8 +232,11 @@ def test_an_unlabelled_background_has_no_factors_and_no_prediction():
 
 
 def test_one_scribble_per_class_is_enough():
-    labels, scribbles = np.zeros((64, 64), int), np.full((64, 64), -1)
-    labels[:, 32:], scribbles[18:30, 2:14], scribbles[34:46, 50:62] = 1, 0, 1
+    labels = np.zeros((64, 64), int)
+    scribbles = np.full((64, 64), -1)
+    labels[:, 32:] = 1
+    scribbles[18:30, 2:14] = 0
+    scribbles[34:46, 50:62] = 1
     image = np.random.default_rng(0).normal(4 * labels)
     dtf = DecisionTreeField(
         features=IntensityTests(position=False, max_offset=2), random_state=0
@@ -253,7 +258,8 @@ def test_long_factors_are_trained_on_few_images_or_else_named():
 
 def test_a_labelled_hole_in_a_depth_image():
     images, labels = discs([3000, 4000], side=16)
-    images[:, 9, 8], given = 0, np.full_like(labels, -1)
+    images[:, 9, 8] = 0
+    given = np.full_like(labels, -1)
     given[:, 9, 8] = 2
     dtf = quick_field(DepthTests()).fit(images, labels)
     assert dtf(images).pseudolikelihood().log_prob(labels).isfinite().all()

@@ -4,7 +4,9 @@ import numpy as np
 
 from pyro_disco import DecisionTreeField, FactorType, IntensityTests
 
-UNARY, ACROSS, DOWN = [(0, 0)], [(0, 0), (0, 1)], [(0, 0), (1, 0)]
+UNARY = [(0, 0)]
+ACROSS = [(0, 0), (0, 1)]
+DOWN = [(0, 0), (1, 0)]
 
 
 def blocks(count, num_labels=2, channels=3, noise=50, side=16, seed=0):
@@ -28,8 +30,13 @@ def quick_field(features=None, **options):
 
 
 def discs(depths, side=48, seed=0):
-    """Depth images of a disc that shrinks with distance. Its upper half has label 1 and its lower half label 2."""
-    rng, images, labels = np.random.default_rng(seed), [], []
+    """Depth images of a disc that shrinks with distance.
+
+    Its upper half has label 1 and its lower half label 2.
+    """
+    rng = np.random.default_rng(seed)
+    images = []
+    labels = []
     for depth in depths:
         rows, columns = np.indices((side, side)) - side / 2 + rng.uniform(-3, 3, (2, 1, 1))
         inside = np.hypot(rows, columns) < 20_000 / depth

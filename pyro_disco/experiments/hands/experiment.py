@@ -52,7 +52,8 @@ SIZES = {
 }
 _DISCOS = {f"DISCO γ={gamma:g}": gamma for gamma in (0, 0.25, 0.5)}
 _VARIANCES = (1, 5, 10)  # of BASE's noise, in mm²
-_TEST_DRAWS, _DRAWS_FOR_MODES = 100, 1000
+_TEST_DRAWS = 100
+_DRAWS_FOR_MODES = 1000
 
 Scores = dict[str, dict[str, Estimate]]
 
@@ -115,7 +116,10 @@ def _find_frames(
 
 
 def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
-    """Each model's trial of the least final validation loss. As in the paper, the cGANs get one seed."""
+    """Each model's trial of the least final validation loss.
+
+    As in the paper, the cGANs get one seed.
+    """
     best: dict[str, Trial] = {}
     curves: dict[str, Curves] = report.details.setdefault("validation curves", {})
 

@@ -35,10 +35,8 @@ class Frames:
 
     @classmethod
     def cut(cls, depths: Iterable[np.ndarray], joints: np.ndarray) -> "Frames":
-        crops, centres = (
-            np.empty((len(joints), SIDE, SIDE), np.float32),
-            np.empty((len(joints), 3), np.float32),
-        )
+        crops = np.empty((len(joints), SIDE, SIDE), np.float32)
+        centres = np.empty((len(joints), 3), np.float32)
         for number, depth in enumerate(
             progress_bar(depths, "Preparing frames", total=len(joints), leave=False)
         ):
@@ -71,7 +69,10 @@ def evenly(rows: np.ndarray, most: int | None) -> np.ndarray:
 
 
 def crop(depth: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """The cube around ``centre``, by nearest neighbour. What has no reading lies on the far plane."""
+    """The cube around ``centre``, by nearest neighbour.
+
+    What has no reading lies on the far plane.
+    """
     values = _look_up(depth, *_grid(centre))
     return np.where(values > 0, (values - centre[2]) / HALF_CUBE, 1).clip(-1, 1)
 
@@ -101,7 +102,8 @@ def _grid(centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _look_up(depth: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    columns, rows = np.rint(columns).astype(int), np.rint(rows).astype(int)
+    columns = np.rint(columns).astype(int)
+    rows = np.rint(rows).astype(int)
     is_inside = np.outer(
         (rows >= 0) & (rows < CAMERA.height), (columns >= 0) & (columns < CAMERA.width)
     )

@@ -36,7 +36,8 @@ class Encoder(nn.Module):
         self.layers = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
 
     def forward(self, crops: Tensor) -> Tensor:
-        # On a CPU, channels last is three times as fast, and a few frames at a time stay in the cache.
+        # On a CPU, channels last is three times as fast, and a few frames at a time stay in the
+        # cache.
         return torch.cat(
             [self.layers(part[..., None].permute(0, 3, 1, 2)) for part in crops.split(8)]
         )
@@ -59,18 +60,23 @@ class PointNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder, self.head = Encoder(), _head(NUM_FEATURES, _POSE_SIZE)
+        self.encoder = Encoder()
+        self.head = _head(NUM_FEATURES, _POSE_SIZE)
 
     def forward(self, crops: Tensor) -> Tensor:
         return self.head(self.encoder(crops)).unflatten(1, POSE_SHAPE)
 
 
 class Discriminator(nn.Module):
-    """The cGAN's logit that a pose is real. The poses (…, frame, 14, 3) join the features where noise would."""
+    """The cGAN's logit that a pose is real.
+
+    The poses (…, frame, 14, 3) join the features where noise would.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder, self.head = Encoder(), _head(NUM_FEATURES + _POSE_SIZE, 1)
+        self.encoder = Encoder()
+        self.head = _head(NUM_FEATURES + _POSE_SIZE, 1)
 
     def forward(self, features: Tensor, poses: Tensor) -> Tensor:
         return self.head(
@@ -86,8 +92,9 @@ def _head(num_inputs: int, num_outputs: int) -> nn.Module:
 def initialise(network: Network, warm: bool = False) -> Network:
     """N(0, 0.01²) weights and zero biases, as in the paper.
 
-    So little signal then passes the convolutions that a network predicts the mean pose for thousands of steps.
-    ``warm`` scales them by their fan-in instead, for runs that are not much longer than that.
+    So little signal then passes the convolutions that a network predicts the mean pose for
+    thousands of steps. ``warm`` scales them by their fan-in instead, for runs that are not much
+    longer than that.
     """
     for weights in network.parameters():
         scale = (2 / weights[0].numel()) ** 0.5 if warm and weights.dim() == 4 else 0.01

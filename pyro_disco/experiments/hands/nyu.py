@@ -16,7 +16,10 @@ _VALIDATION_SHARE = 10_000 / 72_757
 
 
 def read_nyu(folder: Path, sizes: tuple[int | None, ...]) -> Split:
-    """At most ``sizes`` frames of each part. As in the paper, the validation frames are random training frames."""
+    """At most ``sizes`` frames of each part.
+
+    As in the paper, the validation frames are random training frames.
+    """
     joints = {part: _read_joints(folder / part / "joint_data.mat") for part in ("train", "test")}
     order = np.random.default_rng(0).permutation(len(joints["train"]))
     validation, train = map(
@@ -41,8 +44,8 @@ def _read_joints(path: Path) -> np.ndarray:
         or not (joints[0, ..., 2] > 0).all()
     ):
         raise DataError(
-            f"{path} has joint_xyz of shape {joints.shape}. Expected (camera, frame, 36, 3), in mm, with two or more "
-            "frames and positive depths."
+            f"{path} has joint_xyz of shape {joints.shape}. Expected (camera, frame, 36, 3), in "
+            "mm, with two or more frames and positive depths."
         )
     return joints[0][:, JOINTS]
 
@@ -52,6 +55,7 @@ def _read_depth(folder: Path, frame: int) -> np.ndarray:
     colours = read_image(path)
     if colours.shape[:2] != CAMERA[:2] or colours.ndim != 3 or colours.shape[2] < 3:
         raise DataError(
-            f"{path} has shape {colours.shape}. Expected 640×480 RGB, with the depth as 256·green + blue."
+            f"{path} has shape {colours.shape}. Expected 640×480 RGB, with the depth as 256·green "
+            "+ blue."
         )
     return 256 * colours[..., 1].astype(np.float32) + colours[..., 2]

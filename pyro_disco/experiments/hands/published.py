@@ -1,4 +1,6 @@
-"""The supplement's figures on NYU Hand Pose, at the best C, which is 10⁻³: its tables 3, 6, 9 and 11."""
+"""The supplement's figures on NYU Hand Pose, at the best C, which is 10⁻³: its tables 3, 6, 9 and
+11.
+"""
 
 _COLUMNS = ("ProbLoss", "MeJEE", "MaJEE", "FF")
 _ROWS = ("BASE σ=1", "BASE σ=5", "BASE σ=10", "DISCO γ=0.5", "cGAN init, fixed")

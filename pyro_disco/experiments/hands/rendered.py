@@ -17,14 +17,16 @@ _KINEMATIC_SIZES = (62_757, 10_000, 8_252)  # those of NYU Hand Pose
 # In the palm's own frame, little finger first.
 _KNUCKLES = np.array([[-32.0, 22, 0], [-11, 30, 0], [10, 33, 0], [31, 28, 0]])
 _FINGER_LENGTHS = np.array([[32, 32], [38, 38], [42, 42], [39, 36]])
-_THUMB_ROOT, _WRIST = np.array([48.0, -40, -8]), np.array([[-18.0, -70, 0], [18, -70, 0]])
+_THUMB_ROOT = np.array([48.0, -40, -8])
+_WRIST = np.array([[-18.0, -70, 0], [18, -70, 0]])
 
 
 def render_real_poses(path: Path, sizes: tuple[int | None, ...], rng: np.random.Generator) -> Split:
     (joints,) = read_arrays(path, "joints")
     if joints.shape[1:] != POSE_SHAPE or len(joints) < 20 or not (joints[..., 2] > 200).all():
         raise DataError(
-            f"{path} has joints of shape {joints.shape}. Expected (20 or more frames, 14, 3), in mm."
+            f"{path} has joints of shape {joints.shape}. Expected (20 or more frames, 14, 3), in "
+            "mm."
         )
     train, validation, test = (
         render_frames(joints[evenly(rows, most)], rng)
@@ -89,9 +91,14 @@ def _direction(spread: float, bend: float) -> np.ndarray:
 
 
 def _capsules(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The knuckles are no labelled joints, so they are put between the palm and the fingers' middle joints."""
-    palm, wrist, middles = joints[PALM], joints[11:13], joints[1:8:2]
-    knuckles, forwards = 0.6 * middles + 0.4 * palm, palm - wrist.mean(0)
+    """The knuckles are no labelled joints, so they are put between the palm and the fingers' middle
+    joints.
+    """
+    palm = joints[PALM]
+    wrist = joints[11:13]
+    middles = joints[1:8:2]
+    knuckles = 0.6 * middles + 0.4 * palm
+    forwards = palm - wrist.mean(0)
     knuckles += 0.1 * forwards
     capsules = [
         *((tip, middle, 8.0) for tip, middle in zip(joints[0:8:2], middles, strict=True)),

@@ -67,10 +67,8 @@ def base_learner(decay: float, warm: bool) -> Learner:
 
 def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
     network = initialise(disco_net(), warm)
-    optimizer, elbo = (
-        _sgd(network, decay),
-        EnergyScoreELBO(num_samples=2, gamma=gamma, weight=1, max_plate_nesting=1),
-    )
+    optimizer = _sgd(network, decay)
+    elbo = EnergyScoreELBO(num_samples=2, gamma=gamma, weight=1, max_plate_nesting=1)
 
     def model(batch: Frames) -> None:
         with pyro.plate("frames", len(batch)):
@@ -85,16 +83,22 @@ def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
 
 
 def gan_learner(encoder: Any, is_fixed: bool, decay: float, warm: bool) -> Learner:
-    """Both networks' convolutions start from ``encoder``, if there is one. The generator's loss is non-saturating."""
-    generator, critic = initialise(disco_net(), warm), initialise(Discriminator(), warm)
+    """Both networks' convolutions start from ``encoder``, if there is one.
+
+    The generator's loss is non-saturating.
+    """
+    generator = initialise(disco_net(), warm)
+    critic = initialise(Discriminator(), warm)
     if encoder is not None:
         generator.encoder, critic.encoder = (
             copy.deepcopy(encoder).requires_grad_(not is_fixed).eval() for _ in range(2)
         )
-    generator_optimizer, critic_optimizer = _sgd(generator, decay), _sgd(critic, decay)
+    generator_optimizer = _sgd(generator, decay)
+    critic_optimizer = _sgd(critic, decay)
 
     def step(batch: Frames) -> float:
-        fakes, features = generator(batch.crops).rsample(), critic.encoder(batch.crops)
+        fakes = generator(batch.crops).rsample()
+        features = critic.encoder(batch.crops)
         real, fake = critic(features, torch.stack([batch.poses, fakes.detach()]))
         _descend(critic_optimizer, (softplus(-real) + softplus(fake)).mean())
         loss = _descend(generator_optimizer, softplus(-critic(features.detach(), fakes)).mean())
@@ -112,11 +116,10 @@ def train(
     schedule: Schedule,
 ) -> Trial:
     pyro.set_rng_seed(seed)
-    (network, step), steps_per_epoch = (
-        learner(decay, schedule.warm),
-        math.ceil(len(split.train) / schedule.batch_size),
-    )
-    trial, num_steps = Trial(network, decay, seed, []), math.ceil(schedule.epochs * steps_per_epoch)
+    network, step = learner(decay, schedule.warm)
+    steps_per_epoch = math.ceil(len(split.train) / schedule.batch_size)
+    trial = Trial(network, decay, seed, [])
+    num_steps = math.ceil(schedule.epochs * steps_per_epoch)
     checks = {
         math.ceil(num_steps * (check + 1) / schedule.num_checks)
         for check in range(schedule.num_checks)

@@ -11,7 +11,8 @@ _ARM = ("shoulder", "upper arm", "elbow", "lower arm", "wrist", "hand")
 _LEG = ("upper leg", "knee", "lower leg", "ankle", "foot")
 _HALF = ("upper head", "lower head", "upper torso", "lower torso", *_ARM, *_LEG)
 PARTS = ["neck", *(f"{side} {part}" for side in ("right", "left") for part in _HALF)]
-_UP, _FORWARDS = np.array([0.0, 1, 0]), np.array([0.0, 0, -1])
+_UP = np.array([0.0, 1, 0])
+_FORWARDS = np.array([0.0, 0, -1])
 
 Capsule = tuple[np.ndarray, np.ndarray, float]
 
@@ -33,11 +34,10 @@ def random_body(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     capsules = [(spine.apply(470 * _UP), neck + head.apply(40 * _UP), 50.0)]
     for side in (-1, 1):
         capsules += _half_trunk(side, spine, head, neck) + _arm(side, spine, rng) + _leg(side, rng)
-    ends, radii = (
-        np.array([capsule[:2] for capsule in capsules]),
-        np.array([capsule[2] for capsule in capsules]),
-    )
-    size, girth = rng.uniform(0.72, 1.1), rng.uniform(0.85, 1.25)
+    ends = np.array([capsule[:2] for capsule in capsules])
+    radii = np.array([capsule[2] for capsule in capsules])
+    size = rng.uniform(0.72, 1.1)
+    girth = rng.uniform(0.85, 1.25)
     turn = Rotation.from_euler("yxz", rng.normal(0, [0.7, 0.12, 0.1]))
     place = rng.normal([0, 100, 0], [100, 50, 0]) - rng.uniform(2600, 3200) * _FORWARDS
     return size * turn.apply(ends.reshape(-1, 3)).reshape(ends.shape) + place, size * girth * radii
@@ -90,7 +90,8 @@ def _limb(
     top: np.ndarray, middle: np.ndarray, end: np.ndarray, thick: float, thin: float
 ) -> list[Capsule]:
     """The upper part, the middle joint, the lower part and the last joint."""
-    above, below = top - middle, end - middle
+    above = top - middle
+    below = end - middle
     return [
         (top - 0.15 * above, middle + 0.3 * above, thick),
         (middle + 0.08 * above, middle + 0.08 * below, (thick + thin) / 2),

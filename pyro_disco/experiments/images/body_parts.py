@@ -34,7 +34,9 @@ SIZES = {
     "default": Sizes((30,), 150, 200, (0.1, 0.2, 0.5), (1, 2, 3, 4, 5, 6), 300),
     "paper": Sizes((30, 1500), 150, 2000, (0.1, 0.2, 0.5), (1, 2, 3, 4, 5, 6), 300),
 }
-_ONE, _FIVE, _TWENTY = [(0, 1), (1, 0)], [(0, 5), (5, 0), (5, 5), (5, -5)], [(0, 20), (20, 0)]
+_ONE = [(0, 1), (1, 0)]
+_FIVE = [(0, 5), (5, 0), (5, 5), (5, -5)]
+_TWENTY = [(0, 20), (20, 0)]
 FULL = "+1,5,20"
 STRUCTURES: dict[str, list[Step]] = {
     "unary": [],
@@ -45,7 +47,10 @@ STRUCTURES: dict[str, list[Step]] = {
 _PUBLISHED = {"Forest": (19.79, 20.91, 20.79, 23.39), "DTF": (21.36, 23.71, 25.72, 27.35)}
 _HISTOGRAM_WEIGHTS = (0.02, 0.06, 0.2, 0.6)
 _PIXELS_PER_IMAGE = 2000
-_EXPECTED = "an .npz file with depths x_train and x_test, 0 on the background, and labels y_train and y_test"
+_EXPECTED = (
+    "an .npz file with depths x_train and x_test, 0 on the background, and labels y_train and "
+    "y_test"
+)
 
 
 class Outcome(NamedTuple):
@@ -78,7 +83,8 @@ def _find_bodies(
         return "rendered capsule bodies", pool, validation, test
     if (path := find_file(data, "images/bodies.npz")) is None:
         raise unrecognised(data, _EXPECTED)
-    train, test = Labelled.read(path, "train"), Labelled.read(path, "test")
+    train = Labelled.read(path, "train")
+    test = Labelled.read(path, "test")
     if not all(image.ndim == 2 and (image > 0).any() for image in (*train.images, *test.images)):
         raise DataError(
             f"{path} has images in colour, or without a foreground. Expected {_EXPECTED}."
@@ -166,13 +172,12 @@ def _solve(
     """TRW-S on each image, which is timed on one core."""
 
     def solve(image: np.ndarray) -> tuple[np.ndarray, float, float]:
-        graph, start = graph_of(image), time.perf_counter()
+        graph = graph_of(image)
+        start = time.perf_counter()
         best = graph.map("trws", num_sweeps=iterations)
-        seconds, found, labels = (
-            time.perf_counter() - start,
-            decode(best.labels),
-            np.full(image.shape, -1),
-        )
+        seconds = time.perf_counter() - start
+        found = decode(best.labels)
+        labels = np.full(image.shape, -1)
         labels[image > 0] = found if found.ndim == 1 else found[image > 0]
         return labels, float(best.energy - best.lower_bound) / (image > 0).sum(), seconds
 

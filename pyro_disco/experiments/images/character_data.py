@@ -20,7 +20,8 @@ from pyro_disco.experiments.sources import (
 HIDDEN = 2  # the third category of the input, beside paper and ink
 BOX_SIDES = {"small": (5, 20), "large": (10, 40)}
 _EXPECTED = "kanji.npz, or a folder of eight or more images that each show one character"
-_USUAL_SIDE, _LARGEST_SIDE = 80, 128
+_USUAL_SIDE = 80
+_LARGEST_SIDE = 128
 
 
 class Characters(NamedTuple):
@@ -70,7 +71,8 @@ def read_kanji(path: Path) -> Characters:
     )
     if any(part.ndim != 3 or not np.isin(part, (0, 1)).all() for part in (train, test)):
         raise DataError(
-            f"{path} holds other arrays. Expected y_train and y_test of shape (N, H, W), with 1 for ink."
+            f"{path} holds other arrays. Expected y_train and y_test of shape (N, H, W), with 1 "
+            "for ink."
         )
     return Characters(
         list(train),

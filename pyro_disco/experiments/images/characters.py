@@ -39,9 +39,11 @@ SIZES = {
     "paper": Sizes(300, 100, 2000, (0.1, 0.01, 0.001), 100),
 }
 # Those of the authors' program. Each pair of pixels is joined once.
-_NEAR, _FAR = product(range(-2, 3), repeat=2), product(range(-9, 10, 3), repeat=2)
+_NEAR = product(range(-2, 3), repeat=2)
+_FAR = product(range(-9, 10, 3), repeat=2)
 OFFSETS = [(down, across) for down, across in (*_NEAR, *_FAR) if (down, across) > (0, 0)]
-_PAPER, _OURS = "DTF, paper's settings", "DTF, our defaults"
+_PAPER = "DTF, paper's settings"
+_OURS = "DTF, our defaults"
 _PUBLISHED = {"Annealing < TRW-S": 59, "Truth < TRW-S": 15, "Truth < annealing": 2}
 _TIE = 1e-3
 
@@ -53,13 +55,15 @@ class Solution(NamedTuple):
 
 
 def run(report: Report, data: Path | None) -> None:
-    characters, sizes = find_characters(data), SIZES[report.scale]
+    characters = find_characters(data)
+    sizes = SIZES[report.scale]
     report.start(characters.description, False, **report.against(sizes, SIZES["paper"]))
     accuracies: dict[str, dict[str, Cell]] = {}
     orders: dict[str, dict[str, Estimate]] = {}
     for size in BOX_SIDES:
         train, test = characters.occluded(size, np.random.default_rng(report.seed))
-        train, test = train.at_most(sizes.training_images), test.at_most(sizes.test_images)
+        train = train.at_most(sizes.training_images)
+        test = test.at_most(sizes.test_images)
         fields = {
             _PAPER: _fit_as_the_paper(train, sizes),
             _OURS: train.fit(DecisionTreeField(features=CategoryTests())),

@@ -1,4 +1,6 @@
-"""The baseline for scenes: a forest's unaries under a contrast-sensitive Potts model on four neighbours."""
+"""The baseline for scenes: a forest's unaries under a contrast-sensitive Potts model on four
+neighbours.
+"""
 
 from itertools import product
 
@@ -19,7 +21,8 @@ _OPPONENT_COLOURS = np.array([[1, 1, 1], [3, -3, 0], [1.5, 1.5, -3]], np.float32
 
 def describe(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Colour and texture at several scales, here and further off, and the position."""
-    colours, scale = image.astype(np.float32) @ _OPPONENT_COLOURS, max(image.shape[0] // 72, 1)
+    colours = image.astype(np.float32) @ _OPPONENT_COLOURS
+    scale = max(image.shape[0] // 72, 1)
     grey = colours[..., 0]
     planes = np.dstack(
         [colours, *map(abs, np.gradient(grey)), gaussian_gradient_magnitude(grey, scale)]
@@ -50,7 +53,8 @@ def contrast_crf(
 ) -> FactorGraph:
     """A change of label costs a + b·exp(−‖Δcolour‖² / 2⟨‖Δcolour‖²⟩), in ``_NUM_LEVELS`` steps."""
     costs = weights[0] + weights[1] * np.linspace(0, 1, _NUM_LEVELS)
-    tables, pairs = costs[:, None, None] * (1 - np.eye(probabilities.shape[2])), {}
+    tables = costs[:, None, None] * (1 - np.eye(probabilities.shape[2]))
+    pairs = {}
     for axis, step in enumerate([(1, 0), (0, 1)]):
         squares = np.square(
             np.diff(image.astype(float), axis=axis, append=image.take([-1], axis))

@@ -19,7 +19,8 @@ class PixelForest:
     def __init__(
         self, describe: Describe, train: Labelled, num_trees: int, max_pixels: int, seed: int
     ) -> None:
-        rng, masks = np.random.default_rng(seed), train.targets()
+        rng = np.random.default_rng(seed)
+        masks = train.targets()
         share = max_pixels / sum(mask.sum() for mask in masks)
         masks = [mask & (rng.random(mask.shape) < share) for mask in masks]
         x = np.vstack(
@@ -32,7 +33,8 @@ class PixelForest:
         forest = RandomForestClassifier(
             num_trees, min_samples_leaf=2, n_jobs=torch.get_num_threads(), random_state=seed
         )
-        self._describe, self._forest = describe, forest.fit(x, y).set_params(n_jobs=1)
+        self._describe = describe
+        self._forest = forest.fit(x, y).set_params(n_jobs=1)
         self.num_labels = max(int(truth.max()) for truth in train.labels) + 1
 
     def probabilities(self, image: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -56,7 +58,9 @@ class PixelForest:
 def look_around(
     planes: np.ndarray, rows: np.ndarray, columns: np.ndarray, steps: Sequence[int]
 ) -> np.ndarray:
-    """(pixel, feature): the planes (H, W, C) at each pair of steps from the pixels, clamped to the image."""
+    """(pixel, feature): the planes (H, W, C) at each pair of steps from the pixels, clamped to the
+    image.
+    """
     down, across = np.array(list(product(steps, steps))).T
     found = look_up(planes, rows[:, None] + down, columns[:, None] + across)
     return found.reshape(len(rows), len(down) * planes.shape[2]).astype(np.float32)

@@ -1,4 +1,6 @@
-"""The paper's baseline for body parts: a forest, with pairwise energies from the histograms in trees' leaves."""
+"""The paper's baseline for body parts: a forest, with pairwise energies from the histograms in
+trees' leaves.
+"""
 
 from collections.abc import Sequence
 
@@ -61,9 +63,11 @@ class HistogramField:
 
     def graph(self, image: np.ndarray, steps: Sequence[Step], weight: float) -> FactorGraph:
         """Over the foreground pixels, row by row."""
-        numbers, factors = np.cumsum(image > 0).reshape(image.shape) - 1, []
+        numbers = np.cumsum(image > 0).reshape(image.shape) - 1
+        factors = []
         for step in steps:
-            (tree, tables), (rows, columns) = self._pairs[step], _pairs_within(image > 0, step)
+            tree, tables = self._pairs[step]
+            rows, columns = _pairs_within(image > 0, step)
             if len(rows):
                 variables = np.column_stack(
                     [numbers[rows, columns], numbers[rows + step[0], columns + step[1]]]
@@ -79,18 +83,19 @@ class HistogramField:
         self, train: Labelled, step: Step, seed: int
     ) -> tuple[DecisionTreeClassifier, np.ndarray]:
         """The tree grows on a sample of the pairs, and its leaves count them all."""
-        size, features, joint = self._forest.num_labels, [], []
+        size = self._forest.num_labels
+        features = []
+        joint = []
         for image, truth in zip(train.at_most(200).images, train.at_most(200).labels, strict=True):
             rows, columns = _pairs_within(truth >= 0, step)
             features.append(self._probes(image, rows, columns, step))
             joint.append(
                 truth[rows, columns].astype(int) * size + truth[rows + step[0], columns + step[1]]
             )
-        x, y = np.vstack(features), np.concatenate(joint)
-        tree, sample = (
-            DecisionTreeClassifier(criterion="entropy", max_depth=5, random_state=seed),
-            slice(None, None, 1 + len(y) // _PAIRS_PER_TREE),
-        )
+        x = np.vstack(features)
+        y = np.concatenate(joint)
+        tree = DecisionTreeClassifier(criterion="entropy", max_depth=5, random_state=seed)
+        sample = slice(None, None, 1 + len(y) // _PAIRS_PER_TREE)
         counts = np.full(
             (
                 tree.set_params(max_features=0.3).fit(x[sample], y[sample]).tree_.node_count,

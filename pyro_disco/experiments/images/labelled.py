@@ -32,8 +32,8 @@ class Labelled:
             or labels.dtype.kind not in "iu"
         ):
             raise DataError(
-                f"{path} has x_{part} of shape {images.shape} and y_{part} of {labels.shape}. Expected two or more "
-                "images (N, H, W, …) with integer labels (N, H, W)."
+                f"{path} has x_{part} of shape {images.shape} and y_{part} of {labels.shape}. "
+                "Expected two or more images (N, H, W, …) with integer labels (N, H, W)."
             )
         return cls(list(images), list(labels.astype(np.int16)))
 
@@ -41,7 +41,8 @@ class Labelled:
         return len(self.images)
 
     def select(self, numbers: Any) -> "Labelled":
-        images, labels = [self.images[n] for n in numbers], [self.labels[n] for n in numbers]
+        images = [self.images[n] for n in numbers]
+        labels = [self.labels[n] for n in numbers]
         return Labelled(images, labels, self.given and [self.given[n] for n in numbers])
 
     def at_most(self, count: int | None) -> "Labelled":
@@ -98,7 +99,10 @@ class Labelled:
 def gallery(
     columns: Mapping[str, Images], styles: Mapping[str, Any], style: Any, count: int = 5
 ) -> Figure:
-    """A row for each of some images. ``style`` goes to imshow, unless ``styles`` names the column. −1 is blank."""
+    """A row for each of some images.
+
+    ``style`` goes to imshow, unless ``styles`` names the column. −1 is blank.
+    """
     total = len(next(iter(columns.values())))
     numbers = np.linspace(0, total - 1, min(count, total)).astype(int)
     figure = Figure(figsize=(1.7 * len(columns), 1.5 * len(numbers) + 0.8), layout="constrained")

@@ -1,4 +1,6 @@
-"""Street scenes from CamVid, or the Stanford background set (Gould, Fulton and Koller 2009) in five folds."""
+"""Street scenes from CamVid, or the Stanford background set (Gould, Fulton and Koller 2009) in five
+folds.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +20,10 @@ from pyro_disco.experiments.sources import (
 )
 
 NUM_FOLDS = 5
-_EXPECTED = "camvid.npz, or the Stanford background set's folder, with images/NAME.jpg and labels/NAME.regions.txt"
+_EXPECTED = (
+    "camvid.npz, or the Stanford background set's folder, with images/NAME.jpg and "
+    "labels/NAME.regions.txt"
+)
 
 
 class Scenes(NamedTuple):
@@ -30,7 +35,8 @@ class Scenes(NamedTuple):
 def find_scenes(data: Path | None, shrink: int) -> Scenes:
     """``shrink`` divides the sides of the Stanford images."""
     if path := find_file(data, "images/camvid.npz"):
-        train, test = Labelled.read(path, "train"), Labelled.read(path, "test")
+        train = Labelled.read(path, "train")
+        test = Labelled.read(path, "test")
         if train.images[0].shape[2:] != (3,):
             raise DataError(
                 f"{path} has images of shape {train.images[0].shape}. Expected RGB, (H, W, 3)."
@@ -48,10 +54,8 @@ def find_scenes(data: Path | None, shrink: int) -> Scenes:
     if len(paths) < 2 * NUM_FOLDS:
         raise unrecognised(data, _EXPECTED)
     images, labels = zip(*(_read_scene(path, shrink) for path in paths), strict=True)
-    scenes, splits = (
-        Labelled(images, labels),
-        KFold(NUM_FOLDS, shuffle=True, random_state=0).split(paths),
-    )
+    scenes = Labelled(images, labels)
+    splits = KFold(NUM_FOLDS, shuffle=True, random_state=0).split(paths)
     description = f"the Stanford background set, {len(paths)} images in five random folds"
     return Scenes(
         [(scenes.select(train), scenes.select(test)) for train, test in splits], description, True
@@ -66,7 +70,8 @@ def _read_scene(path: Path, shrink: int) -> tuple[np.ndarray, np.ndarray]:
         labels = np.loadtxt(path, np.int16, encoding="utf-8-sig", ndmin=2).clip(min=-1)
     if labels.shape != image.shape[:2]:
         raise DataError(
-            f"{path} has {labels.shape} labels for an image of {image.shape[:2]}. Expected one for each pixel."
+            f"{path} has {labels.shape} labels for an image of {image.shape[:2]}. Expected one "
+            "for each pixel."
         )
     labels = labels[shrink // 2 :: shrink, shrink // 2 :: shrink]
     return np.array(Image.fromarray(image).reduce(shrink))[

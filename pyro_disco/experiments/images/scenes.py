@@ -33,7 +33,9 @@ SIZES = {
     "default": Sizes(5, 400, None, 100_000, ((0.03, 0.1), (0.03, 0.01), (0.1, 0.1))),
     "paper": Sizes(1, None, None, 5_000_000, tuple(product((0.01, 0.03, 0.1, 1.0), (0.01, 0.1)))),
 }
-_CRF, _PAPER, _OURS = "Contrast-sensitive CRF", "DTF, four neighbours", "DTF, our defaults"
+_CRF = "Contrast-sensitive CRF"
+_PAPER = "DTF, four neighbours"
+_OURS = "DTF, our defaults"
 
 
 def run(report: Report, data: Path | None) -> None:

@@ -17,7 +17,8 @@ def generate_snakes(count: int, rng: np.random.Generator) -> Labelled:
 
 
 def read_snakes(path: Path, part: str) -> Labelled:
-    padded, (shapes,) = Labelled.read(path, part), read_arrays(path, f"shape_{part}")
+    padded = Labelled.read(path, part)
+    (shapes,) = read_arrays(path, f"shape_{part}")
     images, labels = (
         [array[:height, :width] for array, (height, width) in zip(arrays, shapes, strict=True)]
         for arrays in (padded.images, padded.labels)
@@ -34,5 +35,6 @@ def _draw_snake(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
             break
     cells += 1 - cells.min(0)
     image, labels = np.zeros((2, *cells.max(0) + 2), np.int8)
-    image[*cells.T], labels[*cells.T] = directions + 1, np.arange(1, LENGTH + 1)
+    image[*cells.T] = directions + 1
+    labels[*cells.T] = np.arange(1, LENGTH + 1)
     return image, labels

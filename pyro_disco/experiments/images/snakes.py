@@ -1,4 +1,6 @@
-"""Number a snake's cells, which no local model can: section 2.1 of the supplement to Decision Tree Fields."""
+"""Number a snake's cells, which no local model can: section 2.1 of the supplement to Decision Tree
+Fields.
+"""
 
 from functools import partial
 from itertools import product
@@ -21,17 +23,17 @@ _PAIR_SCALES = (0.3, 1.0, 3.0)
 
 
 def run(report: Report, data: Path | None) -> None:
-    is_quick, path = report.scale == "quick", find_file(data, "images/snakes.npz")
+    is_quick = report.scale == "quick"
+    path = find_file(data, "images/snakes.npz")
     if path is not None:
         source = describe(path, "snakes.npz", _ORIGINAL)
-        train, test = read_snakes(path, "train"), read_snakes(path, "test")
+        train = read_snakes(path, "train")
+        test = read_snakes(path, "test")
     elif data is None:
         rng = np.random.default_rng(report.seed)
-        source, train, test = (
-            "generated snakes",
-            generate_snakes(200, rng),
-            generate_snakes(100, rng),
-        )
+        source = "generated snakes"
+        train = generate_snakes(200, rng)
+        test = generate_snakes(100, rng)
     else:
         raise unrecognised(data, "snakes.npz, with x_, y_ and shape_ arrays for train and test")
     sizes = {"training_images": (min(40, len(train)) if is_quick else len(train), len(train))}
@@ -99,7 +101,8 @@ def _predict_as_the_paper(
 def _field(
     pair_depth: int, reach: int, scale: float | None, objective: str = "pseudolikelihood"
 ) -> DecisionTreeField:
-    steps, num_trees = ((0, 1), (1, 0)) if pair_depth else (), 4 if pair_depth > 1 else 1
+    steps = ((0, 1), (1, 0)) if pair_depth else ()
+    num_trees = 4 if pair_depth > 1 else 1
     pairs = [
         FactorType([(0, 0), step], num_trees, pair_depth, scale, max_offset=1) for step in steps
     ]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A *probe* is the value of one plane at an offset from one member of a factor: (member, *offset, plane).
-# A *test* is (*probe A, *probe B, sign), and its response is A + sign·B. A sign of 0 leaves the first probe alone.
-# A *site* is where a factor's first member lies: (the image's first pixel, *the image's shape, *the place in it).
+# A *probe* is the value of one plane near one member of a factor: (member, *offset, plane).
+# A *test* is (*probe A, *probe B, sign). Its response is A + sign·B, so a sign of 0 leaves A alone.
+# A *site* is where a factor's first member lies: (the image's first pixel, *its shape, *the place).
 
 MAX_OFFSET = 2**14  # keeps the arithmetic of probes within 32 bits
 MAX_THRESHOLDS = 24  # of one test while growing; a whole number of vectors
@@ -26,7 +26,10 @@ class Planes(NamedTuple):
 
 
 class Forest(NamedTuple):
-    """All the trees whose factors have the same number of pixels. A parent comes before its children."""
+    """All the trees whose factors have the same number of pixels.
+
+    A parent comes before its children.
+    """
 
     offsets: np.ndarray  # (tree, member, axis), the first member's being zero
     roots: np.ndarray  # (tree,)

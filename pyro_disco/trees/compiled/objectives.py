@@ -30,11 +30,14 @@ def fill_lines(
     lines: np.ndarray,
     num_filled: np.ndarray,
 ) -> None:
-    """For each member with a term, note the *line* of the factor's table that the other members' labels pick."""
+    """For each member with a term, note the *line* of the factor's table that the other members'
+    labels pick.
+    """
     arity = members.shape[1]
     for factor in range(len(members)):
         for own in range(arity):
-            term, line = term_of_variable[members[factor, own]], np.int64(leaves[factor])
+            term = term_of_variable[members[factor, own]]
+            line = np.int64(leaves[factor])
             for other in range(arity):
                 label = labels[members[factor, other]]
                 if label < 0:
@@ -49,7 +52,8 @@ def fill_lines(
 @inlined
 def _log_loss(energies: Vector, truth: int, width: Width) -> tuple[float, Vector]:
     """−ln p(truth), and its slopes in the energies. The padded lanes must hold huge energies."""
-    shifted, is_truth = energies - smallest(energies), to_float(lane_numbers(width)) == truth
+    shifted = energies - smallest(energies)
+    is_truth = to_float(lane_numbers(width)) == truth
     odds = exp_of_negative(shifted)
     total = sum_of(odds)
     return sum_of(where(is_truth, shifted, 0)) + math.log(total), where(
@@ -66,13 +70,17 @@ def softmax_slopes(
     curvatures: np.ndarray,
     sizes: np.ndarray,
 ) -> float:
-    """The mean of −ln p(truth) over rows of ``energies``. Notes each row's slopes, curvature and squared slope."""
+    """The mean of −ln p(truth) over rows of ``energies``.
+
+    Notes each row's slopes, curvature and squared slope.
+    """
     total = 0.0
     for row in range(len(truths)):
         loss, slope = _log_loss(load(energies, row * len(width), width), truths[row], width)
         store(slopes, row * len(width), slope)
         total += loss
-        sizes[row], curvatures[row] = sum_of(slope * slope), sum_of(_curvature(slope))
+        sizes[row] = sum_of(slope * slope)
+        curvatures[row] = sum_of(_curvature(slope))
     return total / max(len(truths), 1)
 
 
@@ -91,7 +99,8 @@ def sum_by_leaf(
     curvature_sums: np.ndarray,
 ) -> None:
     for row in range(len(slopes)):
-        slope, position = load(slopes, row * len(width), width), leaves[row] * len(width)
+        slope = load(slopes, row * len(width), width)
+        position = leaves[row] * len(width)
         store(slope_sums, position, load(slope_sums, position, width) + slope)
         store(curvature_sums, position, load(curvature_sums, position, width) + _curvature(slope))
 
@@ -106,12 +115,15 @@ def pseudolikelihood_pass(
     width: Width,
     gradient: np.ndarray,
 ) -> tuple[float, float]:
-    """Σᵢ −ln p(yᵢ | y₋ᵢ), where term i sums trust·base[i] and its lines of ``energies`` (line, padded label).
+    """Σᵢ −ln p(yᵢ | y₋ᵢ), where term i sums trust·base[i] and its lines of ``energies`` (line,
+    padded label).
 
-    Adds the gradient for ``energies``, and returns the sum with its slope in ``trust``. The last line holds
-    only the padding.
+    Adds the gradient for ``energies``, and returns the sum with its slope in ``trust``. The last
+    line holds only the padding.
     """
-    padded, loss, trust_slope = len(width), 0.0, 0.0
+    padded = len(width)
+    loss = 0.0
+    trust_slope = 0.0
     padding = load(energies, energies.size - padded, width)
     for term in range(len(lines)):
         own_base = load(base, term * padded, width)
@@ -119,7 +131,8 @@ def pseudolikelihood_pass(
         for place in range(lines.shape[1]):
             total = total + load(energies, lines[term, place] * padded, width)
         own_loss, slope = _log_loss(total, truths[term], width)
-        loss, trust_slope = loss + own_loss, trust_slope + sum_of(slope * own_base)
+        loss = loss + own_loss
+        trust_slope = trust_slope + sum_of(slope * own_base)
         for place in range(lines.shape[1]):
             store(
                 gradient,
@@ -138,20 +151,21 @@ def add_contrast(
     num_labels: int,
     contrast: np.ndarray,
 ) -> None:
-    """Add to ``contrast`` (node, entry) how much more often the truth uses each entry than the draws do.
+    """Add to ``contrast`` (node, entry) how much more often the truth uses each entry than the
+    draws do.
 
     Factors with an unknown label are left out of both counts.
     """
     share = np.float32(1 / len(draws))
     for draw in draws:
         for factor in range(len(members)):
-            true_entry, drawn_entry, known = 0, 0, True
+            true_entry = 0
+            drawn_entry = 0
+            known = True
             for position in range(members.shape[1]):
                 v = members[factor, position]
-                true_entry, drawn_entry = (
-                    true_entry * num_labels + truth[v],
-                    drawn_entry * num_labels + draw[v],
-                )
+                true_entry = true_entry * num_labels + truth[v]
+                drawn_entry = drawn_entry * num_labels + draw[v]
                 known &= truth[v] >= 0
             if known and true_entry != drawn_entry:
                 contrast[leaves[factor], true_entry] += share

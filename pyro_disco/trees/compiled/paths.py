@@ -29,7 +29,9 @@ def add_descendants(left_children: np.ndarray, tables: np.ndarray) -> None:
 def newton_steps(
     left_children: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray, precision: float
 ) -> np.ndarray:
-    """A Newton step for each node that starts from its parent's, so that a small leaf stays near its parent."""
+    """A Newton step for each node that starts from its parent's, so that a small leaf stays near
+    its parent.
+    """
     steps = np.zeros_like(slopes)
     for node, left in enumerate(left_children):
         for entry in range(slopes.shape[1]):

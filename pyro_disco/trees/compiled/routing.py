@@ -12,7 +12,10 @@ _SITES_AT_ONCE = 256
 
 @inlined
 def _move(pixel: np.uint32, size: int, place: int) -> np.uint32:
-    """Append an axis to a pixel's number, clamping to the image. Staying in 32 bits lets LLVM vectorise."""
+    """Append an axis to a pixel's number, clamping to the image.
+
+    Staying in 32 bits lets LLVM vectorise.
+    """
     return np.uint32(pixel * size + min(max(np.int32(place), np.int32(0)), np.int32(size - 1)))
 
 
@@ -47,25 +50,27 @@ def respond(
     planes: Planes, offsets: np.ndarray, sites: np.ndarray, tests: np.ndarray
 ) -> np.ndarray:
     """(site, test). Addresses come first and reads second, so that many cache misses overlap."""
-    (values, depth_plane, axes), count = planes, len(tests)
-    probe_size, signs = len(axes) + 2, tests[:, -1].copy()
-    probes, starts = (
-        np.empty((probe_size, 2 * count), np.int32),
-        np.empty((len(axes), 2 * count), np.int32),
-    )
+    values, depth_plane, axes = planes
+    count = len(tests)
+    probe_size = len(axes) + 2
+    signs = tests[:, -1].copy()
+    probes = np.empty((probe_size, 2 * count), np.int32)
+    starts = np.empty((len(axes), 2 * count), np.int32)
     for probe in range(2 * count):
         for column in range(probe_size):
             probes[column, probe] = tests[probe % count, probe // count * probe_size + column]
         for axis in range(len(axes)):
             starts[axis, probe] = offsets[probes[0, probe], axis]
-    responses, addresses = np.empty((len(sites), count), np.float32), np.empty(2 * count, np.uint32)
+    responses = np.empty((len(sites), count), np.float32)
+    addresses = np.empty(2 * count, np.uint32)
     scales = np.empty(len(offsets))
     for site in range(len(sites)):
         for member in range(len(offsets)):
             scales[member] = _scale(values, depth_plane, axes, sites, site, offsets, member)
         addresses[:] = 0
         for axis in range(len(axes)):
-            size, place = sites[site, 1 + axis], sites[site, 1 + len(axes) + axis]
+            size = sites[site, 1 + axis]
+            place = sites[site, 1 + len(axes) + axis]
             for probe in range(2 * count):
                 step = _scaled(depth_plane, probes[1 + axis, probe], scales[probes[0, probe]])
                 addresses[probe] = _move(addresses[probe], size, place + starts[axis, probe] + step)
@@ -73,15 +78,14 @@ def respond(
             addresses[probe] = addresses[probe] * values.shape[1] + probes[probe_size - 1, probe]
         image = values[sites[site, 0] :].reshape(-1)
         for test in range(count):
-            responses[site, test] = (
-                image[addresses[test]] + signs[test] * image[addresses[count + test]]
-            )
+            second = image[addresses[count + test]]
+            responses[site, test] = image[addresses[test]] + signs[test] * second
     return responses
 
 
 @compiled
 def rank_responses(responses: np.ndarray, thresholds: np.ndarray, ranks: np.ndarray) -> None:
-    """Set ``ranks[site, test]`` to the number of the test's thresholds that its response is above."""
+    """Set ``ranks[site, test]`` to how many of the test's thresholds its response is above."""
     for site in range(len(responses)):
         for test in range(len(thresholds)):
             lanes = load(thresholds, test * MAX_THRESHOLDS, _THRESHOLD_LANES)
@@ -91,47 +95,47 @@ def rank_responses(responses: np.ndarray, thresholds: np.ndarray, ranks: np.ndar
 @compiled
 def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) -> np.ndarray:
     """The leaf that the factor at each site reaches. Many descend together, a level at a time."""
-    offsets, (values, depth_plane, axes) = forest.offsets[tree], planes
-    tests, thresholds, left_children = forest.tests, forest.thresholds, forest.left_children
-    flat, num_planes, probe_size = values.reshape(-1), values.shape[1], len(axes) + 2
-    leaves = np.full(len(sites), forest.roots[tree], np.uint32)
-    moving, addresses = (
-        np.empty(_SITES_AT_ONCE, np.uint32),
-        np.empty((_SITES_AT_ONCE, 2), np.uint64),
-    )
+    values, depth_plane, axes = planes
+    offsets = forest.offsets[tree]
+    root = forest.roots[tree]
+    tests = forest.tests
+    thresholds = forest.thresholds
+    left_children = forest.left_children
+    flat = values.reshape(-1)
+    num_planes = values.shape[1]
+    probe_size = len(axes) + 2
+    leaves = np.full(len(sites), root, np.uint32)
+    moving = np.empty(_SITES_AT_ONCE, np.uint32)
+    addresses = np.empty((_SITES_AT_ONCE, 2), np.uint64)
     for first in range(0, len(sites), _SITES_AT_ONCE):
-        num_moving = (
-            min(_SITES_AT_ONCE, len(sites) - first) if left_children[forest.roots[tree]] else 0
-        )
+        num_moving = min(_SITES_AT_ONCE, len(sites) - first) if left_children[root] else 0
         for place in range(num_moving):
             moving[place] = first + place
         while num_moving:
+            # Addresses come first and reads second, so that many cache misses overlap.
             for place in range(num_moving):
-                site, node = moving[place], leaves[moving[place]]
+                site = moving[place]
+                node = leaves[site]
                 for probe in range(2):
                     start = probe * probe_size
-                    member, pixel = np.uint32(tests[node, start]), np.uint32(0)
+                    member = np.uint32(tests[node, start])
                     scale = _scale(values, depth_plane, axes, sites, site, offsets, member)
+                    pixel = np.uint32(0)
                     for axis in range(len(axes)):
-                        step = offsets[member, axis] + _scaled(
-                            depth_plane, tests[node, start + 1 + axis], scale
-                        )
-                        pixel = _move(
-                            pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + step
-                        )
-                    addresses[place, probe] = (sites[site, 0] + pixel) * num_planes + tests[
-                        node, start + probe_size - 1
-                    ]
+                        look = _scaled(depth_plane, tests[node, start + 1 + axis], scale)
+                        target = sites[site, 1 + len(axes) + axis] + offsets[member, axis] + look
+                        pixel = _move(pixel, sites[site, 1 + axis], target)
+                    plane = tests[node, start + probe_size - 1]
+                    addresses[place, probe] = (sites[site, 0] + pixel) * num_planes + plane
             num_still_moving = 0
             for place in range(num_moving):
                 site = moving[place]
                 node = leaves[site]
-                response = (
-                    flat[addresses[place, 0]]
-                    + tests[node, 2 * probe_size] * flat[addresses[place, 1]]
-                )
+                sign = tests[node, 2 * probe_size]
+                response = flat[addresses[place, 0]] + sign * flat[addresses[place, 1]]
                 child = np.uint32(left_children[node] + (response > thresholds[node]))
-                leaves[site], moving[np.uint32(num_still_moving)] = child, site
+                leaves[site] = child
+                moving[np.uint32(num_still_moving)] = site
                 num_still_moving += left_children[child] != 0
             num_moving = num_still_moving
     return leaves

@@ -1,4 +1,7 @@
-"""Grow one tree from ranked test responses, ``ranks[example, test]``. A split sends low ranks to the left."""
+"""Grow one tree from ranked test responses, ``ranks[example, test]``.
+
+A split sends low ranks to the left.
+"""
 
 from typing import NamedTuple
 
@@ -29,7 +32,10 @@ class Classes(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Split by the gain of a Newton step. Each row holds a loss's slopes, and in its last place the curvature."""
+    """Split by the gain of a Newton step.
+
+    Each row holds a loss's slopes, and in its last place the curvature.
+    """
 
     values: np.ndarray  # (example, lane), with curvatures of mean 1
     width: Width
@@ -45,13 +51,17 @@ def _split_classes(
     classes: Classes, ranks: np.ndarray, examples: np.ndarray, first_test: int, limits: Limits
 ) -> Split:
     labels, n_log_n = classes
-    places, totals = np.full(labels.max() + 1, -1), np.zeros(len(examples), np.uint32)
-    num_classes, size = 0, len(examples)
+    places = np.full(labels.max() + 1, -1)
+    totals = np.zeros(len(examples), np.uint32)
+    num_classes = 0
+    size = len(examples)
     for example in examples:  # number only the classes that are present, out of up to L² or L³
         if places[labels[example]] < 0:
-            places[labels[example]], num_classes = num_classes, num_classes + 1
+            places[labels[example]] = num_classes
+            num_classes = num_classes + 1
         totals[places[labels[example]]] += 1
-    best, entropy = (1e-6, -1, 0), n_log_n[size]
+    best = (1e-6, -1, 0)
+    entropy = n_log_n[size]
     if num_classes == 1:
         return best
     for place in range(num_classes):
@@ -65,7 +75,8 @@ def _split_classes(
             counts[test, rank, own] += 1
             counts[test, rank, num_classes] += 1
     for test in range(limits.tests_per_node):
-        left, num_left = np.zeros(num_classes, np.uint32), 0
+        left = np.zeros(num_classes, np.uint32)
+        num_left = 0
         for rank in range(MAX_THRESHOLDS):
             if counts[test, rank, num_classes]:
                 num_left += counts[test, rank, num_classes]
@@ -86,27 +97,30 @@ def _split_slopes(
     slopes: Slopes, ranks: np.ndarray, examples: np.ndarray, first_test: int, limits: Limits
 ) -> Split:
     values, width = slopes
-    padded, total, total_weight = len(width), full(0, width), 0.0
+    padded = len(width)
+    total = full(0, width)
+    total_weight = 0.0
     sums = np.zeros((limits.tests_per_node, _NUM_RANKS, padded), np.float32)
     for example in examples:
         row = load(values, example * padded, width)
-        total, total_weight = total + row, total_weight + values[example, padded - 1]
+        total = total + row
+        total_weight = total_weight + values[example, padded - 1]
         for test in range(limits.tests_per_node):
             position = (test * _NUM_RANKS + ranks[example, np.uint32(first_test + test)]) * padded
             store(sums, position, load(sums, position, width) + row)
     is_slope = to_float(lane_numbers(width)) < padded - 1
-    unsplit, best = (
-        sum_of(where(is_slope, total * total, 0)) / (total_weight + _RIDGE),
-        (1e-4, -1, 0),
-    )
+    unsplit = sum_of(where(is_slope, total * total, 0)) / (total_weight + _RIDGE)
+    best = (1e-4, -1, 0)
     for test in range(limits.tests_per_node):
-        left, weight = full(0, width), 0.0
+        left = full(0, width)
+        weight = 0.0
         for rank in range(MAX_THRESHOLDS):
             if sums[test, rank, padded - 1] == 0:
                 continue
             left = left + load(sums, (test * _NUM_RANKS + rank) * padded, width)
             weight += sums[test, rank, padded - 1]
-            right, other_weight = total - left, total_weight - weight
+            right = total - left
+            other_weight = total_weight - weight
             squares = left * left / (weight + _RIDGE) + right * right / (other_weight + _RIDGE)
             gain = sum_of(where(is_slope, squares, 0)) - unsplit
             if gain > best[0] and min(weight, other_weight) >= limits.min_leaf_size:
@@ -117,11 +131,14 @@ def _split_slopes(
 @compiled
 def _partition(examples: np.ndarray, ranks: np.ndarray, test: int, rank: int) -> int:
     """Move the examples that go left to the front, keeping their order, and count them."""
-    right, num_left, num_right = np.empty_like(examples), 0, 0
+    right = np.empty_like(examples)
+    num_left = 0
+    num_right = 0
     for example in examples:
         examples[num_left] = right[num_right] = example
         goes_left = ranks[example, test] <= rank
-        num_left, num_right = num_left + goes_left, num_right + (not goes_left)
+        num_left = num_left + goes_left
+        num_right = num_right + (not goes_left)
     for place in range(num_right):
         examples[num_left + place] = right[place]
     return num_left
@@ -147,17 +164,21 @@ def split_nodes(
     last_node: int,
     num_nodes: int,
 ) -> int:
-    """Try a random run of the tests at each node from ``first_node`` to ``last_node``. Returns the nodes' new count."""
-    (examples, spans, nodes), chosen = growth, np.empty(_EXAMPLES_PER_NODE, np.uint32)
+    """Try a random run of the tests at each node from ``first_node`` to ``last_node``.
+
+    Returns the nodes' new count.
+    """
+    examples, spans, nodes = growth
+    chosen = np.empty(_EXAMPLES_PER_NODE, np.uint32)
     for node in range(first_node, last_node):
         first, size, depth = spans[node]
         if depth >= limits.max_depth or size < 2 * limits.min_leaf_size:
             continue
-        test, rank, num_chosen = -1, 0, min(size, _EXAMPLES_PER_NODE)
-        phase, first_test = (
-            rng.random(),
-            int(rng.random() * (ranks.shape[1] - limits.tests_per_node + 1)),
-        )
+        test = -1
+        rank = 0
+        num_chosen = min(size, _EXAMPLES_PER_NODE)
+        phase = rng.random()
+        first_test = int(rng.random() * (ranks.shape[1] - limits.tests_per_node + 1))
         for place in range(num_chosen):
             chosen[place] = examples[
                 first + min(int((place + phase) * size / num_chosen), size - 1)
@@ -177,4 +198,6 @@ def split_nodes(
 
 @inlined
 def _set_row(array: np.ndarray, row: int, first: int, second: int, third: int) -> None:
-    array[row, 0], array[row, 1], array[row, 2] = first, second, third
+    array[row, 0] = first
+    array[row, 1] = second
+    array[row, 2] = third

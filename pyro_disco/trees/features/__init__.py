@@ -1,1 +1,1 @@
-"""Families of feature tests. Each turns an image into planes, and says which tests on them to try."""
+"""Families of feature tests. Each turns an image into planes, and says which tests to try."""

@@ -76,7 +76,10 @@ class FeatureTests(ABC):
         return np.zeros(image.shape[:-1], bool)
 
     def planes(self, image: np.ndarray, patch: Patch | None = None) -> np.ndarray:
-        """(*shape, plane) int16. Saved trees test these values, so their definition is part of the file format."""
+        """(*shape, plane) int16.
+
+        Saved trees test these values, so their definition is part of the file format.
+        """
         planes = box_averages(self._channels(image), self._bank().radii)
         if not self.position:
             return planes

@@ -14,10 +14,15 @@ MAX_CATEGORIES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class CategoryTests(FeatureTests):
-    """Tests of whether one pixel, or a pair of pixels, has given categories; or of their shares in boxes.
+    """Tests of whether one or two pixels have given categories, or of their shares in boxes.
 
-    Each distinct value or colour is a category. The settings are those of :class:`IntensityTests`, and the
-    paper's tests are ``CategoryTests(radii=[0], position=False)``.
+    Each distinct value or colour is a category. The paper's tests are ``CategoryTests(radii=[0],
+    position=False)``. Settings left at None are chosen by ``fit``.
+
+    :param max_offset: how far from its factor a test may look, in pixels.
+    :param radii: of the boxes that a test may average over; 0 is a single pixel.
+    :param position: whether tests may ask where in the image a pixel is.
+    :param num_tests: the candidates tried at each node, each at up to 20 thresholds.
     """
 
     categories: Sequence[Sequence[float]] = field(default=(), init=False)
@@ -33,8 +38,8 @@ class CategoryTests(FeatureTests):
             found = np.unique(np.vstack([found, new]), axis=0) if len(new) else found
             if len(found) > MAX_CATEGORIES:
                 raise ValueError(
-                    f"images has more than {MAX_CATEGORIES} different values, too many for CategoryTests. Use "
-                    "IntensityTests, or quantise the images."
+                    f"images has more than {MAX_CATEGORIES} different values, too many for "
+                    "CategoryTests. Use IntensityTests, or quantise the images."
                 )
         return self._with_scales(images, (0, 1, 2, 5)).with_measurements(categories=found.tolist())
 
@@ -42,8 +47,9 @@ class CategoryTests(FeatureTests):
         strangers = image[~_matches(image, np.array(self.categories)).any(-1)]
         if len(strangers):
             raise ValueError(
-                f"{name} has the value {strangers[0].squeeze().tolist()}, but the field was fitted on the categories "
-                f"{np.squeeze(self.categories).tolist()}. Code the pixels as in training."
+                f"{name} has the value {strangers[0].squeeze().tolist()}, but the field was "
+                f"fitted on the categories {np.squeeze(self.categories).tolist()}. Code the "
+                "pixels as in training."
             )
 
     def _channels(self, image: np.ndarray) -> np.ndarray:

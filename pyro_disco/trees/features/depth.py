@@ -16,11 +16,16 @@ _DEPTH_RANGE = 8  # the planes hold depths up to this many times the typical one
 
 @dataclass(frozen=True, kw_only=True)
 class DepthTests(FeatureTests):
-    """The paper's test d(x₁ + u/d(x₁)) − d(x₂ + v/d(x₂)), whose offsets shrink with distance as objects do.
+    """The paper's test d(x₁ + u/d(x₁)) − d(x₂ + v/d(x₂)), whose offsets shrink with distance.
 
-    Pixels without a positive, finite depth are background: they read as very far, and get no factors.
+    Pixels without a positive, finite depth are background: they read as very far, and get no
+    factors.
 
-    :param max_offset: in pixels at the median training depth. Other settings are as in :class:`IntensityTests`.
+    :param max_offset: how far from its factor a test may look, in pixels at the median training
+        depth.
+    :param radii: of the boxes that a test may average over; 0 is a single pixel.
+    :param position: whether tests may ask where in the image a pixel is.
+    :param num_tests: the candidates tried at each node, each at up to 20 thresholds.
     :param far: depths from this on are background too.
     """
 
@@ -52,7 +57,8 @@ class DepthTests(FeatureTests):
         foreground = [image[~self.background_of(image)][None] for image in images]
         if not any(part.size for part in foreground):
             raise ValueError(
-                "images has no foreground. DepthTests needs positive, finite depths, below far if it is set."
+                "images has no foreground. DepthTests needs positive, finite depths, below far "
+                "if it is set."
             )
         return self._with_scales(images, (0,)).with_measurements(
             typical_depth=float(np.median(sample_pixels(foreground)))
@@ -70,8 +76,8 @@ class DepthTests(FeatureTests):
             < _DEPTH_RANGE * (1 if len(near) else _DEPTH_RANGE)
         ):
             raise ValueError(
-                f"{name} has a median depth of {depth:.4g}, but the field was fitted near {self.typical_depth:.4g}. "
-                "Use the same unit as in training."
+                f"{name} has a median depth of {depth:.4g}, but the field was fitted near "
+                f"{self.typical_depth:.4g}. Use the same unit as in training."
             )
 
     def background_of(self, image: np.ndarray) -> np.ndarray:

@@ -20,10 +20,11 @@ _SUSPICIOUS_RATIO = 20
 
 @dataclass(frozen=True, kw_only=True)
 class IntensityTests(FeatureTests):
-    """Thresholds on a pixel or a box average, or on the difference of two, in any number of channels.
+    """Thresholds on a pixel or a box average, or on the difference of two, in any channels.
 
-    Channels are standardised, three are read as RGB, and five channels of edge strength are added (ten in
-    a volume). Settings left at None are chosen by ``fit``, which shows them in ``features_``.
+    Channels are standardised, three are read as RGB, and five channels of edge strength are added
+    (ten in a volume). Settings left at None are chosen by ``fit``, which shows them in
+    ``features_``.
 
     :param max_offset: how far from its factor a test may look, in pixels.
     :param radii: of the boxes that a test may average over; 0 is a single pixel.
@@ -61,7 +62,9 @@ class IntensityTests(FeatureTests):
         )
 
     def check(self, name: str, image: np.ndarray) -> None:
-        (low, high), lowest, highest = self.value_range, float(image.min()), float(image.max())
+        low, high = self.value_range
+        lowest = float(image.min())
+        highest = float(image.max())
         too_wide = (
             np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
         )
@@ -70,8 +73,9 @@ class IntensityTests(FeatureTests):
         if not too_wide and not too_flat:
             return
         message = (
-            f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the field was fitted on "
-            f"{self.value_type} values from {low:.4g} to {high:.4g}. Scale it as the training images were."
+            f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the "
+            f"field was fitted on {self.value_type} values from {low:.4g} to {high:.4g}. Scale it "
+            "as the training images were."
         )
         if not same_type:
             raise ValueError(message)
@@ -109,5 +113,6 @@ def _check_one_scale(images: Sequence[np.ndarray]) -> None:
         )
     if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
         raise ValueError(
-            f"images mixes value ranges; the largest values by type are {peaks}. Scale them all alike."
+            f"images mixes value ranges; the largest values by type are {peaks}. Scale them all "
+            "alike."
         )

@@ -33,7 +33,7 @@ def marginal_solver(num_chains: int | None, num_sweeps: int) -> Solver:
     def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
         count = num_chains or default_chains(potentials.max_labels)
         frequencies = gibbs_marginals(potentials, count, num_sweeps, rng)[0]
-        # Finitely many draws cannot show that a label is impossible, so half a draw is spread evenly.
+        # Finitely many draws cannot show that a label is impossible, so half of one is spread.
         doubt = 0.5 / (count * num_sweeps)
         return (1 - doubt) * frequencies + doubt / potentials.max_labels
 

@@ -30,7 +30,7 @@ def fit_stage(
     banks: Sequence[tuple[Bank, float]],
     rng: np.random.Generator,
 ) -> Ensemble:
-    """Leaves the held-out energies and marginals in ``table``. ``groups`` has one for each pixel."""
+    """Leaves the held-out energies and marginals in ``table``. ``groups`` is (pixel,)."""
     num_folds = min(NUM_FOLDS, int(groups.max()) + 1)
     folds = groups % num_folds
     is_target = table.is_target

@@ -16,7 +16,7 @@ _NUM_PARTS = 4  # for the threads
 
 
 class HeldOutBrier:
-    """The Brier score of marginals from short chains, as at prediction, always on the same noise."""
+    """The Brier score of marginals from short chains, as at prediction, on fixed noise."""
 
     def __init__(self, graphs: list[Unrolled], seed: int) -> None:
         step = math.ceil(sum(graph.num_free for graph in graphs) / _MOST_PIXELS)

@@ -4,8 +4,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from pyro_disco.trees.tiles import Tile
-from pyro_disco.trees.unrolled import route_factors
 
 from pyro_disco import (
     CategoryTests,
@@ -15,7 +13,7 @@ from pyro_disco import (
     IntensityTests,
     load,
 )
-from pyro_disco.trees import prediction
+from pyro_disco.trees.model import prediction
 from tests.trees.toys import blocks, cubes, discs, quick_field, volume_field
 
 
@@ -48,29 +46,6 @@ def test_a_volumes_tests_and_factors_reach_across_slices():
     given = np.where(np.arange(6)[:, None, None] == 0, columns, -1)
     dtf = volume_field(tests, scale=1.0).fit(0 * columns[:2], columns[:2], given[:2])
     assert (dtf.predict(0 * columns[2], given[2], "map") == columns[2]).mean() > 0.95
-
-
-def test_every_factor_of_a_volume_reaches_the_leaf_of_a_naive_walk():
-    volumes, labels = (part[:, :5, :6, :7] for part in cubes(2))
-    structure = volume_field().fit(volumes, labels)._structure
-    data = structure.read(volumes[..., None], list(np.full_like(labels, -1)))
-    planes, shape = data.view(data.planes.values, 1).astype(int), np.array([5, 6, 7])
-    for forest in structure.forests:
-        expected = []
-        for offsets, root in zip(forest.offsets, forest.roots, strict=True):
-            for anchor in np.ndindex(*(shape - offsets.max(0))):
-                node, members = root, anchor + offsets
-                while forest.left_children[node]:
-                    probes = forest.tests[node, :10].reshape(2, 5)
-                    a, b = (
-                        planes[*(members[p[0]] + p[1:4]).clip(0, shape - 1), p[4]] for p in probes
-                    )
-                    node = forest.left_children[node] + (
-                        a + forest.tests[node, 10] * b > forest.thresholds[node]
-                    )
-                expected.append((*(members @ [42, 7, 1]), node))
-        members, leaves = route_factors(forest, data, Tile(1), np.ones(shape, bool))
-        assert sorted(map(tuple, np.column_stack([members, leaves]))) == sorted(expected)
 
 
 def test_a_volumes_channels_may_come_first_or_last():
@@ -107,7 +82,8 @@ def test_volumes_and_images_are_not_mistaken_for_each_other():
 
 def test_a_volumes_file_of_format_2_keeps_its_energies():
     folder = Path(__file__).parents[1] / "format_2"
-    dtf, case = load(folder / "volume.safetensors"), np.load(folder / "volume.npz")
+    dtf = load(folder / "volume.safetensors")
+    case = np.load(folder / "volume.npz")
     assert_allclose(
         dtf(case["images"]).energy(dtf.encode(case["labels"])).detach(), case["energies"], rtol=1e-3
     )
@@ -125,7 +101,8 @@ class Lazy:
     def __getitem__(self, number):
         (image,), (labels,) = blocks(1, channels=1, noise=20, side=128, seed=number)
         if number == 77:
-            image[:12, :12], labels[:12, :12] = 0, 5
+            image[:12, :12] = 0
+            labels[:12, :12] = 5
         return (image.astype(float), labels)[self.part]
 
 

@@ -46,7 +46,8 @@ GREY_FORMS = {
 @pytest.mark.parametrize("name", [*COLOUR_FORMS, *GREY_FORMS])
 def test_every_form_of_image_gives_the_same_field(name, colour_field, grey_field):
     clean, images = (colour_field, IMAGES) if name in COLOUR_FORMS else (grey_field, GREY)
-    other, expected = (COLOUR_FORMS | GREY_FORMS)[name](images), clean.predict_proba(images)
+    other = (COLOUR_FORMS | GREY_FORMS)[name](images)
+    expected = clean.predict_proba(images)
     assert_array_equal(np.stack(list(clean.predict_proba(other))), expected)
     assert_array_equal(quick_field().fit(other, LABELS).predict_proba(images), expected)
 
@@ -181,10 +182,8 @@ def test_an_open_channel_axis_is_asked_for():
     cubes = np.random.default_rng(0).normal(size=(8, 16, 16, 16))
     with pytest.raises(ValueError, match="channel_axis"):
         quick_field().fit(cubes, LABELS)
-    first, last = (
-        quick_field(channel_axis=0).fit(cubes, LABELS),
-        quick_field(channel_axis=-1).fit(np.moveaxis(cubes, 1, 3), LABELS),
-    )
+    first = quick_field(channel_axis=0).fit(cubes, LABELS)
+    last = quick_field(channel_axis=-1).fit(np.moveaxis(cubes, 1, 3), LABELS)
     assert torch.equal(first.weights[0], last.weights[0])
     assert first.predict(cubes[0, :, :12]).shape == (12, 16)
 

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from pyro_disco.trees.dataset import Dataset
-from pyro_disco.trees.forest import arity_of, grow_forests
-from pyro_disco.trees.pseudolikelihood import Terms
-from pyro_disco.trees.tiles import Tile
-from pyro_disco.trees.unrolled import Tables, unroll
 
 from pyro_disco import CategoryTests, FactorGraph, Factors, FactorType
+from pyro_disco.images.folds import Tile
+from pyro_disco.trees.model.forests import Tables, arity_of
+from pyro_disco.trees.model.pixel_table import PixelTable
+from pyro_disco.trees.model.unrolling import compact, unroll
+from pyro_disco.trees.training.field_trees import grow_forests
+from pyro_disco.trees.training.pseudolikelihood import Terms
 
 FACTOR_TYPES = [
     FactorType([(0, 0)], 2, 3),
@@ -24,12 +25,12 @@ def unrolled_example(num_labels):
     labels = [rng.integers(-1, num_labels, size=image.shape[:2]) for image in images]
     given = [np.where(rng.random(image.shape) < 0.2, image, -1) for image in labels]
     features = CategoryTests(max_offset=2).calibrate(images)
-    data = Dataset.build(features, images, labels, given, num_labels)
-    data.base[:] = rng.normal(size=data.base.shape)
+    data = PixelTable.build(features, images, labels, given, num_labels)
+    data.boosted[:] = rng.normal(size=data.boosted.shape)
     forests = grow_forests(
         data, np.flatnonzero(data.is_target), FACTOR_TYPES, features.banks(), 10, rng
     )
-    return forests, [unroll(forests, data, Tile(image)) for image in range(len(images))]
+    return forests, [compact(unroll(forests, data, Tile(image))) for image in range(len(images))]
 
 
 def naive_path_sums(forest, weights):
@@ -50,7 +51,8 @@ def test_pseudolikelihood_and_its_gradient_match_autograd(num_labels):
         (0.3 * torch.randn(len(f.tests), *[num_labels] * arity_of(f))).requires_grad_()
         for f in forests
     ]
-    trust, expected = torch.tensor(0.7, requires_grad=True), 0
+    trust = torch.tensor(0.7, requires_grad=True)
+    expected = 0
     for graph in graphs:
         groups = zip(
             graph.members, graph.leaves, map(naive_path_sums, forests, weights), strict=True
@@ -58,7 +60,7 @@ def test_pseudolikelihood_and_its_gradient_match_autograd(num_labels):
         factors = [
             Factors(members, energies=tables, index=leaves) for members, leaves, tables in groups
         ]
-        field = FactorGraph(energies=trust * torch.from_numpy(graph.base), factors=factors)
+        field = FactorGraph(energies=trust * torch.from_numpy(graph.boosted), factors=factors)
         expected -= (
             field.clamp(np.where(graph.is_given, graph.labels, -1))
             .pseudolikelihood()
