@@ -20,7 +20,7 @@ class LazySequence(Protocol):
 
 
 Images: TypeAlias = ArrayLike | Tensor | LazySequence  # one image, a stack, or a list
-Results: TypeAlias = np.ndarray | list[np.ndarray]  # an array for an array, a list for a list
+Results: TypeAlias = Any  # an array for an array, and a list of arrays for a list
 
 
 class Layout(NamedTuple):

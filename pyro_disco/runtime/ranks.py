@@ -44,7 +44,8 @@ class Team:
             return cls()
         if not is_running:
             raise ValueError(
-                'distributed is set, but no group runs. Call torch.distributed.init_process_group("gloo").'
+                "distributed is set, but no group runs. Call "
+                'torch.distributed.init_process_group("gloo").'
             )
         if choice is not True and not isinstance(choice, distributed.ProcessGroup):
             raise TypeError(
@@ -63,9 +64,7 @@ class Team:
 
     @classmethod
     def of_running_module(cls) -> "Team":
-        """The ranks of the DistributedDataParallel module that is taking a training step, if one
-        is.
-        """
+        """The ranks of the DistributedDataParallel module that is taking a training step."""
         module = DistributedDataParallel._get_active_ddp_module()  # torch has no public way to ask
         return (
             cls.of(module.process_group)
@@ -134,8 +133,12 @@ class Team:
             self.follow_first_([flag, *point])
             return bool(flag)
 
+        def lead() -> float:
+            goes_on(True)
+            return objective()
+
         if self.rank == 0:
-            search(lambda: goes_on(True) and objective())
+            search(lead)
         while goes_on(False):
             objective()
 

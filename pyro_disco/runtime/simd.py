@@ -29,7 +29,7 @@ def width_of(num_lanes: int) -> Width:
 
 
 def padded_size(num_labels: int) -> int:
-    """The SIMD width that holds this many labels: a power of two, so that few loops need compiling."""
+    """The width that holds this many labels: a power of two, so that few loops need compiling."""
     return max(1 << (num_labels - 1).bit_length(), 4)
 
 
@@ -82,7 +82,7 @@ def _vector_among(*operands: Any) -> Any:
 def _define(
     symbol: Callable[..., Any], on_floats: str, on_integers: str = "", compares: bool = False
 ) -> None:
-    """Give vectors a binary operator: the builder's method of that name, or a comparison of floats."""
+    """Give vectors an operator: the builder's method of that name, or a comparison of floats."""
 
     def result_type(left: Any, right: Any) -> Any:
         vector = _vector_among(left, right)
@@ -121,7 +121,7 @@ _define(operator.eq, "==", compares=True)
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, size: int) -> Any:
-    """A pointer to ``size`` elements of the first argument, from the flat position in the second."""
+    """A pointer to ``size`` elements of the first argument, from the position in the second."""
     array_type, position_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, values[0])
     position = context.cast(builder, values[1], position_type, types.intp)

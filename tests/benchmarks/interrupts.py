@@ -12,7 +12,7 @@ from tests.benchmarks.workloads import W1, W2, W3, build
 
 
 def delay(work, moment):
-    """The clock starts when the signal is due, so that a timer that waits for the GIL counts too."""
+    """The clock starts when the signal is due, so that waiting for the GIL counts too."""
     timer = threading.Timer(moment, os.kill, (os.getpid(), signal.SIGINT))
     due = time.perf_counter() + moment
     timer.start()

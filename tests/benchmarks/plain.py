@@ -37,8 +37,8 @@ def gibbs(unary, offsets, tables, index, num_sweeps):
                 for label in range(num_labels):
                     total += np.exp(lowest - energies[label])
                     energies[label] = total
-                threshold = np.random.random() * total
-                label = 0  # noqa: NPY002
+                threshold = np.random.random() * total  # noqa: NPY002
+                label = 0
                 while energies[label] < threshold:
                     label += 1
                 labels[row, column] = label

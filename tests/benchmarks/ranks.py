@@ -1,4 +1,4 @@
-"""Two ranks against one, each rank on one thread, and the bytes that cross the loopback interface."""
+"""Two ranks against one, each on one thread, and the bytes that cross the loopback interface."""
 
 import sys
 import time
@@ -63,7 +63,8 @@ def fit_field(rank, size):
     sent = (loopback_megabytes() - sent) / size
     count = sum(weights.numel() for weights in dtf.parameters())
     accuracy = np.mean(np.equal(dtf.predict(task.test.images), task.test.labels))
-    return f"a field of {count:,} weights: {seconds:.0f} s and {sent:.0f} MB a rank in all; {accuracy:.1%} right"
+    cost = f"{seconds:.0f} s and {sent:.0f} MB a rank in all"
+    return f"a field of {count:,} weights: {cost}; {accuracy:.1%} right"
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def train(path):
         ),
         path,
     )
-    return f"Fitting {count:,} images, {count * picture(0, 1024).nbytes / 1e9:.0f} GB, with memory_gb=2"
+    gigabytes = count * picture(0, 1024).nbytes / 1e9
+    return f"Fitting {count:,} images, {gigabytes:.0f} GB, with memory_gb=2"
 
 
 def predict(_):

@@ -42,7 +42,8 @@ def compare(name, split, size):
 
 def report(title, sizes):
     print(
-        f"{title:<16}{'ours':>8}{'NGBoost':>9}{'engression':>12}{'ratio':>7}{'coverage':>10}{'CPU s':>7}"
+        f"{title:<16}{'ours':>8}{'NGBoost':>9}{'engression':>12}{'ratio':>7}"
+        f"{'coverage':>10}{'CPU s':>7}"
     )
     ratios = []
     coverages = []
@@ -51,7 +52,8 @@ def report(title, sizes):
         ours, ngboost, engression, coverage, _ = runs.mean(0)
         ratios.append(ours / min(ngboost, engression))
         coverages.append(coverage)
-        line = f"{ours:8.4f}{ngboost:9.4f}{engression:12.4f}{ratios[-1]:7.3f}{coverage:10.3f}{runs[:, 4].max():7.1f}"
+        line = f"{ours:8.4f}{ngboost:9.4f}{engression:12.4f}{ratios[-1]:7.3f}"
+        line += f"{coverage:10.3f}{runs[:, 4].max():7.1f}"
         print(f"{name:<16}{line}", flush=True)
     print(
         f"Geometric mean of the ratios {np.exp(np.log(ratios).mean()):.3f}; mean coverage "

@@ -36,7 +36,7 @@ def threads(count):
 
 
 def pin_to_one_core():
-    """JAX has no switch for its threads, but sizes its pools by the cores that the process may use."""
+    """JAX has no switch for its threads, but sizes its pools by the cores that it may use."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)

@@ -53,7 +53,10 @@ def test_every_call_that_a_release_took_is_still_taken():
 def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
     value = unpickle(release, name)
     found = answer(name, value, unpickle(release, "graph"))
-    assert_allclose(torch.as_tensor(found).detach(), expected, rtol=1e-3, atol=1e-5)
+    found = torch.as_tensor(found).detach().double()
+    expected = torch.tensor(expected).double()
+    is_finite = expected.isfinite()  # format 1 forbade labels on a depth image's background
+    assert_allclose(found[is_finite], expected[is_finite], rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.safetensors")), ids=lambda path: path.stem)

@@ -131,8 +131,8 @@ def pseudolikelihood_pass(
         for place in range(lines.shape[1]):
             total = total + load(energies, lines[term, place] * padded, width)
         own_loss, slope = _log_loss(total, truths[term], width)
-        loss = loss + own_loss
-        trust_slope = trust_slope + sum_of(slope * own_base)
+        loss += own_loss
+        trust_slope += sum_of(slope * own_base)
         for place in range(lines.shape[1]):
             store(
                 gradient,

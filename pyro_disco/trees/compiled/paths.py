@@ -17,7 +17,7 @@ def add_ancestors(left_children: np.ndarray, tables: np.ndarray) -> None:
 
 @compiled
 def add_descendants(left_children: np.ndarray, tables: np.ndarray) -> None:
-    """The transpose of :func:`add_ancestors`: turn each node's table into the sum over its subtree."""
+    """The transpose of :func:`add_ancestors`: each node's table becomes its subtree's sum."""
     for node in range(len(left_children) - 1, -1, -1):
         left = left_children[node]
         if left:

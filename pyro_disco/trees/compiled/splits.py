@@ -58,7 +58,7 @@ def _split_classes(
     for example in examples:  # number only the classes that are present, out of up to L² or L³
         if places[labels[example]] < 0:
             places[labels[example]] = num_classes
-            num_classes = num_classes + 1
+            num_classes += 1
         totals[places[labels[example]]] += 1
     best = (1e-6, -1, 0)
     entropy = n_log_n[size]
@@ -104,7 +104,7 @@ def _split_slopes(
     for example in examples:
         row = load(values, example * padded, width)
         total = total + row
-        total_weight = total_weight + values[example, padded - 1]
+        total_weight += values[example, padded - 1]
         for test in range(limits.tests_per_node):
             position = (test * _NUM_RANKS + ranks[example, np.uint32(first_test + test)]) * padded
             store(sums, position, load(sums, position, width) + row)
@@ -137,8 +137,8 @@ def _partition(examples: np.ndarray, ranks: np.ndarray, test: int, rank: int) ->
     for example in examples:
         examples[num_left] = right[num_right] = example
         goes_left = ranks[example, test] <= rank
-        num_left = num_left + goes_left
-        num_right = num_right + (not goes_left)
+        num_left += goes_left
+        num_right += not goes_left
     for place in range(num_right):
         examples[num_left + place] = right[place]
     return num_left

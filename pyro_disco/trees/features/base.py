@@ -48,7 +48,7 @@ class FeatureTests(ABC):
 
     @abstractmethod
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
-        """A copy with every open setting chosen from the training images, each (*shape, channel)."""
+        """A copy with its open settings chosen from the training images (*shape, channel)."""
 
     @abstractmethod
     def check(self, name: str, image: np.ndarray) -> None:
@@ -88,11 +88,10 @@ class FeatureTests(ABC):
     def banks(self) -> list[tuple[Bank, float]]:
         """The planes' banks, each with its share of the proposed tests."""
         bank = self._bank()
-        return [
-            (bank, 1.0),
-            *[(Bank(bank.end, self.num_axes, (0,), 0, signs=(0,)), _POSITION_SHARE)]
-            * self.position,
-        ]
+        if not self.position:
+            return [(bank, 1.0)]
+        positions = Bank(bank.end, self.num_axes, radii=(0,), max_offset=0, signs=(0,))
+        return [(bank, 1.0), (positions, _POSITION_SHARE)]
 
     def with_measurements(self, **measurements: Any) -> Self:
         calibrated = copy.copy(self)

@@ -39,9 +39,8 @@ class DepthTests(FeatureTests):
     def __post_init__(self) -> None:
         super().__post_init__()
         far = None if self.far is None else check_positive("far", self.far)
-        vars(self).update(
-            far=far, radii=tuple(sorted({0, *(self.radii or ())}))
-        )  # plane 0 is the depth itself
+        radii = sorted({0, *(self.radii or ())})  # plane 0 is the depth itself
+        vars(self).update(far=far, radii=tuple(radii))
 
     @property
     def num_channels(self) -> int:
@@ -60,21 +59,17 @@ class DepthTests(FeatureTests):
                 "images has no foreground. DepthTests needs positive, finite depths, below far "
                 "if it is set."
             )
-        return self._with_scales(images, (0,)).with_measurements(
-            typical_depth=float(np.median(sample_pixels(foreground)))
-        )
+        typical_depth = float(np.median(sample_pixels(foreground)))
+        return self._with_scales(images, (0,)).with_measurements(typical_depth=typical_depth)
 
     def check(self, name: str, image: np.ndarray) -> None:
         depths = image[np.isfinite(image) & (image > 0)]
+        if not len(depths):
+            return
         near = depths[depths < (self.far or np.inf)]
-        depth = (
-            float(np.median(near if len(near) else depths)) if len(depths) else self.typical_depth
-        )
-        if (
-            not 1 / _DEPTH_RANGE**2
-            < depth / self.typical_depth
-            < _DEPTH_RANGE * (1 if len(near) else _DEPTH_RANGE)
-        ):
+        depth = float(np.median(near if len(near) else depths))
+        highest_ratio = _DEPTH_RANGE if len(near) else _DEPTH_RANGE**2
+        if not 1 / _DEPTH_RANGE**2 < depth / self.typical_depth < highest_ratio:
             raise ValueError(
                 f"{name} has a median depth of {depth:.4g}, but the field was fitted near "
                 f"{self.typical_depth:.4g}. Use the same unit as in training."

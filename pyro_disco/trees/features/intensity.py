@@ -50,9 +50,8 @@ class IntensityTests(FeatureTests):
         ]
         # The floor keeps rare spikes in a nearly constant channel within the planes' range.
         spans = np.ptp(sample, axis=0)
-        scales = np.where(
-            spans > 0, np.maximum(sample.std(0), spans / 100), np.ptp(value_range) or 1
-        )
+        spreads = np.maximum(sample.std(0), spans / 100)
+        scales = np.where(spans > 0, spreads, np.ptp(value_range) or 1)
         radii = (0, 1, 3, 7) if sample.shape[1] <= _MOST_COLOURS else (0, 2)
         return self._with_scales(images, radii).with_measurements(
             means=sample.mean(0).tolist(),
@@ -65,9 +64,8 @@ class IntensityTests(FeatureTests):
         low, high = self.value_range
         lowest = float(image.min())
         highest = float(image.max())
-        too_wide = (
-            np.mean((image < low - (high - low) / 2) | (image > high + (high - low) / 2)) > 0.01
-        )
+        margin = (high - low) / 2
+        too_wide = np.mean((image < low - margin) | (image > high + margin)) > 0.01
         same_type = _value_type(image) == self.value_type
         too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
         if not too_wide and not too_flat:
@@ -86,19 +84,16 @@ class IntensityTests(FeatureTests):
         grey = colours.mean(-1)
         if self.num_channels == 3:
             colours = colours @ _OPPONENT_COLOURS
-        slopes = [correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in range(grey.ndim)]
+        axes = range(grey.ndim)
+        slopes = [correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in axes]
         diagonals = [both / 1.4 for a, b in combinations(slopes, 2) for both in (a + b, a - b)]
-        fine = sum(
-            correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in range(grey.ndim)
-        )
-        return np.concatenate(
-            [colours, np.sqrt(abs(np.stack([*slopes, *diagonals, fine], -1)))], -1
-        )
+        fine = sum(correlate1d(grey, [-0.5, 1, -0.5], axis, mode="nearest") for axis in axes)
+        edges = np.sqrt(abs(np.stack([*slopes, *diagonals, fine], -1)))
+        return np.concatenate([colours, edges], -1)
 
     def _bank(self) -> Bank:
-        return Bank(
-            0, self.num_channels + self.num_axes**2 + 1, self.radii or (), self.max_offset or 0
-        )
+        num_edges = self.num_axes**2 + 1
+        return Bank(0, self.num_channels + num_edges, self.radii or (), self.max_offset or 0)
 
 
 def _value_type(image: np.ndarray) -> str:
@@ -108,9 +103,8 @@ def _value_type(image: np.ndarray) -> str:
 def _check_one_scale(images: Sequence[np.ndarray]) -> None:
     peaks: dict[str, float] = {}
     for image in images:
-        peaks[_value_type(image)] = max(
-            peaks.get(_value_type(image), 0), float(image.max()), -float(image.min())
-        )
+        kind = _value_type(image)
+        peaks[kind] = max(peaks.get(kind, 0), float(image.max()), -float(image.min()))
     if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
         raise ValueError(
             f"images mixes value ranges; the largest values by type are {peaks}. Scale them all "

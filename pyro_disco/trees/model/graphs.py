@@ -42,7 +42,7 @@ def to_factor_graph(
     """Of images of one size. Factors among pixels given in all of them are left out."""
     table = structure.read(images, given)
     shape = images[0].shape[:-1]
-    is_free = ~table.is_given.reshape(len(images), *shape).all(0)
+    is_free = np.logical_not(table.is_given.reshape(len(images), *shape).all(0))
     unroll_tile = partial(unroll, structure.forests, table, is_free=is_free)
     graphs = thread_map(unroll_tile, map(Tile, range(len(images))))
     joined = join(graphs)

@@ -51,8 +51,8 @@ def refine(
     num_shards = max(_NUM_SHARDS // team.size, 1)
     steps_per_epoch = len(graphs) / (num_shards * shard_size)
     num_steps = _enough_steps(max(team.gather(steps_per_epoch)))
-    groups = [{"params": weights.nodes}, {"params": [weights.trust], "lr": _TRUST_RATE}]
-    optimizer = torch.optim.Adam(groups, _RATE, fused=True)
+    optimizer = torch.optim.Adam(weights.nodes, _RATE, fused=True)
+    optimizer.add_param_group({"params": [weights.trust], "lr": _TRUST_RATE})
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, num_steps)
 
     for step in range(1, num_steps + 1):

@@ -38,7 +38,7 @@ def test_every_factor_reaches_the_leaf_of_a_naive_walk(features, task):
     planes = data.view(data.planes.values, 2)
     by_depth = isinstance(features, DepthTests)
     for forest in structure.forests:
-        expected = set()
+        expected = []
         for offsets, root in zip(forest.offsets, forest.roots, strict=True):
             for anchor in np.ndindex(*(16 - offsets.max(0))):
                 node = root
@@ -49,7 +49,7 @@ def test_every_factor_reaches_the_leaf_of_a_naive_walk(features, task):
                     assert respond(data.planes, offsets, site, forest.tests[[node]]) == response
                     node = forest.left_children[node] + (response > forest.thresholds[node])
                 touches_background = by_depth and not task[0][2][*members.T].all()
-                expected.add((*(members @ [16, 1]), NO_LEAF if touches_background else node))
+                expected.append((*(members @ [16, 1]), NO_LEAF if touches_background else node))
         *_, (members,), (leaves,) = unroll([forest], data, Tile(2), np.ones((16, 16), bool))
         assert sorted(map(tuple, np.column_stack([members, leaves]))) == sorted(expected)
 
