@@ -1,4 +1,7 @@
-"""Sort pair factors into each variable's slots. Both passes touch only the variables from first to last."""
+"""Sort pair factors into each variable's slots.
+
+Both passes touch only the variables from ``first`` to ``last``.
+"""
 
 import numpy as np
 
@@ -10,7 +13,10 @@ from pyro_disco.runtime.jit import compiled
 def count_slots(
     pairs: np.ndarray, fixed: np.ndarray, degrees: np.ndarray, first: int, last: int
 ) -> None:
-    """Count the factors that join two free variables. ``fixed`` is (graph, variable), and −1 where free."""
+    """Count the factors that join two free variables.
+
+    ``fixed`` is (graph, variable), and −1 where free.
+    """
     size = fixed.shape[1]
     for graph in range(first // size, (last + size - 1) // size):
         known = fixed[graph]
@@ -35,14 +41,16 @@ def fill_slots(
     first: int,
     last: int,
 ) -> None:
-    """Give each factor between free variables its slots, and fold those with a fixed end into the unaries."""
+    """Give slots to the factors of free variables. Those with a fixed end join the unaries."""
     unary, _, neighbours, rows, tables = packed
     size = fixed.shape[1]
     for graph in range(first // size, (last + size - 1) // size):
-        known, table_of = fixed[graph], index[graph % len(index)]
+        known = fixed[graph]
+        table_of = index[graph % len(index)]
         for factor in range(len(pairs)):
             for side in range(2):
-                own, other = pairs[factor, side], pairs[factor, 1 - side]
+                own = pairs[factor, side]
+                other = pairs[factor, 1 - side]
                 v = np.uint64(graph * size + own)
                 if not first <= np.int64(v) < last or known[own] >= 0:
                     continue
@@ -52,7 +60,9 @@ def fill_slots(
                         unary[v, label] += tables[row, known[other], label]
                     continue
                 slot = next_slot[v]
-                neighbours[slot], rows[slot], next_slot[v] = graph * size + other, row, slot + 1
+                neighbours[slot] = graph * size + other
+                rows[slot] = row
+                next_slot[v] = slot + 1
                 if factor_of_slot is not None:
                     factor_of_slot[slot] = first_factor + graph * len(pairs) + factor
 
@@ -60,7 +70,8 @@ def fill_slots(
 @compiled
 def colour_greedily(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     """Give each variable in turn the least colour that no earlier neighbour has."""
-    colours, taken_at = np.zeros(len(starts) - 1, np.int64), np.full(len(starts), -1)
+    colours = np.zeros(len(starts) - 1, np.int64)
+    taken_at = np.full(len(starts), -1)
     for v in range(len(colours)):
         for neighbour in neighbours[starts[v] : starts[v + 1]]:
             if neighbour < v:

@@ -1,7 +1,7 @@
 """Sweeps over two-label pairwise graphs.
 
-As in every sweep, ``jobs`` lists (group of chains, block) pairs, ``temperatures`` is (sweep, graph, chain),
-and ``changes[block, chain]`` gains the change in energy.
+As in every sweep, ``jobs`` lists (group of chains, block) pairs, ``temperatures`` is
+(sweep, graph, chain), and ``changes[block, chain]`` gains the change in energy.
 """
 
 import numpy as np
@@ -27,10 +27,10 @@ def fill_ising(graph: Pairwise, ising: Ising, first: int, last: int) -> None:
             row = rows[slot]
             beside_zero = tables[row, 0, 1] - tables[row, 0, 0]
             total += beside_zero
-            # Bracketed so that both ends of an edge round to the same coupling.
-            couplings[slot] = (tables[row, 0, 0] + tables[row, 1, 1]) - (
-                tables[row, 0, 1] + tables[row, 1, 0]
-            )
+            # Summed in pairs, so that both ends of an edge round to the same coupling.
+            agreeing = tables[row, 0, 0] + tables[row, 1, 1]
+            differing = tables[row, 0, 1] + tables[row, 1, 0]
+            couplings[slot] = agreeing - differing
         bias[v] = total
 
 
@@ -61,11 +61,13 @@ def sweep_with_cached_fields(
     seed: int,
     first_sweep: int,
 ) -> None:
-    """One chain at a time. Most visits change nothing, so neighbours are touched only after a flip."""
+    """One chain at a time. Most visits change nothing, so only a flip touches the neighbours."""
     _, starts, neighbours, couplings = ising
-    allowance, outgrows_cache = np.empty(BUFFER_SIZE, np.float32), len(couplings) > _SLOTS_IN_CACHE
+    allowance = np.empty(BUFFER_SIZE, np.float32)
+    outgrows_cache = len(couplings) > _SLOTS_IN_CACHE
     for chain, block in jobs:
-        state, field = labels[chain].reshape(-1), fields[chain]
+        state = labels[chain].reshape(-1)
+        field = fields[chain]
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
         for sweep in range(len(temperatures)):
             stream = open_stream(seed, first_sweep + sweep, chain, block)
@@ -74,9 +76,8 @@ def sweep_with_cached_fields(
             for visit in range(len(variables)):
                 place = visit % BUFFER_SIZE
                 if place == 0:
-                    fill_flip_allowances(
-                        allowance, stream, visit, len(variables) - visit, metropolis
-                    )
+                    needed = len(variables) - visit
+                    fill_flip_allowances(allowance, stream, visit, needed, metropolis)
                 if outgrows_cache:
                     coming = starts[variables[min(visit + _LOOK_AHEAD, len(variables) - 1)]]
                     for line in range(2):
@@ -107,12 +108,18 @@ def sweep_chains_in_lanes(
     seed: int,
     first_sweep: int,
 ) -> None:
-    """A group of chains at once, one in each SIMD lane. ``floats`` mirrors the labels, to save converting them."""
+    """A group of chains at once, one in each SIMD lane.
+
+    ``floats`` mirrors the labels, to save converting them.
+    """
     bias, starts, neighbours, couplings = ising
     num_lanes = len(width)
-    lane_changes, allowance = np.empty(num_lanes, np.float32), np.empty(BUFFER_SIZE, np.float32)
+    lane_changes = np.empty(num_lanes, np.float32)
+    allowance = np.empty(BUFFER_SIZE, np.float32)
     for group, block in jobs:
-        state, mirror, first_chain = labels[group], floats[group], group * num_lanes
+        state = labels[group]
+        mirror = floats[group]
+        first_chain = group * num_lanes
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
         for sweep in range(len(temperatures)):
             stream = open_stream(seed, first_sweep + sweep, group, block)
@@ -124,10 +131,10 @@ def sweep_chains_in_lanes(
                     needed = (len(variables) - visit) * num_lanes
                     fill_flip_allowances(allowance, stream, visit * num_lanes, needed, metropolis)
                 v = variables[visit]
-                field, other_half = full(bias[v], width), full(0, width)
-                for slot in range(
-                    starts[v], starts[v + 1]
-                ):  # two running sums, so that additions overlap
+                # Two running sums take turns, so that additions overlap.
+                field = full(bias[v], width)
+                other_half = full(0, width)
+                for slot in range(starts[v], starts[v + 1]):
                     term = couplings[slot] * load(mirror, neighbours[slot] * num_lanes, width)
                     field, other_half = other_half, field + term
                 current = load(mirror, v * num_lanes, width)

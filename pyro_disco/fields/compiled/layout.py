@@ -1,4 +1,7 @@
-"""The flat arrays that the compiled loops read. A batch of graphs is laid out as one disconnected graph."""
+"""The flat arrays that the compiled loops read.
+
+A batch of graphs is laid out as one disconnected graph.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +19,10 @@ class Pairwise(NamedTuple):
 
 
 class Ising(NamedTuple):
-    """Two labels: raising y[v] from 0 to 1 costs bias[v] + Σ couplings[slot]·y[neighbours[slot]]."""
+    """A graph of two labels.
+
+    Raising y[v] from 0 to 1 costs bias[v] + Σ couplings[slot]·y[neighbours[slot]].
+    """
 
     bias: np.ndarray
     starts: np.ndarray
@@ -25,7 +31,10 @@ class Ising(NamedTuple):
 
 
 class HigherOrder(NamedTuple):
-    """Factors of three or more variables. An energy is values[bases[f] + Σⱼ strides[f, j]·y[members[f, j]]]."""
+    """Factors of three or more variables.
+
+    An energy is values[bases[f] + Σⱼ strides[f, j]·y[members[f, j]]].
+    """
 
     starts: np.ndarray  # variable v is in the factors incident[starts[v]:starts[v + 1]]
     incident: np.ndarray

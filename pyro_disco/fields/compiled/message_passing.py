@@ -37,7 +37,10 @@ def _choose_label(
     scratch: np.ndarray,
     width: Width,
 ) -> float:
-    """Label v given the earlier labels and the later messages. Returns the energy that this settles."""
+    """Label v given the earlier labels and the later messages.
+
+    Returns the energy that this settles.
+    """
     unary, starts, neighbours, rows, tables = graph
     settled = load(unary, v * len(width), width)
     ahead = full_like(settled, 0)
@@ -62,30 +65,35 @@ def _send_messages(
     source: np.ndarray,
     width: Width,
 ) -> float:
-    """Update v's messages to the variables ahead. Returns the constants taken out, which sum to the bound."""
-    (unary, starts, neighbours, rows, tables), (values, factors, _) = graph, messages
-    num_labels, padded = tables.shape[1], len(width)
-    belief, num_ahead = load(unary, v * padded, width), 0
+    """Update v's messages to the variables ahead.
+
+    Returns the constants taken out, which sum to the bound.
+    """
+    unary, starts, neighbours, rows, tables = graph
+    values, factors, _ = messages
+    num_labels = tables.shape[1]
+    padded = len(width)
+    belief = load(unary, v * padded, width)
+    num_ahead = 0
     for slot in range(starts[v], starts[v + 1]):
         belief = belief + load(values, factors[slot] * padded, width)
         ahead[num_ahead] = slot
         num_ahead += (neighbours[slot] > v) == forward
     bound = np.float64(smallest(belief))
-    share = (belief - bound) / max(
-        num_ahead, starts[v + 1] - starts[v] - num_ahead, 1
-    )  # of each chain through v
+    num_behind = starts[v + 1] - starts[v] - num_ahead
+    share = (belief - bound) / max(num_ahead, num_behind, 1)  # of each chain through v
     for place in range(num_ahead):
-        slot, next_slot = ahead[place], ahead[min(place + 1, num_ahead - 1)]
-        table, next_table = (rows[slot] ^ 1) * num_labels, (rows[next_slot] ^ 1) * num_labels
+        slot = ahead[place]
+        next_slot = ahead[min(place + 1, num_ahead - 1)]
+        table = (rows[slot] ^ 1) * num_labels
+        next_table = (rows[next_slot] ^ 1) * num_labels
         store(source, 0, share - load(values, factors[slot] * padded, width))
         message = full_like(share, np.inf)
         for label in range(num_labels):
-            message = minimum(
-                message, source[label] + load(tables, (table + label) * padded, width)
-            )
-            for line in range(
-                padded // FLOATS_PER_CACHE_LINE
-            ):  # large tables outgrow the near caches
+            through_label = source[label] + load(tables, (table + label) * padded, width)
+            message = minimum(message, through_label)
+            # Large tables outgrow the near caches.
+            for line in range(padded // FLOATS_PER_CACHE_LINE):
                 prefetch(tables, (next_table + label) * padded + line * FLOATS_PER_CACHE_LINE)
         store(values, factors[slot] * padded, message - smallest(message))
         bound += smallest(message)
@@ -104,17 +112,21 @@ def pass_messages(
     forward: bool,
     graphs: np.ndarray,
 ) -> None:
-    """Visit ``places`` in each of ``graphs``. ``totals`` gains the labels' energy forwards, and the bound backwards."""
-    size, scratch = is_free.shape[1], np.empty(len(width), graph.unary.dtype)
+    """Visit ``places`` in each of ``graphs``.
+
+    ``totals`` gains the labels' energy forwards, and the bound backwards.
+    """
+    size = is_free.shape[1]
+    scratch = np.empty(len(width), graph.unary.dtype)
     slots = np.empty(messages.max_degree + 1, np.uint32)
     for number in graphs:
         total = 0.0
         for place in places:
             if is_free[number, place]:
                 v = np.uint32(number * size + place)
-                energy = (
-                    _choose_label(graph, messages, v, labels, scratch, width) if forward else 0.0
-                )
+                energy = 0.0
+                if forward:
+                    energy = _choose_label(graph, messages, v, labels, scratch, width)
                 bound = _send_messages(graph, messages, v, forward, slots, scratch, width)
                 total += energy if forward else bound
         totals[number] += total

@@ -1,4 +1,7 @@
-"""The general Gibbs sweep: any label count, any factors, hard constraints. The SIMD lanes hold labels."""
+"""The general Gibbs sweep: any label count, any factors, hard constraints.
+
+The SIMD lanes hold labels.
+"""
 
 import numpy as np
 
@@ -15,9 +18,11 @@ def _higher_order_energies(
     energies[:] = 0
     for slot in range(higher.starts[v], higher.starts[v + 1]):
         factor = higher.incident[slot]
-        entry, own_stride = higher.bases[factor], 0
+        entry = higher.bases[factor]
+        own_stride = 0
         for position in range(higher.members.shape[1]):
-            member, stride = higher.members[factor, position], higher.strides[factor, position]
+            member = higher.members[factor, position]
+            stride = higher.strides[factor, position]
             if member == v:
                 own_stride += stride
             else:
@@ -39,10 +44,12 @@ def sweep_labels_in_lanes(
     seed: int,
     first_sweep: int,
 ) -> None:
-    """Draw each label as the minimum of energy − temperature·Gumbel noise, which needs no normalising."""
+    """Draw each label as the minimum of energy − temperature·Gumbel noise, with no normalising."""
     unary, starts, neighbours, rows, tables = graph
-    num_labels, padded = tables.shape[1], len(width)
-    energies, gumbel = np.empty(padded, unary.dtype), np.empty(BUFFER_SIZE, np.float32)
+    num_labels = tables.shape[1]
+    padded = len(width)
+    energies = np.empty(padded, unary.dtype)
+    gumbel = np.empty(BUFFER_SIZE, np.float32)
     for chain, block in jobs:
         state = labels[chain].reshape(-1)
         variables = blocks.free[blocks.starts[block] : blocks.starts[block + 1]]
@@ -51,7 +58,8 @@ def sweep_labels_in_lanes(
             temperature = temperatures[sweep, blocks.graphs[block], chain]
             change = 0.0
             for visit in range(len(variables)):
-                v, place = variables[visit], visit * padded % BUFFER_SIZE
+                v = variables[visit]
+                place = visit * padded % BUFFER_SIZE
                 if place == 0:
                     fill_gumbel(gumbel, stream, visit * padded, (len(variables) - visit) * padded)
                 energy = load(unary, v * padded, width)
@@ -59,9 +67,8 @@ def sweep_labels_in_lanes(
                     _higher_order_energies(higher, state, v, energies)
                     energy = energy + load(energies, 0, width)
                 for slot in range(starts[v], starts[v + 1]):
-                    energy = energy + load(
-                        tables, (rows[slot] * num_labels + state[neighbours[slot]]) * padded, width
-                    )
+                    line = rows[slot] * num_labels + state[neighbours[slot]]
+                    energy = energy + load(tables, line * padded, width)
                 perturbed = energy - temperature * load(gumbel, place, width)
                 choice = first_true(perturbed == smallest(perturbed))
                 store(energies, 0, energy)

@@ -1,4 +1,7 @@
-"""Counter-based random numbers: a draw depends on its stream and position, never on which thread asks."""
+"""Counter-based random numbers.
+
+A draw depends on its stream and position, never on which thread asks.
+"""
 
 import numpy as np
 

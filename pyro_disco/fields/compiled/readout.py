@@ -14,10 +14,14 @@ def add_factor_energies(
     labels: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Add one group's energies at ``labels`` (chain, graph, variable) to ``totals``. Tables are flattened."""
+    """Add one group's energies at ``labels`` (chain, graph, variable) to ``totals``.
+
+    The tables are flattened.
+    """
     for chain in range(labels.shape[0]):
         for graph in range(labels.shape[1]):
-            state, table_of = labels[chain, graph], index[graph % len(index)]
+            state = labels[chain, graph]
+            table_of = index[graph % len(index)]
             total = 0.0
             if len(sizes) == 2:
                 for factor in range(len(variables)):
