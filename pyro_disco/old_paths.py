@@ -8,6 +8,7 @@ from types import ModuleType
 # Old module: {class: its module today}. An entry is never removed.
 MOVED: dict[str, dict[str, str]] = {
     "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
+    "fields.exact": {"InfeasibleError": "fields.solvers.errors"},
     "implicit.regression": {},
     "implicit.regression.columns": {"Columns": "regression.columns"},
     "implicit.regression.estimator": {"DiscoRegressor": "regression.estimator"},

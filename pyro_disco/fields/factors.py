@@ -1,10 +1,13 @@
 """Groups of factors that share a stack of energy tables."""
 
+import math
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from pyro_disco.fields.tables import DenseTables, TableFamily
 from pyro_disco.runtime.checks import as_integers, check_range
 from pyro_disco.runtime.precision import (
     as_exact_tensor,
@@ -13,14 +16,96 @@ from pyro_disco.runtime.precision import (
     in_float64,
 )
 
-# Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in float32.
+# Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in
+# float32.
 FORBIDDEN = 1e30
 MAX_VARIABLES = 2**31 - 1
 _LEAST_ROUNDED_INTEGER = 2**53
 _HARMLESS_ROUNDING = 1e-5
 
 
-def as_energies(name: str, value: Any) -> Tensor:
+class Factors:
+    """E factors of k variables each, whose energies are looked up in shared tables.
+
+    :param variables: (E, k), the variables of each factor.
+    :param energies: (T, L, …, L), with one axis per variable after the first; or one table,
+        (L, …, L). ``+inf`` forbids a combination. An axis may be shorter than L if its variables
+        have fewer labels.
+    :param index: (*batch, E), each factor's table. Without it, T must be 1 (shared) or E (one
+        each).
+
+    >>> Factors([[0, 1], [1, 2]], energies=1 - torch.eye(3))
+    Factors(2 factors of 2 variables, 1 tables)
+    """
+
+    def __init__(
+        self,
+        variables: ArrayLike | Tensor,
+        *,
+        energies: ArrayLike | Tensor,
+        index: ArrayLike | Tensor | None = None,
+    ) -> None:
+        self.variables = _read_variables(variables)
+        self.tables: TableFamily = _read_tables(energies, self.arity)
+        self.index = _read_index(index, len(self.variables), self.tables.shape[0])
+
+    @classmethod
+    def trusted(cls, variables: Tensor, energies: Tensor | TableFamily, index: Tensor) -> "Factors":
+        """Skip the checks, for variables and indices that this package built.
+
+        :param variables: (E, k), int32 on the CPU.
+        :param energies: (T, L, …, L), float32 or float64; or a table family of that shape.
+        :param index: (*batch, E), int32 on the CPU.
+        """
+        factors = cls.__new__(cls)
+        factors.variables = variables
+        factors.tables = DenseTables(energies) if isinstance(energies, Tensor) else energies
+        factors.index = index
+        return factors
+
+    @property
+    def arity(self) -> int:
+        """k, the number of variables in each factor."""
+        return self.variables.shape[1]
+
+    @property
+    def energies(self) -> Tensor:
+        """(T, L, …, L): every entry of the tables."""
+        return self.tables.dense()
+
+    @energies.setter
+    def energies(self, energies: Tensor) -> None:
+        self.tables = DenseTables(energies)
+
+    def entries(self, labels: Tensor, skip: int | None = None) -> Tensor:
+        """(…, E): each factor's place in the flattened tables.
+
+        :param labels: (…, V). A label beyond an axis reads its end; the unaries forbid such a
+            label.
+        :param skip: a position in the factor, from 0 to k − 1. The result is then each factor's
+            line in tables whose axis of that position is moved last.
+        """
+        entry = self.index.to(labels.device, torch.long)
+        for position, size in enumerate(self.tables.shape[1:]):
+            if position != skip:
+                members = self.variables[:, position].to(labels.device)
+                own_labels = labels.index_select(-1, members).clamp(0, size - 1)
+                entry = entry * size + own_labels
+        return entry
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "energies" in state:  # pickles of earlier releases hold a tensor, and no family
+            self.tables = DenseTables(vars(self).pop("energies"))
+
+    def __repr__(self) -> str:
+        return (
+            f"Factors({len(self.variables)} factors of {self.arity} variables, "
+            f"{self.tables.shape[0]} tables)"
+        )
+
+
+def as_energies(name: str, value: ArrayLike | Tensor) -> Tensor:
     """Half precision is widened, as it cannot hold FORBIDDEN.
 
     Python's numbers and integers take the default type if that holds them, and else float64.
@@ -29,10 +114,7 @@ def as_energies(name: str, value: Any) -> Tensor:
     if has_own_precision(value):
         return given if given.dtype == torch.float64 else given.float()
     wide = in_float64(given)
-    has_huge_integers = (
-        not given.is_floating_point() and (wide.abs() >= _LEAST_ROUNDED_INTEGER).any()
-    )
-    if has_huge_integers and len(wide.unique()) < len(given.unique()):
+    if not given.is_floating_point() and _merges_integers(given, wide):
         raise ValueError(
             f"{name} holds integers that float64 cannot tell apart. Subtract a constant from them."
         )
@@ -40,9 +122,27 @@ def as_energies(name: str, value: Any) -> Tensor:
         return given.float()
     if float64_device(given.device) != given.device:
         raise ValueError(
-            f"{name} needs float64, which {given.device} lacks. Subtract a constant, or use the CPU."
+            f"{name} needs float64, which {given.device} lacks. Subtract a constant, or use the "
+            "CPU."
         )
     return wide
+
+
+def check_energies(name: str, energies: Tensor, forbidding: str = "+inf") -> None:
+    lowest = float(energies.detach().min()) if energies.numel() else 0.0
+    if math.isnan(lowest):
+        raise ValueError(f"{name} holds NaN. Use finite values, or {forbidding} to forbid a label.")
+    if lowest <= -FORBIDDEN:
+        raise ValueError(
+            f"{name} makes a label infinitely likely. Only {forbidding} is allowed, and it forbids "
+            "a label. To force a label, use clamp()."
+        )
+
+
+def _merges_integers(integers: Tensor, floats: Tensor) -> bool:
+    if not (floats.abs() >= _LEAST_ROUNDED_INTEGER).any():
+        return False
+    return len(floats.unique()) < len(integers.unique())
 
 
 def _survives_float32(energies: Tensor) -> bool:
@@ -54,105 +154,51 @@ def _survives_float32(energies: Tensor) -> bool:
     return error <= _HARMLESS_ROUNDING * min(spread, 1.0)
 
 
-def check_energies(name: str, energies: Tensor, forbidding: str = "+inf") -> None:
-    lowest = float(energies.detach().min()) if energies.numel() else 0.0
-    if lowest != lowest:
-        raise ValueError(f"{name} holds NaN. Use finite values, or {forbidding} to forbid a label.")
-    if lowest <= -FORBIDDEN:
-        raise ValueError(
-            f"{name} makes a label infinitely likely. Only {forbidding} is allowed, and it forbids a label. "
-            "To force a label, use clamp()."
-        )
-
-
-class Factors:
-    """E factors of k variables each, whose energies are looked up in shared tables.
-
-    :param variables: (E, k), the variables of each factor.
-    :param energies: (T, L, …, L), with one axis per variable after the first; or one table, (L, …, L).
-        ``+inf`` forbids a combination. An axis may be shorter than L if its variables have fewer labels.
-    :param index: (*batch, E), each factor's table. Without it, T must be 1 (shared) or E (one each).
-
-    >>> Factors([[0, 1], [1, 2]], energies=1 - torch.eye(3))
-    Factors(2 factors of 2 variables, 1 tables)
-    """
-
-    def __init__(self, variables: Any, *, energies: Any, index: Any = None) -> None:
-        self.variables = _check_variables(variables)
-        self.energies = _check_tables(energies, self.arity)
-        self.index = _check_index(index, len(self.variables), len(self.energies))
-
-    @classmethod
-    def trusted(cls, variables: Tensor, energies: Tensor, index: Tensor) -> "Factors":
-        """Skip the checks, for int32 variables and indices that this package built."""
-        factors = cls.__new__(cls)
-        factors.variables, factors.energies, factors.index = variables, energies, index
-        return factors
-
-    @property
-    def arity(self) -> int:
-        return self.variables.shape[1]
-
-    def entries(self, labels: Tensor, skip: int | None = None) -> Tensor:
-        """Each factor's place in the flattened tables, (…, E), at ``labels`` (…, V).
-
-        With ``skip``, its line in tables whose axis of that position is moved last. A label beyond an axis
-        reads its end; the unaries forbid such a label.
-        """
-        entry = self.index.to(labels.device, torch.long)
-        for position, size in enumerate(self.energies.shape[1:]):
-            if position != skip:
-                members = self.variables[:, position].to(labels.device)
-                entry = entry * size + labels.index_select(-1, members).clamp(0, size - 1)
-        return entry
-
-    def __repr__(self) -> str:
-        return f"Factors({len(self.variables)} factors of {self.arity} variables, {len(self.energies)} tables)"
-
-
-def _check_variables(variables: Any) -> Tensor:
-    variables = as_integers("variables", variables).cpu()
+def _read_variables(given: ArrayLike | Tensor) -> Tensor:
+    variables = as_integers("variables", given).cpu()
     if variables.dim() != 2 or variables.shape[1] == 0:
         raise ValueError(
-            f"variables must have shape (num_factors, variables per factor), not {tuple(variables.shape)}. "
-            "Write one pair as [[0, 1]]."
+            "variables must have shape (num_factors, variables per factor), not "
+            f"{tuple(variables.shape)}. Write one pair as [[0, 1]]."
         )
     check_range("variables", variables, 0, MAX_VARIABLES, "Number the variables from 0.")
     for position in range(1, variables.shape[1]):
         repeats = (variables[:, :position] == variables[:, position, None]).any(1)
         if repeats.any():
+            culprit = variables[repeats][0].tolist()
             raise ValueError(
-                f"variables lists a variable twice in one factor, {variables[repeats][0].tolist()}. "
+                f"variables lists a variable twice in one factor, {culprit}. "
                 "Drop that factor, or move its diagonal into a smaller one."
             )
     return variables.int().contiguous()
 
 
-def _check_tables(energies: Any, arity: int) -> Tensor:
+def _read_tables(energies: ArrayLike | Tensor, arity: int) -> DenseTables:
     tables = as_energies("energies", energies)
     if tables.dim() not in (arity, arity + 1) or 0 in tables.shape[-arity:]:
         raise ValueError(
-            f"energies has shape {tuple(tables.shape)}, but factors of {arity} variables need a table with "
-            f"{arity} label axes, or a stack of such tables. Tables are shared across the batch; choose "
-            "between them with index."
+            f"energies has shape {tuple(tables.shape)}, but factors of {arity} variables need a "
+            f"table with {arity} label axes, or a stack of such tables. Tables are shared across "
+            "the batch; choose between them with index."
         )
     check_energies("energies", tables)
-    return tables if tables.dim() > arity else tables[None]
+    return DenseTables(tables if tables.dim() > arity else tables[None])
 
 
-def _check_index(index: Any, num_factors: int, num_tables: int) -> Tensor:
-    if index is None:
+def _read_index(given: ArrayLike | Tensor | None, num_factors: int, num_tables: int) -> Tensor:
+    if given is None:
         if num_tables not in (1, num_factors):
             raise ValueError(
-                f"energies holds {num_tables} tables for {num_factors} factors. Pass index to pick each factor's table."
+                f"energies holds {num_tables} tables for {num_factors} factors. Pass index to pick "
+                "each factor's table."
             )
         return torch.arange(num_factors, dtype=torch.int32, device="cpu") % max(num_tables, 1)
-    index = as_integers("index", index).cpu()
+    index = as_integers("index", given).cpu()
     if index.shape[-1:] != (num_factors,):
         raise ValueError(
-            f"index has shape {tuple(index.shape)}. Give it one entry per factor: (..., {num_factors})."
+            f"index has shape {tuple(index.shape)}. Give it one entry per factor: "
+            f"(..., {num_factors})."
         )
-    check_range(
-        "index", index, 0, num_tables - 1, "Each entry must pick one of the tables in energies."
-    )
+    fix = "Each entry must pick one of the tables in energies."
+    check_range("index", index, 0, num_tables - 1, fix)
     return index.int()

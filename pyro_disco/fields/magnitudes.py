@@ -34,7 +34,7 @@ def lowered_graph(unary: Tensor, factors: Sequence[Factors]) -> tuple[Tensor, tu
     """The same distribution in float64, with every unary and table shifted to a minimum of 0."""
     groups = []
     for group in factors:
-        tables, _ = lowered(in_float64(group.energies), group.arity)
+        tables, _ = lowered(in_float64(group.tables.dense()), group.arity)
         groups.append(Factors.trusted(group.variables, tables, group.index))
     unary, _ = lowered(in_float64(unary), 1)
     return unary, tuple(groups)
@@ -44,4 +44,5 @@ def finite_range(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest finite energy of each row; 0 where it has none."""
     highest = rows.max(-1, where=rows < FORBIDDEN, initial=-np.inf)
     has_any = highest > -np.inf
-    return np.where(has_any, rows.min(-1), 0), np.where(has_any, highest, 0)
+    lowest = rows.min(-1)
+    return np.where(has_any, lowest, 0), np.where(has_any, highest, 0)

@@ -1,5 +1,6 @@
 """A batch of factor graphs in the one flat form that every inference algorithm reads."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,7 +23,7 @@ from pyro_disco.fields.magnitudes import (
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    """A contiguous array of the tensor's values. Integers become unsigned, which numba indexes faster."""
+    """The values as a contiguous array. Integers become unsigned, which numba indexes faster."""
     if tensor.is_floating_point():
         return tensor.detach().cpu().double().contiguous().numpy()
     return tensor.to("cpu", torch.int32).contiguous().numpy().view(np.uint32)
@@ -33,9 +34,7 @@ class Potentials:
     """B graphs over the same V variables. A clamped variable is one with a single allowed label."""
 
     unary: Tensor  # (B, V, L)
-    factors: tuple[
-        Factors, ...
-    ]  # each of two or more variables, with an index of shape (B, E) or (1, E)
+    factors: tuple[Factors, ...]  # of two or more variables, with an index of (B, E) or (1, E)
     num_labels: np.ndarray  # (V,)
 
     @property
@@ -62,19 +61,18 @@ class Potentials:
     def work_per_visit(self) -> int:
         """Roughly the vector operations of updating one variable."""
         num_ends = sum(group.variables.numel() * (group.arity - 1) ** 2 for group in self.factors)
-        return (4 + num_ends // self.num_variables) * -(-self.max_labels // 8)
+        num_vectors = math.ceil(self.max_labels / 8)
+        return (4 + num_ends // self.num_variables) * num_vectors
 
     def adjacency(self, free: np.ndarray) -> sparse.csr_array:
         """Which free variables share a factor, numbered among themselves."""
         edges = [np.empty((0, 2), np.int32)]
         for group in self.factors:
-            edges += [
-                group.variables.numpy()[:, pair] for pair in combinations(range(group.arity), 2)
-            ]
+            for positions in combinations(range(group.arity), 2):
+                edges.append(group.variables.numpy()[:, positions])
         first, second = np.concatenate(edges).T
-        matrix = sparse.csr_array(
-            (np.ones(len(first), bool), (first, second)), shape=(len(free), len(free))
-        )
+        ones = np.ones(len(first), bool)
+        matrix = sparse.csr_array((ones, (first, second)), shape=(len(free), len(free)))
         matrix = matrix + matrix.T
         return matrix if free.all() else matrix[free][:, free]
 
@@ -84,7 +82,7 @@ class Potentials:
 
     @cached_property
     def table_arrays(self) -> list[np.ndarray]:
-        return [to_numpy(group.energies) for group in self.factors]
+        return [to_numpy(group.tables.dense()) for group in self.factors]
 
     @cached_property
     def allowed(self) -> np.ndarray:
@@ -96,7 +94,8 @@ class Potentials:
         """(B, V): the label of each variable that has only one, and −1 elsewhere."""
         if self.max_labels > 1 and self.allowed.all():
             return np.full(self.unary.shape[:2], -1, np.int32)
-        return np.where(self.allowed.sum(-1) == 1, self.allowed.argmax(-1), -1).astype(np.int32)
+        has_one_label = self.allowed.sum(-1) == 1
+        return np.where(has_one_label, self.allowed.argmax(-1), -1).astype(np.int32)
 
     @cached_property
     def has_hard_factors(self) -> bool:
@@ -154,14 +153,17 @@ class Potentials:
         return total
 
     def without_constants(self) -> tuple["Potentials", np.ndarray]:
-        """The same distributions without any constant that could swamp a sum, and (B,) those constants."""
+        """The same distributions without constants that could swamp a sum, and (B,) those."""
         if not self.has_large_energies:
             return self, np.zeros(self.num_graphs)
         unary, factors = lowered_graph(self.unary, self.factors)
         return replace(self, unary=unary, factors=factors), self.floor
 
     def check_precision(self, paid: np.ndarray, *, only_order_matters: bool = False) -> None:
-        """Refuse if likely labellings pay so much that float64 loses the rest. Remove the constants first."""
+        """Refuse if likely labellings pay so much that float64 loses the rest.
+
+        Remove the constants first.
+        """
         if self.widest <= MOST_IN_FLOAT64:
             return
         most = float(np.max(paid, where=paid < FORBIDDEN, initial=0))
@@ -179,24 +181,26 @@ class Potentials:
         graphs, variables = np.ogrid[: self.num_graphs, : self.num_variables]
         totals = self.unary_array[graphs, variables, labels].sum(-1)
         for group, tables in zip(self.factors, self.table_arrays, strict=True):
-            flat, sizes = tables.reshape(len(tables), -1), np.array(tables.shape[1:])
-            add_factor_energies(
-                to_numpy(group.variables), to_numpy(group.index), flat, sizes, labels, totals
-            )
+            members = to_numpy(group.variables)
+            index = to_numpy(group.index)
+            flat_tables = tables.reshape(len(tables), -1)
+            sizes = np.array(tables.shape[1:])
+            add_factor_energies(members, index, flat_tables, sizes, labels, totals)
         return np.where(totals < FORBIDDEN, totals, np.inf)
 
     def select(self, graphs: np.ndarray) -> "Potentials":
         """Some graphs of the batch."""
-        factors = [
-            Factors.trusted(group.variables, group.energies, group.index[graphs % len(group.index)])
-            if len(group.index) > 1
-            else group
-            for group in self.factors
-        ]
+        factors = []
+        for group in self.factors:
+            is_shared = len(group.index) == 1
+            index = group.index if is_shared else group.index[graphs]
+            factors.append(Factors.trusted(group.variables, group.tables, index))
         return replace(self, unary=self.unary[graphs], factors=tuple(factors))
 
     def with_tables(self, change: Callable[[Tensor], Tensor]) -> "Potentials":
-        factors = (
-            Factors.trusted(g.variables, change(g.energies.detach()), g.index) for g in self.factors
-        )
+        """The same graphs with each group's tables changed, as dense tables without gradients."""
+        factors = []
+        for group in self.factors:
+            tables = change(group.tables.dense().detach())
+            factors.append(Factors.trusted(group.variables, tables, group.index))
         return replace(self, factors=tuple(factors))

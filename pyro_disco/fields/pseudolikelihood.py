@@ -1,88 +1,128 @@
 """The product of each variable's conditional probability given all the others."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
+from numpy.typing import ArrayLike
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, lost_precision, lowered
 from pyro_disco.runtime.precision import in_float64
 
-if TYPE_CHECKING:
-    from pyro_disco.fields.graph import FactorGraph
+
+class Graph(Protocol):
+    """What the pseudolikelihood reads of a ``FactorGraph``."""
+
+    _unary: Tensor
+    _factors: tuple[Factors, ...]
+
+    @property
+    def batch_shape(self) -> torch.Size: ...
+
+    @property
+    def event_shape(self) -> torch.Size: ...
+
+    @property
+    def num_labels(self) -> int: ...
+
+    def expand(self, batch_shape: Sequence[int]) -> Self: ...
+
+    def sample(self, sample_shape: Sequence[int]) -> Tensor: ...
+
+    def _flat_labels(self, name: str, value: ArrayLike | Tensor, lowest: int) -> Tensor: ...
+
+    def _beside_unaries(self, values: Tensor) -> Tensor: ...
 
 
 class Pseudolikelihood(TorchDistribution):
-    """``log_prob(y)`` is Σᵢ ln p(yᵢ | y₋ᵢ): a training objective, not a density. Draws come from the graph.
+    """``log_prob(y)`` is Σᵢ ln p(yᵢ | y₋ᵢ): a training objective, not a density.
 
-    A label of −1 is unknown, unless the graph clamps it. It has no term, and its factors are left out of its
-    neighbours' terms.
+    Draws come from the graph. A label of −1 is unknown, unless the graph clamps it. It has no term,
+    and its factors are left out of its neighbours' terms.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, graph: "FactorGraph") -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
         super().__init__(graph.batch_shape, graph.event_shape, validate_args=False)
 
     @property
     def support(self) -> Any:
-        return constraints.independent(
-            constraints.integer_interval(-1, self.graph.num_labels - 1), self.event_dim
-        )
+        labels = constraints.integer_interval(-1, self.graph.num_labels - 1)
+        return constraints.independent(labels, self.event_dim)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Pseudolikelihood":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "Pseudolikelihood":
         return Pseudolikelihood(self.graph.expand(batch_shape))
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.graph.sample(sample_shape)
 
-    def log_prob(self, value: Any) -> Tensor:
-        labels, unary = self.graph._flat_labels("value", value, lowest=-1), self.graph._unary
-        allowed = unary < FORBIDDEN
-        labels = torch.where(
-            (labels < 0) & (allowed.sum(-1) == 1), allowed.int().argmax(-1), labels
-        )
-        known = labels >= 0
-        energies = self._conditional_energies(unary, labels, known)
-        if unary.dtype == torch.float32 and _most_paid(energies) > MOST_IN_FLOAT32:
-            unary = in_float64(unary)
-            labels, known = labels.to(unary.device), known.to(unary.device)
-            energies = self._conditional_energies(unary, labels, known)
-        if unary.dtype == torch.float64 and (paid := _most_paid(energies)) > MOST_IN_FLOAT64:
-            raise lost_precision(paid)
+    def log_prob(self, value: ArrayLike | Tensor) -> Tensor:
+        labels = self.graph._flat_labels("value", value, lowest=-1)
+        labels = _fill_in_clamps(labels, self.graph._unary)
+        energies = _precise_conditional_energies(labels, self.graph._unary, self.graph._factors)
+        labels = labels.to(energies.device)
         own = labels.clamp(min=0)[..., None]
+        is_forbidden = energies.gather(-1, own) >= FORBIDDEN / 2
         terms = (-energies).log_softmax(-1).gather(-1, own)
-        terms = terms.masked_fill(energies.gather(-1, own) >= FORBIDDEN / 2, -torch.inf)
-        return self.graph._beside_unaries(terms.squeeze(-1).masked_fill(~known, 0).sum(-1))
-
-    def _conditional_energies(self, unary: Tensor, labels: Tensor, known: Tensor) -> Tensor:
-        """(…, V, L): the energy of each label of each variable, with all the others held."""
-        num_labels = self.graph.num_labels
-        energies = lowered(unary, 1)[0].clamp(max=FORBIDDEN).expand(*labels.shape, num_labels)
-        for group in self.graph._factors:
-            variables = group.variables.to(labels.device, torch.long)
-            complete = known[..., variables].all(-1, keepdim=True)
-            for position in range(group.arity):
-                lines = (
-                    _in_wider_type(group.energies, energies)
-                    .movedim(1 + position, -1)
-                    .flatten(0, -2)
-                )
-                lines = (
-                    lowered(lines, 1)[0].clamp(max=FORBIDDEN).to(energies.dtype).to(energies.device)
-                )
-                lines = pad(lines, (0, num_labels - lines.shape[1]))
-                chosen = lines[group.entries(labels, skip=position)] * complete
-                energies = energies.index_add(-2, variables[:, position], chosen)
-        return energies
+        terms = terms.masked_fill(is_forbidden, -torch.inf).squeeze(-1)
+        terms = terms.masked_fill(labels < 0, 0)
+        return self.graph._beside_unaries(terms.sum(-1))
 
 
-def _in_wider_type(tables: Tensor, energies: Tensor) -> Tensor:
-    return in_float64(tables) if energies.dtype == torch.float64 else tables
+def _fill_in_clamps(labels: Tensor, unary: Tensor) -> Tensor:
+    allowed = unary < FORBIDDEN
+    is_clamped = allowed.sum(-1) == 1
+    return torch.where((labels < 0) & is_clamped, allowed.int().argmax(-1), labels)
+
+
+def _precise_conditional_energies(
+    labels: Tensor, unary: Tensor, factors: Sequence[Factors]
+) -> Tensor:
+    """In float64 where float32 would lose the differences. Refuses if float64 loses them too."""
+    energies = _conditional_energies(labels, unary, factors)
+    paid = _most_paid(energies)
+    if unary.dtype == torch.float32 and paid > MOST_IN_FLOAT32:
+        unary = in_float64(unary)
+        energies = _conditional_energies(labels.to(unary.device), unary, factors)
+        paid = _most_paid(energies)
+    if paid > MOST_IN_FLOAT64:
+        raise lost_precision(paid)
+    return energies
+
+
+def _conditional_energies(labels: Tensor, unary: Tensor, factors: Sequence[Factors]) -> Tensor:
+    """(…, V, L): the energy of each label of each variable, with all the others held."""
+    is_known = labels >= 0
+    energies = _from_zero(unary).expand(*labels.shape, -1)
+    for group in factors:
+        tables = group.tables.dense()
+        variables = group.variables.to(labels.device, torch.long)
+        is_complete = is_known[..., variables].all(-1, keepdim=True)
+        for position in range(group.arity):
+            lines = _lines_along(position, tables, unary)
+            chosen = lines[group.entries(labels, skip=position)] * is_complete
+            energies = energies.index_add(-2, variables[:, position], chosen)
+    return energies
+
+
+def _lines_along(position: int, tables: Tensor, unary: Tensor) -> Tensor:
+    """(line, L): the tables as the variable at this position sees them, beside the unaries."""
+    if unary.dtype == torch.float64:
+        tables = in_float64(tables)
+    lines = tables.movedim(1 + position, -1).flatten(0, -2)
+    lines = _from_zero(lines).to(unary.dtype).to(unary.device)
+    return pad(lines, (0, unary.shape[-1] - lines.shape[1]))
+
+
+def _from_zero(lines: Tensor) -> Tensor:
+    shifted, _ = lowered(lines, 1)
+    return shifted.clamp(max=FORBIDDEN)
 
 
 def _most_paid(energies: Tensor) -> float:
@@ -91,7 +131,8 @@ def _most_paid(energies: Tensor) -> float:
         return 0.0
     energies = energies.detach()
     paid = energies.amin(-1)
-    if float(paid.max()) <= MOST_IN_FLOAT32:
-        return float(paid.max())
+    most = float(paid.max())
+    if most <= MOST_IN_FLOAT32:
+        return most
     has_a_choice = (energies < FORBIDDEN / 2).sum(-1) > 1
     return float(paid.masked_fill(~has_a_choice, 0).max())

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -21,8 +21,12 @@ class Plan(NamedTuple):
     cost: int
 
 
+# By the pattern of free variables. None is over the budget.
+Plans: TypeAlias = dict[bytes, Plan | None]
+
+
 def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
-    """An order for the variables where ``free`` is true, or None if none is found within the budget."""
+    """An order for the ``free`` variables, or None if none is found within the budget."""
     variables = np.flatnonzero(free)
     adjacency = potentials.adjacency(free)
     sizes = potentials.num_labels[variables]
@@ -31,7 +35,9 @@ def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
         if _best_plan(adjacency[part][:, part], sizes[part]) is None:
             return None
     plan = _best_plan(adjacency, sizes)
-    return plan and Plan(variables[plan.order].tolist(), plan.cost)
+    if plan is None:
+        return None
+    return Plan(variables[plan.order].tolist(), plan.cost)
 
 
 def _growing_parts(adjacency: sparse.csr_array) -> Iterator[np.ndarray]:
@@ -47,7 +53,7 @@ def _growing_parts(adjacency: sparse.csr_array) -> Iterator[np.ndarray]:
 
 
 def _best_plan(adjacency: sparse.csr_array, sizes: np.ndarray) -> Plan | None:
-    """Min-fill suits irregular graphs; on grids, the given order or a banded one is often far better."""
+    """Min-fill suits irregular graphs. On grids, the given or a banded order is often better."""
     best = None
     for strategy in ("given", "min-fill", "banded"):
         graph = _EliminationGraph(adjacency, sizes.tolist())
@@ -56,7 +62,8 @@ def _best_plan(adjacency: sparse.csr_array, sizes: np.ndarray) -> Plan | None:
             order = graph.min_fill_order()
         elif strategy == "banded":
             order = reverse_cuthill_mckee(adjacency, symmetric_mode=True).tolist()
-        best = graph.follow(order, best.cost if best else BUDGET) or best
+        limit = best.cost if best else BUDGET
+        best = graph.follow(order, limit) or best
         if best and best.cost <= _GOOD_ENOUGH_PER_VARIABLE * len(sizes):
             break
     return best
@@ -64,13 +71,15 @@ def _best_plan(adjacency: sparse.csr_array, sizes: np.ndarray) -> Plan | None:
 
 class _EliminationGraph:
     def __init__(self, adjacency: sparse.csr_array, sizes: list[int]) -> None:
-        indices, starts = adjacency.indices.tolist(), adjacency.indptr.tolist()
+        indices = adjacency.indices.tolist()
+        starts = adjacency.indptr.tolist()
         self.neighbours = [set(indices[starts[v] : starts[v + 1]]) for v in range(len(sizes))]
         self.sizes = sizes
 
     def follow(self, order: Iterable[int], limit: int) -> Plan | None:
         """Eliminate in this order, giving up once the cost passes the limit."""
-        eliminated, cost = [], 0
+        eliminated = []
+        cost = 0
         for v in order:
             cost += self.sizes[v] * math.prod(self.sizes[u] for u in self.neighbours[v])
             if cost > limit:
@@ -82,7 +91,7 @@ class _EliminationGraph:
         return Plan(eliminated, cost)
 
     def min_fill_order(self) -> Iterator[int]:
-        """Yield the variable that adds the fewest edges. The caller eliminates it before asking again."""
+        """Yield the variable that adds the fewest edges. Eliminate it before asking again."""
         scores = {v: self._fill(v) for v in range(len(self.sizes))}
         queue = [(score, v) for v, score in scores.items()]
         heapq.heapify(queue)
@@ -100,4 +109,5 @@ class _EliminationGraph:
         around = self.neighbours[v]
         if len(around) > math.log2(BUDGET):  # over the budget whatever its fill, so do not count it
             return len(around) ** 2, len(around)
-        return sum(len(around - self.neighbours[u]) - 1 for u in around), len(around)
+        num_new_ends = sum(len(around - self.neighbours[u]) - 1 for u in around)
+        return num_new_ends, len(around)

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.fields.chains.schedules import annealing, typical_gaps
+from pyro_disco.fields.chains.schedules import annealing
 from pyro_disco.fields.chains.state import BaseChains
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.feasibility import start_chains
-from pyro_disco.fields.solvers.trws import DEFAULT_ITERATIONS, is_open, trws
+from pyro_disco.fields.solvers.trws import DEFAULT_ITERATIONS, is_open, range_of_gaps, trws
 
 _DEFAULT_SWEEPS = 1000
 _CHEAP_SWEEPS = 300
@@ -27,44 +27,13 @@ _MOST_SCALED_GAP = 1e10
 
 class Minimum(NamedTuple):
     labels: np.ndarray  # (B, V)
-    energies: np.ndarray
-    bounds: np.ndarray
+    energies: np.ndarray  # (B,)
+    bounds: np.ndarray  # (B,), on the least energy
 
 
-def in_plain_units(search: Callable[[Potentials], Minimum], potentials: Potentials) -> Minimum:
-    """Search without constants and with tiny energies scaled up, neither of which moves a minimum."""
-    unit = _unit_of(potentials)
-    if unit == 1 and not potentials.has_large_energies:
-        return search(potentials)
-    unary, factors = lowered_graph(potentials.unary, potentials.factors)
-    shifted = replace(potentials, unary=unary, factors=factors)
-    best = search(_divided(shifted, unit))
-    paid = shifted.energies(best.labels[None])[0]
-    shifted.check_precision(paid, only_order_matters=True)
-    energies = potentials.energies(best.labels[None])[0]
-    return Minimum(
-        best.labels, energies, np.minimum(unit * best.bounds + potentials.floor, energies)
-    )
-
-
-def _unit_of(potentials: Potentials) -> float:
-    """A power of two, so that dividing by it rounds nothing."""
-    gaps = [gap for gap in typical_gaps(potentials) if gap] or [1.0]
-    unit = max(min(gaps), max(gaps) / _MOST_SCALED_GAP)
-    return 1.0 if unit >= _LEAST_PLAIN_GAP else 2.0 ** math.floor(math.log2(unit))
-
-
-def _divided(potentials: Potentials, unit: float) -> Potentials:
-    def divide(energies: Tensor) -> Tensor:
-        finite = (energies.detach() / unit).clamp(max=FORBIDDEN / 10)
-        return finite.masked_fill(energies >= FORBIDDEN, torch.inf)
-
-    return replace(potentials.with_tables(divide), unary=divide(potentials.unary))
-
-
-def by_elimination(potentials: Potentials, exact: Exact) -> Minimum:
+def by_elimination(exact: Exact) -> Minimum:
     labels = exact.minimize()
-    energies = potentials.energies(labels[None])[0]
+    energies = _energies(exact.potentials, labels)
     return Minimum(labels, energies, energies)
 
 
@@ -78,18 +47,14 @@ def by_annealing(
 
 
 def by_message_passing(
-    potentials: Potentials, max_iterations: int | None, rng: np.random.Generator
+    potentials: Potentials, num_sweeps: int | None, rng: np.random.Generator
 ) -> Minimum:
-    labels, bounds = trws(potentials, max_iterations or DEFAULT_ITERATIONS)
-    polished = _descend(start_chains(potentials, 1, rng, labels[None]))
-    return _anneal_some(
-        potentials,
-        polished._replace(bounds=bounds),
-        np.isinf(polished.energies),
-        1,
-        _CHEAP_SWEEPS,
-        rng,
-    )
+    """At most ``num_sweeps`` iterations of TRW-S. Annealing steps in where a constraint breaks."""
+    labels, bounds = trws(potentials, num_sweeps or DEFAULT_ITERATIONS)
+    chains = start_chains(potentials, 1, rng, labels[None])
+    best = _descend(chains)._replace(bounds=bounds)
+    is_infeasible = np.isinf(best.energies)
+    return _anneal_some(potentials, best, is_infeasible, 1, _CHEAP_SWEEPS, rng)
 
 
 def by_any_means(
@@ -99,26 +64,65 @@ def by_any_means(
     if not potentials.is_pairwise:
         return by_annealing(potentials, num_chains, num_sweeps, rng)
     best = by_message_passing(potentials, None, rng)
-    unproved = is_open(potentials, best.energies - best.bounds, best.energies - potentials.floor)
-    return _anneal_some(potentials, best, unproved, num_chains, num_sweeps or _CHEAP_SWEEPS, rng)
+    gaps = best.energies - best.bounds
+    is_unproved = is_open(potentials, gaps, best.energies - potentials.floor)
+    return _anneal_some(potentials, best, is_unproved, num_chains, num_sweeps or _CHEAP_SWEEPS, rng)
+
+
+def in_plain_units(
+    search: Callable[..., Minimum], potentials: Potentials, **options: object
+) -> Minimum:
+    """Search without constants and with tiny energies scaled up. Neither moves a minimum."""
+    unit = _unit_of(potentials)
+    if unit == 1 and not potentials.has_large_energies:
+        return search(potentials, **options)
+    unary, factors = lowered_graph(potentials.unary, potentials.factors)
+    shifted = replace(potentials, unary=unary, factors=factors)
+    best = search(_divided(shifted, unit), **options)
+    shifted.check_precision(_energies(shifted, best.labels), only_order_matters=True)
+    energies = _energies(potentials, best.labels)
+    bounds = unit * best.bounds + potentials.floor
+    return Minimum(best.labels, energies, np.minimum(bounds, energies))
+
+
+def _unit_of(potentials: Potentials) -> float:
+    """A power of two, so that dividing by it rounds nothing."""
+    least_gap, greatest_gap = range_of_gaps(potentials)
+    unit = max(least_gap, greatest_gap / _MOST_SCALED_GAP)
+    if unit >= _LEAST_PLAIN_GAP:
+        return 1.0
+    return 2.0 ** math.floor(math.log2(unit))
+
+
+def _divided(potentials: Potentials, unit: float) -> Potentials:
+    def divide(energies: Tensor) -> Tensor:
+        finite = (energies.detach() / unit).clamp(max=FORBIDDEN / 10)
+        return finite.masked_fill(energies >= FORBIDDEN, torch.inf)
+
+    return replace(potentials.with_tables(divide), unary=divide(potentials.unary))
+
+
+def _energies(potentials: Potentials, labels: np.ndarray) -> np.ndarray:
+    """(B,), of one labelling of each graph."""
+    return potentials.energies(labels[None])[0]
 
 
 def _anneal_some(
     potentials: Potentials,
     best: Minimum,
-    chosen: np.ndarray,
+    is_chosen: np.ndarray,
     num_chains: int,
     num_sweeps: int,
     rng: np.random.Generator,
 ) -> Minimum:
-    if chosen.any():
-        graphs = np.flatnonzero(chosen)
+    """Anneal the chosen graphs, and keep what improves on ``best``."""
+    if is_chosen.any():
+        graphs = np.flatnonzero(is_chosen)
         annealed = by_annealing(potentials.select(graphs), num_chains, num_sweeps, rng)
-        better = annealed.energies < best.energies[graphs]
-        best.labels[graphs[better]], best.energies[graphs[better]] = (
-            annealed.labels[better],
-            annealed.energies[better],
-        )
+        is_better = annealed.energies < best.energies[graphs]
+        improved = graphs[is_better]
+        best.labels[improved] = annealed.labels[is_better]
+        best.energies[improved] = annealed.energies[is_better]
     return best._replace(bounds=np.minimum(best.bounds, best.energies))
 
 
@@ -130,8 +134,7 @@ def _descend(chains: BaseChains) -> Minimum:
         if np.array_equal(before, chains.labels):
             break
     energies = chains.energies()
-    return Minimum(
-        chains.labels_of(energies.argmin(0)[None])[0],
-        energies.min(0),
-        np.full(energies.shape[1], -np.inf),
-    )
+    best_chains = energies.argmin(0)
+    labels = chains.labels_of(best_chains[None])[0]
+    no_bounds = np.full(len(labels), -np.inf)
+    return Minimum(labels, energies.min(0), no_bounds)

@@ -12,10 +12,11 @@ DEFAULT_SWEEPS = 200
 def gibbs_draws(
     potentials: Potentials, num_draws: int, num_sweeps: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(num_draws, B, V): the last states of independent chains. The first half of their sweeps cool."""
+    """(num_draws, B, V): the ends of independent chains. The first half of their sweeps cool."""
     chains = start_chains(potentials, num_draws, rng)
-    schedule = burn_in(num_sweeps // 2)
-    chains.sweep(np.append(schedule, np.ones(num_sweeps - len(schedule))))
+    cooling = burn_in(num_sweeps // 2)
+    settling = np.ones(num_sweeps - len(cooling))
+    chains.sweep(np.append(cooling, settling))
     chains.check_precision()
     return chains.labels
 
@@ -23,11 +24,12 @@ def gibbs_draws(
 def gibbs_marginals(
     potentials: Potentials, num_chains: int, num_sweeps: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(B, V, L): label frequencies. A fifth of the sweeps cool, and the next tenth let the chains settle."""
+    """(B, V, L): label frequencies. A fifth of the sweeps cool, and the next tenth settle."""
     chains = start_chains(potentials, num_chains, rng)
-    num_cooling, num_settling = num_sweeps // 5, num_sweeps // 10
-    chains.sweep(np.append(burn_in(num_cooling)[:-1], np.ones(num_settling)))
-    num_kept = num_sweeps - num_cooling - num_settling
+    cooling = burn_in(num_sweeps // 5)[:-1]
+    settling = np.ones(num_sweeps // 10)
+    chains.sweep(np.append(cooling, settling))
+    num_kept = num_sweeps - len(cooling) - len(settling)
     frequencies = chains.count_labels(num_kept) / (num_kept * num_chains)
     chains.check_precision()
     is_fixed = potentials.fixed >= 0

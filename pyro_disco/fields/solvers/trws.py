@@ -25,52 +25,32 @@ _CAP = 1e3  # in typical energy differences
 
 
 def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.ndarray]:
-    """The best labels of any iteration (B, V), which may break hard constraints, and the bounds (B,)."""
-    if not potentials.is_pairwise:
-        raise ValueError(
-            'TRW-S takes factors of at most two variables. Use map("anneal") or map("exact").'
-        )
+    """The best labels of any iteration (B, V), and the bounds (B,).
+
+    The graphs must be pairwise. The labels may break hard constraints.
+    """
     capped = _cap_tables(potentials)
-    padded = padded_size(capped.max_labels)
-    graph, factors = pack_numbered_pairwise(capped, padded)
-    messages = Messages(
-        aligned((len(factors) // 2, padded), 0, graph.unary.dtype),
-        factors,
-        int(np.diff(graph.starts).max()),
-    )
-    labels, results = np.maximum(capped.fixed, 0).astype(np.uint8), np.empty((2, capped.num_graphs))
-    visit = partial(
-        pass_messages, graph, messages, width_of(padded), capped.fixed < 0, labels.reshape(-1)
-    )
-    num_calls = 1 + capped.fixed.size * capped.work_per_visit * capped.max_labels // (
-        4 * WORK_PER_CALL
-    )
-    forwards, backwards = (
-        np.array_split(np.arange(capped.num_variables)[::step].copy(), num_calls)
-        for step in (1, -1)
-    )
-    best_labels, best_energies = labels.copy(), np.full(capped.num_graphs, np.inf)
-    bounds, unfinished = deque([-best_energies], _PATIENCE + 1), np.arange(capped.num_graphs)
+    passes = _Passes(capped)
+    best_labels = passes.labels.copy()
+    best_energies = np.full(capped.num_graphs, np.inf)
+    bounds = np.full(capped.num_graphs, -np.inf)
+    recent_bounds = deque([bounds], _PATIENCE + 1)
+    unfinished = np.arange(capped.num_graphs)
     for _ in range(max_iterations):
-        results[:, unfinished] = 0
-        for totals, parts in zip(results, (forwards, backwards), strict=True):
-            for places in parts:
-                share_out(
-                    partial(visit, totals, places, parts is forwards), unfinished, len(factors)
-                )
-        improved = results[0] < best_energies
-        best_labels[improved], best_energies[improved] = labels[improved], results[0, improved]
-        bounds.append(np.maximum(bounds[-1], results[1]))
-        gaps = best_energies - bounds[-1]
-        unfinished = np.flatnonzero(
-            is_open(capped, gaps, best_energies) & (bounds[-1] - bounds[0] > _LEAST_PROGRESS * gaps)
-        )
+        passes.iterate(unfinished)
+        is_better = passes.energies < best_energies
+        best_labels[is_better] = passes.labels[is_better]
+        best_energies[is_better] = passes.energies[is_better]
+        bounds = np.maximum(bounds, passes.bounds)
+        recent_bounds.append(bounds)
+        gaps = best_energies - bounds
+        is_rising = bounds - recent_bounds[0] > _LEAST_PROGRESS * gaps
+        unfinished = np.flatnonzero(is_open(capped, gaps, best_energies) & is_rising)
         if not len(unfinished):
             break
     # Packing shifted the energies by a constant, which the gap does not see.
-    return best_labels, capped.energies(best_labels[None])[0] - np.maximum(
-        gaps, 0
-    ) - _rounding_margin(messages.values)
+    energies = capped.energies(best_labels[None])[0]
+    return best_labels, energies - np.maximum(gaps, 0) - passes.rounding_margin()
 
 
 def is_open(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -> np.ndarray:
@@ -80,25 +60,66 @@ def is_open(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -
     return gaps > _TOLERANCE * above_floor
 
 
-def _rounding_margin(messages: np.ndarray) -> float:
-    """What rounding may have added to a bound where messages grew huge."""
-    return (
-        2
-        * float(np.finfo(messages.dtype).eps)
-        * float(messages[(messages > _CAP) & (messages < FORBIDDEN / 2)].sum(dtype=np.float64))
-    )
+def range_of_gaps(potentials: Potentials) -> tuple[float, float]:
+    """The lesser and the greater of the typical energy differences in unaries and in factors."""
+    gaps = [gap for gap in typical_gaps(potentials) if gap]
+    return min(gaps, default=1.0), max(gaps, default=1.0)
+
+
+class _Passes:
+    """The messages of a batch, with the labels, energies and bounds of each graph's last passes."""
+
+    def __init__(self, potentials: Potentials) -> None:
+        padded = padded_size(potentials.max_labels)
+        graph, factor_of_slot = pack_numbered_pairwise(potentials, padded)
+        self._num_slots = len(factor_of_slot)
+        self._values = aligned((self._num_slots // 2, padded), 0, graph.unary.dtype)
+        max_degree = int(np.diff(graph.starts).max())
+        messages = Messages(self._values, factor_of_slot, max_degree)
+
+        self.labels = np.maximum(potentials.fixed, 0).astype(np.uint8)
+        self.energies = np.empty(potentials.num_graphs)
+        self.bounds = np.empty(potentials.num_graphs)
+        is_free = potentials.fixed < 0
+        flat_labels = self.labels.reshape(-1)
+        self._visit = partial(
+            pass_messages, graph, messages, width_of(padded), is_free, flat_labels
+        )
+
+        work = potentials.fixed.size * potentials.work_per_visit * potentials.max_labels
+        num_calls = 1 + work // (4 * WORK_PER_CALL)
+        variables = np.arange(potentials.num_variables)
+        self._forwards = np.array_split(variables, num_calls)
+        self._backwards = np.array_split(variables[::-1].copy(), num_calls)
+
+    def iterate(self, graphs: np.ndarray) -> None:
+        """A pass forwards, which labels these graphs, and one backwards, which bounds them."""
+        self._pass(graphs, self.energies, forward=True)
+        self._pass(graphs, self.bounds, forward=False)
+
+    def rounding_margin(self) -> float:
+        """What rounding may have added to a bound where messages grew huge."""
+        is_huge = (self._values > _CAP) & (self._values < FORBIDDEN / 2)
+        total = float(self._values[is_huge].sum(dtype=np.float64))
+        return 2 * float(np.finfo(self._values.dtype).eps) * total
+
+    def _pass(self, graphs: np.ndarray, totals: np.ndarray, forward: bool) -> None:
+        totals[graphs] = 0
+        for places in self._forwards if forward else self._backwards:
+            share_out(partial(self._visit, totals, places, forward), graphs, self._num_slots)
 
 
 def _cap_tables(potentials: Potentials) -> Potentials:
-    """Messages are differences, which huge energies would ruin. Lowering them keeps a bound valid."""
-    gaps = [gap for gap in typical_gaps(potentials) if gap] or [1.0]
-    cap = min(_CAP * max(gaps), MOST_IN_FLOAT64 * max(min(gaps), 1.0))
+    """Messages are differences, which huge energies would ruin. A cap keeps the bound valid."""
+    least_gap, greatest_gap = range_of_gaps(potentials)
+    cap = min(_CAP * greatest_gap, MOST_IN_FLOAT64 * max(least_gap, 1.0))
     if potentials.widest_table <= cap and not potentials.has_hard_factors:
         return potentials
 
     def lower(tables: Tensor) -> Tensor:
         tables = in_float64(tables)
         lowest = tables.amin((1, 2), keepdim=True)
-        return torch.minimum(tables, torch.where(lowest < FORBIDDEN, lowest, 0) + cap)
+        lowest = torch.where(lowest < FORBIDDEN, lowest, 0)
+        return torch.minimum(tables, lowest + cap)
 
     return potentials.with_tables(lower)

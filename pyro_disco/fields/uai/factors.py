@@ -60,7 +60,8 @@ def _find_scopes(tokens: Tokens, num_factors: int) -> tuple[np.ndarray, np.ndarr
     for block, part in tokens.ahead(tokens.remaining):
         integers.frombytes(block.integers(part).tobytes())
         available = len(integers)
-        run = _run_of_one_arity(integers[bounds[-1] :])[: num_factors + 1 - len(bounds)]
+        num_missing = num_factors + 1 - len(bounds)
+        run = _run_of_one_arity(integers[bounds[-1] :])[:num_missing]
         bounds.frombytes((bounds[-1] + run).tobytes())
         end = bounds[-1]
         for _ in range(num_factors + 1 - len(bounds)):
@@ -149,7 +150,8 @@ def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, out: _Output) -
             return start + int(is_wrong.argmax())
         if out is not None:
             shifts = homes[first:last] - edges[:-1] - 1
-            places = np.arange(start, stop) + shifts.repeat(np.diff(edges.clip(start, stop)))
+            words_per_table = np.diff(edges.clip(start, stop))
+            places = np.arange(start, stop) + shifts.repeat(words_per_table)
             places[heads] = -1  # the spare entry
             out[places] = values
         start = stop

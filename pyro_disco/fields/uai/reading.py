@@ -56,10 +56,12 @@ def _assemble(
 ) -> tuple[Tensor, list[Factors]]:
     pairs = list(zip(groups, tables, strict=True))
     # Adding in place saves many copies. Huge terms are left to the graph, which checks their sums.
-    is_modest = sum(_total_size(t) for group, t in pairs if len(group.shape) < 2) <= MOST_IN_FLOAT64
+    size = sum(_total_size(table) for group, table in pairs if len(group.shape) < 2)
+    is_modest = size <= MOST_IN_FLOAT64
     _check_unaries_fit(path, counts, _BYTES_TO_HOLD if is_modest else _BYTES_TO_ADD_WITH_CARE)
     unary = np.zeros((len(counts), counts.max()))
-    if constant := sum(t.sum() for group, t in pairs if not group.shape):
+    constant = sum(table.sum() for group, table in pairs if not group.shape)
+    if constant:
         unary[0] = constant
     for count in np.unique(counts).tolist():
         unary[counts == count, count:] = np.inf
@@ -90,7 +92,8 @@ def _check_unaries_fit(path: FilePath, counts: np.ndarray, bytes_per_entry: int)
 def _warn_of_wrong_sums(path: FilePath, groups: list[Group], tables: list[np.ndarray]) -> None:
     pairs = zip(groups, tables, strict=True)
     wrong = [group.numbers[_has_wrong_sum(table)] for group, table in pairs if group.shape]
-    if num_wrong := sum(map(len, wrong)):
+    num_wrong = sum(len(numbers) for numbers in wrong)
+    if num_wrong:
         warn(
             f"{path}: the BAYES table of factor {np.concatenate(wrong).min()} does not sum to 1 "
             f"over its last variable (such tables: {num_wrong:,}). The likely cause is that pgmpy "
@@ -127,7 +130,8 @@ def read_evidence(path: FilePath, counts: np.ndarray) -> np.ndarray:
     distinct = np.unique_all(variables)
     is_wrong = variables >= len(counts)
     is_wrong |= labels >= counts.take(variables, mode="clip")
-    is_wrong |= labels != labels[distinct.indices][distinct.inverse_indices]
+    first_labels = labels[distinct.indices]
+    is_wrong |= labels != first_labels[distinct.inverse_indices]
     num_right = int(is_wrong.argmax()) if is_wrong.any() else len(variables)
     tokens.position += 2 * num_right
     if num_right < num_observed:

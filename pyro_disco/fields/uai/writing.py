@@ -1,5 +1,6 @@
 """Write a graph as the model and evidence files of the UAI inference competitions."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -26,7 +27,7 @@ def write_files(path: FilePath, evidence: FilePath | None, potentials: Potential
             )
     num_entries = int(potentials.num_labels.sum())
     for group in potentials.factors:
-        num_entries += len(group.variables) * group.energies[0].numel()
+        num_entries += len(group.variables) * math.prod(group.tables.shape[1:])
     check_fits(_BYTES_PER_ENTRY * num_entries, f"The text of {path}", "Write a smaller graph.")
     word = logarithm_word if holds_logarithms(path) else value_word
     write_text(path, _model_text(potentials, word))
@@ -40,7 +41,8 @@ def _model_text(potentials: Potentials, word: Callable[[float], str]) -> Iterato
     num_variables = potentials.num_variables
     yield f"MARKOV\n{num_variables}\n"
     yield _line(potentials.num_labels)
-    yield _line([num_variables + sum(len(group.variables) for group in potentials.factors)])
+    num_factors = sum(len(group.variables) for group in potentials.factors)
+    yield _line([num_variables + num_factors])
     for variable in range(num_variables):
         yield _line([1, variable])
     for group in potentials.factors:
@@ -50,7 +52,8 @@ def _model_text(potentials: Potentials, word: Callable[[float], str]) -> Iterato
         yield f"\n{table.size}"
         for start in range(0, table.size, _ENTRIES_AT_ONCE):
             energies = table.flat[start : start + _ENTRIES_AT_ONCE].tolist()
-            yield (" " if start else "\n") + " ".join(map(word, energies))
+            separator = " " if start else "\n"
+            yield separator + " ".join(map(word, energies))
         yield "\n"
 
 
@@ -60,7 +63,8 @@ def _every_table(potentials: Potentials) -> Iterator[np.ndarray]:
         yield energies[:count]
     for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
         for scope, table in zip(group.variables.numpy(), group.index[0].numpy(), strict=True):
-            yield tables[table][tuple(map(slice, counts[scope]))]
+            own_labels = tuple(slice(count) for count in counts[scope])
+            yield tables[table][own_labels]
 
 
 def _line(values: Iterable[object]) -> str:
