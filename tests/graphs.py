@@ -18,44 +18,39 @@ def random_graph(
     scale=0.7,
     **options,
 ):
-    """Asymmetric tables, parallel factors and both orientations. One hidden labelling stays feasible."""
+    """Asymmetric tables, parallel factors and both orientations. One labelling stays feasible."""
     rng = np.random.default_rng(seed)
     feasible = rng.integers(num_labels, size=num_variables)
+    is_other_label = np.arange(num_labels) != feasible[:, None]
     unary = rng.normal(size=(num_variables, num_labels))
-    unary[(rng.random(unary.shape) < forbidden) & (np.arange(num_labels) != feasible[:, None])] = (
-        np.inf
-    )
-    groups, factors = [], []
+    unary[(rng.random(unary.shape) < forbidden) & is_other_label] = np.inf
+    groups = []
+    factors = []
     for arity in arities:
-        variables = np.array(
-            [rng.permutation(num_variables)[:arity] for _ in range(num_variables + 1)]
-        )
+        scopes = [rng.permutation(num_variables)[:arity] for _ in range(num_variables + 1)]
+        variables = np.array(scopes)
         tables = rng.normal(0, scale, (3, *[num_labels] * arity))
-        index, is_forbidden = (
-            rng.integers(3, size=len(variables)),
-            rng.random(tables.shape) < forbidden,
-        )
+        index = rng.integers(3, size=len(variables))
+        is_forbidden = rng.random(tables.shape) < forbidden
         is_forbidden[(index, *feasible[variables].T)] = False
         tables[is_forbidden] = np.inf
         groups.append(Factors(variables, energies=tables, index=index))
-        factors += [
-            (tuple(members), tables[table]) for members, table in zip(variables, index, strict=True)
-        ]
+        factors += zip(map(tuple, variables), tables[index], strict=True)
     graph = FactorGraph(energies=unary, factors=groups, **options)
-    given = np.where(rng.permutation(num_variables) < clamped, feasible, -1)
-    unary = np.where(
-        (given[:, None] >= 0) & (given[:, None] != np.arange(num_labels)), np.inf, unary
-    )
-    return graph.clamp(given), NaiveGraph(unary, factors)
+    is_given = rng.permutation(num_variables) < clamped
+    given = np.where(is_given, feasible, -1)
+    clamped_unary = np.where(is_given[:, None] & is_other_label, np.inf, unary)
+    return graph.clamp(given), NaiveGraph(clamped_unary, factors)
 
 
 def random_grid_arrays(seed, shape, num_labels, offsets, scale=0.7):
     rng = np.random.default_rng(seed)
     unary = rng.normal(size=(*shape, num_labels))
-    tables = rng.normal(0, scale, (len(offsets), 3, num_labels, num_labels))
-    return unary, {
-        offset: (t, rng.integers(3, size=shape)) for offset, t in zip(offsets, tables, strict=True)
-    }
+    stacks = rng.normal(0, scale, (len(offsets), 3, num_labels, num_labels))
+    pairs = {}
+    for offset, tables in zip(offsets, stacks, strict=True):
+        pairs[offset] = (tables, rng.integers(3, size=shape))
+    return unary, pairs
 
 
 def random_grid(*arguments, **options):

@@ -17,12 +17,13 @@ class NaiveGraph:
         """Of labellings (..., V)."""
         labels = np.asarray(labels)
         total = sum(self.unary[v][labels[..., v]] for v in range(len(self.unary)))
-        return total + sum(
-            table[tuple(labels[..., v] for v in members)] for members, table in self.factors
-        )
+        for members, table in self.factors:
+            total = total + table[tuple(labels[..., v] for v in members)]
+        return total
 
     def labellings(self):
-        return np.array(list(itertools.product(range(self.unary.shape[1]), repeat=len(self.unary))))
+        num_variables, num_labels = self.unary.shape
+        return np.array(list(itertools.product(range(num_labels), repeat=num_variables)))
 
     def log_partition(self):
         return logsumexp(-self.energy(self.labellings()))
@@ -47,15 +48,17 @@ class NaiveGraph:
         for v in np.flatnonzero(np.asarray(labels) >= 0):
             options = np.tile(labels, (self.unary.shape[1], 1))
             options[:, v] = range(len(options))
-            energies = self.unary[v] + sum(
-                t[tuple(options[:, list(m)].T)] for m, t in known if v in m
-            )
+            energies = self.unary[v]
+            for members, table in known:
+                if v in members:
+                    energies = energies + table[tuple(options[:, u] for u in members)]
             total += -energies[labels[v]] - logsumexp(-energies)
         return total
 
 
 def naive_grid(unary, pair_energies):
-    shape, factors = unary.shape[:-1], []
+    shape = unary.shape[:-1]
+    factors = []
     for offset, (tables, index) in pair_energies.items():
         for p in np.ndindex(shape):
             q = tuple(np.add(p, offset))
@@ -66,14 +69,12 @@ def naive_grid(unary, pair_energies):
 
 
 def assert_draws_follow(draws, naive, false_alarm=1e-4):
-    """Independent draws (N, V) pass a binomial test for every joint state, with Bonferroni's correction."""
+    """Independent draws (N, V) pass a Bonferroni-corrected binomial test for every joint state."""
     expected = naive.probabilities()
-    states = np.ravel_multi_index(
-        tuple(np.asarray(draws).T), (naive.unary.shape[1],) * len(naive.unary)
-    )
-    assert_counts_follow(
-        np.bincount(states, minlength=len(expected)), len(states), expected, false_alarm
-    )
+    num_variables, num_labels = naive.unary.shape
+    states = np.ravel_multi_index(tuple(np.asarray(draws).T), (num_labels,) * num_variables)
+    counts = np.bincount(states, minlength=len(expected))
+    assert_counts_follow(counts, len(states), expected, false_alarm)
 
 
 def assert_counts_follow(counts, total, expected, false_alarm=1e-4):

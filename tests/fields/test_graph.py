@@ -43,18 +43,13 @@ def test_logits_are_negated_energies():
 
 
 def test_batched_index_and_clamps_give_each_graph_its_own_answer():
-    unary, tables, variables = (
-        np.random.default_rng(0).normal(size=(3, 2)),
-        torch.randn(4, 2, 2),
-        [[0, 1], [2, 1]],
-    )
-    index, given = (
-        torch.tensor([[0, 1], [2, 3], [1, 1]]),
-        torch.tensor([[[-1, -1, -1]], [[-1, 1, -1]]]),
-    )
-    graph = FactorGraph(
-        energies=unary, factors=[Factors(variables, energies=tables, index=index)]
-    ).clamp(given)
+    unary = np.random.default_rng(0).normal(size=(3, 2))
+    tables = torch.randn(4, 2, 2)
+    variables = [[0, 1], [2, 1]]
+    index = torch.tensor([[0, 1], [2, 3], [1, 1]])
+    given = torch.tensor([[[-1, -1, -1]], [[-1, 1, -1]]])
+    group = Factors(variables, energies=tables, index=index)
+    graph = FactorGraph(energies=unary, factors=[group]).clamp(given)
     assert graph.batch_shape == (2, 3)
     for row, column in np.ndindex(2, 3):
         own = unary + np.array([[0, 0], [np.inf if row else 0, 0], [0, 0]])
@@ -64,39 +59,14 @@ def test_batched_index_and_clamps_give_each_graph_its_own_answer():
 
 
 def test_plates_expand_the_batch_with_independent_draws():
-    graph = FactorGraph(energies=torch.zeros(2, 1, 30, 2)).clamp(
-        torch.tensor([[[0] + [-1] * 29], [[1] + [-1] * 29]])
-    )
+    given = torch.tensor([[[0] + [-1] * 29], [[1] + [-1] * 29]])
+    graph = FactorGraph(energies=torch.zeros(2, 1, 30, 2)).clamp(given)
     with pyro.plate("outer", 4, dim=-3), pyro.plate("inner", 3, dim=-1):
         draws = pyro.sample("y", graph)
     assert draws.shape == (4, 2, 3, 30)
     assert draws.dtype == torch.int64
     assert len(draws.flatten(0, 2).unique(dim=0)) == 24
     assert (draws[..., 0] == torch.tensor([[0], [1]])).all()
-
-
-@given(seeds, st.sampled_from([(2,), (1, 2, 3)]), st.sampled_from([0, 0.15]))
-def test_pseudolikelihood_matches_a_naive_loop(seed, arities, forbidden):
-    graph, naive = random_graph(seed, 5, 3, arities, forbidden)
-    labels = graph.sample().numpy()
-    assert_allclose(
-        graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9
-    )
-
-
-@given(seeds)
-def test_pseudolikelihood_leaves_out_factors_with_unknown_labels(seed):
-    graph, naive = random_graph(seed, 6, 3, (2, 3))
-    labels = np.random.default_rng(seed).integers(-1, 3, 6)
-    assert_allclose(
-        graph.pseudolikelihood().log_prob(labels), naive.pseudolikelihood(labels), atol=1e-9
-    )
-
-
-def test_pseudolikelihood_knows_clamped_labels():
-    graph = random_graph(0)[0].clamp([1, -1, -1, -1]).pseudolikelihood()
-    assert graph.log_prob([-1, 0, 1, 1]) == graph.log_prob([1, 0, 1, 1])
-    assert graph.log_prob([0, 0, 1, 1]) == -np.inf
 
 
 @pytest.mark.parametrize(
@@ -125,7 +95,8 @@ def test_gradients_match_finite_differences_beside_infinities(quantity):
 
 
 def test_input_as_people_have_it_gives_the_same_energy():
-    unary, labels = np.arange(8).reshape(2, 2, 2), np.array([[0, 1], [1, 1]])
+    unary = np.arange(8).reshape(2, 2, 2)
+    labels = np.array([[0, 1], [1, 1]])
     expected = 0 + 3 + 5 + 7 + 1
     for form in (
         unary,

@@ -226,13 +226,16 @@ def test_under_a_cap_a_graph_takes_its_own_size_or_is_refused(tmp_path, monkeypa
 def published(data_folder, name):
     path = data_folder / "uai" / f"{name}.uai"
     graph = FactorGraph.from_uai(path, f"{path}.evid")
-    marginals = np.array(path.with_suffix(".uai.MAR").read_text().split()[2:], float).reshape(
-        -1, 1 + graph.num_labels
-    )
-    return graph, marginals[:, 1:], path.with_suffix(".uai.PR").read_text().split()[1]
+    words = path.with_suffix(".uai.MAR").read_text().split()
+    marginals = np.array(words[2:], float).reshape(-1, 1 + graph.num_labels)
+    log10_partition = path.with_suffix(".uai.PR").read_text().split()[1]
+    return graph, marginals[:, 1:], log10_partition
 
 
-@pytest.mark.parametrize("name", MINIMA)
+@pytest.mark.parametrize(
+    "name",
+    ["Grids_11", "Segmentation_11", pytest.param("ObjectDetection_11", marks=pytest.mark.slow)],
+)
 def test_exact_inference_gives_the_published_answers(data_folder, name):
     graph, marginals, log10_partition = published(data_folder, name)
     assert_allclose(graph.marginals("exact"), marginals, atol=1e-5)

@@ -22,7 +22,11 @@ def test_trws_brackets_the_enumerated_minimum(seed, num_labels, forbidden, clamp
     assert best.energy.isfinite()
 
 
-@pytest.mark.parametrize("num_labels", [2, 7, 8, 9, 16, 17, 32, 33, 70])
+# Each SIMD width is compiled anew, and those past 32 run the same code as 32.
+WIDE = [pytest.param(num_labels, marks=pytest.mark.slow) for num_labels in (33, 70)]
+
+
+@pytest.mark.parametrize("num_labels", [2, 7, 8, 9, 16, 17, 32, *WIDE])
 def test_trws_is_exact_on_a_tree(num_labels):
     rng = np.random.default_rng(num_labels)
     edges = rng.permutation(30)[[(child, rng.integers(child)) for child in range(1, 30)]]
@@ -30,7 +34,8 @@ def test_trws_is_exact_on_a_tree(num_labels):
     graph = FactorGraph(
         energies=rng.normal(size=(3, 30, num_labels)), factors=[Factors(edges, energies=tables)]
     )
-    best, exact = graph.map("trws"), graph.map("exact")
+    best = graph.map("trws")
+    exact = graph.map("exact")
     assert torch.equal(best.labels, exact.labels)
     assert_allclose(best.lower_bound, exact.energy, atol=1e-3)
 
@@ -54,7 +59,8 @@ def test_auto_improves_on_trws_in_a_frustrated_model():
     graph, _ = random_grid(
         0, (30, 30), 2, [(0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (2, -1)], scale=2
     )
-    best, decoded = graph.map(), graph.map("trws")
+    best = graph.map()
+    decoded = graph.map("trws")
     assert decoded.lower_bound == best.lower_bound < best.energy < decoded.energy
 
 
@@ -78,22 +84,21 @@ def test_trws_refuses_larger_factors():
 def test_a_feasible_labelling_is_found_under_global_constraints(method):
     """Labels may only rise, by at most one a row, from the clamped top to the clamped bottom."""
     steps = torch.arange(8) - torch.arange(8)[:, None]
-    layered, level = (
-        torch.where((steps == 0) | (steps == 1), 0, torch.inf),
-        torch.where(steps.abs() <= 1, 0, torch.inf),
-    )
+    layered = torch.where((steps == 0) | (steps == 1), 0, torch.inf)
+    level = torch.where(steps.abs() <= 1, 0, torch.inf)
     given = torch.full((24, 30), -1)
     given[0], given[-1] = 0, 7
     graph = FactorGraph.grid(
         energies=torch.randn(24, 30, 8), pair_energies={(1, 0): layered, (0, 1): level}
     )
-    assert (
-        graph.clamp(given).energy(graph.clamp(given).map(method, num_sweeps=50).labels).isfinite()
-    )
+    clamped = graph.clamp(given)
+    best = clamped.map(method, num_sweeps=50)
+    assert clamped.energy(best.labels).isfinite()
 
 
 def test_a_large_contradiction_gets_a_clear_error():
-    equal, given = torch.where(torch.eye(2) == 1, 0, torch.inf), torch.full((30, 30), -1)
+    equal = torch.where(torch.eye(2) == 1, 0, torch.inf)
+    given = torch.full((30, 30), -1)
     given[0, 0], given[-1, -1] = 0, 1
     graph = FactorGraph.grid(
         energies=torch.zeros(30, 30, 2), pair_energies={(0, 1): equal, (1, 0): equal}
@@ -114,11 +119,11 @@ def test_a_fully_clamped_graph_has_one_answer():
 
 @pytest.mark.parametrize("huge", [1e3, 1e6])
 def test_a_huge_penalty_does_not_keep_annealing_hot(huge):
-    unary, energies = 0.3 * torch.randn(30, 30, 3), []
+    unary = 0.3 * torch.randn(30, 30, 3)
+    energies = []
     for penalty in (torch.inf, huge):
-        table = (1 - torch.eye(3)).index_put(
-            (torch.tensor(0), torch.tensor(2)), torch.tensor(penalty)
-        )
+        table = 1 - torch.eye(3)
+        table[0, 2] = penalty
         graph = FactorGraph.grid(energies=unary, pair_energies={(0, 1): table, (1, 0): table})
         energies.append(graph.map("anneal", num_chains=4).energy)
     assert energies[1] < energies[0] + 30  # a chain that ends hot is some 150 above

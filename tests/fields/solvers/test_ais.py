@@ -25,9 +25,8 @@ def test_the_estimate_matches_enumeration(seed, num_labels, arities, forbidden, 
 
 def test_the_standard_error_is_honest():
     graph = ising(6, 0.4, 0.1)
-    values, stderrs = graph.clamp(torch.full((200, 6, 6), -1)).estimate_log_partition(
-        num_chains=128, num_sweeps=100
-    )
+    copies = graph.clamp(torch.full((200, 6, 6), -1))
+    values, stderrs = copies.estimate_log_partition(num_chains=128, num_sweeps=100)
     errors = (values - graph.log_partition()) / stderrs
     assert abs(errors.mean()) < 4 / np.sqrt(200)
     assert abs(errors.std() - 1) < 4 / np.sqrt(400)

@@ -34,7 +34,8 @@ def test_exact_answers_match_enumeration(pair):
 
 
 def test_variables_with_different_label_counts():
-    table, unary = torch.randn(2, 4).double(), torch.randn(2, 4).double()
+    table = torch.randn(2, 4).double()
+    unary = torch.randn(2, 4).double()
     graph = FactorGraph(
         energies=unary, factors=[Factors([[0, 1]], energies=table)], label_counts=[2, 4]
     )
@@ -58,9 +59,8 @@ def test_a_long_chain_matches_its_transfer_matrix():
 def test_clamping_brings_a_large_graph_within_the_budget():
     given = torch.ones(60, 60, dtype=torch.long)
     given[30, 30] = -1
-    assert_allclose(
-        ising(60, 0.25).clamp(given).marginals("exact")[30, 30, 1], 1 / (1 + np.exp(-2)), rtol=1e-6
-    )
+    marginals = ising(60, 0.25).clamp(given).marginals("exact")
+    assert_allclose(marginals[30, 30, 1], 1 / (1 + np.exp(-2)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
