@@ -28,14 +28,15 @@ def share_variables(work: Callable[[int, int], None], num_variables: int) -> Non
 
 
 def pack_pairwise(potentials: Potentials, padded: int) -> Pairwise:
-    """The unaries and pair factors. Fixed variables get no slots: their factors join the unaries."""
+    """The unaries and pair factors. A fixed variable's factors join its neighbours' unaries."""
     return _pack(potentials, padded, number_factors=False)[0]
 
 
 def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwise, np.ndarray]:
-    """As :func:`pack_pairwise`, with a number from 0 up for each slot that the factor's other slot shares."""
+    """As :func:`pack_pairwise`, with a number from 0 up that a factor's two slots share."""
     packed, factor_of_slot = _pack(potentials, padded, number_factors=True)
-    # Numbering the factors in the order of their first variables keeps a pass over the graph local in memory.
+    # Numbering the factors in the order of their first variables keeps a pass over the graph local
+    # in memory.
     owners = np.repeat(np.arange(len(packed.unary), dtype=np.uint32), np.diff(packed.starts))
     numbers = np.empty(int(factor_of_slot.max(initial=0)) + 1, np.uint32)
     numbers[factor_of_slot[owners < packed.neighbours]] = np.arange(len(owners) // 2)
@@ -45,24 +46,20 @@ def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwis
 def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pairwise, np.ndarray]:
     check_limits(potentials)
     fixed = potentials.fixed
-    groups = [
-        (to_numpy(group.variables), to_numpy(group.index), tables)
-        for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True)
-        if group.arity == 2
-    ]
+    groups = _pair_groups(potentials)
     starts = _slot_starts([pairs for pairs, _, _ in groups], fixed)
-    neighbours, rows = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint32)
+    neighbours = np.empty(starts[-1], np.uint32)
+    rows = np.empty(starts[-1], np.uint32)
     unary = aligned((fixed.size, padded), np.inf, potentials.dtype_of_sums)
-    tables = _oriented_tables(
-        [tables for _, _, tables in groups], potentials.max_labels, padded, unary.dtype
-    )
+    stacks = [tables for _, _, tables in groups]
+    tables = _oriented_tables(stacks, potentials.max_labels, padded, unary.dtype)
     packed = Pairwise(unary, starts, neighbours, rows, tables)
-    next_slot, factor_of_slot = starts.copy(), np.empty(starts[-1] * number_factors, np.uint32)
+    next_slot = starts.copy()
+    factor_of_slot = np.empty(starts[-1] * number_factors, np.uint32)
     numbers = factor_of_slot if number_factors else None
 
     def fill(first: int, last: int) -> None:
-        source = potentials.unary_array.reshape(fixed.size, -1)[first:last]
-        unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
+        _fill_unary(unary, potentials, first, last)
         first_table = first_factor = 0
         for pairs, index, stack in groups:
             fill_slots(
@@ -77,26 +74,62 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
                 first,
                 last,
             )
-            first_table, first_factor = (
-                first_table + len(stack),
-                first_factor + len(fixed) * len(pairs),
-            )
+            first_table += len(stack)
+            first_factor += len(fixed) * len(pairs)
 
     share_variables(fill, fixed.size)
     return packed, factor_of_slot
 
 
+def _pair_groups(potentials: Potentials) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The variables, index and tables of each group of pair factors."""
+    return [
+        (to_numpy(group.variables), to_numpy(group.index), tables)
+        for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True)
+        if group.arity == 2
+    ]
+
+
+def _fill_unary(unary: np.ndarray, potentials: Potentials, first: int, last: int) -> None:
+    source = potentials.unary_array.reshape(len(unary), -1)[first:last]
+    unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
+
+
+class UnaryWriter:
+    """Gives a packed graph new unaries, to the last bit as packing it again would."""
+
+    def __init__(self, graph: Pairwise, potentials: Potentials) -> None:
+        """List what fixed variables add to their free neighbours, in the order of packing."""
+        self.graph = graph
+        self._folded: list[tuple[np.ndarray, np.ndarray]] = []
+        first_table = 0
+        for pairs, index, stack in _pair_groups(potentials):
+            known = potentials.fixed[:, pairs]  # (graph, factor, side)
+            graphs, factors, sides = np.nonzero((known < 0) & (known[..., ::-1] >= 0))
+            owners = graphs * potentials.num_variables + pairs[factors, sides]
+            rows = 2 * (first_table + index[graphs % len(index), factors]) + sides
+            lines = graph.tables[rows, known[graphs, factors, 1 - sides], : potentials.max_labels]
+            self._folded.append((owners, lines))
+            first_table += len(stack)
+
+    def write(self, potentials: Potentials) -> None:
+        unary = self.graph.unary
+        share_variables(functools.partial(_fill_unary, unary, potentials), len(unary))
+        for owners, lines in self._folded:
+            np.add.at(unary[:, : potentials.max_labels], owners, lines)
+
+
 def check_limits(potentials: Potentials) -> None:
     if potentials.max_labels > MAX_LABELS:
         raise ValueError(
-            f"The graph has {potentials.max_labels} labels, but sweeps and TRW-S take at most {MAX_LABELS}. "
-            'Merge labels, or use method="exact".'
+            f"The graph has {potentials.max_labels} labels, but sweeps and TRW-S take at most "
+            f'{MAX_LABELS}. Merge labels, or use method="exact".'
         )
     size = potentials.num_variables + sum(group.variables.numel() for group in potentials.factors)
     if potentials.num_graphs * size > MAX_VARIABLES:
         raise ValueError(
-            f"The batch has {potentials.num_graphs * size:,} variables and factor ends, over the limit of "
-            f"{MAX_VARIABLES:,}. Split the batch or the image."
+            f"The batch has {potentials.num_graphs * size:,} variables and factor ends, over the "
+            f"limit of {MAX_VARIABLES:,}. Split the batch or the image."
         )
 
 
@@ -112,14 +145,11 @@ def _slot_starts(groups: list[np.ndarray], fixed: np.ndarray) -> np.ndarray:
 
 
 def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
-    """Shift each row to a minimum of 0 while still in float64, so that an offset costs no precision."""
+    """Shift each row to a minimum of 0 while in float64, so that an offset costs no precision."""
     # NumPy reduces a short last axis slowly.
     lowest = functools.reduce(np.minimum, rows.T) if rows.shape[1] <= 8 else rows.min(1)
-    return np.where(
-        rows < FORBIDDEN,
-        np.minimum(rows - np.minimum(lowest, FORBIDDEN)[:, None], FORBIDDEN),
-        forbidden,
-    )
+    shifted = rows - np.minimum(lowest, FORBIDDEN)[:, None]
+    return np.where(rows < FORBIDDEN, np.minimum(shifted, FORBIDDEN), forbidden)
 
 
 def shifted_tables(tables: np.ndarray) -> np.ndarray:
@@ -149,8 +179,12 @@ def pack_ising(potentials: Potentials) -> Ising:
         graph.neighbours,
         graph.rows.view(np.float32),
     )
-    share_variables(lambda first, last: fill_ising(graph, ising, first, last), len(graph.unary))
+    write_ising(graph, ising)
     return ising
+
+
+def write_ising(graph: Pairwise, ising: Ising) -> None:
+    share_variables(functools.partial(fill_ising, graph, ising), len(graph.unary))
 
 
 def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
@@ -158,7 +192,11 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         return None
     max_arity = max(group.arity for group in potentials.factors)
     first_variables = np.arange(potentials.num_graphs)[:, None, None] * potentials.num_variables
-    members, strides, bases, values, first_value = [], [], [], [], 0
+    members = []
+    strides = []
+    bases = []
+    values = []
+    first_value = 0
     for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
         if group.arity == 2:
             continue
@@ -173,7 +211,8 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         bases.append(first_value + index.ravel() * table_stride)
         values.append(shifted_tables(tables).ravel().astype(potentials.dtype_of_sums))
         first_value += tables.size
-    all_members, all_strides = np.concatenate(members), np.concatenate(strides)
+    all_members = np.concatenate(members)
+    all_strides = np.concatenate(strides)
     factors, positions = np.nonzero(all_strides)
     owners = all_members[factors, positions]
     return HigherOrder(

@@ -15,9 +15,12 @@ from pyro_disco.scoring.digits import narrowed
 
 
 class Implicit(TorchDistribution):
-    """The distribution of ``generator(noise.rsample())``. It has the noise's batch shape, and no density.
+    """The distribution of ``generator(noise.rsample())``: the noise's batch, and no density.
 
-    :param generator: maps noise (…, *batch, *noise event) to (…, *batch, *event_shape), for any leading axes.
+    :param generator: maps noise (…, *batch, *noise event) to (…, *batch, *event_shape), for any
+        leading axes.
+    :param noise: any distribution. Give it a batch entry for each datum.
+    :param event_shape: of one outcome; ``()`` for a scalar.
 
     >>> from pyro.distributions import Normal
     >>> Implicit(torch.exp, Normal(torch.zeros(3), 1.0)).sample((5,)).shape
@@ -35,17 +38,28 @@ class Implicit(TorchDistribution):
     ) -> None:
         if not callable(generator) or not isinstance(noise, Distribution):
             raise TypeError("Implicit takes a function as generator, then a distribution as noise.")
-        self.generator, self.noise = generator, noise
+        self.generator = generator
+        self.noise = noise
         super().__init__(noise.batch_shape, as_shape(event_shape), validate_args=False)
 
     @property
     def support(self) -> Any:
+        """All real values."""
         return constraints.independent(constraints.real, self.event_dim)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Implicit":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "Implicit":
+        """The same generator on a larger batch of noise.
+
+        :param batch_shape: a shape that the present batch shape broadcasts to.
+        :param _instance: unused; part of torch's signature.
+        """
         return Implicit(self.generator, self.noise.expand(batch_shape), self.event_shape)
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws (*sample_shape, *batch, *event), differentiable in the generator and the noise.
+
+        :param sample_shape: the leading axes of independent draws.
+        """
         noise = self._draw_noise(torch.Size(sample_shape))
         with outside_data_plates():
             result = self.generator(noise)
@@ -55,9 +69,9 @@ class Implicit(TorchDistribution):
         expected = self.shape(torch.Size(sample_shape))
         if value.shape != expected:
             raise ValueError(
-                f"generator turned noise of shape {tuple(noise.shape)} into {tuple(value.shape)}, not "
-                f"{tuple(expected)}. Set event_shape, give the noise a batch entry for each datum, and mark "
-                "its own axes with .to_event()."
+                f"generator turned noise of shape {tuple(noise.shape)} into {tuple(value.shape)}, "
+                f"not {tuple(expected)}. Set event_shape, give the noise a batch entry for each "
+                "datum, and mark its own axes with .to_event()."
             )
         return value
 
@@ -67,22 +81,28 @@ class Implicit(TorchDistribution):
         noise = self.noise.sample(sample_shape)
         if torch.is_grad_enabled() and self.noise.log_prob(noise).requires_grad:
             raise ValueError(
-                f"The noise {self.noise} has no rsample, so no gradient would reach its parameters. Use a relaxed "
-                "distribution, detach them, or draw under torch.no_grad()."
+                f"The noise {self.noise} has no rsample, so no gradient would reach its "
+                "parameters. Use a relaxed distribution, detach them, or draw under "
+                "torch.no_grad()."
             )
         return noise
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """Raise, because there is no density.
+
+        :param value: (…, *batch, *event).
+        """
         if isinstance(value, ProvenanceTensor):  # render_model asks only what the result depends on
-            return (self.rsample().sum() + value.sum()) * value.new_full(
-                self.batch_shape, torch.nan, dtype=torch.float
-            )
+            unknown = value.new_full(self.batch_shape, torch.nan, dtype=torch.float)
+            return (self.rsample().sum() + value.sum()) * unknown
         raise NotImplementedError(
-            "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the model in scored()."
+            "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the "
+            "model in scored()."
         )
 
     def __repr__(self) -> str:
-        return f"Implicit(batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)})"
+        batch_shape = tuple(self.batch_shape)
+        return f"Implicit(batch_shape={batch_shape}, event_shape={tuple(self.event_shape)})"
 
 
 def as_shape(shape: Sequence[int] | int) -> torch.Size:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import torch
+from numpy.typing import ArrayLike
 from pyro.distributions import Normal, Uniform
 from pyro.nn import PyroModule
 from pyro.poutine.runtime import get_plates
@@ -21,16 +22,19 @@ from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, is_blurred, move
 
 
 class DiscoNet(PyroModule):
-    """A network G(z, x) fed with noise z. ``net(x)`` is the :class:`Implicit` distribution of its output.
+    """A network G(z, x) fed with noise z. ``net(x)`` is its :class:`Implicit` distribution.
 
     The encoder, and all layers up to the first noise, run once for all draws.
 
     :param input_dim: the number of features in x or, with an encoder, in the encoder's output.
     :param output_shape: the event shape; ``()`` for a scalar.
     :param encoder: any module from x to (*batch, input_dim).
+    :param hidden_dims: the width of each hidden layer.
+    :param noise_dim: the numbers of noise that join each layer in ``noise_at``.
     :param noise: ``"normal"``, or ``"uniform"`` on (−1, 1) as in the paper.
     :param noise_at: the layers whose input is joined with ``noise_dim`` numbers of noise, each with its own.
         Layer 0 reads the features, and layer ``len(hidden_dims)`` gives the output.
+    :param activation: applied to each element after every hidden layer.
 
     >>> import torch
     >>> DiscoNet(4, (2, 3))(torch.zeros(10, 4))
@@ -81,39 +85,44 @@ class DiscoNet(PyroModule):
         # Strong noise from the start lets the net carve sharp gaps between modes.
         nn.init.normal_(first.weight, std=2 / noise_dim**0.5)
 
-    def forward(self, x: Any) -> Implicit:
-        with (
-            outside_data_plates()
-        ):  # each weight is read once, and here, in case it is a PyroSample
-            joins = dict(
-                zip(self.noise_at, [self.noise_layer, *self.later_noise_layers], strict=True)
-            )
-            layers = [
-                _Layer(
-                    _by_particle(layer.weight, 2),
-                    _by_particle(layer.bias, 1),
-                    _by_particle(joins[number].weight, 2) if number in joins else None,
-                )
-                for number, layer in enumerate(cast(Sequence[nn.Linear], self.layers))
-            ]
+    def forward(self, x: ArrayLike | Tensor) -> Implicit:
+        """The distribution of the output, with the batch shape of the features.
+
+        :param x: (*batch, input_dim), or whatever the encoder reads.
+        """
+        with outside_data_plates():
+            layers = self._read_layers()
             hidden = self._encode(x, layers[0].weight)
-        for layer in layers[: self.noise_at[0]]:
+
+        first_noisy = self.noise_at[0]
+        for layer in layers[:first_noisy]:
             hidden = self.activation(_affine(hidden, layer.weight, layer.bias))
-        layers = layers[self.noise_at[0] :]
-        joined = _affine(hidden, layers[0].weight, layers[0].bias)
+        noisy_layers = layers[first_noisy:]
+        joined = _affine(hidden, noisy_layers[0].weight, noisy_layers[0].bias)
+
         one = joined.new_ones(())
         noise = Normal(0 * one, one, False) if self.noise == "normal" else Uniform(-one, one, False)
-        batch_shape = torch.broadcast_shapes(
-            joined.shape[:-1], *(layer.batch_shape() for layer in layers)
-        )
+        particle_shapes = [layer.batch_shape() for layer in noisy_layers]
+        batch_shape = torch.broadcast_shapes(joined.shape[:-1], *particle_shapes)
         noise = noise.expand((*batch_shape, self.noise_dim * len(self.noise_at))).to_event(1)
-        head = _Head(joined, layers, self.activation, self.noise_dim, self.output_shape)
+        head = _Head(joined, noisy_layers, self.activation, self.noise_dim, self.output_shape)
         return Implicit(head, noise, self.output_shape)
 
+    def _read_layers(self) -> list["_Layer"]:
+        """Each weight is read once, in case it is a PyroSample."""
+        noise_layers = [self.noise_layer, *self.later_noise_layers]
+        joins = dict(zip(self.noise_at, noise_layers, strict=True))
+        layers = []
+        for number, layer in enumerate(cast(Sequence[nn.Linear], self.layers)):
+            weight = _by_particle(layer.weight, 2)
+            bias = _by_particle(layer.bias, 1)
+            noise_weight = _by_particle(joins[number].weight, 2) if number in joins else None
+            layers.append(_Layer(weight, bias, noise_weight))
+        return layers
+
     def _encode(self, x: Any, weight: Tensor) -> Tensor:
-        if (
-            self.encoder is None or isinstance(x, Tensor) or hasattr(x, "__array__")
-        ):  # an encoder may read anything
+        is_array = isinstance(x, Tensor) or hasattr(x, "__array__")
+        if is_array or self.encoder is None:  # an encoder may read anything
             x = as_exact_tensor("x", x)
             check_finite("x", x, "Fill in the missing inputs first.")
             is_numbers = x.is_floating_point() or self.encoder is None  # or want indices
@@ -141,7 +150,7 @@ class _Layer:
 
 @dataclass
 class _Head:
-    """The layers that run once for each draw. The first has its product with the features in ``joined``."""
+    """The layers that run for each draw. ``joined`` is the first one's product with its input."""
 
     joined: Tensor
     layers: list[_Layer]
@@ -177,7 +186,7 @@ def _like_the_weights(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _by_particle(weight: Tensor, event_dim: int) -> Tensor:
-    """A parallel ``Predictive`` can hand over sampled weights with their draws on the data's axis."""
+    """A parallel ``Predictive`` can hand over weights with their draws on the data's axis."""
     if weight.dim() == event_dim:
         return weight
     particles = plate_shape(get_plates())

@@ -11,6 +11,7 @@ from torch.distributions import Independent
 
 from pyro_disco.dissimilarities import flatten_event
 from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.pyro_internals import mask_of
 from pyro_disco.runtime.checks import check_finite
 from pyro_disco.runtime.precision import as_exact_tensor
 
@@ -18,9 +19,8 @@ from pyro_disco.runtime.precision import as_exact_tensor
 class Observation(NamedTuple):
     samples: Tensor  # (K, *batch, *event)
     target: Tensor  # (*batch, *event), in its own type and on its own device
-    is_seen: (
-        Tensor | None
-    )  # like the target. Where it is false, the samples and the target are zero.
+    # Like the target. Where it is false, the samples and the target are zero.
+    is_seen: Tensor | None
 
 
 def is_simulated(site: Any) -> bool:
@@ -36,7 +36,7 @@ def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
 def observe(
     name: str, source: Any, samples: Tensor, value: Any, mask: Tensor | bool | None
 ) -> Observation:
-    """``mask`` is that of Pyro's handlers. The source's own masks may also hide single coordinates."""
+    """``mask`` is that of Pyro's handlers. The source's own may also hide single coordinates."""
     shape = samples.shape[1:]
     target = as_exact_tensor(f"obs at site {name!r}", value)
     if not _fits(target.shape, shape, source.event_dim):
@@ -45,7 +45,7 @@ def observe(
             "Reshape obs, and index it by the plate when subsampling."
         )
     masks = [
-        (layer._mask, layer.event_dim)
+        (mask_of(layer), layer.event_dim)
         for layer in layers_of(source)
         if isinstance(layer, MaskedDistribution)
     ]
@@ -70,22 +70,22 @@ def observe(
 
 def check_whole_events(name: str, seen: Observation, event_dim: int) -> None:
     """For losses that compare coordinates, to which a hidden one's zero would be data."""
-    if (
-        seen.is_seen is not None
-        and (flat := flatten_event(seen.is_seen, event_dim)).any(-1).ne(flat.all(-1)).any()
-    ):
+    if seen.is_seen is None:
+        return
+    is_seen = flatten_event(seen.is_seen, event_dim)
+    if (is_seen.any(-1) != is_seen.all(-1)).any():
         raise ValueError(
             f"The mask at site {name!r} hides single coordinates. Hide whole data, or use Euclidean()."
         )
 
 
 def _fits(given: torch.Size, expected: torch.Size, event_dim: int) -> bool:
-    """Only leading axes may broadcast: a column against a row would score every datum against every other."""
+    """Only leading axes may broadcast: a column against a row would score all against all."""
     while len(given) > event_dim and given[0] == 1 and len(given) <= len(expected):
         given = given[1:]
-    return (
-        event_dim <= len(given) <= len(expected) and given == expected[len(expected) - len(given) :]
-    )
+    if not event_dim <= len(given) <= len(expected):
+        return False
+    return given == expected[len(expected) - len(given) :]
 
 
 def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> Tensor:

@@ -6,31 +6,42 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
 from pyro.poutine.replay_messenger import ReplayMessenger
-from pyro.poutine.runtime import _PYRO_STACK
 
-_PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
+from pyro_disco.pyro_internals import active_handlers, is_in_pyros_potential, is_particle_plate
 
 
 def outside_data_plates() -> AbstractContextManager[object]:
-    """A ``PyroSample`` weight that is read in here is one for all data, even if the call stands in their plate."""
+    """A ``PyroSample`` weight that is read in here is one for all data, even in their plate."""
     return block_messengers(_is_per_datum)
 
 
 def _is_per_datum(handler: Messenger) -> bool:
     if isinstance(handler, MaskMessenger):
         return isinstance(handler.mask, torch.Tensor)
-    return isinstance(handler, PlateMessenger) and handler.name not in _PARTICLE_PLATES
+    return isinstance(handler, PlateMessenger) and not is_particle_plate(handler)
+
+
+class AsDensity(Messenger):
+    """Says that the model is run as a function of its latents, as MCMC needs it."""
 
 
 def is_used_as_a_density() -> bool:
-    """Whether the caller fixes the latents, as MCMC does, where SVI would replay a guide."""
-    return any(isinstance(handler, ConditionMessenger) for handler in _PYRO_STACK) and not any(
-        isinstance(handler, ReplayMessenger) for handler in _PYRO_STACK
-    )
+    """Whether our kernels or Pyro's are evaluating the model."""
+    is_declared = any(isinstance(handler, AsDensity) for handler in active_handlers())
+    return is_declared or is_in_pyros_potential()
+
+
+def is_conditioned_without_a_guide() -> bool:
+    """As in a hand-written potential function, and equally in a hand-written training loop."""
+    handlers = active_handlers()
+    is_conditioned = any(isinstance(handler, ConditionMessenger) for handler in handlers)
+    has_guide = any(isinstance(handler, ReplayMessenger | GuideMessenger) for handler in handlers)
+    return is_conditioned and not has_guide
 
 
 @contextmanager

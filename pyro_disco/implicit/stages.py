@@ -9,7 +9,7 @@ _SPARE_AXES = 4  # between a stage's K draws and its batch, for the plates that 
 
 
 class Stages:
-    """The unobserved implicit sites of one run. Their values carry the K draws on an axis left of every plate."""
+    """The unobserved implicit sites of one run. Their K draws lie left of every plate."""
 
     def __init__(self, num_samples: int) -> None:
         self.num_samples, self._depth = num_samples, 0
@@ -20,7 +20,8 @@ class Stages:
         self._depth = self._depth or max(len(plates), len(source.batch_shape)) + _SPARE_AXES
         self.names.append(name)
         draws = self.draw(name, source, plates)
-        return draws.unflatten(0, (-1, *[1] * (self._depth + 1 + source.event_dim - draws.dim())))
+        num_spare = self._depth + 1 + source.event_dim - draws.dim()
+        return draws.unflatten(0, (-1, *[1] * num_spare))
 
     def reach(self, batch_shape: tuple[int, ...], plates: torch.Size) -> bool:
         """Whether a distribution of this shape was made from a stage's value."""
@@ -38,7 +39,8 @@ class Stages:
             )
         batch_shape, depth = source.batch_shape, self._depth
         if self.reach(batch_shape, plates):
-            batch_shape, depth = batch_shape[1:], len(batch_shape) - 1
+            batch_shape = batch_shape[1:]
+            depth = len(batch_shape)
             while len(batch_shape) > len(plates) and batch_shape[0] == 1:
                 batch_shape = batch_shape[1:]
         batch_shape = torch.broadcast_shapes(batch_shape, plates)
@@ -49,7 +51,6 @@ class Stages:
             raise ValueError(
                 f"Site {name!r} has too many batch axes. Open its plates before site {self.names[0]!r}."
             )
-        draws = source.expand(
-            (self.num_samples, *[1] * (depth - len(batch_shape)), *batch_shape)
-        ).rsample()
+        spare_axes = [1] * (depth - len(batch_shape))
+        draws = source.expand((self.num_samples, *spare_axes, *batch_shape)).rsample()
         return draws.reshape(self.num_samples, *batch_shape, *source.event_shape)

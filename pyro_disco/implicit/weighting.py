@@ -1,4 +1,4 @@
-"""The automatic weight, which turns a site's scores into log densities on the scale of a likelihood."""
+"""The automatic weight, which puts a site's scores on the scale of a log likelihood."""
 
 import math
 
@@ -17,7 +17,7 @@ _WINDOW = 20_000  # pairs of directions
 
 
 class AutoWeight:
-    """w = D / (β · mean score) maximises (D/β)·ln w − w·score, the log density of a generalised Laplace law."""
+    """w = D / (β · mean score) maximises (D/β)·ln w − w·score, a generalised Laplace law's log."""
 
     def __init__(self, site: str) -> None:
         self._site, self._mean = site, math.nan
@@ -30,20 +30,18 @@ class AutoWeight:
         that integrates w out under the prior 1/w, and leaves a function of the latents alone.
         Under DistributedDataParallel, the mean is over the data of all ranks.
         """
-        totals, team = (
-            torch.stack([scores.abs().sum(), shapes.sum()]),
-            Team.of_running_module(),
-        )  # β > 1 allows negative scores
+        totals = torch.stack([scores.abs().sum(), shapes.sum()])  # β > 1 allows negative scores
+        team = Team.of_running_module()
         if team.size > 1:
-            team.sum_([totals := totals.detach()])
+            totals = totals.detach()
+            team.sum_([totals])
         if not totals[1]:
             return scores
         is_wide = totals.dtype == torch.float64 and bool(totals[0])
         least = _LEAST_MEAN_IN_FLOAT64 if is_wide else _LEAST_MEAN
-        current = (totals[0] / totals[1]).clamp(min=least)
-        inverse = (
-            current if is_fixed else current.new_tensor(self._running_mean(float(current.detach())))
-        )
+        inverse = (totals[0] / totals[1]).clamp(min=least)  # of w
+        if not is_fixed:
+            inverse = inverse.new_tensor(self._running_mean(float(inverse.detach())))
         return -shapes * inverse.log() - scores / inverse
 
     def _running_mean(self, current: float) -> float:
@@ -53,7 +51,7 @@ class AutoWeight:
         return mean
 
     def check_isotropy(self, points: Tensor) -> None:
-        """Warn once if the draws (K, datum, D) clearly spread more in some directions than in others.
+        """Warn once if the draws (K, datum, D) clearly spread more in some directions.
 
         For two independent directions, D·cos² has the mean 1 under isotropy, and a larger one otherwise.
         """
@@ -64,15 +62,15 @@ class AutoWeight:
         directions = (differences / lengths[:, None])[lengths > 0]
         if self._num_pairs > _WINDOW:  # the draws change as training goes on
             self._alignment, self._num_pairs = 0.0, 0
-        self._alignment += points.shape[2] * float(
-            (directions[1:] * directions[:-1]).sum(1).square().sum()
-        )
-        self._num_pairs += max(len(directions) - 1, 0)
-        if (
-            self._num_pairs
-            and self._alignment / self._num_pairs * (1 - 6 / self._num_pairs**0.5)
-            > _CLEAR_ANISOTROPY
-        ):
+        cosines = (directions[1:] * directions[:-1]).sum(1)
+        self._alignment += points.shape[2] * float(cosines.square().sum())
+        self._num_pairs += len(cosines)
+        if not self._num_pairs:
+            return
+
+        mean = self._alignment / self._num_pairs
+        margin = 6 / self._num_pairs**0.5
+        if mean * (1 - margin) > _CLEAR_ANISOTROPY:
             self._has_warned = True
             warn(
                 f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or differ in scale. "

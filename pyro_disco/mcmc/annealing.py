@@ -1,31 +1,32 @@
 """Simulated annealing."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
-from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.mcmc.sites import BoundModel, Model, Values
 from pyro_disco.runtime.checks import check_positive, warn
 
 _FEWEST_USEFUL_STEPS = 10
 
 
 class SimulatedAnnealing(FieldKernel):
-    """Minimise the energy of a model's latent :class:`FactorGraph`: Algorithm 2 of the DTF supplement.
+    """Minimise the energy of a latent :class:`FactorGraph`: Algorithm 2 of the DTF supplement.
 
     It cools over the warm-up. Each draw is the best labelling that its chain has seen, where the paper keeps
     the last; so the draws are not a posterior. Two-label pairwise graphs move by the Metropolis rule.
+
+    :param model: a Pyro model whose only latent is a field.
+    :param start_temperature: of the first sweep.
+    :param end_temperature: of the last sweep of the warm-up, and of all later ones.
     """
 
     draws_are_posterior = False
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         start_temperature: float = START_TEMPERATURE,
         end_temperature: float = END_TEMPERATURE,
     ) -> None:
@@ -38,6 +39,13 @@ class SimulatedAnnealing(FieldKernel):
             )
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        """Start some chains. The runners call this.
+
+        :param model: the model with its arguments.
+        :param num_chains: how many chains to start.
+        :param warmup_steps: the steps before the first kept draw.
+        :param starts: the initial values of any latents, each (num_chains, *site's shape).
+        """
         run = _AnnealingRun(model, model.survey(), num_chains, warmup_steps, starts)
         if warmup_steps < _FEWEST_USEFUL_STEPS:
             warn(
@@ -76,8 +84,5 @@ class _AnnealingRun(FieldRun):
 
     def _current_energies(self) -> np.ndarray:
         """The moving chain's while it cools, and the draws' after."""
-        return (
-            self._best_energies
-            if len(self._temperatures) > self._warmup_steps
-            else self._chains.energies()
-        )
+        has_cooled = len(self._temperatures) > self._warmup_steps
+        return self._best_energies if has_cooled else self._chains.energies()

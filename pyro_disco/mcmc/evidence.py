@@ -17,7 +17,7 @@ from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.implicit.handler import Scored
+from pyro_disco.implicit.density import Scored
 from pyro_disco.mcmc.sites import (
     BoundModel,
     Site,
@@ -44,23 +44,19 @@ class Evidence:
 
     @torch.no_grad()
     def posterior(self, values: Values) -> Potentials:
-        """The field given all the other values. ``constants`` (B,) then holds what its energies leave out."""
-        self._values, self._sites = (
-            values,
-            self._model.run(values | {self._name: torch.zeros_like(values[self._name])}),
-        )
+        """The field given the other values. ``constants`` (B,) holds what it leaves out."""
+        self._values = values
+        self._sites = self._run_at(torch.zeros_like(values[self._name]))
         at_zero = self._terms_by_site(self._sites)
         self._sizes = {name: terms.numel() for name, terms in at_zero.items()}
         graph = self._graph
-        rest = (
-            self._probe(torch.tensor(label).expand(graph.shape().numel()))
-            for label in range(1, graph.num_labels)
-        )
-        self._table = np.stack([self._joined(self._sites, at_zero), *rest])  # (label, term)
+        rows = [self._joined(self._sites, at_zero)]
+        for label in range(1, graph.num_labels):
+            rows.append(self._probe(torch.tensor(label).expand(graph.shape().numel())))
+        self._table = np.stack(rows)  # (label, term)
         best = self._table.max(0)
-        self._epsilons = np.repeat(
-            list(map(_epsilon, at_zero.values())), list(self._sizes.values())
-        )
+        epsilons = [_epsilon(terms) for terms in at_zero.values()]
+        self._epsilons = np.repeat(epsilons, list(self._sizes.values()))
         self._warn_of_coarse_terms(best)
         owners = self._find_owners()
         owned = np.flatnonzero(owners >= 0)
@@ -73,9 +69,8 @@ class Evidence:
         energies[energies >= FORBIDDEN / 2] = np.inf
         prior, constants = graph._potentials(with_copies=True).without_constants()
         self.constants = constants - by_pixel(best).reshape(prior.num_graphs, -1).sum(1)
-        posterior = replace(
-            prior, unary=torch.from_numpy(prior.unary_array + energies.reshape(prior.unary.shape))
-        )
+        unary = prior.unary_array + energies.reshape(prior.unary.shape)
+        posterior = replace(prior, unary=torch.from_numpy(unary))
         if prior.widest > MOST_IN_FLOAT64:
             prior.check_precision(posterior.unary_array.min(-1))
         is_hopeless = (best <= -FORBIDDEN).any()
@@ -88,9 +83,9 @@ class Evidence:
 
     @torch.no_grad()
     def check(self, labels: Tensor) -> Sites:
-        """Refuse the model unless the evidence gives its true terms at these labels. Return its sites there."""
+        """The model's sites at these labels. Refuse it unless the evidence gives their terms."""
         assert self._owners is not None
-        sites = self._model.run(self._values | {self._name: labels})
+        sites = self._run_at(labels)
         own_labels = labels.flatten().cpu().numpy()[self._owners.clip(min=0)]
         expected = self._table[own_labels, np.arange(len(own_labels))]
         rounding = 2 * abs(expected) * self._epsilons
@@ -100,14 +95,15 @@ class Evidence:
         return sites
 
     def check_at_random(self, rng: np.random.Generator) -> None:
-        """Small fields get more tries, since a coupling may show at only a few of their labellings."""
+        """Small fields get more tries, since a coupling may show at only a few labellings."""
         graph = self._graph
-        for _ in range(int(np.clip(4096 // graph.shape().numel(), _FEWEST_PROBES, _MOST_PROBES))):
-            self.check(
-                within_counts(
-                    graph, torch.from_numpy(rng.integers(graph.num_labels, size=graph.shape()))
-                )
-            )
+        num_probes = int(np.clip(4096 // graph.shape().numel(), _FEWEST_PROBES, _MOST_PROBES))
+        for _ in range(num_probes):
+            labels = torch.from_numpy(rng.integers(graph.num_labels, size=graph.shape()))
+            self.check(within_counts(graph, labels))
+
+    def _run_at(self, labels: Tensor) -> Sites:
+        return self._model.run(self._values | {self._name: labels})
 
     @property
     def _graph(self) -> FactorGraph:
@@ -116,14 +112,12 @@ class Evidence:
         return graph
 
     def _warn_of_coarse_terms(self, best: np.ndarray) -> None:
-        """A term so large that the model's own arithmetic has rounded away what the labels do to it."""
-        large = np.flatnonzero(
-            (abs(best) * self._epsilons > _COARSE_STEP) & (abs(best) < FORBIDDEN)
-        )
-        steps = np.exp2(np.floor(np.log2(abs(best[large])))) * self._epsilons[large]
-        is_coarse = (steps > _COARSE_STEP) & (
-            np.ptp(self._table[:, large], axis=0) < _ENOUGH_STEPS * steps
-        )
+        """A term so large that the model's arithmetic has rounded away what the labels do to it."""
+        size = abs(best)
+        large = np.flatnonzero((size * self._epsilons > _COARSE_STEP) & (size < FORBIDDEN))
+        steps = np.exp2(np.floor(np.log2(size[large]))) * self._epsilons[large]
+        spreads = np.ptp(self._table[:, large], axis=0)
+        is_coarse = (steps > _COARSE_STEP) & (spreads < _ENOUGH_STEPS * steps)
         for term, step in zip(large[is_coarse], steps[is_coarse], strict=True):
             name = self._site_of(term)
             if name in self._coarse_sites:
@@ -138,7 +132,7 @@ class Evidence:
 
     def _follows_labels(self, name: str) -> bool:
         tracked = ProvenanceTensor(self._values[self._name], frozenset([self._name]))
-        site = self._model.run(self._values | {self._name: tracked})[name]
+        site = self._run_at(tracked)[name]
         return bool(get_provenance(site.log_terms()))
 
     def _site_of(self, term: int) -> str:
@@ -157,29 +151,29 @@ class Evidence:
             unowned = np.flatnonzero(owners < 0)
             terms = unowned[_differ(self._table[0, unowned], self._table[label, unowned], 1)]
             owners[terms] = 0
-            for bit in range((len(pixels) - 1).bit_length() if len(terms) else 0):
+            num_bits = (len(pixels) - 1).bit_length() if len(terms) else 0
+            for bit in range(num_bits):
                 found = self._probe(label * (pixels >> bit & 1))[terms]
-                owners[terms] |= (
-                    abs(found - self._table[label, terms]) < abs(found - self._table[0, terms])
-                ) << bit
+                from_label = abs(found - self._table[label, terms])
+                from_zero = abs(found - self._table[0, terms])
+                owners[terms] |= (from_label < from_zero) << bit
         if (owners >= len(pixels)).any():
             self._refuse_term(int(owners.argmax()))
         self._owners = owners
         return owners
 
     def _probe(self, flat_labels: Tensor) -> np.ndarray:
-        return self._terms(
-            self._model.run(self._values | {self._name: within_counts(self._graph, flat_labels)})
-        )
+        labels = within_counts(self._graph, flat_labels)
+        return self._terms(self._run_at(labels))
 
     def _terms(self, sites: Sites) -> np.ndarray:
         return self._joined(sites, self._terms_by_site(sites))
 
     def _joined(self, sites: Sites, by_site: dict[str, Tensor]) -> np.ndarray:
         sizes = {name: terms.numel() for name, terms in by_site.items()}
-        if changed := {name for name, _ in sizes.items() ^ self._sizes.items()} | (
-            latent_values(sites).keys() ^ self._values.keys()
-        ):
+        changed = {name for name, _ in sizes.items() ^ self._sizes.items()}
+        changed |= latent_values(sites).keys() ^ self._values.keys()
+        if changed:
             raise ValueError(
                 f"Whether site {min(changed)!r} exists, or its shape, depends on the labels of {self._name!r}. Give "
                 "every pixel a term under every label, by indexing the parameters with the labels or by a mask."

@@ -1,35 +1,36 @@
 """The Gibbs sampler."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
-from pyro_disco.mcmc.continuous import check_nuts_options
+from pyro_disco.mcmc.blocks.nuts import check_nuts_options
 from pyro_disco.mcmc.joint import JointRun
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
-from pyro_disco.mcmc.sites import BoundModel, Values, latent_values
+from pyro_disco.mcmc.sites import BoundModel, Model, Values, latent_values
 from pyro_disco.runtime.checks import check_positive
 
 
 class Gibbs(FieldKernel):
-    """Gibbs sampling of a model's latent :class:`FactorGraph` sites: Algorithm 1 of the DTF supplement.
+    """Gibbs sampling of latent :class:`FactorGraph` sites: Algorithm 1 of the DTF supplement.
 
     ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one more sweep.
 
     The model may have several fields, likelihoods that factorise over their pixels, and continuous latents,
     which Pyro's NUTS updates between sweeps. With those, cooling takes the first tenth of the warm-up.
 
+    :param model: a Pyro model with at least one latent field.
     :param start_temperature: 1 turns the cooling off, and so keeps the influence of ``initial_params``.
     :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or ``init_strategy``.
 
     >>> import pyro, torch
     >>> from pyro_disco import FactorGraph
-    >>> def model():
-    ...     pyro.sample("y", FactorGraph.grid(energies=torch.zeros(4, 4, 2), pair_energies={(0, 1): -torch.eye(2)}))
-    >>> mcmc = pyro.infer.MCMC(Gibbs(model), num_samples=20, warmup_steps=10, disable_progbar=True)
+    >>> agree = {(0, 1): -torch.eye(2)}
+    >>> graph = FactorGraph.grid(energies=torch.zeros(4, 4, 2), pair_energies=agree)
+    >>> kernel = Gibbs(lambda: pyro.sample("y", graph))
+    >>> mcmc = pyro.infer.MCMC(kernel, num_samples=20, warmup_steps=10, disable_progbar=True)
     >>> mcmc.run()
     >>> mcmc.get_samples()["y"].shape
     torch.Size([20, 4, 4])
@@ -37,18 +38,26 @@ class Gibbs(FieldKernel):
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         start_temperature: float = START_TEMPERATURE,
         *,
-        nuts_options: Mapping[str, Any] | None = None,
+        nuts_options: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(model)
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.nuts_options = dict(nuts_options or {})
         check_nuts_options(self.nuts_options)
-        self.transforms = None  # so that after parallel chains, Pyro calls setup here too to learn the fields' names
+        # So that after parallel chains, Pyro calls setup here too, to learn the fields' names.
+        self.transforms = None
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        """Start some chains. The runners call this.
+
+        :param model: the model with its arguments.
+        :param num_chains: how many chains to start.
+        :param warmup_steps: the steps before the first kept draw.
+        :param starts: the initial values of any latents, each (num_chains, *site's shape).
+        """
         sites = model.survey()
         if len(latent_values(sites)) > 1:
             return JointRun(

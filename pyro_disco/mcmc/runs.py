@@ -43,7 +43,7 @@ class Run(ABC):
 
 
 class FieldRun(Run):
-    """Compiled chains over a model's only latent, a field, with any likelihood folded into its unaries."""
+    """Chains over a model's only latent, a field, with any likelihood folded into its unaries."""
 
     _metropolis = False
     _only_minimises = False
@@ -51,7 +51,8 @@ class FieldRun(Run):
     def __init__(
         self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values
     ) -> None:
-        if len(latents := latent_values(sites)) > 1:
+        latents = latent_values(sites)
+        if len(latents) > 1:
             raise ValueError(
                 f"model has the latents {list(latents)}, but annealing and tempering take one field alone. Use Gibbs, "
                 "or fix the others with poutine.condition."
@@ -66,7 +67,9 @@ class FieldRun(Run):
         self._rng = new_rng()
         self._energies: list[np.ndarray] = []
         self._temperatures: list[float] = []
-        self._evidence = None if list(sites)[-1] == self._name else Evidence(model, self._name)
+
+        is_last_site = list(sites)[-1] == self._name
+        self._evidence = None if is_last_site else Evidence(model, self._name)
         if self._evidence:
             potentials = self._evidence.posterior(latents)
             self._evidence.check_at_random(self._rng)
@@ -75,7 +78,9 @@ class FieldRun(Run):
         self._potentials, self._constants = potentials.without_constants()
         if self._evidence:
             self._constants = self._constants + self._evidence.constants
-        self._chains = self._start_chains(self._read_labels(starts) if starts else None)
+
+        labels = self._read_labels(starts) if starts else None
+        self._chains = self._start_chains(labels)
 
     @abstractmethod
     def _move(self, step: int, num_sweeps: int) -> float:
@@ -88,11 +93,15 @@ class FieldRun(Run):
         if step >= self._warmup_steps:
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
         self._energies.append(energies + self._constants)
-        if (
-            self._evidence and step % _STEPS_BETWEEN_CHECKS == 0
-        ):  # likely labellings may show what random ones hid
-            labels = self.draws()[self._name][step // _STEPS_BETWEEN_CHECKS % self._num_chains]
-            self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
+        self._check_evidence(step)
+
+    def _check_evidence(self, step: int) -> None:
+        """Likely labellings may show a coupling that random ones hid. The chains take turns."""
+        num_checks, steps_since = divmod(step, _STEPS_BETWEEN_CHECKS)
+        if self._evidence is None or steps_since:
+            return
+        labels = self.draws()[self._name][num_checks % self._num_chains]
+        self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
 
     def draws(self) -> dict[str, np.ndarray]:
         return {self._name: self._current_labels().reshape(-1, *self._shape)}
@@ -125,10 +134,8 @@ class FieldRun(Run):
         return self._chains.energies()
 
     def _read_labels(self, values: Values) -> np.ndarray:
-        if set(values) != {self._name} or tuple(values[self._name].shape) != (
-            self._num_chains,
-            *self._shape,
-        ):
+        shape = (self._num_chains, *self._shape)
+        if set(values) != {self._name} or tuple(values[self._name].shape) != shape:
             raise ValueError(
                 f"initial_params must hold only {self._name!r}, with labels of shape {self._shape} for each chain."
             )
@@ -149,7 +156,8 @@ def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Te
 
 
 def sweeps_of_step(schedule: np.ndarray, step: int, num_sweeps: int) -> np.ndarray:
-    """B warm-up steps cover the B + 1 temperatures, two in the first. Later steps stay at the last."""
+    """B warm-up steps cover B + 1 temperatures, two in the first. Later ones stay at the last."""
     if step + 1 < len(schedule):
-        return schedule[step + 1 if step else 0 : step + 2]
+        first = step + 1 if step else 0
+        return schedule[first : step + 2]
     return schedule[-1:].repeat(num_sweeps)

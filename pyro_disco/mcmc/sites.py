@@ -1,6 +1,6 @@
 """Run a Pyro model at given values of its latents, and read its sites."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from pyro import poutine
 from pyro.distributions import MaskedDistribution
 from pyro.infer.autoguide import init_to_median, init_to_uniform
-from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Independent, biject_to
@@ -18,7 +17,10 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.implicit.observations import layers_of
+from pyro_disco.implicit.scopes import AsDensity
+from pyro_disco.pyro_internals import is_deterministic, mask_of, split_by_obs_mask
 
+Model = Callable[..., object]
 Values = dict[str, Tensor]
 NEAR_THE_PRIOR = partial(init_to_median, num_samples=5, fallback=init_to_uniform)
 
@@ -35,36 +37,33 @@ class Site:
 
     @property
     def graph(self) -> FactorGraph | None:
-        inner = (
-            self.distribution.graph
-            if isinstance(self.distribution, Pseudolikelihood)
-            else self.distribution
-        )
+        inner = self.distribution
+        if isinstance(inner, Pseudolikelihood):
+            inner = inner.graph
         return inner if isinstance(inner, FactorGraph) else None
 
     def log_terms(self) -> Tensor:
         """The log density, left as many separate terms as the distribution allows."""
-        value = self.value
-        mask = None if self.mask is None else self.mask.to(value.device)
-        if (
-            mask is not None
-        ):  # what is hidden may be NaN or −1, which would spoil a gradient or an index
-            hidden = ~mask.reshape(mask.shape + (1,) * len(self.distribution.event_shape))
-            if value.is_floating_point():
-                seen = value.detach().masked_fill(hidden & (value == -1), torch.nan)
-                value = torch.where(hidden & seen.isnan(), seen.nanmedian().nan_to_num(), value)
-            else:
-                value = value.masked_fill(hidden, 0)
-        terms, support = self.distribution.log_prob(value), self.distribution.support
-        if any(
-            isinstance(getattr(support, end, None), Tensor)
-            for end in ("lower_bound", "upper_bound")
-        ):
-            terms = terms.where(
-                support.check(value) | value.isnan(), -torch.inf
-            )  # another latent may move the bounds
-        terms = terms if mask is None else torch.where(mask.to(terms.device), terms, 0)
+        mask = None if self.mask is None else self.mask.to(self.value.device)
+        value = self.value if mask is None else self._with_stand_ins(mask)
+        terms = self.distribution.log_prob(value)
+
+        support = self.distribution.support
+        bounds = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
+        if any(isinstance(bound, Tensor) for bound in bounds):  # another latent may move them
+            terms = terms.where(support.check(value) | value.isnan(), -torch.inf)
+        if mask is not None:
+            terms = torch.where(mask.to(terms.device), terms, 0)
         return self._scaled(terms)
+
+    def _with_stand_ins(self, mask: Tensor) -> Tensor:
+        """What is hidden may be NaN or −1, which would spoil a gradient or an index."""
+        value = self.value
+        hidden = ~mask.reshape(mask.shape + (1,) * len(self.distribution.event_shape))
+        if not value.is_floating_point():
+            return value.masked_fill(hidden, 0)
+        seen = value.detach().masked_fill(hidden & (value == -1), torch.nan)
+        return torch.where(hidden & seen.isnan(), seen.nanmedian().nan_to_num(), value)
 
     def _scaled(self, terms: Tensor) -> Tensor:
         if isinstance(self.scale, Tensor):
@@ -75,12 +74,8 @@ class Site:
         """Of a field without factors."""
         assert self.graph is not None
         labels = self.graph._flat_labels(self.name, self.value, lowest=-1)[..., None]
-        terms = (
-            (-self.graph._unary)
-            .log_softmax(-1)
-            .expand(*labels.shape[:-1], -1)
-            .gather(-1, labels.clamp(min=0))
-        )
+        log_probs = (-self.graph._unary).log_softmax(-1).expand(*labels.shape[:-1], -1)
+        terms = log_probs.gather(-1, labels.clamp(min=0))
         weights = self._scaled(terms.new_ones(()) if self.mask is None else self.mask.to(terms))
         return terms.masked_fill(labels < 0, 0)[..., 0] * weights[..., None]
 
@@ -90,13 +85,13 @@ Sites = dict[str, Site]
 
 @dataclass(frozen=True)
 class BoundModel:
-    model: Callable[..., Any]
+    model: Model
     args: Any
     kwargs: Any
     init_strategy: Callable[[Any], Tensor] = NEAR_THE_PRIOR
 
     def run(self, values: Values, free: Values | None = None) -> Sites:
-        """``free`` holds unconstrained values, which come first. Latents that have no value get a starting one."""
+        """``free`` holds unconstrained values, which come first. Other latents get a start."""
         recorder = _Recorder(values, free or {}, self.init_strategy)
         with poutine.block(), recorder:
             self.model(*self.args, **self.kwargs)
@@ -126,65 +121,59 @@ def latent_values(sites: Sites) -> Values:
 
 
 def same_energies(first: FactorGraph, second: FactorGraph) -> bool:
-    ours, theirs = (
-        [
-            graph._unary,
-            *(
-                part
-                for group in graph._factors
-                for part in (group.energies, group.index, group.variables)
-            ),
-        ]
-        for graph in (first, second)
-    )
-    return len(ours) == len(theirs) and all(
-        a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
-    )
+    return same_tensors(_tensors_of(first), _tensors_of(second))
 
 
-class _Recorder(ConditionMessenger):
-    """It is a ConditionMessenger so that a scored model knows to hold its noise fixed."""
+def same_tensors(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    if len(ours) != len(theirs):
+        return False
+    return all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _tensors_of(graph: FactorGraph) -> list[Tensor]:
+    tensors = [graph._unary]
+    for group in graph._factors:
+        tensors += [group.energies, group.index, group.variables]
+    return tensors
+
+
+class _Recorder(AsDensity):
+    """Gives each latent its value, and keeps the sites."""
 
     def __init__(
         self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor]
     ) -> None:
-        super().__init__(values)
+        super().__init__()
         self._values, self._free, self._init_strategy = values, free, init_strategy
         self.sites: Sites = {}
 
     def _pyro_sample(self, msg: Any) -> None:
-        name = msg["name"]
         if site_is_subsample(msg):
-            if (
-                not msg["is_observed"]
-                and msg["value"] is None
-                and (msg["fn"].subsample_size or 1e300) < msg["fn"].size
-            ):
-                raise ValueError(
-                    f"The plate {name!r} is subsampled, which MCMC cannot be. Use all the data."
-                )
+            _check_plate(msg)
             return
-        if msg["infer"].get("_deterministic"):
+        if is_deterministic(msg):
             return
+        name = msg["name"]
         distribution, mask, scale = _unwrap(msg)
         site = Site(name, distribution, msg["value"], not msg["is_observed"], mask, scale)
         _check_site(site)
-        if (
-            name in self._free
-        ):  # through the support as it is now, which other latents may have moved
+
+        log_jacobian = None
+        if name in self._free:
+            # The support is read anew, because other latents may have moved it.
             transform = biject_to(distribution.support)
             msg["value"] = transform(self._free[name])
-            site = replace(
-                site, log_jacobian=transform.log_abs_det_jacobian(self._free[name], msg["value"])
-            )
+            log_jacobian = transform.log_abs_det_jacobian(self._free[name], msg["value"])
+        elif site.is_latent and name in self._values:
+            msg["value"] = self._values[name]
         elif site.is_latent:
-            msg["value"] = (
-                self._values[name] if name in self._values else self._starting_value(site, msg)
-            )
+            msg["value"] = self._starting_value(site, msg)
         msg["is_observed"] = True
+
         if name in self.sites:
             raise ValueError(f"model has two sites named {name!r}. Give each a name of its own.")
-        self.sites[name] = replace(site, value=torch.as_tensor(msg["value"]))
+        value = torch.as_tensor(msg["value"])
+        self.sites[name] = replace(site, value=value, log_jacobian=log_jacobian)
 
     def _starting_value(self, site: Site, msg: Any) -> Tensor:
         graph = site.graph
@@ -198,35 +187,37 @@ class _Recorder(ConditionMessenger):
 def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
     """Flat labels in the graph's shape, lowered where a variable has fewer."""
     highest = torch.from_numpy(graph._label_counts).to(graph._unary.device, torch.long) - 1
-    return torch.minimum(labels.to(highest).reshape(-1, len(highest)), highest).reshape(
-        graph.shape()
-    )
+    by_graph = labels.to(highest).reshape(-1, len(highest))
+    return torch.minimum(by_graph, highest).reshape(graph.shape())
 
 
 def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:
-    (*wrappers, distribution), mask, scale = (
-        layers_of(msg["fn"]),
-        _both(None, msg["mask"]),
-        msg["scale"],
-    )
+    """The bare distribution, with the mask and the scale that its wrappers and handlers give."""
+    *wrappers, distribution = layers_of(msg["fn"])
+    mask = _both(None, msg["mask"])
+    scale = msg["scale"]
     for wrapper in wrappers:
         if isinstance(wrapper, MaskedDistribution):
-            mask = _both(mask, wrapper._mask)
+            mask = _both(mask, mask_of(wrapper))
         if isinstance(wrapper, Independent):
             new_axes = (..., *[None] * wrapper.reinterpreted_batch_ndims)
-            mask, scale = (
-                mask if mask is None else mask[new_axes],
-                scale[new_axes] if torch.is_tensor(scale) else scale,
-            )
+            mask = mask if mask is None else mask[new_axes]
+            scale = scale[new_axes] if torch.is_tensor(scale) else scale
+
     shape = msg["fn"].batch_shape + msg["fn"].event_shape
     batch_shape = shape[: len(shape) - len(distribution.event_shape)]
-    return (
-        distribution
-        if batch_shape == distribution.batch_shape
-        else distribution.expand(batch_shape),
-        mask,
-        scale,
-    )
+    if batch_shape != distribution.batch_shape:
+        distribution = distribution.expand(batch_shape)
+    return distribution, mask, scale
+
+
+def _check_plate(msg: Any) -> None:
+    plate = msg["fn"]
+    is_drawn = not msg["is_observed"] and msg["value"] is None
+    if is_drawn and plate.subsample_size and plate.subsample_size < plate.size:
+        raise ValueError(
+            f"The plate {msg['name']!r} is subsampled, which MCMC cannot be. Use all the data."
+        )
 
 
 def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
@@ -243,7 +234,7 @@ def _check_site(site: Site) -> None:
             "model in scored(). If it feeds the field, make its noise the latent: net(x).generator(pyro.sample("
             '"noise", net(x).noise)).'
         )
-    if site.is_latent and site.mask is not None and site.name.endswith("_unobserved"):
+    if site.is_latent and site.mask is not None and split_by_obs_mask(site.name):
         raise ValueError(
             f"obs_mask made the latent {site.name!r}, on which NUTS would stall. Use .mask(seen) instead."
         )

@@ -7,7 +7,7 @@ the workers. So a kernel keeps all the rows, and a worker takes its own.
 from torch import Tensor
 
 from pyro_disco.mcmc.sites import Values
-from pyro_disco.runtime.workers import chain_of_this_worker
+from pyro_disco.pyro_internals import chain_of_this_worker
 
 
 def with_start(starts: tuple[Values, ...], start: Values) -> tuple[Values, ...]:

@@ -1,6 +1,5 @@
 """Parallel tempering."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from pyro_disco.fields.chains.state import BaseChains
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run
-from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.mcmc.sites import BoundModel, Model, Values
 from pyro_disco.runtime.checks import check_count, check_positive, warn
 
 _FIRST_ROUND = 16
@@ -18,7 +17,7 @@ _LEAST_SWAP_RATE = 0.05
 
 
 class Ladder:
-    """The inverse temperatures (B, rung), from 1 downwards, and how often neighbouring rungs swap."""
+    """The inverse temperatures (B, rung), from 1 downwards, and how often neighbours swap."""
 
     def __init__(self, num_graphs: int, num_rungs: int, max_temperature: float) -> None:
         self.betas = np.tile(np.geomspace(1, 1 / max_temperature, num_rungs), (num_graphs, 1))
@@ -29,7 +28,7 @@ class Ladder:
         return self._chances / max(self._num_records, 1)
 
     def swap_chances(self, energies: np.ndarray) -> np.ndarray:
-        """(chain, B, rung − 1), from the rungs' energies (chain, B, rung). They count towards the rates."""
+        """(chain, B, rung − 1), from the energies (chain, B, rung). They count in the rates."""
         chances = np.exp(np.minimum(np.diff(self.betas) * np.diff(energies), 0))
         self._chances += chances.mean(0)
         self._num_records += 1
@@ -47,17 +46,19 @@ class Ladder:
 
 
 class ParallelTempering(FieldKernel):
-    """Gibbs sampling with hotter replicas that carry the chain between the modes of a :class:`FactorGraph`.
+    """Gibbs sampling with hotter replicas, which carry the chain between a field's modes.
 
     Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the warm-up; its
     ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
 
-    :param max_temperature: by default, one at which the couplings hardly matter.
+    :param model: a Pyro model whose only latent is a :class:`FactorGraph`.
+    :param num_temperatures: the rungs of the ladder, each with a replica of every chain.
+    :param max_temperature: of the hottest rung; by default, one at which the couplings hardly matter.
     """
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         num_temperatures: int = 16,
         max_temperature: float | None = None,
     ) -> None:
@@ -70,6 +71,13 @@ class ParallelTempering(FieldKernel):
         self.max_temperature = max_temperature
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
+        """Start some chains. The runners call this.
+
+        :param model: the model with its arguments.
+        :param num_chains: how many chains to start.
+        :param warmup_steps: the steps before the first kept draw.
+        :param starts: the initial values of any latents, each (num_chains, *site's shape).
+        """
         return _TemperingRun(self, model, model.survey(), num_chains, warmup_steps, starts)
 
 
@@ -77,7 +85,8 @@ class _TemperingRun(FieldRun):
     def __init__(self, kernel: ParallelTempering, *arguments: Any) -> None:
         self._num_rungs = kernel.num_temperatures
         super().__init__(*arguments)
-        self._prepare(kernel.max_temperature or max(coupling_strengths(self._potentials)[1], 2.0))
+        _, coupling_per_variable = coupling_strengths(self._potentials)
+        self._prepare(kernel.max_temperature or max(coupling_per_variable, 2.0))
 
     def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
         replicas = None if labels is None else labels.repeat(self._num_rungs, 0)
@@ -94,11 +103,8 @@ class _TemperingRun(FieldRun):
         num_graphs, warmup_steps = self._potentials.num_graphs, self._warmup_steps
         self._ladder = Ladder(num_graphs, self._num_rungs, hottest)
         # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
-        self._replicas = (
-            np.arange(self._chains.num_chains)
-            .reshape(self._num_chains, 1, -1)
-            .repeat(num_graphs, 1)
-        )
+        lanes = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1)
+        self._replicas = lanes.repeat(num_graphs, 1)
         self._graphs, self._parity = np.arange(num_graphs)[:, None], 0
         rounds = (warmup_steps >> halvings for halvings in range(1, warmup_steps.bit_length()))
         self._adaptation_steps = {step for step in rounds if step >= _FIRST_ROUND}
@@ -116,17 +122,17 @@ class _TemperingRun(FieldRun):
         return 1.0
 
     def _swap(self) -> None:
-        chances = self._ladder.swap_chances(self._chains.energies()[self._replicas, self._graphs])
-        colder, hotter = (
-            self._replicas[..., self._parity : -1 : 2],
-            self._replicas[..., self._parity + 1 :: 2],
-        )
+        energies = self._chains.energies()[self._replicas, self._graphs]
+        chances = self._ladder.swap_chances(energies)
+        colder = self._replicas[..., self._parity : -1 : 2]
+        hotter = self._replicas[..., self._parity + 1 :: 2]
         accepted = self._rng.random(colder.shape) < chances[..., self._parity :: 2]
         colder[accepted], hotter[accepted] = hotter[accepted], colder[accepted]
         self._parity ^= 1
 
     def _check_rates(self) -> None:
-        if (rate := self._ladder.swap_rates.min()) < _LEAST_SWAP_RATE:
+        rate = self._ladder.swap_rates.min()
+        if rate < _LEAST_SWAP_RATE:
             warn(
                 f"Some neighbouring temperatures swap only {rate:.1%} of the time, so tempering does little. Raise "
                 "num_temperatures, or lower max_temperature."
@@ -140,9 +146,9 @@ class _TemperingRun(FieldRun):
 
     def report(self, chain: int) -> dict[str, Any]:
         shape = (*self._graph.batch_shape, -1)
-        ladder = {"temperatures": 1 / self._ladder.betas, "swap_rates": self._ladder.swap_rates}
         return super().report(chain) | {
-            name: values.reshape(shape) for name, values in ladder.items()
+            "temperatures": (1 / self._ladder.betas).reshape(shape),
+            "swap_rates": self._ladder.swap_rates.reshape(shape),
         }
 
     def logging(self) -> dict[str, str]:

@@ -1,21 +1,25 @@
 """A runner that keeps all its chains in one process."""
 
+from collections.abc import Mapping
 from threading import RLock
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
+from numpy.typing import ArrayLike
 from pyro import poutine
 from pyro.infer.mcmc.api import AbstractMCMC
 from pyro.infer.mcmc.util import print_summary, select_samples
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from pyro_disco.mcmc.kernel import KEEP_FEWER, FieldKernel
+from pyro_disco.mcmc.kept_draws import KEEP_FEWER
+from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.pyro_internals import chain_reports, set_chain_reports, set_model_arguments
 from pyro_disco.runtime.checks import as_tensor, check_count
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.progress import progress_bar
@@ -25,12 +29,17 @@ _PYROS_HANDLERS = RLock()  # Pyro has one stack of them for all threads
 
 
 class VectorizedMCMC(AbstractMCMC):
-    """Pyro's ``MCMC`` for the field kernels, with the chains in SIMD lanes and threads, and a byte per label.
+    """Pyro's ``MCMC`` for the field kernels, with chains in SIMD lanes, and a byte per label.
 
+    :param kernel: a :class:`Gibbs`, :class:`SimulatedAnnealing` or :class:`ParallelTempering`.
+    :param num_samples: the draws to keep from each chain.
     :param warmup_steps: as in Pyro, ``num_samples`` by default.
+    :param num_chains: how many chains to run, all in this process.
     :param thinning: the sweeps between kept draws.
+    :param initial_params: for any latent, its start: (num_chains, *site's shape), or in the
+        site's shape if there is one chain.
+    :param disable_progbar: hide the progress bar.
     :param save_warmup: keep the warm-up's draws too, for :func:`to_arviz`.
-    :param initial_params: as in Pyro, with a leading axis of chains if there are several.
 
     >>> import pyro
     >>> from pyro_disco import FactorGraph, Gibbs
@@ -49,7 +58,7 @@ class VectorizedMCMC(AbstractMCMC):
         warmup_steps: int | None = None,
         num_chains: int = 1,
         thinning: int = 1,
-        initial_params: dict[str, Any] | None = None,
+        initial_params: Mapping[str, ArrayLike | Tensor] | None = None,
         disable_progbar: bool = False,
         save_warmup: bool = False,
     ) -> None:
@@ -69,10 +78,15 @@ class VectorizedMCMC(AbstractMCMC):
         self.save_warmup = save_warmup
         self._draws: dict[str, np.ndarray] = {}
         self._warmup_draws: dict[str, np.ndarray] = {}
-        self._diagnostics: list[Any] = [None] * num_chains
+        set_chain_reports(self, [None] * num_chains)
 
-    def run(self, *args: Any, **kwargs: Any) -> None:
-        """Run the chains, passing these arguments to the model."""
+    def run(self, *args: object, **kwargs: object) -> None:
+        """Run the chains.
+
+        :param args: for the model.
+        :param kwargs: for the model.
+        """
+        model = BoundModel(self.kernel.model, args, kwargs)
         starts = {
             name: as_tensor("initial_params", value)
             for name, value in (self.initial_params or {}).items()
@@ -81,25 +95,20 @@ class VectorizedMCMC(AbstractMCMC):
             starts = {name: value[None] for name, value in starts.items()}
         # Pyro's MCMC turns validation off too, since NUTS steps out of bounds.
         with _PYROS_HANDLERS, poutine.block(), pyro.validation_enabled(False):
-            run = self.kernel.start(
-                BoundModel(self.kernel.model, args, kwargs),
-                self.num_chains,
-                self.warmup_steps,
-                starts,
-            )
+            run = self.kernel.start(model, self.num_chains, self.warmup_steps, starts)
             draws = self._collect(run)
         split = self.warmup_steps if self.save_warmup else 0
         self._draws = {name: values[:, split:] for name, values in draws.items()}
         self._warmup_draws = {name: values[:, :split] for name, values in draws.items() if split}
-        self._diagnostics = [run.report(chain) for chain in range(self.num_chains)]
-        self._devices, self._args, self._kwargs = run.devices, args, kwargs
+        self._devices = run.devices
+        set_chain_reports(self, [run.report(chain) for chain in range(self.num_chains)])
+        set_model_arguments(self, args, kwargs)
 
     def _collect(self, run: Run) -> dict[str, np.ndarray]:
         first_kept = -self.warmup_steps if self.save_warmup else 0
         count, first = self.num_samples - first_kept, run.draws()
-        check_fits(
-            count * sum(values.nbytes for values in first.values()), "The kept draws", KEEP_FEWER
-        )
+        bytes_per_step = sum(values.nbytes for values in first.values())
+        check_fits(count * bytes_per_step, "The kept draws", KEEP_FEWER)
         draws = {
             name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype)
             for name, own in first.items()
@@ -122,67 +131,71 @@ class VectorizedMCMC(AbstractMCMC):
     def get_samples(
         self, num_samples: int | None = None, group_by_chain: bool = False
     ) -> dict[str, Tensor]:
-        """The draws, with labels as int64; or ``num_samples`` of them, chosen with replacement."""
+        """Each latent's draws, (chain·draw, *site's shape), with labels as int64.
+
+        :param num_samples: return this many, chosen with replacement, in place of all.
+        :param group_by_chain: return (chain, draw, *site's shape).
+        """
         stored = {name: torch.from_numpy(values) for name, values in self.draws.items()}
-        size = (num_samples or self.num_chains * self.num_samples) * sum(
-            own[0, 0].numel() for own in stored.values()
-        )
-        check_fits(
-            8 * size, "The samples as int64", "Pass num_samples, or read the bytes in .draws."
-        )
-        chosen = select_samples(stored, num_samples, group_by_chain)
-        return {
-            name: values.to(
-                self._devices[name], values.dtype if values.is_floating_point() else torch.long
-            )
-            for name, values in chosen.items()
-        }
+        count = num_samples or self.num_chains * self.num_samples
+        values_per_draw = sum(values[0, 0].numel() for values in stored.values())
+        remedy = "Pass num_samples, or read the bytes in .draws."
+        check_fits(8 * count * values_per_draw, "The samples as int64", remedy)
+
+        samples = {}
+        for name, values in select_samples(stored, num_samples, group_by_chain).items():
+            dtype = values.dtype if values.is_floating_point() else torch.long
+            samples[name] = values.to(self._devices[name], dtype)
+        return samples
 
     def diagnostics(self) -> dict[str, Any]:
-        """Each variable's worst ``r_hat`` and least ``n_eff`` over its labels, and the kernel's traces by chain.
+        """Each variable's worst ``r_hat`` and least ``n_eff``, and the kernel's traces by chain.
 
-        Both are NaN for a variable that never changes.
+        Both are taken over the variable's labels, and are NaN if it never changes.
         """
         if self.num_samples < 4:
             raise ValueError(
                 f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. Keep more."
             )
-        report: dict[str, Any] = {
-            name: _site_statistics(values) for name, values in self.draws.items()
-        }
-        traces = {
-            key: {f"chain {i}": own[key] for i, own in enumerate(self._diagnostics)}
-            for key in self._diagnostics[0]
-        }
-        return traces | report
+        by_site = {name: _site_statistics(values) for name, values in self.draws.items()}
+        reports = chain_reports(self)
+        traces = {}
+        for key in reports[0]:
+            traces[key] = {f"chain {chain}": own[key] for chain, own in enumerate(reports)}
+        return traces | by_site
 
     def summary(self, prob: float = 0.9) -> None:
-        """Print the variables that mix worst, with the fewest labels that hold ``prob`` of their draws."""
+        """Print the continuous latents, and the variables of each field that mix worst.
+
+        :param prob: the share of the draws that each interval, or set of labels, holds.
+        """
         report = self.diagnostics()
         fields = {name: values for name, values in self.draws.items() if values.dtype == np.uint8}
-        if others := {
-            name: torch.from_numpy(values)
-            for name, values in self.draws.items()
-            if name not in fields
-        }:
-            print_summary(others, prob)
+        others = [name for name in self.draws if name not in fields]
+        if others:
+            print_summary({name: torch.from_numpy(self.draws[name]) for name in others}, prob)
         print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in fields.items():
-            r_hat, n_eff = report[name]["r_hat"].numpy(), report[name]["n_eff"].numpy()
-            for flat in np.argsort(-r_hat, axis=None, kind="stable")[:_ROWS_IN_SUMMARY]:
-                place = tuple(map(int, np.unravel_index(flat, r_hat.shape)))
-                counts = np.bincount(labels.reshape(-1, r_hat.size)[:, flat])
-                title, share = f"{name}{list(place)}", counts.max() / counts.sum()
-                ranked = np.argsort(-counts, kind="stable")
-                likely = ranked[
-                    : 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())
-                ].tolist()
-                print(
-                    f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}  {likely}"
-                )
-            print(
-                f"{name}: {r_hat.size} variables, the worst first; {np.isnan(r_hat).sum()} never change."
-            )
+            _print_field(name, labels, report[name], prob)
+
+
+def _print_field(name: str, labels: np.ndarray, statistics: dict[str, Tensor], prob: float) -> None:
+    r_hat = statistics["r_hat"].numpy()
+    n_eff = statistics["n_eff"].numpy()
+    worst_first = np.argsort(-r_hat, axis=None, kind="stable")
+    for variable in worst_first[:_ROWS_IN_SUMMARY]:
+        place = tuple(map(int, np.unravel_index(variable, r_hat.shape)))
+        counts = np.bincount(labels.reshape(-1, r_hat.size)[:, variable])
+        ranked = np.argsort(-counts, kind="stable")
+        num_likely = 1 + np.searchsorted(counts[ranked].cumsum(), prob * counts.sum())
+        title = f"{name}{list(place)}"
+        share = counts.max() / counts.sum()
+        print(
+            f"{title:>20}{ranked[0]:>7}{share:>8.2f}{n_eff[place]:>10.1f}{r_hat[place]:>8.2f}"
+            f"  {ranked[:num_likely].tolist()}"
+        )
+    num_constant = np.isnan(r_hat).sum()
+    print(f"{name}: {r_hat.size} variables, the worst first; {num_constant} never change.")
 
 
 def _site_statistics(values: np.ndarray) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """What the worker processes of Pyro's ``MCMC`` need, which it runs where cores outnumber chains."""
 
-import multiprocessing
 import pickle
 import sys
 from contextvars import ContextVar
@@ -13,14 +12,10 @@ import cloudpickle
 import pyro
 import torch
 
+from pyro_disco.pyro_internals import chain_of_this_worker
+
 _SIGNS_OF_A_GUARD = (b"__name__", b"current_process", b"parent_process")
 _is_packing = ContextVar("is_packing", default=False)
-
-
-def chain_of_this_worker() -> int | None:
-    """None outside a worker. Pyro names each worker's process after its chain."""
-    name = multiprocessing.current_process().name
-    return int(name) if name.isdecimal() else None
 
 
 def use_one_thread_in_a_worker() -> None:

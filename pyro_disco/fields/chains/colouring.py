@@ -1,7 +1,7 @@
-"""Split a graph into blocks, and colour them so that the blocks of one colour can be swept at once.
+"""Split a graph into blocks, and colour them so that one colour's can be swept at once.
 
-Colouring runs of variables, not single ones, keeps each thread in its own part of memory. The blocks depend
-on the graph alone, so the draws do not depend on the number of threads.
+Colouring runs of variables, not single ones, keeps each thread in its own part of memory. The
+blocks depend on the graph alone, so the draws do not depend on the number of threads.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ def split_into_blocks(fixed: np.ndarray) -> Blocks:
 
 
 def _interleave(variables: np.ndarray) -> None:
-    """Visit distant runs in turn, so that the processor need not wait for a label before starting on the next.
+    """Visit distant runs in turn, so that the processor need not wait for the last label.
 
     The first and the last variable stay in place.
     """
@@ -45,14 +45,13 @@ def _interleave(variables: np.ndarray) -> None:
 def colour_blocks(
     blocks: Blocks, graph: Pairwise | Ising, higher: HigherOrder | None
 ) -> list[np.ndarray]:
-    """The blocks of each colour. Two of one colour touch no variable in common, even as a neighbour."""
+    """The blocks of each colour. Two of one colour share no variable, even as a neighbour."""
     colours = np.zeros(len(blocks.graphs), int)
     shared = np.flatnonzero(np.bincount(blocks.graphs)[blocks.graphs] > 1).tolist()
     spans = [(*_touched_span(blocks, block, graph, higher), block) for block in shared]
     last_touched: list[int] = []
-    for first, last, block in sorted(
-        spans
-    ):  # greedy colouring is optimal for intervals in this order
+    # Greedy colouring is optimal for intervals in this order.
+    for first, last, block in sorted(spans):
         colour = next((c for c, end in enumerate(last_touched) if end < first), len(last_touched))
         last_touched[colour : colour + 1] = [last]
         colours[block] = colour
@@ -62,7 +61,8 @@ def colour_blocks(
 def colour_variables(potentials: Potentials) -> np.ndarray:
     """(V,): two variables of one colour share no factor. Those that every graph fixes get −1."""
     free = potentials.fixed.min(0) < 0
-    adjacency, colours = potentials.adjacency(free), np.full(len(free), -1)
+    adjacency = potentials.adjacency(free)
+    colours = np.full(len(free), -1)
     colours[free] = colour_greedily(adjacency.indptr, adjacency.indices)
     return colours
 
@@ -70,15 +70,13 @@ def colour_variables(potentials: Potentials) -> np.ndarray:
 def _touched_span(
     blocks: Blocks, block: int, graph: Pairwise | Ising, higher: HigherOrder | None
 ) -> tuple[int, int]:
-    first, last = (
-        int(blocks.free[blocks.starts[block]]),
-        int(blocks.free[blocks.starts[block + 1] - 1]),
-    )
+    first = int(blocks.free[blocks.starts[block]])
+    last = int(blocks.free[blocks.starts[block + 1] - 1])
     touched = [graph.neighbours[graph.starts[first] : graph.starts[last + 1]]]
     if higher is not None:
         touched.append(
             higher.members[higher.incident[higher.starts[first] : higher.starts[last + 1]]]
         )
-    return min(int(part.min(initial=first)) for part in touched), max(
-        int(part.max(initial=last)) for part in touched
-    )
+    lowest = min(int(part.min(initial=first)) for part in touched)
+    highest = max(int(part.max(initial=last)) for part in touched)
+    return lowest, highest

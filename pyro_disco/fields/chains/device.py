@@ -1,4 +1,4 @@
-"""Chains that stay on the device of their unaries, for graphs that come from a network on a GPU."""
+"""Chains that stay on the device of their unaries, as from a network on a GPU."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from pyro_disco.fields.potentials import Potentials
 
 
 class _Colour(NamedTuple):
-    """Variables that share no factor. A *slot* is a factor of one of them, and picks a line of its table."""
+    """Variables that share no factor. A *slot* is a factor of one, and picks a line of a table."""
 
     variables: Tensor  # (variable,)
     unary: Tensor  # (graph, variable, label)
@@ -26,41 +26,36 @@ class _Colour(NamedTuple):
 
 
 class DeviceChains(BaseChains):
-    """One colour's variables are drawn at once, in all graphs and chains. The noise is the device's own."""
+    """One colour's variables are drawn at once, in all graphs and chains."""
 
     def __init__(self, potentials: Potentials, num_chains: int) -> None:
         check_limits(potentials)
-        self.potentials, self.num_chains, self._device = (
-            potentials,
-            num_chains,
-            potentials.unary.device,
-        )
-        unary = potentials.unary.detach()
-        unary = (
-            (unary - unary.amin(-1, keepdim=True))
-            .float()
-            .masked_fill(unary >= FORBIDDEN, torch.inf)
-        )
+        self.potentials = potentials
+        self.num_chains = num_chains
+        self._device = potentials.unary.device
+        unary = _shifted_unary(potentials)
         lines, owners, first_lines, neighbours, strides = _list_slots(potentials)
-        self._lines, self._colours, colours = (
-            lines.to(self._device),
-            [],
-            torch.from_numpy(colour_variables(potentials)),
-        )
-        by_owner, num_copies = owners.argsort(stable=True), num_chains * potentials.num_graphs
+        self._lines = lines.to(self._device)
+
+        colours = torch.from_numpy(colour_variables(potentials))
+        by_owner = owners.argsort(stable=True)
+        copies = torch.arange(num_chains * potentials.num_graphs, device="cpu")[:, None]
+        self._colours: list[_Colour] = []
         for colour in colours[colours >= 0].unique():
-            variables, slots = (
-                (colours == colour).nonzero()[:, 0],
-                by_owner[colours[owners[by_owner]] == colour],
-            )
-            first_slots = torch.arange(num_copies, device="cpu")[:, None] * len(
-                slots
-            ) + torch.searchsorted(owners[slots], variables)
+            variables = (colours == colour).nonzero()[:, 0]
+            slots = by_owner[colours[owners[by_owner]] == colour]
+            first_slots = copies * len(slots) + torch.searchsorted(owners[slots], variables)
             parts = first_slots.flatten(), first_lines[:, slots], neighbours[slots], strides[slots]
+            on_device = [part.to(self._device) for part in parts]
             variables = variables.to(self._device)
-            self._colours.append(
-                _Colour(variables, unary[:, variables], *(part.to(self._device) for part in parts))
-            )
+            self._colours.append(_Colour(variables, unary[:, variables], *on_device))
+
+    def reseed(self, rng: np.random.Generator) -> None:
+        """The noise is the device's own."""
+
+    def _write_unary(self, potentials: Potentials) -> None:
+        unary = _shifted_unary(potentials)
+        self._colours = [own._replace(unary=unary[:, own.variables]) for own in self._colours]
 
     @property
     def labels(self) -> np.ndarray:
@@ -71,26 +66,23 @@ class DeviceChains(BaseChains):
         self._state = torch.from_numpy(labels.astype(np.uint8)).to(self._device).long()
 
     def sweep(self, temperatures: np.ndarray) -> None:
-        by_chain = (
-            temperatures.transpose(0, 2, 1)
-            if temperatures.ndim == 3
-            else temperatures[:, None, None]
-        )
-        for temperature in torch.from_numpy(by_chain.astype(np.float32)).to(self._device)[
-            ..., None, None
-        ]:
+        if temperatures.ndim == 3:
+            by_chain = temperatures.transpose(0, 2, 1)
+        else:
+            by_chain = temperatures[:, None, None]
+        on_device = torch.from_numpy(by_chain.astype(np.float32)).to(self._device)
+        for temperature in on_device[..., None, None]:
             for colour in self._colours:
-                lines = colour.first_lines + (
-                    self._state[..., colour.neighbours] * colour.strides
-                ).sum(-1)
-                energies = embedding_bag(
-                    lines.flatten(), self._lines, colour.first_slots, mode="sum"
-                )
-                energies = energies.view(self.num_chains, *colour.unary.shape) + colour.unary
-                minus_gumbel = torch.empty_like(energies).exponential_().clamp_(min=1e-30).log_()
-                self._state[..., colour.variables] = energies.addcmul_(
-                    temperature, minus_gumbel
-                ).argmin(-1)
+                self._draw(colour, temperature)
+
+    def _draw(self, colour: _Colour, temperature: Tensor) -> None:
+        offsets = (self._state[..., colour.neighbours] * colour.strides).sum(-1)
+        lines = (colour.first_lines + offsets).flatten()
+        energies = embedding_bag(lines, self._lines, colour.first_slots, mode="sum")
+        energies = energies.view(self.num_chains, *colour.unary.shape) + colour.unary
+        minus_gumbel = torch.empty_like(energies).exponential_().clamp_(min=1e-30).log_()
+        energies.addcmul_(temperature, minus_gumbel)
+        self._state[..., colour.variables] = energies.argmin(-1)
 
     def count_labels(self, num_sweeps: int) -> np.ndarray:
         counts = torch.zeros(self.potentials.unary.shape, dtype=torch.int32, device=self._device)
@@ -101,28 +93,33 @@ class DeviceChains(BaseChains):
         return counts.cpu().numpy()
 
 
+def _shifted_unary(potentials: Potentials) -> Tensor:
+    unary = potentials.unary.detach()
+    shifted = unary - unary.amin(-1, keepdim=True)
+    return shifted.float().masked_fill(unary >= FORBIDDEN, torch.inf)
+
+
 def _list_slots(potentials: Potentials) -> tuple[Tensor, ...]:
-    """Every line of every table, and each slot's variable, first line, neighbours and strides. All on the CPU."""
-    width, parts, num_lines = (
-        max((group.arity for group in potentials.factors), default=1) - 1,
-        [],
-        0,
-    )
+    """On the CPU: the tables' lines, and each slot's variable, first line, neighbours, strides."""
+    width = max((group.arity for group in potentials.factors), default=1) - 1
+    parts = []
+    num_lines = 0
     for group, array in zip(potentials.factors, potentials.table_arrays, strict=True):
-        tables, members = torch.from_numpy(shifted_tables(array)).float(), group.variables.long()
+        tables = torch.from_numpy(shifted_tables(array)).float()
+        members = group.variables.long()
+        index = group.index.long().expand(potentials.num_graphs, -1)
+        padding = (0, width - (group.arity - 1))
         for own in range(group.arity):
-            turned, others = tables.movedim(1 + own, -1), members[:, np.arange(group.arity) != own]
+            turned = tables.movedim(1 + own, -1)
             lines = pad(turned.flatten(0, -2), (0, potentials.max_labels - turned.shape[-1]))
             per_table, *strides = (turned.shape[axis:-1].numel() for axis in range(1, turned.dim()))
-            first_lines = num_lines + per_table * group.index.long().expand(
-                potentials.num_graphs, -1
-            )
-            padded = (
-                pad(part, (0, width - len(strides)))
-                for part in (others, members.new_tensor(strides).expand_as(others))
-            )
-            parts.append((lines, members[:, own], first_lines.T, *padded))
+            first_lines = num_lines + per_table * index
+            others = members[:, np.arange(group.arity) != own]
+            neighbours = pad(others, padding)
+            steps = pad(members.new_tensor(strides).expand_as(others), padding)
+            parts.append((lines, members[:, own], first_lines.T, neighbours, steps))
             num_lines += len(lines)
+
     empty = torch.zeros(0, dtype=torch.long, device="cpu")
     nothing = (
         empty.float().view(0, potentials.max_labels),

@@ -15,7 +15,7 @@ _SAMPLE_SIZE = 4096
 
 
 def cooling(start: float, end: float, num_steps: int) -> np.ndarray:
-    """The B + 1 temperatures start·αᵇ of Algorithms 1 and 2, with α = (end / start)^(1/B) and B steps.
+    """The B + 1 temperatures start·αᵇ of Algorithms 1 and 2, with α = (end / start)^(1/B).
 
     >>> cooling(4.0, 1.0, 2)
     array([4., 2., 1.])
@@ -28,7 +28,7 @@ def burn_in(num_steps: int) -> np.ndarray:
 
 
 def coupling_strengths(potentials: Potentials) -> tuple[float, float]:
-    """The mean range of a factor's energies, and its sum over the factors of an average variable."""
+    """The mean range of a factor's energies, and its sum over an average variable's factors."""
     total = num_ends = 0.0
     for group, spreads in zip(potentials.factors, potentials.table_spreads, strict=True):
         sample = group.index.flatten()[:: 1 + group.index.numel() // _SAMPLE_SIZE].numpy()
@@ -50,13 +50,16 @@ def typical_gaps(potentials: Potentials) -> tuple[float, float]:
     for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
         used, counts = np.unique(group.index.flatten()[::step].numpy(), return_counts=True)
         in_factors.append(_gaps(tables[used].reshape(len(used), -1)).repeat(counts))
-    gaps = _gaps(unary[:: 1 + len(unary) // _SAMPLE_SIZE]), np.concatenate(in_factors)
-    in_unary, in_factor = (float(np.median(part[part > 0])) if part.any() else 0.0 for part in gaps)
-    return in_unary, in_factor
+    in_unaries = _gaps(unary[:: 1 + len(unary) // _SAMPLE_SIZE])
+    return _median_of_positive(in_unaries), _median_of_positive(np.concatenate(in_factors))
+
+
+def _median_of_positive(gaps: np.ndarray) -> float:
+    return float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0
 
 
 def _gaps(rows: np.ndarray) -> np.ndarray:
-    """The lower median of each row's finite, positive excesses over its minimum; 0 if there is none."""
+    """The lower median of each row's finite, positive excesses over its minimum; else 0."""
     excess = np.minimum(rows, FORBIDDEN) - np.minimum(rows.min(1, keepdims=True), FORBIDDEN)
     counts = (excess > 0) & (rows < FORBIDDEN)
     ordered = np.sort(np.where(counts, excess, np.inf), axis=1)
@@ -64,15 +67,17 @@ def _gaps(rows: np.ndarray) -> np.ndarray:
 
 
 def annealing(potentials: Potentials, num_sweeps: int) -> np.ndarray:
-    """Cool mostly where typical factors freeze, after passing any huge energies and before any tiny unaries."""
-    (per_factor, per_variable), (in_unary, in_factor) = (
-        coupling_strengths(potentials),
-        typical_gaps(potentials),
-    )
-    gap, hottest = in_factor or in_unary or 1.0, 0.5 * math.sqrt(per_factor * per_variable)
-    hot, cold = 0.8 * gap * math.sqrt(per_variable / per_factor), 0.15 * gap
-    knots = np.log([max(hottest, hot), hot, cold, min(0.15 * (in_unary or gap), cold)])
+    """Cool mostly where typical factors freeze, after huge energies and before tiny unaries."""
+    per_factor, per_variable = coupling_strengths(potentials)
+    in_unary, in_factor = typical_gaps(potentials)
+    gap = in_factor or in_unary or 1.0
+
+    hot = 0.8 * gap * math.sqrt(per_variable / per_factor)
+    hottest = max(0.5 * math.sqrt(per_factor * per_variable), hot)
+    cold = 0.15 * gap
+    coldest = min(0.15 * (in_unary or gap), cold)
+
+    knots = np.log([hottest, hot, cold, coldest])
     shares = np.minimum(-np.diff(knots) * [0.03, np.inf, 0.05], [0.1, 0.7, 0.2]) + 1e-9
-    return np.exp(
-        np.interp(np.linspace(0, shares.sum(), num_sweeps), np.append(0, shares.cumsum()), knots)
-    )
+    times = np.linspace(0, shares.sum(), num_sweeps)
+    return np.exp(np.interp(times, np.append(0, shares.cumsum()), knots))

@@ -30,7 +30,31 @@ class BaseChains(ABC):
 
     @abstractmethod
     def count_labels(self, num_sweeps: int) -> np.ndarray:
-        """(B, V, L): sweep at temperature 1, and count every chain's labels at the free variables after each."""
+        """(B, V, L): the free variables' labels, counted after each sweep at temperature 1."""
+
+    @abstractmethod
+    def _write_unary(self, potentials: Potentials) -> None: ...
+
+    @abstractmethod
+    def reseed(self, rng: np.random.Generator) -> None:
+        """Go on with the noise that new chains would take from this generator."""
+
+    def can_set_unary(self, potentials: Potentials) -> bool:
+        """Whether the clamps, the type of the sums and the device are as they were packed."""
+        own = self.potentials
+        return (
+            potentials.unary.shape == own.unary.shape
+            and potentials.unary.device == own.unary.device
+            and potentials.needs_float64 == own.needs_float64
+            and np.array_equal(potentials.fixed, own.fixed)
+        )
+
+    def set_unary(self, potentials: Potentials) -> None:
+        """Move to ``potentials``, whose factors must be the present ones, without packing them."""
+        if not self.can_set_unary(potentials):
+            raise ValueError("These unaries change the clamps or the precision. Start new chains.")
+        self.potentials = potentials
+        self._write_unary(potentials)
 
     def labels_of(self, chains: np.ndarray) -> np.ndarray:
         """(N, B, V): for each graph, the labels of its own choice of chains, (N, B)."""
@@ -58,32 +82,43 @@ class Chains(BaseChains):
         *,
         metropolis: bool = False,
     ) -> None:
-        self.potentials, self.num_chains = potentials, num_chains
+        self.potentials = potentials
+        self.num_chains = num_chains
         self._sweeper = choose_sweeper(potentials, num_chains, metropolis)
         self._blocks = split_into_blocks(potentials.fixed)
         num_lanes = self._sweeper.num_lanes
-        groups = np.arange(-(-num_chains // num_lanes))
-        colours = colour_blocks(self._blocks, self._sweeper.graph, self._sweeper.higher)
-        self._visits_per_sweep = len(groups) * (len(self._blocks.free) + len(self._blocks.graphs))
-        visits_per_call = 1 + WORK_PER_CALL // potentials.work_per_visit
-        self._sweeps_per_call = (
-            max(visits_per_call // self._visits_per_sweep, 1) if len(colours) == 1 else 1
-        )
-        jobs_per_call = max(
-            visits_per_call // (1 + np.diff(self._blocks.starts).max()), torch.get_num_threads()
-        )
-        jobs_by_colour = [
-            np.stack(np.meshgrid(groups, blocks), -1).reshape(-1, 2) for blocks in colours
-        ]
-        self._turns = [
-            part
-            for jobs in jobs_by_colour
-            for part in np.array_split(jobs, 1 + len(jobs) // (2 * jobs_per_call))
-        ]
-        self.raw_state = np.zeros((len(groups), potentials.fixed.size, num_lanes), np.uint8)
-        self._changes = np.zeros((len(self._blocks.graphs), len(groups) * num_lanes))
+        num_groups = -(-num_chains // num_lanes)
+        self._plan_turns(num_groups)
+        self.raw_state = np.zeros((num_groups, potentials.fixed.size, num_lanes), np.uint8)
+        self._changes = np.zeros((len(self._blocks.graphs), num_groups * num_lanes))
         self._first_blocks = np.searchsorted(self._blocks.graphs, np.arange(potentials.num_graphs))
-        self._seed, self._num_sweeps = int(rng.integers(2**62)), 0
+        self.reseed(rng)
+
+    def _plan_turns(self, num_groups: int) -> None:
+        """Cut a sweep into turns, whose jobs (group of chains, block) can run at once."""
+        colours = colour_blocks(self._blocks, self._sweeper.graph, self._sweeper.higher)
+        visits_per_call = 1 + WORK_PER_CALL // self.potentials.work_per_visit
+        self._visits_per_sweep = num_groups * (len(self._blocks.free) + len(self._blocks.graphs))
+        self._sweeps_per_call = 1
+        if len(colours) == 1:
+            self._sweeps_per_call = max(visits_per_call // self._visits_per_sweep, 1)
+
+        visits_per_job = 1 + np.diff(self._blocks.starts).max()
+        jobs_per_call = max(visits_per_call // visits_per_job, torch.get_num_threads())
+        self._turns: list[np.ndarray] = []
+        for blocks in colours:
+            jobs = np.stack(np.meshgrid(np.arange(num_groups), blocks), -1).reshape(-1, 2)
+            self._turns += np.array_split(jobs, 1 + len(jobs) // (2 * jobs_per_call))
+
+    def reseed(self, rng: np.random.Generator) -> None:
+        self._seed = int(rng.integers(2**62))
+        self._num_sweeps = 0
+        self._exact_until = -1
+
+    def _write_unary(self, potentials: Potentials) -> None:
+        self._sweeper.set_unary(potentials)
+        self._sweeper.adopt(self.raw_state)
+        self._exact_until = -1
 
     @property
     def labels(self) -> np.ndarray:
@@ -107,7 +142,7 @@ class Chains(BaseChains):
         ]
 
     def energies(self) -> np.ndarray:
-        """(C, B): an exact evaluation now and then, plus the changes that the sweeps have reported since."""
+        """(C, B): an exact evaluation now and then, plus the changes that sweeps have reported."""
         if self._num_sweeps > self._exact_until:
             self._exact_energies = self.potentials.energies(self.labels)
             self._changes[:] = 0
@@ -124,26 +159,20 @@ class Chains(BaseChains):
     def sweep(self, temperatures: np.ndarray) -> None:
         for first in range(0, len(temperatures), self._sweeps_per_call):
             part = temperatures[first : first + self._sweeps_per_call]
-            per_lane = np.zeros(
-                (len(part), len(self._first_blocks), self._changes.shape[1]), np.float32
-            )
+            shape = (len(part), self.potentials.num_graphs, self._changes.shape[1])
+            per_lane = np.zeros(shape, np.float32)
             per_lane[..., : self.num_chains] = part if part.ndim == 3 else part[:, None, None]
             for jobs in self._turns:
                 share_out(partial(self._run, per_lane), jobs, self._visits_per_sweep * len(part))
             self._num_sweeps += len(part)
 
     def count_labels(self, num_sweeps: int) -> np.ndarray:
-        counts, at_one = (
-            np.zeros((self.potentials.fixed.size, self.potentials.max_labels), np.uint32),
-            np.ones(1),
-        )
+        counts = np.zeros((self.potentials.fixed.size, self.potentials.max_labels), np.uint32)
+        count = partial(tally, self.raw_state, self.num_chains, counts)
+        at_one = np.ones(1)
         for _ in range(num_sweeps):
             self.sweep(at_one)
-            share_out(
-                partial(tally, self.raw_state, self.num_chains, counts),
-                self._blocks.free,
-                self._visits_per_sweep // 32,
-            )
+            share_out(count, self._blocks.free, self._visits_per_sweep // 32)
         return counts.reshape(self.potentials.unary.shape)
 
     def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:

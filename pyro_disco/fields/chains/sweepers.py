@@ -1,5 +1,6 @@
 """Choose the fastest compiled sweep for a graph and a number of chains."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 
@@ -13,10 +14,12 @@ from pyro_disco.fields.compiled.binary import (
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.compiled.multilabel import sweep_labels_in_lanes
 from pyro_disco.fields.packing import (
+    UnaryWriter,
     pack_higher_order,
     pack_ising,
     pack_pairwise,
     share_variables,
+    write_ising,
 )
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.runtime.simd import aligned, padded_size, width_of
@@ -24,50 +27,70 @@ from pyro_disco.runtime.simd import aligned, padded_size, width_of
 _CHAINS_WORTH_LANES = 4
 
 
-class Sweeper:
+class Sweeper(ABC):
     """A packed graph and its loop. Labels are laid out as (group of chains, variable, lane)."""
 
     graph: Pairwise | Ising
     higher: HigherOrder | None = None
     num_lanes = 1
     sweep: Callable[..., None]  # takes the arguments that all the loops end with, from blocks on
+    _writer: UnaryWriter | None = None  # made on demand, since most graphs never change
 
+    @abstractmethod
     def adopt(self, labels: np.ndarray) -> None:
-        """Note that the labels were set from outside."""
+        """Note that the labels or the unaries were set from outside."""
+
+    @abstractmethod
+    def set_unary(self, potentials: Potentials) -> None:
+        """Overwrite the packed unaries."""
 
 
 class LabelLaneSweeper(Sweeper):
+    graph: Pairwise
+
     def __init__(self, potentials: Potentials) -> None:
         padded = padded_size(potentials.max_labels)
-        self.graph, self.higher = pack_pairwise(potentials, padded), pack_higher_order(potentials)
+        self.graph = pack_pairwise(potentials, padded)
+        self.higher = pack_higher_order(potentials)
         self.sweep = partial(sweep_labels_in_lanes, self.graph, self.higher, width_of(padded))
 
+    def adopt(self, labels: np.ndarray) -> None:
+        """This loop keeps nothing beside the labels."""
 
-class ChainLaneSweeper(Sweeper):
+    def set_unary(self, potentials: Potentials) -> None:
+        if self._writer is None:
+            self._writer = UnaryWriter(self.graph, potentials)
+        self._writer.write(potentials)
+
+
+class IsingSweeper(Sweeper):
     graph: Ising
 
+    def set_unary(self, potentials: Potentials) -> None:
+        if self._writer is None:  # the Ising form has overwritten the pairwise one
+            self._writer = UnaryWriter(pack_pairwise(potentials, padded=2), potentials)
+        self._writer.write(potentials)
+        write_ising(self._writer.graph, self.graph)
+
+
+class ChainLaneSweeper(IsingSweeper):
     def __init__(self, potentials: Potentials, num_chains: int, metropolis: bool) -> None:
         self.graph = pack_ising(potentials)
         self.num_lanes = 8 if num_chains <= 8 else 16
-        self.floats = aligned(
-            (-(-num_chains // self.num_lanes), len(self.graph.bias), self.num_lanes), 0
-        )
-        self.sweep = partial(
-            sweep_chains_in_lanes, self.graph, self.floats, width_of(self.num_lanes), metropolis
-        )
+        num_groups = -(-num_chains // self.num_lanes)
+        self.floats = aligned((num_groups, len(self.graph.bias), self.num_lanes), 0)
+        width = width_of(self.num_lanes)
+        self.sweep = partial(sweep_chains_in_lanes, self.graph, self.floats, width, metropolis)
 
     def adopt(self, labels: np.ndarray) -> None:
         self.floats[:] = labels
 
 
-class CachedFieldSweeper(Sweeper):
-    graph: Ising
-
+class CachedFieldSweeper(IsingSweeper):
     def __init__(self, potentials: Potentials, num_chains: int, metropolis: bool) -> None:
         self.graph = pack_ising(potentials)
-        self.fields = np.empty(
-            (num_chains, len(self.graph.bias))
-        )  # float64, so that updates do not drift
+        # In float64, so that updates do not drift.
+        self.fields = np.empty((num_chains, len(self.graph.bias)))
         self.sweep = partial(sweep_with_cached_fields, self.graph, self.fields, metropolis)
 
     def adopt(self, labels: np.ndarray) -> None:
@@ -77,7 +100,7 @@ class CachedFieldSweeper(Sweeper):
 
 
 def choose_sweeper(potentials: Potentials, num_chains: int, metropolis: bool) -> Sweeper:
-    """``metropolis`` asks for that rule where a loop has it. It anneals better than Gibbs, but can cycle."""
+    """``metropolis`` asks for that rule where a loop has it. It anneals better, but can cycle."""
     is_ising = (
         potentials.max_labels == 2
         and potentials.is_pairwise
