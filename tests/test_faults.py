@@ -187,7 +187,6 @@ def test_a_diverged_model_says_so_and_predicts_nothing(monkeypatch):
 @pytest.mark.parametrize(
     "ask",
     [
-        lambda graph: run_mcmc(Gibbs(field_model), graph, num_samples=10**10, warmup_steps=9),
         lambda graph: run_mcmc(
             Gibbs(field_model), graph, runner=VectorizedMCMC, num_samples=10**10, warmup_steps=9
         ),

@@ -53,7 +53,7 @@ class Implicit(TorchDistribution):
         :param batch_shape: a shape that the present batch shape broadcasts to.
         :param _instance: unused; part of torch's signature.
         """
-        return Implicit(self.generator, self.noise.expand(batch_shape), self.event_shape)
+        return Implicit(self.generator, self.noise.expand(tuple(batch_shape)), self.event_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws (*sample_shape, *batch, *event), differentiable in the generator and the noise.

@@ -44,7 +44,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
         fixed_noise: bool = False,
         **options: object,
     ) -> None:
-        super().__init__(**options)  # type: ignore[arg-type]
+        super().__init__(**options)
         score_options = ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise)
         self._handler = ScoreHandler(score_options)
         self._must_check_weights = False

@@ -43,7 +43,8 @@ from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
 from pyro_disco.scoring.operands import align
 from pyro_disco.scoring.score import check_gamma, check_overflow, score
 
-SAMPLES_FOR_SVI, SAMPLES_FOR_MCMC = 8, 64
+SAMPLES_FOR_SVI = 8
+SAMPLES_FOR_MCMC = 64
 
 
 def scored(
@@ -57,11 +58,13 @@ def scored(
 ) -> Callable[..., Any]:
     """``model``, with the log density −w·(energy score) at each observed :class:`Implicit` site.
 
-    A reparameterised site with ``infer={"score": True}`` is treated like an ``Implicit`` one. Unobserved sites
-    of both kinds are stages of the simulator: they are drawn K times, and no guide sees them.
+    A reparameterised site with ``infer={"score": True}`` is treated like an ``Implicit`` one.
+    Unobserved sites of both kinds are stages of the simulator: they are drawn K times, and no guide
+    sees them.
 
     :param model: a Pyro model. The result takes its arguments, and suits any inference.
-    :param num_samples: K, the draws that each datum is scored on. By default 8, or 64 with fixed noise.
+    :param num_samples: K, the draws that each datum is scored on. By default 8, or 64 with fixed
+        noise.
     :param dissimilarity: Δ, one of :mod:`pyro_disco.dissimilarities`, or a function of two
         tensors (…, *event) that returns (…).
     :param gamma: γ, the weight of the draws' diversity. The score is proper at 0.5.
@@ -119,7 +122,8 @@ class ScoreHandler(Messenger):
     """Scores the observed implicit sites of each run, and draws the unobserved ones K times."""
 
     def __init__(self, options: ScoreOptions) -> None:
-        self.options, self._seed = options, torch.initial_seed()
+        self.options = options
+        self._seed = torch.initial_seed()
         self._weights: dict[str, AutoWeight] = {}
         self._warnings: set[str] = set()
         self._stages = Stages(SAMPLES_FOR_SVI)
@@ -159,21 +163,23 @@ class ScoreHandler(Messenger):
         super().__exit__(exc_type, error, traceback)
         if isinstance(error, RuntimeError | IndexError) and self._stages.names:
             error.add_note(
-                f"The values of {self._stages.names} carry {self._count} draws on extra leading axes. Count their axes "
-                "from the right, as in z[..., group] and z.sum(-1)."
+                f"The values of {self._stages.names} carry {self._count} draws on extra leading "
+                "axes. Count their axes from the right, as in z[..., group] and z.sum(-1)."
             )
         self._values = {}
         if exc_type is not None:
             return
         if not self._scored_any:
             raise ValueError(
-                "model has nothing to score: it observes no Implicit site. Pass the data as obs=, or condition the "
-                "model before scoring it. For a model with only ordinary likelihoods, use Trace_ELBO."
+                "model has nothing to score: it observes no Implicit site. Pass the data as obs=, "
+                "or condition the model before scoring it. For a model with only ordinary "
+                "likelihoods, use Trace_ELBO."
             )
         if self._needs_gradient and not self._has_gradient and torch.is_grad_enabled():
             self._warn_once(
-                "No gradient reaches the scored sites, so their data teach the model nothing. Write the generator in "
-                "differentiable torch operations, or use an inference that needs no gradient."
+                "No gradient reaches the scored sites, so their data teach the model nothing. "
+                "Write the generator in differentiable torch operations, or use an inference that "
+                "needs no gradient."
             )
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -192,7 +198,8 @@ class ScoreHandler(Messenger):
         name = msg["name"]
         if name in self._values and msg["value"] is not self._values[name]:
             raise ValueError(
-                f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, data))."
+                f"Site {name!r} was conditioned after it was scored. Use scored(condition(model, "
+                "data))."
             )
         dim = enumeration_dim(msg)
         if dim is not None:
@@ -208,8 +215,8 @@ class ScoreHandler(Messenger):
     def _accept_scored(self, msg: Any) -> None:
         if msg["fn"].recipe != self._recipe():
             raise ValueError(
-                f"Site {msg['name']!r} is scored twice, with different options. Use EnergyScoreELBO on the plain "
-                "model, or Trace_ELBO on the scored one."
+                f"Site {msg['name']!r} is scored twice, with different options. Use "
+                "EnergyScoreELBO on the plain model, or Trace_ELBO on the scored one."
             )
         self._scored_any = True
         self._has_gradient = True
@@ -220,12 +227,14 @@ class ScoreHandler(Messenger):
         if self._stages.reach(batch_shape, plate_shape(get_plates())):
             kind = "unscored likelihood" if msg["is_observed"] else "latent variable"
             raise ValueError(
-                f"The {kind} {msg['name']!r} depends on an unobserved implicit site {self._stages.names}, "
+                f"The {kind} {msg['name']!r} depends on an unobserved implicit site "
+                f"{self._stages.names}, "
                 'which has no density. Make it part of the simulator, with infer={"score": True}.'
             )
 
     def _draw_stage(self, msg: Any) -> None:
-        name, plates = msg["name"], plate_shape(get_plates())
+        name = msg["name"]
+        plates = plate_shape(get_plates())
         whole, observed_part = split_by_obs_mask(name) or (None, None)
         if observed_part in self._values:
             raise ValueError(
@@ -270,7 +279,8 @@ class ScoreHandler(Messenger):
             self._warn_once(f"{loss} {fault}. Train on Euclidean(), and keep it for decide().")
         if self._is_in_mcmc and (self._count < SAMPLES_FOR_MCMC or not self._is_fixed):
             self._warn_once(
-                f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the defaults."
+                f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the "
+                "defaults."
             )
 
     def _scores_of(self, name: str, seen: Observation, event_dim: int, drawn: Tensor) -> Tensor:
@@ -287,7 +297,8 @@ class ScoreHandler(Messenger):
         return same_noise(self._seed, name) if self._is_fixed else nullcontext()
 
     def _weigh(self, name: str, scores: Tensor, seen: Observation, event_dim: int) -> Tensor:
-        loss, weight = self.options.dissimilarity, self.options.weight
+        loss = self.options.dissimilarity
+        weight = self.options.weight
         if not isinstance(weight, str):
             return -weight * scores
         if not isinstance(loss, Euclidean):
@@ -314,8 +325,9 @@ class ScoreHandler(Messenger):
         ]
         if names:
             raise ValueError(
-                f"Site {name!r} depends on the enumerated {names}, whose wrong values spoil the automatic weight. "
-                "Pass a number as weight: the event size over the score that a good fit gets."
+                f"Site {name!r} depends on the enumerated {names}, whose wrong values spoil the "
+                "automatic weight. Pass a number as weight: the event size over the score that a "
+                "good fit gets."
             )
 
     def _recipe(self) -> tuple[Any, ...]:
@@ -336,6 +348,6 @@ def _is_piecewise_linear(loss: Loss, event_shape: torch.Size) -> bool:
 def _warn_of_second_derivative(gradient: Tensor) -> None:
     if torch.is_grad_enabled():  # in a backward pass, only if it will be differentiated again
         warn(
-            "This score has kinks in place of curvature, so a Hessian, as in a Laplace approximation, ignores the "
-            "data. Use AutoNormal or NUTS."
+            "This score has kinks in place of curvature, so a Hessian, as in a Laplace "
+            "approximation, ignores the data. Use AutoNormal or NUTS."
         )

@@ -32,8 +32,8 @@ class DiscoNet(PyroModule):
     :param hidden_dims: the width of each hidden layer.
     :param noise_dim: the numbers of noise that join each layer in ``noise_at``.
     :param noise: ``"normal"``, or ``"uniform"`` on (−1, 1) as in the paper.
-    :param noise_at: the layers whose input is joined with ``noise_dim`` numbers of noise, each with its own.
-        Layer 0 reads the features, and layer ``len(hidden_dims)`` gives the output.
+    :param noise_at: the layers whose input is joined with ``noise_dim`` numbers of noise, each with
+        its own. Layer 0 reads the features, and layer ``len(hidden_dims)`` gives the output.
     :param activation: applied to each element after every hidden layer.
 
     >>> import torch
@@ -54,22 +54,19 @@ class DiscoNet(PyroModule):
         activation: Callable[[Tensor], Tensor] = silu,
     ) -> None:
         super().__init__()
-        self.input_dim, self.output_shape = (
-            check_count("input_dim", input_dim),
-            as_shape(output_shape),
-        )
+        self.input_dim = check_count("input_dim", input_dim)
+        self.output_shape = as_shape(output_shape)
         check_choice("noise", noise, ("normal", "uniform"))
-        self.noise_dim, self.noise, self.activation = (
-            check_count("noise_dim", noise_dim),
-            noise,
-            activation,
-        )
+        self.noise_dim = check_count("noise_dim", noise_dim)
+        self.noise = noise
+        self.activation = activation
         self.noise_at = sorted(
             {check_count("noise_at", layer, 0, len(hidden_dims)) for layer in noise_at}
         )
         if not self.noise_at:
             raise ValueError(
-                "noise_at is empty, so every draw would be the same. Name a layer, as in noise_at=[0]."
+                "noise_at is empty, so every draw would be the same. Name a layer, as in "
+                "noise_at=[0]."
             )
         widths = [
             input_dim,
@@ -81,7 +78,8 @@ class DiscoNet(PyroModule):
         first, *later = (
             nn.Linear(noise_dim, widths[layer + 1], bias=False) for layer in self.noise_at
         )
-        self.noise_layer, self.later_noise_layers = first, nn.ModuleList(later)
+        self.noise_layer = first
+        self.later_noise_layers = nn.ModuleList(later)
         # Strong noise from the start lets the net carve sharp gaps between modes.
         nn.init.normal_(first.weight, std=2 / noise_dim**0.5)
 
@@ -131,8 +129,8 @@ class DiscoNet(PyroModule):
         if features.shape[-1:] != (self.input_dim,):
             source = "x" if self.encoder is None else "The encoder's output"
             raise ValueError(
-                f"{source} has shape {tuple(features.shape)}, but input_dim is {self.input_dim}. Reshape it to "
-                f"(*batch, {self.input_dim}), or change input_dim."
+                f"{source} has shape {tuple(features.shape)}, but input_dim is {self.input_dim}. "
+                f"Reshape it to (*batch, {self.input_dim}), or change input_dim."
             )
         return features
 
@@ -159,7 +157,8 @@ class _Head:
     output_shape: tuple[int, ...]
 
     def __call__(self, noise: Tensor) -> Tensor:
-        hidden, parts = self.joined, iter(noise.split(self.noise_dim, -1))
+        hidden = self.joined
+        parts = iter(noise.split(self.noise_dim, -1))
         for number, layer in enumerate(self.layers):
             if number:
                 hidden = _affine(self.activation(hidden), layer.weight, layer.bias)

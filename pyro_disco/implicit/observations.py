@@ -41,8 +41,8 @@ def observe(
     target = as_exact_tensor(f"obs at site {name!r}", value)
     if not _fits(target.shape, shape, source.event_dim):
         raise ValueError(
-            f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is {tuple(shape)}. "
-            "Reshape obs, and index it by the plate when subsampling."
+            f"obs at site {name!r} has shape {tuple(target.shape)}, but the distribution's is "
+            f"{tuple(shape)}. Reshape obs, and index it by the plate when subsampling."
         )
     masks = [
         (mask_of(layer), layer.event_dim)
@@ -75,7 +75,8 @@ def check_whole_events(name: str, seen: Observation, event_dim: int) -> None:
     is_seen = flatten_event(seen.is_seen, event_dim)
     if (is_seen.any(-1) != is_seen.all(-1)).any():
         raise ValueError(
-            f"The mask at site {name!r} hides single coordinates. Hide whole data, or use Euclidean()."
+            f"The mask at site {name!r} hides single coordinates. Hide whole data, or use "
+            "Euclidean()."
         )
 
 
@@ -94,7 +95,8 @@ def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> 
     except RuntimeError:
         raise ValueError(
             f"The mask at site {name!r} has shape {tuple(mask.shape)}, but the batch has "
-            f"{tuple(shape[: len(shape) - event_dim])}. Give one entry for each datum, and index it by the plate."
+            f"{tuple(shape[: len(shape) - event_dim])}. Give one entry for each datum, and index "
+            "it by the plate."
         ) from None
 
 

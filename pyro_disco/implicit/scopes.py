@@ -47,7 +47,8 @@ def is_conditioned_without_a_guide() -> bool:
 @contextmanager
 def same_noise(seed: int, site: str) -> Iterator[None]:
     """Give a site the same random numbers every time, and leave everyone else's alone."""
-    own_seed, on_gpu = zlib.crc32(f"{seed} {site}".encode()), torch.cuda.is_initialized()
+    own_seed = zlib.crc32(f"{seed} {site}".encode())
+    on_gpu = torch.cuda.is_initialized()
     with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
         torch.default_generator.manual_seed(own_seed)
         if on_gpu:

@@ -12,7 +12,8 @@ class Stages:
     """The unobserved implicit sites of one run. Their K draws lie left of every plate."""
 
     def __init__(self, num_samples: int) -> None:
-        self.num_samples, self._depth = num_samples, 0
+        self.num_samples = num_samples
+        self._depth = 0
         self.names: list[str] = []
 
     def add(self, name: str, source: Any, plates: torch.Size) -> Tensor:
@@ -35,9 +36,11 @@ class Stages:
         """(K, *batch, *event): one draw for each of those upstream."""
         if not getattr(source, "has_rsample", False):
             raise ValueError(
-                f"Site {name!r} cannot be scored: it has no rsample. Use its density, or a relaxation."
+                f"Site {name!r} cannot be scored: it has no rsample. Use its density, or a "
+                "relaxation."
             )
-        batch_shape, depth = source.batch_shape, self._depth
+        batch_shape = source.batch_shape
+        depth = self._depth
         if self.reach(batch_shape, plates):
             batch_shape = batch_shape[1:]
             depth = len(batch_shape)
@@ -49,7 +52,8 @@ class Stages:
             return whole.rsample((self.num_samples,))
         if len(batch_shape) >= depth:
             raise ValueError(
-                f"Site {name!r} has too many batch axes. Open its plates before site {self.names[0]!r}."
+                f"Site {name!r} has too many batch axes. Open its plates before site "
+                f"{self.names[0]!r}."
             )
         spare_axes = [1] * (depth - len(batch_shape))
         draws = source.expand((self.num_samples, *spare_axes, *batch_shape)).rsample()

@@ -20,15 +20,18 @@ class AutoWeight:
     """w = D / (β · mean score) maximises (D/β)·ln w − w·score, a generalised Laplace law's log."""
 
     def __init__(self, site: str) -> None:
-        self._site, self._mean = site, math.nan
-        self._alignment, self._num_pairs, self._has_warned = 0.0, 0, False
+        self._site = site
+        self._mean = math.nan
+        self._alignment = 0.0
+        self._num_pairs = 0
+        self._has_warned = False
 
     def log_density(self, scores: Tensor, shapes: Tensor, is_fixed: bool) -> Tensor:
         """``shapes`` is D/β for each datum, and 0 where it is masked, as is the score.
 
-        Normally the mean is a running one of earlier calls. If ``is_fixed``, it is this call's, with its gradient:
-        that integrates w out under the prior 1/w, and leaves a function of the latents alone.
-        Under DistributedDataParallel, the mean is over the data of all ranks.
+        Normally the mean is a running one of earlier calls. If ``is_fixed``, it is this call's,
+        with its gradient: that integrates w out under the prior 1/w, and leaves a function of the
+        latents alone. Under DistributedDataParallel, the mean is over the data of all ranks.
         """
         totals = torch.stack([scores.abs().sum(), shapes.sum()])  # β > 1 allows negative scores
         team = Team.of_running_module()
@@ -53,7 +56,8 @@ class AutoWeight:
     def check_isotropy(self, points: Tensor) -> None:
         """Warn once if the draws (K, datum, D) clearly spread more in some directions.
 
-        For two independent directions, D·cos² has the mean 1 under isotropy, and a larger one otherwise.
+        For two independent directions, D·cos² has the mean 1 under isotropy, and a larger one
+        otherwise.
         """
         if self._has_warned or len(points) < 2:
             return
@@ -61,7 +65,8 @@ class AutoWeight:
         lengths = norm_power(differences, 1)
         directions = (differences / lengths[:, None])[lengths > 0]
         if self._num_pairs > _WINDOW:  # the draws change as training goes on
-            self._alignment, self._num_pairs = 0.0, 0
+            self._alignment = 0.0
+            self._num_pairs = 0
         cosines = (directions[1:] * directions[:-1]).sum(1)
         self._alignment += points.shape[2] * float(cosines.square().sum())
         self._num_pairs += len(cosines)
@@ -73,7 +78,8 @@ class AutoWeight:
         if mean * (1 - margin) > _CLEAR_ANISOTROPY:
             self._has_warned = True
             warn(
-                f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or differ in scale. "
-                "The automatic weight then miscalibrates the posterior of latent variables. Whiten the outputs, or "
-                "pass Euclidean(weights=1 / variances) if only their scales differ."
+                f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or "
+                "differ in scale. The automatic weight then miscalibrates the posterior of latent "
+                "variables. Whiten the outputs, or pass Euclidean(weights=1 / variances) if only "
+                "their scales differ."
             )

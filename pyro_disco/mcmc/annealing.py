@@ -14,8 +14,9 @@ _FEWEST_USEFUL_STEPS = 10
 class SimulatedAnnealing(FieldKernel):
     """Minimise the energy of a latent :class:`FactorGraph`: Algorithm 2 of the DTF supplement.
 
-    It cools over the warm-up. Each draw is the best labelling that its chain has seen, where the paper keeps
-    the last; so the draws are not a posterior. Two-label pairwise graphs move by the Metropolis rule.
+    It cools over the warm-up. Each draw is the best labelling that its chain has seen, where the
+    paper keeps the last; so the draws are not a posterior. Two-label pairwise graphs move by the
+    Metropolis rule.
 
     :param model: a Pyro model whose only latent is a field.
     :param start_temperature: of the first sweep.
@@ -49,8 +50,9 @@ class SimulatedAnnealing(FieldKernel):
         run = _AnnealingRun(model, model.survey(), num_chains, warmup_steps, starts)
         if warmup_steps < _FEWEST_USEFUL_STEPS:
             warn(
-                f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave it far from the "
-                "minimum. Pass warmup_steps=200 or more; Pyro's default is num_samples."
+                f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave "
+                "it far from the minimum. Pass warmup_steps=200 or more; Pyro's default is "
+                "num_samples."
             )
         run.prepare(cooling(self.start_temperature, self.end_temperature, warmup_steps))
         return run

@@ -1,8 +1,8 @@
 """Find what the rest of a model says about each pixel of a field, and check that it factorises.
 
-The model's log density is a vector of terms. If each term follows one pixel, its owner, then L runs with the
-whole field at one label give every pixel's evidence. Labellings that spell out the bits of the pixels' numbers
-show who the owners are.
+The model's log density is a vector of terms. If each term follows one pixel, its owner, then L runs
+with the whole field at one label give every pixel's evidence. Labellings that spell out the bits of
+the pixels' numbers show who the owners are.
 """
 
 from dataclasses import replace
@@ -33,12 +33,14 @@ _ROUNDING = 2e-6  # of float32 terms
 _LEAST_EVIDENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
 _COARSE_STEP = 0.1  # between neighbouring floats, where rounding starts to distort the odds
 _ENOUGH_STEPS = 100
-_FEWEST_PROBES, _MOST_PROBES = 4, 64
+_FEWEST_PROBES = 4
+_MOST_PROBES = 64
 
 
 class Evidence:
     def __init__(self, model: BoundModel, name: str) -> None:
-        self._model, self._name = model, name
+        self._model = model
+        self._name = name
         self._owners: np.ndarray | None = None
         self._coarse_sites: set[str] = set()
 
@@ -76,8 +78,8 @@ class Evidence:
         is_hopeless = (best <= -FORBIDDEN).any()
         if is_hopeless or not (posterior.allowed.all() or posterior.allowed.any(-1).all()):
             raise ValueError(
-                f"Some pixel of {self._name!r} has no label under which the data are possible. Widen the likelihood, "
-                "or pass initial_params that fit the data."
+                f"Some pixel of {self._name!r} has no label under which the data are possible. "
+                "Widen the likelihood, or pass initial_params that fit the data."
             )
         return posterior
 
@@ -125,9 +127,9 @@ class Evidence:
             self._coarse_sites.add(name)
             if np.ptp(self._table[:, term]) or self._follows_labels(name):
                 warn(
-                    f"The log density at site {name!r} is near {best[term]:.3g}, where its floats move in steps of "
-                    f"{step:.3g}. What it says about {self._name!r} is rounded to those. Leave out its constant, "
-                    "or compute it in float64."
+                    f"The log density at site {name!r} is near {best[term]:.3g}, where its floats "
+                    f"move in steps of {step:.3g}. What it says about {self._name!r} is rounded to "
+                    "those. Leave out its constant, or compute it in float64."
                 )
 
     def _follows_labels(self, name: str) -> bool:
@@ -175,14 +177,16 @@ class Evidence:
         changed |= latent_values(sites).keys() ^ self._values.keys()
         if changed:
             raise ValueError(
-                f"Whether site {min(changed)!r} exists, or its shape, depends on the labels of {self._name!r}. Give "
-                "every pixel a term under every label, by indexing the parameters with the labels or by a mask."
+                f"Whether site {min(changed)!r} exists, or its shape, depends on the labels of "
+                f"{self._name!r}. Give every pixel a term under every label, by indexing the "
+                "parameters with the labels or by a mask."
             )
         terms = torch.cat([terms.flatten().cpu().double() for terms in by_site.values()]).numpy()
         if np.isnan(terms).any():
             name = next(name for name, own in by_site.items() if own.isnan().any())
             raise ValueError(
-                f"The log density at site {name!r} is NaN. Mask missing data, and check the parameters."
+                f"The log density at site {name!r} is NaN. Mask missing data, and check the "
+                "parameters."
             )
         return terms.clip(-FORBIDDEN, FORBIDDEN)
 
@@ -190,23 +194,25 @@ class Evidence:
         return {name: self._terms_of(site) for name, site in sites.items()}
 
     def _terms_of(self, site: Site) -> Tensor:
-        graph, before = site.graph, self._sites.get(site.name, site).graph
+        graph = site.graph
+        before = self._sites.get(site.name, site).graph
         if graph is None or before is None:
             return site.log_terms()
         if not graph._factors and site.name != self._name:
             return site.log_terms_of_variables()
         if not same_energies(graph, before):
             raise ValueError(
-                f"The field {site.name!r} changes with the labels of {self._name!r}, or at random. Its normaliser "
-                "would then couple all pixels. Put both in one FactorGraph, and turn off any dropout."
+                f"The field {site.name!r} changes with the labels of {self._name!r}, or at random. "
+                "Its normaliser would then couple all pixels. Put both in one FactorGraph, and "
+                "turn off any dropout."
             )
         return torch.empty(0)
 
     def _refuse_term(self, term: int) -> NoReturn:
         name = self._site_of(term)
         fix = (
-            "Score each pixel as a datum in plates, and give scored() a number as weight, since the automatic one "
-            "depends on all pixels."
+            "Score each pixel as a datum in plates, and give scored() a number as weight, since "
+            "the automatic one depends on all pixels."
             if isinstance(self._sites[name].distribution, Scored)
             else "Each term of its log density must follow one pixel, and not be summed or random. Write couplings "
             "such as a blur into the field's own factors."

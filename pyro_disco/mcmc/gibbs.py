@@ -16,14 +16,18 @@ from pyro_disco.runtime.checks import check_positive
 class Gibbs(FieldKernel):
     """Gibbs sampling of latent :class:`FactorGraph` sites: Algorithm 1 of the DTF supplement.
 
-    ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one more sweep.
+    ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one
+    more sweep.
 
-    The model may have several fields, likelihoods that factorise over their pixels, and continuous latents,
-    which Pyro's NUTS updates between sweeps. With those, cooling takes the first tenth of the warm-up.
+    The model may have several fields, likelihoods that factorise over their pixels, and continuous
+    latents, which Pyro's NUTS updates between sweeps. With those, cooling takes the first tenth of
+    the warm-up.
 
     :param model: a Pyro model with at least one latent field.
-    :param start_temperature: 1 turns the cooling off, and so keeps the influence of ``initial_params``.
-    :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or ``init_strategy``.
+    :param start_temperature: 1 turns the cooling off, and so keeps the influence of
+        ``initial_params``.
+    :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or
+        ``init_strategy``.
 
     >>> import pyro, torch
     >>> from pyro_disco import FactorGraph

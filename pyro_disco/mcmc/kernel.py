@@ -156,7 +156,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         self._kept_draws.add(sum(draw[name].nbytes for name in self.save_params))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_latest": {}}
+        state: dict[str, Any] = vars(self) | {"_latest": {}}
         state.pop("_run", None)
         state.pop("_kept_draws", None)
         return state

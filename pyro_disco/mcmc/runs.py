@@ -54,16 +54,15 @@ class FieldRun(Run):
         latents = latent_values(sites)
         if len(latents) > 1:
             raise ValueError(
-                f"model has the latents {list(latents)}, but annealing and tempering take one field alone. Use Gibbs, "
-                "or fix the others with poutine.condition."
+                f"model has the latents {list(latents)}, but annealing and tempering take one "
+                "field alone. Use Gibbs, or fix the others with poutine.condition."
             )
         ((self._name, self._graph),) = latent_fields(sites).items()
-        self.fields, self.devices = [self._name], {self._name: self._graph._unary.device}
-        self._shape, self._num_chains, self._warmup_steps = (
-            tuple(self._graph.shape()),
-            num_chains,
-            warmup_steps,
-        )
+        self.fields = [self._name]
+        self.devices = {self._name: self._graph._unary.device}
+        self._shape = tuple(self._graph.shape())
+        self._num_chains = num_chains
+        self._warmup_steps = warmup_steps
         self._rng = new_rng()
         self._energies: list[np.ndarray] = []
         self._temperatures: list[float] = []
@@ -137,7 +136,8 @@ class FieldRun(Run):
         shape = (self._num_chains, *self._shape)
         if set(values) != {self._name} or tuple(values[self._name].shape) != shape:
             raise ValueError(
-                f"initial_params must hold only {self._name!r}, with labels of shape {self._shape} for each chain."
+                f"initial_params must hold only {self._name!r}, with labels of shape {self._shape} "
+                "for each chain."
             )
         return read_labels(self._name, self._graph, self._potentials, values[self._name])
 
@@ -149,8 +149,8 @@ def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Te
     is_allowed = np.take_along_axis(potentials.allowed[None], labels[..., None], -1).all()
     if not is_allowed or np.isinf(potentials.energies(labels)).any():
         raise ValueError(
-            f"initial_params[{name!r}] has infinite energy. Start from labels that keep to the clamps and "
-            "hard constraints, or leave initial_params out."
+            f"initial_params[{name!r}] has infinite energy. Start from labels that keep to the "
+            "clamps and hard constraints, or leave initial_params out."
         )
     return labels
 

@@ -102,8 +102,8 @@ class BoundModel:
         sites = self.run({})
         if not latent_fields(sites):
             raise ValueError(
-                'model has no latent field. Give it an unobserved site such as pyro.sample("y", FactorGraph(...)), '
-                "or use NUTS for continuous models."
+                'model has no latent field. Give it an unobserved site such as pyro.sample("y", '
+                "FactorGraph(...)), or use NUTS for continuous models."
             )
         return sites
 
@@ -144,7 +144,9 @@ class _Recorder(AsDensity):
         self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor]
     ) -> None:
         super().__init__()
-        self._values, self._free, self._init_strategy = values, free, init_strategy
+        self._values = values
+        self._free = free
+        self._init_strategy = init_strategy
         self.sites: Sites = {}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -230,30 +232,33 @@ def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
 def _check_site(site: Site) -> None:
     if isinstance(site.distribution, Implicit):
         raise ValueError(
-            f"The Implicit site {site.name!r} has no density. If it is observed or leads to an observed one, wrap the "
-            "model in scored(). If it feeds the field, make its noise the latent: net(x).generator(pyro.sample("
-            '"noise", net(x).noise)).'
+            f"The Implicit site {site.name!r} has no density. If it is observed or leads to an "
+            "observed one, wrap the model in scored(). If it feeds the field, make its noise the "
+            'latent: net(x).generator(pyro.sample("noise", net(x).noise)).'
         )
     if site.is_latent and site.mask is not None and split_by_obs_mask(site.name):
         raise ValueError(
-            f"obs_mask made the latent {site.name!r}, on which NUTS would stall. Use .mask(seen) instead."
+            f"obs_mask made the latent {site.name!r}, on which NUTS would stall. Use .mask(seen) "
+            "instead."
         )
     if site.graph is None:
         if site.is_latent and site.distribution.support.is_discrete:
             raise ValueError(
-                f"The latent {site.name!r} is discrete, but no FactorGraph. Write it as FactorGraph(logits=...), which "
-                "needs no factors, or fix it with poutine.condition."
+                f"The latent {site.name!r} is discrete, but no FactorGraph. Write it as "
+                "FactorGraph(logits=...), which needs no factors, or fix it with "
+                "poutine.condition."
             )
     elif site.is_latent and not site.graph.shape().numel():
         raise ValueError(
-            f"The field {site.name!r} is an empty batch, so there is nothing to sample. Pass some data."
+            f"The field {site.name!r} is an empty batch, so there is nothing to sample. Pass some "
+            "data."
         )
     elif site.mask is not None and (
         site.is_latent or site.mask.dim() > len(site.distribution.batch_shape)
     ):
         raise ValueError(
-            f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known labels with "
-            "graph.clamp(given) instead."
+            f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known "
+            "labels with graph.clamp(given) instead."
         )
     elif site.is_latent and (torch.as_tensor(site.scale) != 1).any():
         raise ValueError(

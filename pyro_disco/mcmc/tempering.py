@@ -42,18 +42,20 @@ class Ladder:
         self._forget()
 
     def _forget(self) -> None:
-        self._chances, self._num_records = np.zeros_like(self.betas[:, 1:]), 0
+        self._chances = np.zeros_like(self.betas[:, 1:])
+        self._num_records = 0
 
 
 class ParallelTempering(FieldKernel):
     """Gibbs sampling with hotter replicas, which carry the chain between a field's modes.
 
-    Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the warm-up; its
-    ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
+    Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the
+    warm-up; its ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
 
     :param model: a Pyro model whose only latent is a :class:`FactorGraph`.
     :param num_temperatures: the rungs of the ladder, each with a replica of every chain.
-    :param max_temperature: of the hottest rung; by default, one at which the couplings hardly matter.
+    :param max_temperature: of the hottest rung; by default, one at which the couplings hardly
+        matter.
     """
 
     def __init__(
@@ -66,7 +68,8 @@ class ParallelTempering(FieldKernel):
         self.num_temperatures = check_count("num_temperatures", num_temperatures, minimum=2)
         if max_temperature is not None and check_positive("max_temperature", max_temperature) <= 1:
             raise ValueError(
-                f"max_temperature must be above 1, not {max_temperature}. Leave it out for a default."
+                f"max_temperature must be above 1, not {max_temperature}. Leave it out for a "
+                "default."
             )
         self.max_temperature = max_temperature
 
@@ -100,12 +103,14 @@ class _TemperingRun(FieldRun):
         super()._adopt(replicas)
 
     def _prepare(self, hottest: float) -> None:
-        num_graphs, warmup_steps = self._potentials.num_graphs, self._warmup_steps
+        num_graphs = self._potentials.num_graphs
+        warmup_steps = self._warmup_steps
         self._ladder = Ladder(num_graphs, self._num_rungs, hottest)
         # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
         lanes = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1)
         self._replicas = lanes.repeat(num_graphs, 1)
-        self._graphs, self._parity = np.arange(num_graphs)[:, None], 0
+        self._graphs = np.arange(num_graphs)[:, None]
+        self._parity = 0
         rounds = (warmup_steps >> halvings for halvings in range(1, warmup_steps.bit_length()))
         self._adaptation_steps = {step for step in rounds if step >= _FIRST_ROUND}
 
@@ -134,8 +139,8 @@ class _TemperingRun(FieldRun):
         rate = self._ladder.swap_rates.min()
         if rate < _LEAST_SWAP_RATE:
             warn(
-                f"Some neighbouring temperatures swap only {rate:.1%} of the time, so tempering does little. Raise "
-                "num_temperatures, or lower max_temperature."
+                f"Some neighbouring temperatures swap only {rate:.1%} of the time, so tempering "
+                "does little. Raise num_temperatures, or lower max_temperature."
             )
 
     def _current_labels(self) -> np.ndarray:

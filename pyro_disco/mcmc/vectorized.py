@@ -64,17 +64,17 @@ class VectorizedMCMC(AbstractMCMC):
     ) -> None:
         if not isinstance(kernel, FieldKernel):
             raise TypeError(
-                "kernel must be Gibbs, SimulatedAnnealing or ParallelTempering. Run others under Pyro's MCMC."
+                "kernel must be Gibbs, SimulatedAnnealing or ParallelTempering. Run others under "
+                "Pyro's MCMC."
             )
         super().__init__(kernel, check_count("num_chains", num_chains), {})
-        self.num_samples, self.thinning = (
-            check_count("num_samples", num_samples),
-            check_count("thinning", thinning),
-        )
+        self.num_samples = check_count("num_samples", num_samples)
+        self.thinning = check_count("thinning", thinning)
         self.warmup_steps = (
             num_samples if warmup_steps is None else check_count("warmup_steps", warmup_steps, 0)
         )
-        self.initial_params, self.disable_progbar = initial_params, disable_progbar
+        self.initial_params = initial_params
+        self.disable_progbar = disable_progbar
         self.save_warmup = save_warmup
         self._draws: dict[str, np.ndarray] = {}
         self._warmup_draws: dict[str, np.ndarray] = {}
@@ -106,7 +106,8 @@ class VectorizedMCMC(AbstractMCMC):
 
     def _collect(self, run: Run) -> dict[str, np.ndarray]:
         first_kept = -self.warmup_steps if self.save_warmup else 0
-        count, first = self.num_samples - first_kept, run.draws()
+        count = self.num_samples - first_kept
+        first = run.draws()
         bytes_per_step = sum(values.nbytes for values in first.values())
         check_fits(count * bytes_per_step, "The kept draws", KEEP_FEWER)
         draws = {
@@ -155,7 +156,8 @@ class VectorizedMCMC(AbstractMCMC):
         """
         if self.num_samples < 4:
             raise ValueError(
-                f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. Keep more."
+                f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. "
+                "Keep more."
             )
         by_site = {name: _site_statistics(values) for name, values in self.draws.items()}
         reports = chain_reports(self)

@@ -21,7 +21,7 @@ WIDTH = width_of(8)
 
 
 def final_states(graph, num_chains, num_draws=6000, num_sweeps=40):
-    """Independent draws. The number of chains picks the compiled loop; copies of the graph make up the rest."""
+    """Independent draws. The number of chains picks the loop, and copies make up the rest."""
     potentials = graph.expand((num_draws // num_chains,))._potentials(with_copies=True)
     chains = start_chains(potentials, num_chains, np.random.default_rng(0))
     chains.energies()
@@ -110,7 +110,7 @@ def test_one_large_image_gives_the_same_draws_at_any_thread_count(num_labels, nu
 
 
 def test_a_large_ising_model_has_onsagers_energy():
-    """At coupling 0.3, neighbouring spins of the infinite lattice have a mean product of 0.35225."""
+    """At coupling 0.3, neighbours in the infinite lattice have a mean product of 0.35225."""
     spins = 2.0 * ising(300, 0.3, num_sweeps=60).sample((4,)) - 1
     assert (spins[:, 1:] * spins[:, :-1]).mean() == pytest.approx(0.35225, abs=0.008)
 

@@ -15,7 +15,7 @@ GROUP_SIZE = 5
 
 
 def fit_groups(num_groups, noise_root, scale=1.0, num_steps=300, **options):
-    """Group means from N(0, scale²), each seen five times with noise. Return them, and the guide's means and sds."""
+    """Group means from N(0, scale²), each seen five times; and the guide's means and sds."""
     size = len(noise_root)
     means = torch.randn(num_groups, size)
     y = scale * (means + torch.randn(GROUP_SIZE, num_groups, size) @ noise_root)

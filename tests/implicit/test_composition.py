@@ -341,10 +341,8 @@ def test_fixed_noise_gives_a_steady_validation_loss():
 
 
 def test_noise_is_joined_where_it_is_asked_for():
-    net, x = (
-        DiscoNet(2, 3, hidden_dims=[4, 5], noise_dim=2, noise="uniform", noise_at=[1, 2]),
-        torch.randn(6, 2),
-    )
+    net = DiscoNet(2, 3, hidden_dims=[4, 5], noise_dim=2, noise="uniform", noise_at=[1, 2])
+    x = torch.randn(6, 2)
     source = net(x)
     noise = source.noise.sample((7,))
     hidden = torch.nn.functional.silu(net.layers[0](x)).expand(7, -1, -1)

@@ -35,12 +35,15 @@ def run(kernel, *arguments, num_chains=2, **options):
 
 
 def model(large, frozen):
+    pyro.sample("phases", grid((400, 2, 2, 2), 16.0))
     pyro.sample("large", large)
     pyro.sample("frozen", frozen)
     pyro.sample("x", dist.Normal(pyro.param("trained", torch.tensor(0.0)), 0.01))
 
 
 def main():
+    if sys.argv[1] == "forkserver":  # so that the workers share one import
+        torch.multiprocessing.set_forkserver_preload(["pyro_disco.mcmc.gibbs"])
     torch.multiprocessing.cpu_count = lambda: 8
     torch.set_num_threads(2)
     pyro.set_rng_seed(0)
@@ -52,6 +55,8 @@ def main():
     kernel = Gibbs(lambda graph: model(large, graph), 1.0, nuts_options={"max_tree_depth": 1})
     draws = run(kernel, frozen, initial_params={"frozen": starts})
     results = {"starts": draws["frozen"][:, -1, 0, 0].tolist(), "x": draws["x"].mean().item()}
+    phases = draws["phases"][:, -1, :, 0, 0]
+    results["agreement"] = (phases[0] == phases[1]).float().mean().item()
 
     def simulator():
         loc = pyro.sample("loc", dist.Normal(0.0, 1.0))

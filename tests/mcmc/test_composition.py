@@ -31,6 +31,8 @@ SPINS = 2.0 * STATES - 1
 BONDS = (SPINS[:, 1:] * SPINS[:, :-1]).sum((1, 2)) + (SPINS[..., 1:] * SPINS[..., :-1]).sum((1, 2))
 IMAGE = torch.tensor([[1.9, 1.1, 0.2], [2.3, 0.7, -0.4], [1.2, 0.1, 0.6]])
 MEANS = torch.tensor([0.0, 2.0])
+FIELD = ising(3, 0.3)
+SHORT_PATHS = {"max_tree_depth": 2}
 
 
 def assert_mean(draws, expected):
@@ -57,7 +59,7 @@ def sample(kernel, *arguments, num_samples=400, warmup_steps=30, **options):
 
 def hidden(likelihood, graph=None):
     def model():
-        likelihood(pyro.sample("z", ising(3, 0.3) if graph is None else graph))
+        likelihood(pyro.sample("z", FIELD if graph is None else graph))
 
     return model
 
@@ -107,7 +109,7 @@ LIKELIHOODS = {
         "x", dist.Uniform(MEANS[z] - 1.5, MEANS[z] + 1.5, False), obs=IMAGE
     ),
     "factor": lambda z: pyro.factor("x", z * IMAGE),
-    "scored": lambda z: scored(per_pixel_implicit, weight=2)(z),
+    "scored": lambda z: scored(per_pixel_implicit, weight=2, fixed_noise=True)(z),
 }
 
 
@@ -124,13 +126,13 @@ def test_the_evidence_gives_the_models_own_log_density(name):
     )
     with pyro.validation_enabled(False):
         bound = BoundModel(model, (), {})
-        potentials = Evidence(bound, "z").posterior(latent_values(bound.survey()))
+        evidence = Evidence(bound, "z")
+        potentials = evidence.posterior(latent_values(bound.survey()))
         states = STATES[::37]
         traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
         expected = [-trace.log_prob_sum(lambda name, site: name == "x").item() for trace in traces]
-    np.testing.assert_allclose(
-        potentials.energies(states.view(-1, 1, 9).byte().numpy())[:, 0], expected, rtol=1e-5
-    )
+    energies = potentials.energies(states.view(-1, 1, 9).byte().numpy()) + evidence.constants
+    np.testing.assert_allclose(energies[:, 0], expected, rtol=1e-5)
 
 
 def posterior_of_states():
@@ -152,7 +154,7 @@ def test_annealing_finds_the_posteriors_mode():
 
 def unknown_scale(image=IMAGE):
     scale = pyro.sample("scale", dist.LogNormal(0.0, 0.5))
-    z = pyro.sample("z", ising(3, 0.3))
+    z = pyro.sample("z", FIELD)
     return pyro.sample("x", dist.Normal(MEANS[z], scale).to_event(2), obs=image)
 
 
@@ -167,7 +169,7 @@ def test_a_constrained_latent_matches_quadrature():
         .softmax(0)
         .view(joint.shape)
     )
-    draws = sample(Gibbs(unknown_scale), runner=MCMC)
+    draws = sample(Gibbs(unknown_scale, nuts_options=SHORT_PATHS), runner=MCMC)
     assert (draws["z"].dtype, draws["scale"].dtype) == (torch.int64, torch.float32)
     assert_mean(draws["scale"], joint.sum(1) @ logs.exp())
     assert_mean(draws["z"], torch.tensordot(joint.sum(0), STATES.float(), 1))
@@ -192,7 +194,7 @@ def test_a_prior_on_the_coupling_matches_quadrature():
         IMAGE
     ).sum((1, 2))
     weights = (joint.logsumexp(1) + dist.Normal(0.0, 0.5).log_prob(couplings)).softmax(0)
-    draws = sample(Gibbs(unknown_coupling), num_samples=150)["coupling"]
+    draws = sample(Gibbs(unknown_coupling, nuts_options=SHORT_PATHS), num_samples=150)["coupling"]
     assert_mean(draws, weights @ couplings)
     assert_mean(draws**2, weights @ couplings**2)
 

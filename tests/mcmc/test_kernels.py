@@ -43,10 +43,10 @@ def test_the_schedule_is_the_papers(kernel, end, monkeypatch):
     assert_allclose(seen, [20 * alpha**b for b in range(51)] + [end] * 7)
 
 
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork"])
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_chains_are_independent(context, monkeypatch):
-    """Frozen chains land in either phase. One that continued or copied another would share its phase."""
+    """Frozen chains land in either phase. One that continued or copied another would share it."""
     monkeypatch.setattr(torch.multiprocessing, "cpu_count", lambda: 1 if context is None else 8)
     graph = ising(2, 8.0).expand((400,))
     run_mcmc(

@@ -25,6 +25,7 @@ def test_parallel_chains_finish_from_their_own_starts_with_the_trained_parameter
     results = json.loads(process.stdout)
     assert results["starts"] == [0, 1]
     assert results["x"] == pytest.approx(5, abs=0.1)
+    assert abs(results["agreement"] - 0.5) < 4 * 0.5 / 20  # the chains are independent
     assert results["scored"] == [2, 3]
     if context == "fork":
         assert (results["first"], results["second"]) == ([0, 1, 0, 1], [1, 0, 0])

@@ -59,10 +59,8 @@ def test_thinning_keeps_every_nth_sweep():
 
 
 def test_tempering_weighs_two_phases_that_gibbs_cannot_cross():
-    graph, options = (
-        ising(5, 1.0, 0.02),
-        {"num_samples": 2000, "warmup_steps": 300, "num_chains": 8, "thinning": 6},
-    )
+    graph = ising(5, 1.0, 0.02)
+    options = {"num_samples": 2000, "warmup_steps": 300, "num_chains": 8, "thinning": 6}
     assert not diagnose(vectorized(Gibbs(field_model), graph, **options)).converged
     mcmc = vectorized(ParallelTempering(field_model, num_temperatures=8), graph, **options)
     shares = mcmc.get_samples(group_by_chain=True)["y"][..., 2, 2].float().mean(1)
@@ -83,10 +81,8 @@ def test_tempering_warns_when_its_rungs_are_too_far_apart():
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("runner", [MCMC, VectorizedMCMC])
 def test_every_kernel_runs_under_both_runners_from_a_given_start(kernel, runner):
-    graph, starts = (
-        ising(3, 0.2).clamp(torch.eye(3) * 2 - 1),
-        {"y": torch.ones(2, 3, 3, dtype=torch.long)},
-    )
+    graph = ising(3, 0.2).clamp(torch.eye(3) * 2 - 1)
+    starts = {"y": torch.ones(2, 3, 3, dtype=torch.long)}
     mcmc = run_mcmc(
         kernel(field_model),
         graph,
@@ -115,10 +111,8 @@ def test_streaming_statistics_equal_those_of_the_kept_draws(kernel):
                 kernel(field_model), ising(3, 0.2), runner=runner, num_samples=30, num_chains=2
             )
         )
-    draws, statistics = (
-        runs[0].get_samples()["y"].float(),
-        runs[1].get_statistics(group_by_chain=False)["y"],
-    )
+    draws = runs[0].get_samples()["y"].float()
+    statistics = runs[1].get_statistics(group_by_chain=False)["y"]
     assert_allclose(statistics["mean"], draws.mean(0), atol=1e-5)
     assert_allclose(statistics["variance"], draws.var(0), atol=1e-5)
 
