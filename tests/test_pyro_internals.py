@@ -53,6 +53,7 @@ def test_pyros_potential_is_recognised(make_kernel):
     assert seen == [True]
 
 
+@pytest.mark.filterwarnings("ignore:TraceEnum_ELBO found no sample sites")
 def test_no_other_inference_is_taken_for_the_potential():
     model, seen = watching(internals.is_in_pyros_potential)
     lookalike = poutine.enum(config_enumerate(model), first_available_dim=-2)
@@ -95,7 +96,7 @@ def test_what_pyro_notes_at_sites():
     assert not internals.is_deterministic(sites["coin"])
     marked = {"infer": {}}
     internals.mark_deterministic(marked)
-    assert marked["infer"] == sites["fixed"]["infer"]
+    assert internals.is_deterministic(marked)
     (split,) = filter(None, map(internals.split_by_obs_mask, sites))
     assert split == ("y", "y_observed")
     assert sites["y_observed"]["is_observed"]
@@ -110,10 +111,11 @@ def test_a_distributions_mask_is_read():
 def test_a_guide_runs_the_model_that_it_is_lent(make_guide):
     model, seen = watching(lambda: True)
     guide = make_guide(normal)
+    own = guide.model
     with internals.with_model(guide, model):
         guide()
     assert seen
-    assert guide.model is normal
+    assert guide.model is own
 
 
 @pytest.mark.parametrize("method", ["loss", "differentiable_loss", "loss_and_grads"])

@@ -210,13 +210,16 @@ class Evidence:
 
     def _refuse_term(self, term: int) -> NoReturn:
         name = self._site_of(term)
-        fix = (
-            "Score each pixel as a datum in plates, and give scored() a number as weight, since "
-            "the automatic one depends on all pixels."
-            if isinstance(self._sites[name].distribution, Scored)
-            else "Each term of its log density must follow one pixel, and not be summed or random. Write couplings "
-            "such as a blur into the field's own factors."
-        )
+        if isinstance(self._sites[name].distribution, Scored):
+            fix = (
+                "Score each pixel as a datum in plates, and give scored() a number as weight, "
+                "since the automatic one depends on all pixels."
+            )
+        else:
+            fix = (
+                "Each term of its log density must follow one pixel, and not be summed or random. "
+                "Write couplings such as a blur into the field's own factors."
+            )
         raise ValueError(
             f"Site {name!r} couples the pixels of {self._name!r}: it does not factorise. {fix}"
         )
