@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_disco.runtime.checks import as_array, check_positive
@@ -25,15 +26,18 @@ __all__ = [
 
 
 class Dissimilarity(ABC):
-    """Called as ``loss(a, b, event_dim)``: broadcast two tensors and reduce their last ``event_dim`` axes.
-
-    It is symmetric in ``a`` and ``b``.
-    """
+    """A loss between two outcomes, symmetric in them."""
 
     training_fault: ClassVar[str | None] = None  # why nobody should train on it
 
     @abstractmethod
-    def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor: ...
+    def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
+        """The loss for each pair of outcomes, in the batch's shape.
+
+        :param a: outcomes ``(*batch, *event)``.
+        :param b: outcomes that broadcast with ``a``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
 
 
 class DistancePower(Dissimilarity):
@@ -43,7 +47,11 @@ class DistancePower(Dissimilarity):
 
     @abstractmethod
     def embed(self, values: Tensor, event_dim: int) -> Tensor:
-        """φ, from (…, *event) to (…, features)."""
+        """φ, ``(*batch, feature)``.
+
+        :param values: outcomes ``(*batch, *event)``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
         return norm_power(self.embed(a, event_dim) - self.embed(b, event_dim), self.beta)
@@ -53,15 +61,27 @@ class JointDissimilarity(Dissimilarity):
     """A function of the distances between the joints of two poses, (…, joints, coordinates)."""
 
     @abstractmethod
-    def from_distances(self, distances: Tensor, dim: int) -> Tensor: ...
+    def from_distances(self, distances: Tensor, dim: int) -> Tensor:
+        """The loss of each pair of poses.
+
+        :param distances: between corresponding joints, with the batch on the other axes.
+        :param dim: the axis of the joints, which is reduced.
+        """
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int = 2) -> Tensor:
-        return self.from_distances(norm_power(self.as_joints(_difference(a, b), event_dim), 1), -1)
+        offsets = self.as_joints(_difference(a, b), event_dim)
+        return self.from_distances(norm_power(offsets, 1), -1)
 
     def as_joints(self, values: Tensor, event_dim: int) -> Tensor:
+        """Poses as ``(*batch, joint, coordinate)``.
+
+        :param values: poses ``(*batch, *joints, coordinate)``.
+        :param event_dim: how many trailing axes make up one pose; at least 2.
+        """
         if event_dim < 2:
             raise ValueError(
-                f"{self} needs poses of shape (joints, coordinates). Reshape them, as in (14, 3), and use event_dim=2."
+                f"{self} needs poses of shape (joints, coordinates). Reshape them, as in (14, 3), "
+                "and use event_dim=2."
             )
         return values.flatten(-event_dim, -2)
 
@@ -130,16 +150,19 @@ def _are_reliable(norms: Tensor, vectors: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Euclidean(DistancePower):
-    """(Σᵢ wᵢ (aᵢ − bᵢ)²)^(β/2). Its score is strictly proper for 0 < β < 2; at β = 2 it sees only the mean.
+    """(Σᵢ wᵢ (aᵢ − bᵢ)²)^(β/2).
 
-    :param weights: the wᵢ, which broadcast to the event's shape. 1 / variance puts outputs on one scale.
+    :param beta: β, above 0 and at most 2. The score is strictly proper below 2; at 2 it sees only
+        the mean.
+    :param weights: the wᵢ, which broadcast to the event's shape. 1 / variance puts outputs on one
+        scale.
 
     >>> Euclidean()(torch.tensor([3.0, 4.0]), torch.zeros(2), event_dim=1)
     tensor(5.)
     """
 
     beta: float = 1.0
-    weights: Any = None
+    weights: ArrayLike | Tensor | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.beta <= 2:
@@ -152,21 +175,29 @@ class Euclidean(DistancePower):
                 raise ValueError(
                     "weights must be finite and not negative, and at least one must be positive."
                 )
-            object.__setattr__(
-                self, "weights", _nested_tuples(weights.tolist())
-            )  # to compare and hash
+            # Tuples can be compared and hashed.
+            object.__setattr__(self, "weights", _nested_tuples(weights.tolist()))
 
     def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
         # Subtracting before weighing keeps the digits of data far from the origin.
         return norm_power(self.embed(_difference(a, b), event_dim), self.beta)
 
     def embed(self, values: Tensor, event_dim: int) -> Tensor:
+        """The coordinates times √wᵢ, ``(*batch, coordinate)``.
+
+        :param values: outcomes ``(*batch, *event)``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
         if self.weights is not None:
             values = values * self.roots_for(values, event_dim)
         return flatten_event(values, event_dim)
 
     def roots_for(self, values: Tensor, event_dim: int) -> Tensor:
-        """√wᵢ, in the shape of one outcome."""
+        """√wᵢ, in the shape of one outcome and the type of ``values``.
+
+        :param values: outcomes ``(*batch, *event)``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
         like = values if values.is_floating_point() else values.to(torch.get_default_dtype())
         if self.weights is None:
             roots = like.new_ones(())
@@ -181,8 +212,8 @@ class Euclidean(DistancePower):
             return roots.expand(event_shape)
         except RuntimeError:
             raise ValueError(
-                f"weights has shape {tuple(roots.shape)}, but one outcome has {tuple(event_shape)}. Give a weight "
-                "for each coordinate, and check event_dim."
+                f"weights has shape {tuple(roots.shape)}, but one outcome has "
+                f"{tuple(event_shape)}. Give a weight for each coordinate, and check event_dim."
             ) from None
 
 
@@ -194,7 +225,10 @@ def _nested_tuples(values: Any) -> Any:
 class Variogram(DistancePower):
     """Σᵢⱼ (\\|aᵢ − aⱼ\\|ᵖ − \\|bᵢ − bⱼ\\|ᵖ)², after Scheuerer and Hamill (2015).
 
-    It sees wrong correlations, which the energy score hardly does, but not a shift of all coordinates.
+    It sees wrong correlations, which the energy score hardly does, but not a shift of all
+    coordinates.
+
+    :param p: the positive power of the gaps between coordinates.
 
     >>> Variogram(1)(torch.tensor([0.0, 3.0]), torch.tensor([5.0, 6.0]), event_dim=1)
     tensor(8.0000)
@@ -207,17 +241,22 @@ class Variogram(DistancePower):
 
     @property
     def beta(self) -> float:  # type: ignore[override]
+        """The power of the distance between embeddings, always 2."""
         return 2.0
 
     def embed(self, values: Tensor, event_dim: int) -> Tensor:
+        """√2 times the p-th power of each gap between coordinates, ``(*batch, pair)``.
+
+        :param values: outcomes ``(*batch, *event)``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
         values = flatten_event(values, event_dim)
-        if values.shape[-1] < 2:
+        size = values.shape[-1]
+        if size < 2:
             raise ValueError(
                 "Variogram compares coordinates, but an outcome has only one. Raise event_dim."
             )
-        first, second = torch.triu_indices(
-            values.shape[-1], values.shape[-1], 1, device=values.device
-        )
+        first, second = torch.triu_indices(size, size, 1, device=values.device)
         gaps = _difference(values[..., first], values[..., second])
         return math.sqrt(2) * norm_power(gaps[..., None], self.p)
 
@@ -236,7 +275,9 @@ class Manhattan(Dissimilarity):
 
 @dataclass(frozen=True)
 class Hamming(Dissimilarity):
-    """The number of coordinates that differ. It suits labels, sees only marginals, and has no gradient.
+    """The number of coordinates that differ.
+
+    It suits labels, sees only marginals, and has no gradient.
 
     >>> Hamming()(torch.tensor([3, 7, 7]), torch.tensor([3, 7, 12]), event_dim=1)
     tensor(1.)
@@ -252,7 +293,9 @@ class Hamming(Dissimilarity):
 
 @dataclass(frozen=True)
 class GaussianKernel(Dissimilarity):
-    """1 − exp(−‖a − b‖² / 2h²), with h the bandwidth. Its score is strictly proper, and bounded against outliers.
+    """1 − exp(−‖a − b‖² / 2h²). Its score is strictly proper, and bounded against outliers.
+
+    :param bandwidth: h, a positive length in the units of the data.
 
     >>> GaussianKernel(1.0)(torch.tensor(0.0), torch.tensor(100.0), event_dim=0)
     tensor(1.)
@@ -277,12 +320,19 @@ class MeanJointError(JointDissimilarity):
     """
 
     def from_distances(self, distances: Tensor, dim: int) -> Tensor:
+        """The mean distance.
+
+        :param distances: between corresponding joints, with the batch on the other axes.
+        :param dim: the axis of the joints, which is reduced.
+        """
         return distances.mean(dim)
 
 
 @dataclass(frozen=True)
 class MaxJointError(JointDissimilarity):
-    """The largest distance between joints: MaJEE. It is for decisions and evaluation; its score is not proper.
+    """The largest distance between joints: MaJEE.
+
+    It is for decisions and evaluation; its score is not proper.
 
     >>> MaxJointError()(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2, 2))
     tensor(5.)
@@ -291,12 +341,21 @@ class MaxJointError(JointDissimilarity):
     training_fault = "does not give a proper score"
 
     def from_distances(self, distances: Tensor, dim: int) -> Tensor:
+        """The largest distance.
+
+        :param distances: between corresponding joints, with the batch on the other axes.
+        :param dim: the axis of the joints, which is reduced.
+        """
         return distances.amax(dim)
 
 
 @dataclass(frozen=True)
 class FrameWithin(JointDissimilarity):
-    """−1 if every joint is within ``distance``, else 0. Its mean is minus the paper's fraction of frames, FF.
+    """−1 if every joint is within ``distance``, else 0.
+
+    Its mean is minus the paper's fraction of frames, FF.
+
+    :param distance: the largest error allowed, a positive length in the units of the poses.
 
     >>> FrameWithin(5.0)(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), torch.zeros(2, 2))
     tensor(-1.)
@@ -309,4 +368,10 @@ class FrameWithin(JointDissimilarity):
         check_positive("distance", self.distance)
 
     def from_distances(self, distances: Tensor, dim: int) -> Tensor:
-        return 0 - (distances.amax(dim) <= self.distance).to(distances.dtype)
+        """−1 where no distance is too large, else 0.
+
+        :param distances: between corresponding joints, with the batch on the other axes.
+        :param dim: the axis of the joints, which is reduced.
+        """
+        is_within = distances.amax(dim) <= self.distance
+        return 0 - is_within.to(distances.dtype)  # a plain minus would give −0

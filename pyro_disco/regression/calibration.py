@@ -1,4 +1,4 @@
-"""Judge the members on rows that they did not train on, and correct their draws by what that shows."""
+"""Judge the members on rows that they did not train on, and correct their draws by that."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from pyro_disco.scoring.losses import EUCLIDEAN
 from pyro_disco.scoring.score import score
 
 _NUM_DRAWS = 19  # whose range holds a calibrated target 90% of the time
+_COVERAGE = 0.9
 _COVERAGE_PENALTY = 8.0
 _CHOICES = {
     "smoother_share": (0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0),
@@ -34,75 +35,85 @@ class HeldOut:
     def __init__(
         self, rows: Tensor, data: Rows, bounds: Tensor, noise_size: int, generator: torch.Generator
     ) -> None:
-        self.rows, self.bounds = rows, bounds if bounds.isfinite().any() else None
-        self._inputs, targets = data.take(rows)
-        self._targets, self._weights = targets.mT, data.weights[rows] / data.weights[rows].sum()
-        self._has_ties = bool(
-            ((data.targets == data.targets.mode(0).values).float().mean(0) > _MANY_TIES).any()
-        )
-        shapes = (1 + noise_size, _NUM_DRAWS, rows.shape[1]), (_NUM_DRAWS, *self._targets.shape)
-        self._noise, self._extra = (
-            torch.randn(shape, generator=generator, dtype=torch.float32) for shape in shapes
-        )
+        self.rows = rows
+        self.bounds = bounds if bounds.isfinite().any() else None
+        inputs, targets = data.take(rows)
+        self._inputs = inputs
+        self._targets = targets.mT
+        self._weights = data.weights[rows] / data.weights[rows].sum()
+
+        is_commonest = data.targets == data.targets.mode(0).values
+        self._has_ties = bool((is_commonest.float().mean(0) > _MANY_TIES).any())
+
+        noise_shape = (1 + noise_size, _NUM_DRAWS, rows.shape[1])
+        extra_shape = (_NUM_DRAWS, *self._targets.shape)
+        self._noise = torch.randn(noise_shape, generator=generator, dtype=torch.float32)
+        self._extra = torch.randn(extra_shape, generator=generator, dtype=torch.float32)
 
     @torch.no_grad()
     def score(self, members: Members) -> float:
-        """With the better of two corrections, so that the mean may go on improving after the spread has overfitted."""
+        """The better of two corrections' scores, since the spread overfits before the mean does."""
         errors, deviations = self._draw(members)
-        return min(
-            self._score(errors, deviations, Correction(extra_noise=size), False)
-            for size in (0.0, 0.7)
-        )
+        plain = self._corrected(errors, deviations, Correction())
+        noisy = self._corrected(errors, deviations, Correction(extra_noise=0.7))
+        return min(self._mean_score(plain), self._mean_score(noisy))
 
     @torch.no_grad()
     def calibrate(self, members: Members, smoothed: Tensor | None) -> tuple[Correction, Tensor]:
-        """The best correction by coordinate descent, and the standard deviations of its extra noise."""
+        """The best correction by coordinate descent, and its extra noise's standard deviations."""
         errors, deviations = self._draw(members)
 
         def blended(correction: Correction) -> Tensor:
-            return (
-                errors
-                if smoothed is None
-                else errors.lerp(smoothed - self._targets, correction.smoother_share)
-            )
+            if smoothed is None:
+                return errors
+            return errors.lerp(smoothed - self._targets, correction.smoother_share)
 
-        best, least = Correction(), self._score(errors, deviations, Correction())
+        def cost_of(correction: Correction) -> float:
+            draws = self._corrected(blended(correction), deviations, correction)
+            return self._mean_score(draws) * self._coverage_penalty(draws)
+
+        best = Correction()
+        least_cost = cost_of(best)
         least_gain = _LEAST_GAIN if self.bounds is None else _LEAST_GAIN_AT_BOUNDS
         for name in 2 * list(_CHOICES):
-            for trial in [best._replace(**{name: value}) for value in _CHOICES[name]]:
-                if (found := self._score(blended(trial), deviations, trial)) < (
-                    1 - least_gain
-                ) * least:
-                    best, least = trial, found
+            for value in _CHOICES[name]:
+                trial = best._replace(**{name: value})
+                cost = cost_of(trial)
+                if cost < (1 - least_gain) * least_cost:
+                    best = trial
+                    least_cost = cost
         return best, best.extra_noise * self._typical(blended(best))
 
     def _draw(self, members: Members) -> tuple[Tensor, Tensor]:
-        """The means' errors (member, row, output), and the draws about the means (draw, member, row, output)."""
+        """The means' errors (member, row, output), and the draws about the means (draw, ...)."""
         encoded = members(self._inputs)
         means = members.means(encoded)
+        errors = means[:, 0].mT - self._targets
         deviations = members.draw(encoded, self._noise) - means
-        return means[:, 0].mT - self._targets, deviations.permute(1, 0, 3, 2).contiguous()
+        return errors, deviations.permute(1, 0, 3, 2).contiguous()
 
     def _typical(self, errors: Tensor) -> Tensor:
         return (errors.abs() * self._weights[..., None]).sum((0, 1)).float()
 
-    def _score(
-        self, errors: Tensor, deviations: Tensor, correction: Correction, strict: bool = True
-    ) -> float:
-        draws = (
-            correction.stretch * deviations
-            + correction.extra_noise * self._typical(errors) * self._extra
-        )
-        draws = draws + errors
-        if self.bounds is not None:
-            draws = draws.clamp(*(self.bounds[:, None, None] - self._targets))
+    def _corrected(self, errors: Tensor, deviations: Tensor, correction: Correction) -> Tensor:
+        """The draws minus their targets, (draw, member, row, output)."""
+        extra = correction.extra_noise * self._typical(errors) * self._extra
+        draws = correction.stretch * deviations + extra + errors
+        if self.bounds is None:
+            return draws
+        low, high = self.bounds[:, None, None] - self._targets
+        return draws.clamp(low, high)
+
+    def _mean_score(self, draws: Tensor) -> float:
+        origin = torch.zeros_like(self._targets)
+        scores = score(draws, origin, event_dim=1, dissimilarity=EUCLIDEAN, gamma=0.5)
+        return float((scores * self._weights).sum())
+
+    def _coverage_penalty(self, draws: Tensor) -> float:
+        """The score alone would let heavy-tailed errors fall outside the draws too often."""
         is_inside = (draws.amin(0) <= 0) & (draws.amax(0) >= 0)
-        excess = float((is_inside.float().mean(2) * self._weights).sum()) - 0.9
-        # The score alone would let heavy-tailed errors fall outside too often. Tied targets are rightly over-covered.
-        penalty = (
-            1 + strict * _COVERAGE_PENALTY * (min(excess, 0) if self._has_ties else excess) ** 2
-        )
-        return (
-            float((score(draws, torch.zeros_like(errors), 1, EUCLIDEAN, 0.5) * self._weights).sum())
-            * penalty
-        )
+        coverage = float((is_inside.float().mean(2) * self._weights).sum())
+        excess = coverage - _COVERAGE
+        if self._has_ties:  # tied targets are rightly over-covered
+            excess = min(excess, 0)
+        return 1 + _COVERAGE_PENALTY * excess**2

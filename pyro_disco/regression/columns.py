@@ -15,15 +15,15 @@ _MOST_CATEGORIES = 128
 _FEWEST_OF_A_CATEGORY = 2
 _FEWEST_STEPS = 100  # of float64 across a column's range
 _MISSING_SIGNS = {"", "?", "-", "na", "n/a", "none", "null"}
+_SECOND = np.timedelta64(1, "s")
 RARE = -1  # the code of categories that are too rare to learn from, or new
 
 
 @dataclass(frozen=True)
 class Columns:
     names: list[str]  # for messages
-    categories: list[
-        list[str | None] | None
-    ]  # None for a numeric column, and in a list for "missing"
+    # None for a numeric column. Within a list, None is the category "missing".
+    categories: list[list[str | None] | None]
     had_rare: list[bool]
     had_missing: list[bool]
 
@@ -32,54 +32,62 @@ class Columns:
         cls, names: list[str], columns: list[np.ndarray], is_categorical: list[bool]
     ) -> "Columns":
         categories: list[list[str | None] | None] = []
-        had_rare, had_missing = [], []
+        had_rare = []
+        had_missing = []
         for name, column, is_marked in zip(names, columns, is_categorical, strict=True):
             numbers = None if is_marked else _as_numbers(column)
-            if numbers is not None:
+            if numbers is None:
+                counts = Counter(_as_keys(column))
+                common = _commonest(counts)
+                _check_categories(name, counts, common, is_marked)
+                categories.append(common)
+                had_rare.append(len(common) < len(counts))
+                had_missing.append(False)
+            else:
                 warn_of_lost_digits(f"Column {name} of X", column)
-            counts = Counter(_as_keys(column)) if numbers is None else Counter()
-            common = sorted(counts, key=lambda key: (-counts[key], str(key)))[:_MOST_CATEGORIES]
-            common = [key for key in common if counts[key] >= _FEWEST_OF_A_CATEGORY]
-            _check_categories(name, counts, common, is_marked)
-            categories.append(common if numbers is None else None)
-            had_rare.append(len(common) < len(counts))
-            had_missing.append(numbers is not None and bool(np.isnan(numbers).any()))
+                categories.append(None)
+                had_rare.append(False)
+                had_missing.append(bool(np.isnan(numbers).any()))
         return cls(names, categories, had_rare, had_missing)
 
     def read(self, columns: list[np.ndarray]) -> np.ndarray:
         """(row, column) float64, in which categories are their codes."""
         matrix = np.empty((len(columns[0]), len(columns)))
         for number, (column, categories) in enumerate(zip(columns, self.categories, strict=True)):
-            matrix[:, number] = (
-                self._numbers(number, column) if categories is None else self._codes(number, column)
-            )
+            if categories is None:
+                matrix[:, number] = self._numbers(number, column)
+            else:
+                matrix[:, number] = self._codes(number, column)
         return matrix
 
     def _numbers(self, number: int, column: np.ndarray) -> np.ndarray:
-        name, values = self.names[number], _as_numbers(column)
+        name = self.names[number]
+        values = _as_numbers(column)
         if values is None:
             raise ValueError(
                 f"Column {name} of X held numbers in training, but now holds text. Convert it."
             )
         if np.isinf(values).any():
             raise ValueError(
-                f"Column {name} of X holds inf. Replace it with a number, or with NaN if it is missing."
+                f"Column {name} of X holds inf. Replace it with a number, or with NaN if it is "
+                "missing."
             )
         if not self.had_missing[number] and np.isnan(values).any():
             warn(
-                f"Column {name} of X has missing values, but had none in training. A typical value stands in for them."
+                f"Column {name} of X has missing values, but had none in training. A typical value "
+                "stands in for them."
             )
         return values
 
     def _codes(self, number: int, column: np.ndarray) -> list[int]:
-        codes, keys = (
-            {key: code for code, key in enumerate(self.categories[number] or ())},
-            _as_keys(column),
-        )
-        if not self.had_rare[number] and (new := set(keys) - codes.keys()):
+        codes = {key: code for code, key in enumerate(self.categories[number] or ())}
+        keys = _as_keys(column)
+        new = set(keys) - codes.keys()
+        if new and not self.had_rare[number]:
+            examples = sorted(map(str, new))[:5]
             warn(
-                f"Column {self.names[number]} of X has the categories {sorted(map(str, new))[:5]}, which training did "
-                "not. They are treated as no category in particular."
+                f"Column {self.names[number]} of X has the categories {examples}, which training "
+                "did not. They are treated as no category in particular."
             )
         return [codes.get(key, RARE) for key in keys]
 
@@ -87,12 +95,7 @@ class Columns:
 def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.ndarray], list[bool]]:
     """The columns' names, their values, and whether their dtype marks them as categorical."""
     if hasattr(table, "columns") and table.shape[1] and table.shape[0] >= min_rows:
-        series = [
-            table.iloc[:, n] if hasattr(table, "iloc") else table[name]
-            for n, name in enumerate(table.columns)
-        ]
-        is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
-        return [repr(name) for name in table.columns], list(map(_values_of, series)), is_categorical
+        return _split_frame(table)
     if isinstance(table, Tensor):
         table = as_array("X", table)
     elif np.ma.isMaskedArray(table):
@@ -102,7 +105,19 @@ def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.nda
     matrix = check_array(
         table, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows, input_name="X"
     )
-    return [str(n) for n in range(matrix.shape[1])], list(matrix.T), [False] * matrix.shape[1]
+    names = [str(number) for number in range(matrix.shape[1])]
+    return names, list(matrix.T), [False] * len(names)
+
+
+def _split_frame(frame: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
+    if hasattr(frame, "iloc"):  # by place, since pandas lets names repeat
+        series = [frame.iloc[:, number] for number in range(len(frame.columns))]
+    else:
+        series = [frame[name] for name in frame.columns]
+    names = [repr(name) for name in frame.columns]
+    values = [_values_of(column) for column in series]
+    is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
+    return names, values, is_categorical
 
 
 def warn_of_lost_digits(what: str, values: np.ndarray) -> None:
@@ -126,7 +141,7 @@ def _values_of(series: Any) -> np.ndarray:
 
 def _as_numbers(column: np.ndarray) -> np.ndarray | None:
     if column.dtype.kind in "mM":
-        return (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
+        return (column - np.zeros((), column.dtype)) / _SECOND
     if column.dtype.kind == "c":
         raise ValueError(
             "Complex data not supported. Split each such column into its real and imaginary parts."
@@ -139,19 +154,16 @@ def _as_numbers(column: np.ndarray) -> np.ndarray | None:
 
 
 def _as_number(value: Any) -> float | None:
-    """Times are in seconds, as above. Text that is no number, and no usual sign for a missing one, gives None."""
+    """Times are in seconds. Text that is neither a number nor a sign for "missing" gives None."""
     if _is_missing(value) or (isinstance(value, str) and value.strip().lower() in _MISSING_SIGNS):
         return np.nan
     value = getattr(value, "start_time", value)  # of a period
     if isinstance(value, datetime) and value.tzinfo:
         return value.timestamp()
-    if isinstance(value, date | timedelta):
-        moment = (
-            np.timedelta64(value)
-            if isinstance(value, timedelta)
-            else np.datetime64(value) - np.datetime64(0, "s")
-        )
-        return float(moment / np.timedelta64(1, "s"))
+    if isinstance(value, timedelta):
+        return float(np.timedelta64(value) / _SECOND)
+    if isinstance(value, date):
+        return float((np.datetime64(value) - np.datetime64(0, "s")) / _SECOND)
     try:
         return float(value)
     except (ValueError, TypeError):
@@ -159,9 +171,14 @@ def _as_number(value: Any) -> float | None:
 
 
 def _is_missing(value: Any) -> bool:
-    return type(value).__name__ in ("NoneType", "NAType", "NaTType") or (
-        isinstance(value, float) and value != value
-    )
+    if type(value).__name__ in ("NoneType", "NAType", "NaTType"):
+        return True
+    return isinstance(value, float) and value != value
+
+
+def _commonest(counts: Counter[str | None]) -> list[str | None]:
+    ranked = sorted(counts, key=lambda key: (-counts[key], str(key)))
+    return [key for key in ranked[:_MOST_CATEGORIES] if counts[key] >= _FEWEST_OF_A_CATEGORY]
 
 
 def _check_categories(
@@ -170,23 +187,25 @@ def _check_categories(
     texts = [key for key in counts if _as_number(key) is None]
     if not is_marked and len(counts) > 10 * len(texts) + 10:
         raise ValueError(
-            f"Column {name} of X holds numbers, and the text {texts[:3]}. Replace that with NaN, or make the column "
-            "categorical."
+            f"Column {name} of X holds numbers, and the text {texts[:3]}. Replace that with NaN, "
+            "or make the column categorical."
         )
     if sum(counts[key] for key in common) < counts.total() / 2:
         warn(
-            f"Most categories in column {name} of X are too rare to learn from. Drop it, group them, or use numbers."
+            f"Most categories in column {name} of X are too rare to learn from. Drop it, group "
+            "them, or use numbers."
         )
 
 
 def _as_keys(column: np.ndarray) -> list[str | None]:
+    return [_as_key(value) for value in column.tolist()]
+
+
+def _as_key(value: Any) -> str | None:
     """Text that is the same for 1, 1.0 and True."""
-    return [
-        None
-        if _is_missing(value)
-        else str(int(value))
-        if isinstance(value, int | np.integer | np.bool_)
-        or (isinstance(value, float) and value.is_integer())
-        else str(value)
-        for value in column.tolist()
-    ]
+    if _is_missing(value):
+        return None
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    if is_whole_float or isinstance(value, int | np.integer | np.bool_):
+        return str(int(value))
+    return str(value)

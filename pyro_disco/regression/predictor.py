@@ -23,14 +23,17 @@ class Predictor(nn.Module):
     smoother_share: Tensor  # how far the draws move from the members' mean to the smoother's
     stretch: Tensor  # of a member's draws about its mean
     extra_noise: Tensor  # (output,) standard deviations
-    bounds: Tensor  # (2, output), finite where many targets lie exactly on their least or greatest value
+    bounds: Tensor  # (2, output), finite where many targets lie on their least or greatest value
 
     def __init__(self, columns: Columns, num_outputs: int, num_anchors: int) -> None:
         super().__init__()
-        self.inputs, self.targets = Inputs(columns), Scaling(num_outputs)
+        self.inputs = Inputs(columns)
+        self.targets = Scaling(num_outputs)
         self.members = Members(self.inputs.size, self.inputs.num_numeric, num_outputs)
         self.smoother = Smoother(num_anchors, self.inputs.size, num_outputs)
-        self.num_outputs, self.noise_size = num_outputs, 2 + self.members.noise_size + num_outputs
+        self.num_outputs = num_outputs
+        # The choices of member and branch, the member's own noise, and the extra noise.
+        self.noise_size = 2 + self.members.noise_size + num_outputs
         shapes = {
             "smoother_share": (1,),
             "stretch": (1,),
@@ -41,17 +44,19 @@ class Predictor(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def forward(self, matrix: Tensor, event_shape: tuple[int, ...], like: Tensor) -> Implicit:
-        """Of a matrix (*batch, column). Noise and draws have the dtype and the device of ``like``."""
+        """Of a matrix (*batch, column). Noise and draws take the dtype and device of ``like``."""
         encoded, means, centres = self._encode(matrix.reshape(-1, matrix.shape[-1]))
         rows = torch.arange(means.shape[-1]).view(matrix.shape[:-1])
-        noise = (
-            Normal(like.new_zeros(()), 1.0, False)
-            .expand((*rows.shape, self.noise_size))
-            .to_event(1)
-        )
-        return Implicit(
-            partial(self._generate, encoded, means, centres, rows, event_shape), noise, event_shape
-        )
+        standard = Normal(like.new_zeros(()), 1.0, validate_args=False)
+        noise = standard.expand((*rows.shape, self.noise_size)).to_event(1)
+        generator = partial(self._generate, encoded, means, centres, rows, event_shape)
+        return Implicit(generator, noise, event_shape)
+
+    def even_noise(self, num_draws: int) -> Tensor:
+        """Evenly spread and shared by all rows, so that a row's summary is smooth and its own."""
+        engine = torch.quasirandom.SobolEngine(self.noise_size, scramble=True, seed=0)
+        points = engine.draw(num_draws, dtype=torch.float64)
+        return torch.special.ndtri(points.clamp(1e-9, 1 - 1e-9))[:, None]
 
     def draw(self, matrix: Tensor, noise: Tensor) -> Tensor:
         """(draw, row, output), from noise (draw, row or 1, noise_size)."""
@@ -74,16 +79,20 @@ class Predictor(nn.Module):
 
     def fits_in(self, dtype: torch.dtype) -> bool:
         """Whether this type resolves the targets to a ten-thousandth of their spread."""
-        limits, median, spread = torch.finfo(dtype), self.targets.median.abs(), self.targets.spread
-        is_resolved = (median * limits.eps + limits.tiny**0.5 < 1e-4 * spread) & (
-            median + 100 * spread < limits.max**0.5
-        )
+        limits = torch.finfo(dtype)
+        median = self.targets.median.abs()
+        spread = self.targets.spread
+        is_fine_enough = median * limits.eps + limits.tiny**0.5 < 1e-4 * spread
+        is_in_range = median + 100 * spread < limits.max**0.5
         # A constant target has no spread, and must keep its whole units.
-        is_held = (median == 0) | ((median > limits.tiny) & (median < WHOLE_IN_FLOAT32))
-        return bool(is_resolved.where(spread > 0, is_held & (median < limits.max)).all())
+        is_ordinary = (median > limits.tiny) & (median < min(WHOLE_IN_FLOAT32, limits.max))
+        is_held = (median == 0) | is_ordinary
+        return bool(torch.where(spread > 0, is_fine_enough & is_in_range, is_held).all())
 
     def mean(self, matrix: Tensor) -> Tensor:
-        return self.targets.inverse(self._encode(matrix)[2].mean((0, 1)).T)
+        """(row, output), if :attr:`has_exact_mean`."""
+        _, _, centres = self._encode(matrix)
+        return self.targets.inverse(centres.mean((0, 1)).T)
 
     def _encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
         """The members' state, their means, and the centres that their draws are moved to."""
@@ -91,24 +100,25 @@ class Predictor(nn.Module):
         encoded = self.members(inputs.T.expand(NUM_MEMBERS, -1, -1))
         means = self.members.means(encoded)
         # Beyond a bound, draws may lie anywhere, so there the members' means are not comparable.
-        centres = means.mean(0).lerp(
-            means,
-            torch.where(self.bounds.isfinite().any(0), 1, _KEPT_DISAGREEMENT).to(means)[:, None],
-        )
+        is_bounded = self.bounds.isfinite().any(0)
+        kept = torch.where(is_bounded, 1, _KEPT_DISAGREEMENT).to(means)
+        centres = means.mean(0).lerp(means, kept[:, None])
         if self.smoother_share > 0:
             centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
         return encoded, means, centres
 
     def _draw(self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor) -> Tensor:
-        pick, extra, own = noise.permute(2, 0, 1).split(
-            [1, self.num_outputs, 1 + self.members.noise_size]
-        )
-        draws = centres + self.stretch * (self.members.draw(encoded, own) - means)
-        members = (torch.special.ndtr(pick) * NUM_MEMBERS).long().clamp(max=NUM_MEMBERS - 1)
+        sizes = [1, self.num_outputs, 1 + self.members.noise_size]
+        pick, extra, own = noise.permute(2, 0, 1).split(sizes)
+        deviations = self.members.draw(encoded, own) - means
+        draws = centres + self.stretch * deviations
+
+        uniform = torch.special.ndtr(pick)
+        members = (uniform * NUM_MEMBERS).long().clamp(max=NUM_MEMBERS - 1)
         chosen = draws.take_along_dim(members[:, :, None], 0)[0].mT
-        return self.targets.inverse(chosen + self.extra_noise * extra.permute(1, 2, 0)).clamp(
-            *self.bounds
-        )
+        standard = chosen + self.extra_noise * extra.permute(1, 2, 0)
+        low, high = self.bounds
+        return self.targets.inverse(standard).clamp(low, high)
 
     def _generate(
         self,
@@ -119,9 +129,8 @@ class Predictor(nn.Module):
         event_shape: tuple[int, ...],
         noise: Tensor,
     ) -> Tensor:
-        rows = rows.expand(
-            noise.shape[noise.dim() - 1 - rows.dim() : -1]
-        ).flatten()  # a plate may widen the batch
+        batch_shape = noise.shape[noise.dim() - 1 - rows.dim() : -1]  # a plate may have widened it
+        rows = rows.expand(batch_shape).flatten()
         shape = noise.shape[:-1] + event_shape
         if not noise.numel():
             return noise.new_empty(shape)

@@ -14,4 +14,6 @@ class Rows(NamedTuple):
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """(member, feature, row) and (member, output, row), of rows (member, row)."""
-        return self.expand(self.inputs[rows]).mT.contiguous(), self.targets[rows].mT.contiguous()
+        inputs = self.expand(self.inputs[rows])
+        targets = self.targets[rows]
+        return inputs.mT.contiguous(), targets.mT.contiguous()

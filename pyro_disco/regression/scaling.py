@@ -23,29 +23,29 @@ class Scaling(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         for name in ("median", "spread", "is_heavy", "mean", "deviation"):
-            self.register_buffer(
-                name, torch.ones(size, dtype=torch.bool if name == "is_heavy" else torch.float64)
-            )
+            dtype = torch.bool if name == "is_heavy" else torch.float64
+            self.register_buffer(name, torch.ones(size, dtype=dtype))
 
     def learn(self, values: Tensor) -> None:
         for number, column in enumerate(values.T):
-            column = column[~column.isnan()] if not column.isnan().all() else column.new_zeros(1)
-            some = column[:: 1 + len(column) // _MOST_ROWS]
-            low, median, high = some.quantile(some.new_tensor([0.1, 0.5, 0.9]))
-            farthest = (column - median).abs().max()
-            spread = (
-                (high - low) / 2.56
-                if high - low > 1e-9 * farthest
-                else (column - median).abs().mean() * 4
-            )
-            is_heavy = farthest > _HEAVY * spread
-            scaled = _draw_in((column - median) / spread, is_heavy) if farthest > 0 else column * 0
-            self.median[number], self.spread[number], self.is_heavy[number] = (
-                median,
-                spread,
-                is_heavy,
-            )
-            self.mean[number], self.deviation[number] = scaled.mean(), scaled.std(correction=0)
+            known = column[~column.isnan()]
+            self._learn_column(number, known if len(known) else column.new_zeros(1))
+
+    def _learn_column(self, number: int, column: Tensor) -> None:
+        some = column[:: 1 + len(column) // _MOST_ROWS]
+        low, median, high = some.quantile(some.new_tensor([0.1, 0.5, 0.9]))
+        distances = (column - median).abs()
+        farthest = distances.max()
+        has_bulk = high - low > 1e-9 * farthest  # and is not nearly all ties
+        spread = (high - low) / 2.56 if has_bulk else distances.mean() * 4
+        is_heavy = farthest > _HEAVY * spread
+        scaled = _draw_in((column - median) / spread, is_heavy) if farthest > 0 else column * 0
+
+        self.median[number] = median
+        self.spread[number] = spread
+        self.is_heavy[number] = is_heavy
+        self.mean[number] = scaled.mean()
+        self.deviation[number] = scaled.std(correction=0)
 
     def forward(self, values: Tensor) -> Tensor:
         """A column that was constant becomes 0, whatever it holds now."""
@@ -64,7 +64,7 @@ def _draw_in(scaled: Tensor, is_heavy: Tensor) -> Tensor:
 
 
 class Inputs(nn.Module):
-    """From a table's matrix to the networks' inputs, in two steps, so that no one-hot matrix is kept."""
+    """From a table's matrix to the networks' inputs, in two steps, to keep no one-hot matrix."""
 
     def __init__(self, columns: Columns) -> None:
         super().__init__()
@@ -73,12 +73,15 @@ class Inputs(nn.Module):
         self._categorical = [
             number for number, own in enumerate(columns.categories) if own is not None
         ]
-        self.num_numeric, first_code = len(self._numeric), len(self._numeric) + len(self._flagged)
+        self.num_numeric = len(self._numeric)
+        self._first_code = len(self._numeric) + len(self._flagged)
+
+        indicators: list[tuple[int, int]] = []  # a compact column, and a code in it
         sizes = [len(own) for own in columns.categories if own is not None]
-        self._indicators = np.array(
-            [(first_code + n, code) for n, size in enumerate(sizes) for code in range(size)]
-        )
-        self._first_code, self.size = first_code, max(first_code + len(self._indicators), 1)
+        for place, size in enumerate(sizes, self._first_code):
+            indicators += [(place, code) for code in range(size)]
+        self._indicators = np.array(indicators)
+        self.size = max(self._first_code + len(indicators), 1)
         self.scaling = Scaling(self.num_numeric)
 
     def learn(self, matrix: Tensor) -> None:
@@ -87,15 +90,17 @@ class Inputs(nn.Module):
     def compact(self, matrix: Tensor) -> Tensor:
         """The standardised numbers, flags for the missing ones, and the categories' codes."""
         numbers = matrix[:, self._numeric]
-        standard = self.scaling(numbers.where(~numbers.isnan(), self.scaling.median))
-        return torch.cat(
-            [standard, matrix[:, self._flagged].isnan(), matrix[:, self._categorical]], 1
-        )
+        filled = numbers.where(~numbers.isnan(), self.scaling.median)
+        flags = matrix[:, self._flagged].isnan()
+        codes = matrix[:, self._categorical]
+        return torch.cat([self.scaling(filled), flags, codes], 1)
 
     def expand(self, compact: Tensor) -> Tensor:
+        """With an indicator for each category in place of the codes."""
         if not self._categorical:
             return compact
+        numbers = compact[..., : self._first_code]
         if not len(self._indicators):
-            return compact[..., : self._first_code] if self._first_code else 0 * compact[..., :1]
+            return numbers if self._first_code else 0 * compact[..., :1]
         places, codes = torch.as_tensor(self._indicators, device=compact.device).T
-        return torch.cat([compact[..., : self._first_code], compact[..., places] == codes], -1)
+        return torch.cat([numbers, compact[..., places] == codes], -1)

@@ -6,9 +6,8 @@ release the GIL and run here instead.
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from threading import Event, local
 from typing import TypeVar
 
@@ -79,13 +78,3 @@ def _pool(process_id: int, size: int) -> ThreadPoolExecutor:
 
 def _join_pool() -> None:
     _this_thread.in_pool = True
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

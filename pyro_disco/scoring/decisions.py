@@ -1,9 +1,9 @@
 """Choose one prediction from samples."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_disco.dissimilarities import (
@@ -26,12 +26,20 @@ Table = Callable[[slice], Tensor]  # the losses (datum, candidate, sample) of so
 
 
 def decide(
-    samples: Any, *, event_dim: int, dissimilarity: Loss = EUCLIDEAN, method: str = "meu"
+    samples: ArrayLike | Tensor,
+    *,
+    event_dim: int,
+    dissimilarity: Loss = EUCLIDEAN,
+    method: str = "meu",
 ) -> Tensor:
-    """One prediction (*batch, *event) from samples (K, *batch, *event).
+    """One prediction ``(*batch, *event)`` for each datum.
 
-    :param method: ``"meu"``, the sample of maximum expected utility, argminₖ Σₖ′ Δ(yₖ, yₖ′), which is
-        equation (2) of the supplement to DISCO Nets; ``"mean"``; or ``"random"``.
+    :param samples: the draws yₖ, ``(K, *batch, *event)``.
+    :param event_dim: how many trailing axes make up one outcome; 0 for scalars.
+    :param dissimilarity: the loss Δ(prediction, truth), from :mod:`pyro_disco.dissimilarities`, or
+        a function that broadcasts two tensors and reduces their event axes.
+    :param method: ``"meu"``, the sample of maximum expected utility, argminₖ Σₖ′ Δ(yₖ, yₖ′), which
+        is equation (2) of the supplement to DISCO Nets; ``"mean"``; or ``"random"``.
 
     >>> decide([0.0, 1.0, 10.0], event_dim=0)
     tensor(1.)
@@ -49,7 +57,8 @@ def decide(
         points = exact if isinstance(dissimilarity, Dissimilarity) else options
         points = prepare(dissimilarity, points.detach())
         chosen = _least_summed_loss(points, event_dim, dissimilarity).to(exact.device)
-    return _take(options, chosen.reshape(1, *chosen.shape, *[1] * event_dim))[0]
+    index = chosen.reshape(1, *chosen.shape, *[1] * event_dim)
+    return _take(options, index)[0]
 
 
 def _take(samples: Tensor, chosen: Tensor) -> Tensor:
@@ -59,17 +68,22 @@ def _take(samples: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _least_summed_loss(samples: Tensor, event_dim: int, dissimilarity: Loss) -> Tensor:
-    """In blocks of data and of candidates, so that memory grows neither with K² nor with the batch."""
-    if not isinstance(
-        dissimilarity, Dissimilarity
-    ):  # a user's function may hold something for each datum
+    """In blocks of data and of candidates, so that memory grows with neither K² nor the batch."""
+    if not isinstance(dissimilarity, Dissimilarity):
+        # A user's function may hold something for each datum, so it gets the whole batch.
         loss = bind(dissimilarity, event_dim)
-        return _least(torch.stack([loss(candidate, samples).sum(0) for candidate in samples], -1))
-    count, batch_shape = len(samples), samples.shape[1 : samples.dim() - event_dim]
+        sums = [loss(candidate, samples).sum(0) for candidate in samples]
+        return _least(torch.stack(sums, -1))
+
+    count = len(samples)
+    batch_shape = samples.shape[1 : samples.dim() - event_dim]
     event_shape = samples.shape[samples.dim() - event_dim :]
     by_datum = samples.reshape(count, batch_shape.numel(), *event_shape).transpose(0, 1)
     num_candidates = max(BLOCK_SIZE // (count * _entry_size(dissimilarity, event_shape)), 1)
-    step = max(min(num_candidates // count, BLOCK_SIZE // max(count * event_shape.numel(), 1)), 1)
+    tables_in_a_block = num_candidates // count
+    data_in_a_block = BLOCK_SIZE // max(count * event_shape.numel(), 1)
+    step = max(min(tables_in_a_block, data_in_a_block), 1)
+
     chosen = samples.new_empty(len(by_datum), dtype=torch.long)
     with full_precision(samples.device):
         for first in range(0, len(by_datum), step):
@@ -94,12 +108,9 @@ def _entry_size(dissimilarity: Dissimilarity, event_shape: torch.Size) -> int:
     """The numbers that working out one loss takes."""
     if isinstance(dissimilarity, DistancePower):
         return 1
-    return max(
-        (
-            event_shape[:-1] if isinstance(dissimilarity, JointDissimilarity) else event_shape
-        ).numel(),
-        1,
-    )
+    if isinstance(dissimilarity, JointDissimilarity):
+        event_shape = event_shape[:-1]
+    return max(event_shape.numel(), 1)
 
 
 def _table(samples: Tensor, event_dim: int, dissimilarity: Dissimilarity) -> Table:
@@ -141,7 +152,7 @@ def _unit(points: Tensor) -> Tensor:
 
 
 def _distance_table(points: Tensor, exact: bool) -> Table:
-    """A product errs only in distances too small to matter to a sum, unless a low power magnifies them."""
+    """A product errs only in distances too small for a sum, unless a low power magnifies them."""
     if exact or points.shape[1] <= _FEW_SAMPLES:
         return lambda rows: exact_distances(points[:, rows], points)
     left, right = distance_factors(points - points.median(1, keepdim=True).values)

@@ -18,10 +18,12 @@ EUCLIDEAN = Euclidean()
 
 def read_samples(samples: Any, event_dim: int) -> Tensor:
     samples = as_exact_tensor("samples", samples)
-    if samples.dim() <= check_count("event_dim", event_dim, minimum=0) or len(samples) == 0:
+    check_count("event_dim", event_dim, minimum=0)
+    if samples.dim() <= event_dim or len(samples) == 0:
         raise ValueError(
-            f"samples has shape {tuple(samples.shape)}, but event_dim={event_dim} needs (num_samples, *batch, "
-            f"*event) with {event_dim} event axes. Put the draws on the first axis, or lower event_dim."
+            f"samples has shape {tuple(samples.shape)}, but event_dim={event_dim} needs "
+            f"(num_samples, *batch, *event) with {event_dim} event axes. Put the draws on the "
+            "first axis, or lower event_dim."
         )
     check_finite(
         "samples", samples, "If a network drew them, check its inputs and lower the learning rate."
@@ -32,12 +34,13 @@ def read_samples(samples: Any, event_dim: int) -> Tensor:
 def check_loss(dissimilarity: Any) -> None:
     if isinstance(dissimilarity, type) or not callable(dissimilarity):
         raise TypeError(
-            f"dissimilarity is {dissimilarity!r}. Pass an instance, such as Euclidean(), or a function of two tensors."
+            f"dissimilarity is {dissimilarity!r}. Pass an instance, such as Euclidean(), or a "
+            "function of two tensors."
         )
 
 
 def as_numbers(values: Tensor, what: str) -> Tensor:
-    """Floats to do arithmetic on. Labels pass only if there are at most two, whose order cannot matter."""
+    """Floats to do arithmetic on. At most two labels pass, since their order cannot matter."""
     if values.is_floating_point():
         return values
     if has_long_integers(values):  # timestamps, say, and not labels
@@ -45,8 +48,8 @@ def as_numbers(values: Tensor, what: str) -> Tensor:
     whole = values.long()
     if whole.numel() and ((whole != whole.min()) & (whole != whole.max())).any():
         raise ValueError(
-            f"{what} means nothing on integer labels with more than two values. Use Hamming(), or convert "
-            "with .double() if these are counts or measurements."
+            f"{what} means nothing on integer labels with more than two values. Use Hamming(), "
+            "or convert with .double() if these are counts or measurements."
         )
     return values.to(torch.get_default_dtype())
 
@@ -62,8 +65,8 @@ def bind(dissimilarity: Loss, event_dim: int) -> Callable[[Tensor, Tensor], Tens
         shape = torch.broadcast_shapes(a.shape, b.shape)
         if result.shape != shape[: len(shape) - event_dim]:
             raise ValueError(
-                f"dissimilarity turned tensors of shape {tuple(shape)} into {tuple(result.shape)}. It must "
-                f"reduce the last {event_dim} axes and no others."
+                f"dissimilarity turned tensors of shape {tuple(shape)} into {tuple(result.shape)}. "
+                f"It must reduce the last {event_dim} axes and no others."
             )
         return at_least_single(result)  # a sum in half precision is too coarse
 

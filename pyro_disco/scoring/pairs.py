@@ -27,18 +27,22 @@ def sum_over_pairs(points: Tensor, beta: float) -> Tensor:
     if beta == 2 or not points.numel():
         return count * (points - points.mean(0)).square().sum((0, -1))
     if beta == 1 and points.shape[-1] == 1:
-        ordered = (points - points.detach().mean(0))[..., 0].movedim(0, -1).sort().values
-        return (ordered * torch.arange(1 - count, count, 2, device=points.device)).sum(-1)
+        centred = points - points.detach().mean(0)
+        ordered = centred[..., 0].movedim(0, -1).sort().values
+        below_minus_above = torch.arange(1 - count, count, 2, device=points.device)
+        return (ordered * below_minus_above).sum(-1)
     by_datum = points.reshape(count, points.shape[1:-1].numel(), points.shape[-1]).transpose(0, 1)
     with full_precision(points.device):
         return _PairSums.apply(by_datum, beta).view(points.shape[1:-1])
 
 
 def distance_factors(points: Tensor) -> tuple[Tensor, Tensor]:
-    """Two matrices whose product holds the squared distances (B, K, K) of centred points (B, K, D)."""
+    """Two factors of the squared distances (B, K, K) of centred points (B, K, D)."""
     squares = points.square().sum(2, keepdim=True)
     ones = torch.ones_like(squares)
-    return torch.cat([-2 * points, squares, ones], 2), torch.cat([points, ones, squares], 2).mT
+    left = torch.cat([-2 * points, squares, ones], 2)
+    right = torch.cat([points, ones, squares], 2)
+    return left, right.mT
 
 
 def exact_distances(rows: Tensor, columns: Tensor) -> Tensor:
@@ -75,7 +79,8 @@ def _sums_and_slopes(points: Tensor, beta: float, needs_slopes: bool) -> tuple[T
     slopes = points.new_empty(points.shape if needs_slopes else 0)
     num_rows = max(BLOCK_SIZE // count, 1)
     step = max(num_rows // count, 1)
-    for data in (slice(first, first + step) for first in range(0, num_data, step)):
+    for first_datum in range(0, num_data, step):
+        data = slice(first_datum, first_datum + step)
         columns = (points[data] - points[data].mean(1, keepdim=True)).contiguous()
         for first in range(0, count, num_rows):
             rows = columns[:, first : first + num_rows]
@@ -91,7 +96,7 @@ def _sums_and_slopes(points: Tensor, beta: float, needs_slopes: bool) -> tuple[T
 
 
 def _distances(rows: Tensor, columns: Tensor, first_row: int) -> Tensor:
-    """By the fast product, except for data with two points so close that it would lose their distance."""
+    """By the fast product, except for data with two points too close together for it."""
     left, right = distance_factors(columns)
     squares = torch.bmm(left[:, first_row : first_row + rows.shape[1]], right)
     own = squares.diagonal(first_row, 1, 2).fill_(torch.inf)

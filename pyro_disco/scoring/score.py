@@ -2,9 +2,9 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_disco.dissimilarities import (
@@ -22,26 +22,30 @@ from pyro_disco.scoring.digits import is_in_range, move, narrowed
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, bind, is_numeric, prepare, read_samples
 from pyro_disco.scoring.operands import align
 from pyro_disco.scoring.pairs import full_precision, sum_over_pairs
+from pyro_disco.scoring.terms import term_lengths
 
 _FEW_SAMPLES = 8
 
 
 def energy_score(
-    samples: Any,
-    target: Any,
+    samples: ArrayLike | Tensor,
+    target: ArrayLike | Tensor,
     *,
     event_dim: int,
     dissimilarity: Loss = EUCLIDEAN,
     gamma: float = 0.5,
 ) -> Tensor:
-    """The DISCO objective of each datum, (1/K) Σₖ Δ(y, Gₖ) − γ/(K(K − 1)) Σ_{k≠k′} Δ(Gₖ, Gₖ′). Lower is better.
+    """The DISCO objective of each datum, in the batch's shape. Lower is better.
 
-    This is equation (1) of the supplement to DISCO Nets. It is unbiased for any K ≥ 2.
+    It is (1/K) Σₖ Δ(y, Gₖ) − γ/(K(K − 1)) Σ_{k≠k′} Δ(Gₖ, Gₖ′), equation (1) of the supplement to
+    DISCO Nets, and is unbiased for any K ≥ 2.
 
-    :param samples: (K, *batch, *event)
-    :param target: (*batch, *event)
+    :param samples: the draws Gₖ, ``(K, *batch, *event)``.
+    :param target: the truth y, ``(*batch, *event)``.
     :param event_dim: how many trailing axes make up one outcome; 0 for scalars.
-    :param gamma: ½ gives a proper score; 0 rewards a single point.
+    :param dissimilarity: Δ, from :mod:`pyro_disco.dissimilarities`, or a function that broadcasts
+        two tensors and reduces their event axes.
+    :param gamma: γ, from 0 to 1. ½ gives a proper score; 0 rewards a single point.
 
     >>> energy_score([0.0, 2.0], 3.0, event_dim=0)
     tensor(1.)
@@ -51,27 +55,34 @@ def energy_score(
     check_gamma(gamma, len(draws))
     device = draws.device
     is_typed = has_own_precision(samples)
-    is_target_typed = has_own_precision(target)
     dtype = draws.dtype if is_typed else torch.get_default_dtype()
-    if is_target_typed and truth.dim() and float64_device(device) == device:
-        dtype = torch.promote_types(dtype, truth.dtype)  # as in torch, a scalar has no say
+    target_has_a_say = has_own_precision(target) and truth.dim() > 0  # as in torch, no scalar has
+    if target_has_a_say and float64_device(device) == device:
+        dtype = torch.promote_types(dtype, truth.dtype)
 
     if not is_typed and dtype != torch.float64 and _expects_default_type(dissimilarity, truth):
         draws = narrowed(draws)
-    if not draws.is_floating_point():
-        truth = prepare(dissimilarity, truth)  # both may be labels
-    draws = prepare(dissimilarity, draws)
-    if dtype == torch.float64 and draws.is_floating_point():
-        draws = draws.double()
-    draws, truth = align(draws, truth, event_dim, dissimilarity)
-
+    draws, truth = _operands(draws, truth, event_dim, dissimilarity, dtype)
     scores = score(draws, truth, event_dim, dissimilarity, gamma)
+
     if draws.dtype == torch.float64 and (is_typed or is_in_range(scores, dtype)):
         scores = move(scores, torch.promote_types(dtype, torch.float32), device)
     elif dtype == torch.float64:
         scores = scores.double()
     check_overflow("The score", scores, dissimilarity)
     return scores
+
+
+def _operands(
+    samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, result_type: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Both in a type that the dissimilarity takes, and that keeps their differences."""
+    if not samples.is_floating_point():
+        target = prepare(dissimilarity, target)  # both may be labels
+    samples = prepare(dissimilarity, samples)
+    if result_type == torch.float64 and samples.is_floating_point():
+        samples = samples.double()
+    return align(samples, target, event_dim, dissimilarity)
 
 
 def _expects_default_type(dissimilarity: Loss, target: Tensor) -> bool:
@@ -97,30 +108,32 @@ def score(
     count = len(samples)
     pair_weight = 2 * gamma / (count * (count - 1)) if gamma else 0.0  # of each unordered pair
     if isinstance(dissimilarity, Manhattan):
-        return _distance_score(
-            flatten_event(samples - target, event_dim)[..., None], 1, pair_weight
-        ).sum(-1)
-    if isinstance(
-        dissimilarity, Euclidean
-    ):  # subtracting first keeps the digits of data far from the origin
-        return _distance_score(
-            dissimilarity.embed(samples - target, event_dim), dissimilarity.beta, pair_weight
-        )
+        coordinates = flatten_event(samples - target, event_dim)
+        return _distance_score(coordinates[..., None], 1, pair_weight).sum(-1)
+    if isinstance(dissimilarity, Euclidean):
+        # Subtracting first keeps the digits of data far from the origin.
+        errors = dissimilarity.embed(samples - target, event_dim)
+        return _distance_score(errors, dissimilarity.beta, pair_weight)
     if isinstance(dissimilarity, DistancePower):
         errors = dissimilarity.embed(samples, event_dim) - dissimilarity.embed(target, event_dim)
         return _distance_score(errors, dissimilarity.beta, pair_weight)
+    return _general_score(samples, target, event_dim, dissimilarity, pair_weight)
+
+
+def _general_score(
+    samples: Tensor, target: Tensor, event_dim: int, dissimilarity: Loss, pair_weight: float
+) -> Tensor:
     loss = bind(dissimilarity, event_dim)
     accuracy = as_floats("dissimilarity's result", loss(samples, target)).mean(0)
-    if not gamma:
+    if not pair_weight:
         return accuracy
+    others = range(1, len(samples))
     if isinstance(dissimilarity, Dissimilarity):
-        return accuracy - pair_weight * sum(
-            loss(samples[k], samples[:k]).sum(0) for k in range(1, count)
-        )
+        unordered_pairs = sum(loss(samples[k], samples[:k]).sum(0) for k in others)
+        return accuracy - pair_weight * unordered_pairs
     # A user's function need not be symmetric.
-    return accuracy - pair_weight / 2 * sum(
-        loss(samples, samples.roll(k, 0)).sum(0) for k in range(1, count)
-    )
+    ordered_pairs = sum(loss(samples, samples.roll(k, 0)).sum(0) for k in others)
+    return accuracy - pair_weight / 2 * ordered_pairs
 
 
 def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
@@ -129,25 +142,21 @@ def _distance_score(errors: Tensor, beta: float, pair_weight: float) -> Tensor:
     if not pair_weight:
         return norm_power(errors, beta).mean(0)
     if count > _FEW_SAMPLES:
-        return norm_power(errors, beta).mean(0) - pair_weight * sum_over_pairs(errors, beta)
-    contrasts, weights = _terms(count, pair_weight, errors.dtype, errors.device)
+        accuracy = norm_power(errors, beta).mean(0)
+        return accuracy - pair_weight * sum_over_pairs(errors, beta)
+    weights = _term_weights(count, pair_weight, errors.dtype, errors.device)
     with full_precision(errors.device):
-        vectors = (contrasts @ errors.reshape(count, -1)).view(
-            len(contrasts), errors.shape[1:-1].numel(), errors.shape[-1]
-        )
-        return (weights @ norm_power(vectors, beta)).view(errors.shape[1:-1])
+        scores = weights @ term_lengths(errors, beta)
+    return scores.view(errors.shape[1:-1])
 
 
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)  # the result may be reused in training
-def _terms(
+def _term_weights(
     count: int, pair_weight: float, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Rows that pick out each error and each difference of two, and the weights of their norms in the score."""
-    each = torch.eye(count, dtype=dtype, device=device)
-    first, second = torch.triu_indices(count, count, 1, device=device)
-    weights = each.new_tensor([1 / count] * count + [-pair_weight] * len(first))
-    return torch.cat([each, each[first] - each[second]]), weights
+) -> Tensor:
+    weights = [1 / count] * count + [-pair_weight] * math.comb(count, 2)
+    return torch.tensor(weights, dtype=dtype, device=device)
 
 
 def check_gamma(gamma: float, num_samples: int) -> None:
@@ -159,12 +168,12 @@ def check_gamma(gamma: float, num_samples: int) -> None:
         )
 
 
-def _read_target(target: Any, samples: Tensor) -> Tensor:
+def _read_target(target: ArrayLike | Tensor, samples: Tensor) -> Tensor:
     target = as_exact_tensor("target", target)
     if target.shape != samples.shape[1:]:
         raise ValueError(
-            f"target has shape {tuple(target.shape)}, but samples has {tuple(samples.shape)}. Pass samples "
-            "as (num_samples, *target.shape)."
+            f"target has shape {tuple(target.shape)}, but samples has {tuple(samples.shape)}. "
+            "Pass samples as (num_samples, *target.shape)."
         )
     check_finite("target", target, "Drop those data, or mask them.")
     return target
