@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pyro.infer.mcmc.api import AbstractMCMC
+from torch import Tensor
 
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
 from pyro_disco.runtime.checks import as_array, warn
@@ -13,6 +15,16 @@ from pyro_disco.runtime.checks import as_array, warn
 Arrays = dict[str, np.ndarray]
 _TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps")
 _MOST_LIKELY_CHAINS = 16
+
+
+class ArviZData(Protocol):
+    """ArviZ's ``InferenceData`` (0.23) or ``DataTree`` (1.x)."""
+
+    @property
+    def posterior(self) -> object: ...
+
+
+Source: TypeAlias = AbstractMCMC | ArviZData | Mapping[str, ArrayLike | Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,43 +41,59 @@ class Draws:
     def shape(self) -> tuple[int, ...]:
         return next(iter(self.sites.values())).shape[:2]
 
+    @property
+    def num_warmup(self) -> int:
+        """The steps of warm-up whose energies can be compared with the kept ones."""
+        if "energy" in self.warmup_stats and "energy" in self.stats:
+            return self.warmup_stats["energy"].shape[1]
+        return 0
+
+
+def is_frozen(values: np.ndarray) -> bool:
+    return bool((values == values[:1, :1]).all())
+
 
 def is_labels(values: np.ndarray) -> bool:
     return values.dtype.kind in "biu"
 
 
-def is_run(source: Any) -> bool:
+def is_run(source: object) -> bool:
     return isinstance(source, AbstractMCMC | Mapping) or hasattr(source, "posterior")
 
 
-def read_draws(source: Any) -> Draws:
+def read_draws(source: object) -> Draws:
     if isinstance(source, AbstractMCMC):
         draws = _from_mcmc(source)
     elif hasattr(source, "posterior"):
         draws = _from_arviz(source)
     elif isinstance(source, Mapping) and not hasattr(source, "groups"):
-        draws = Draws(
-            {name: as_array(f"source[{name!r}]", values) for name, values in source.items()}
-        )
-        if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
-            warn(
-                f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
-                "get_samples(group_by_chain=True), or add an axis with values[None]. Predictive's output goes to "
-                "to_arviz as posterior_predictive."
-            )
+        draws = _from_mapping(source)
     else:
         raise TypeError(
-            f"source is a {type(source).__name__} without a posterior. Pass a finished MCMC, an ArviZ object with "
-            "one, or {name: array of shape (chain, draw, ...)}."
+            f"source is a {type(source).__name__} without a posterior. Pass a finished MCMC, an "
+            "ArviZ object with one, or {name: array of shape (chain, draw, ...)}."
         )
     _check(draws)
     return draws
 
 
-def compact(labels: np.ndarray) -> np.ndarray:
-    """The labels in a byte each, if they fit."""
-    fits = labels.dtype != np.uint8 and labels.min() >= 0 and labels.max() < 256
-    return labels.astype(np.uint8) if fits else labels
+def compact(values: np.ndarray) -> np.ndarray:
+    """Labels in a byte each, if they fit. Anything else as it is."""
+    if not is_labels(values) or values.dtype == np.uint8:
+        return values
+    fits = values.min() >= 0 and values.max() < 256
+    return values.astype(np.uint8) if fits else values
+
+
+def _from_mapping(source: Mapping[str, object]) -> Draws:
+    draws = Draws({name: as_array(f"source[{name!r}]", own) for name, own in source.items()})
+    if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
+        warn(
+            f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
+            "get_samples(group_by_chain=True), or add an axis with values[None]. Predictive's "
+            "output goes to to_arviz as posterior_predictive."
+        )
+    return draws
 
 
 def _from_mcmc(mcmc: Any) -> Draws:
@@ -73,30 +101,35 @@ def _from_mcmc(mcmc: Any) -> Draws:
         raise TypeError(
             f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC."
         )
-    if mcmc._diagnostics[0] is None:
+    reports = mcmc._diagnostics  # private to Pyro, whose diagnostics() raises on integer draws
+    if reports[0] is None:
         raise ValueError("source has not been run. Call its run() first.")
-    samples = (
-        mcmc.draws if isinstance(mcmc, VectorizedMCMC) else mcmc.get_samples(group_by_chain=True)
-    )
-    sites = {name: as_array(name, values) for name, values in samples.items()}
-    reports, split = (
-        mcmc._diagnostics,
-        mcmc.warmup_steps,
-    )  # the public diagnostics() raises on integer draws
-    traces = {
-        name: np.stack([report[name] for report in reports])
-        for name in _TRACES
-        if name in reports[0]
-    }
-    if "energy" in traces:
-        traces["energy"] = traces["energy"].reshape(*traces["energy"].shape[:2], -1).sum(-1)
-    stats = {name: trace[:, split:] for name, trace in traces.items()}
+    is_vectorized = isinstance(mcmc, VectorizedMCMC)
+    samples = mcmc.draws if is_vectorized else mcmc.get_samples(group_by_chain=True)
+
+    traces = _traces(reports)
+    num_warmup = mcmc.warmup_steps
+    stats = {name: trace[:, num_warmup:] for name, trace in traces.items()}
     if "divergences" in reports[0] and "diverging" not in stats:  # Pyro's own HMC or NUTS
         steps = np.arange(mcmc.num_samples)
         stats["diverging"] = np.stack([np.isin(steps, report["divergences"]) for report in reports])
-    warmup_stats = {name: trace[:, :split] for name, trace in traces.items() if split}
-    is_posterior = getattr(mcmc.kernel, "draws_are_posterior", True)
-    return Draws(sites, stats, warmup_stats, is_posterior, getattr(mcmc, "_warmup_draws", {}))
+    return Draws(
+        sites={name: as_array(name, values) for name, values in samples.items()},
+        stats=stats,
+        warmup_stats={name: trace[:, :num_warmup] for name, trace in traces.items() if num_warmup},
+        is_posterior=getattr(mcmc.kernel, "draws_are_posterior", True),
+        warmup_sites=getattr(mcmc, "_warmup_draws", {}),
+    )
+
+
+def _traces(reports: list[dict[str, Any]]) -> Arrays:
+    """(chain, step), warm-up included. The energies of a batch of fields are summed."""
+    names = [name for name in _TRACES if name in reports[0]]
+    traces = {name: np.stack([report[name] for report in reports]) for name in names}
+    if "energy" in traces:
+        energies = traces["energy"]
+        traces["energy"] = energies.reshape(*energies.shape[:2], -1).sum(-1)
+    return traces
 
 
 def _from_arviz(data: Any) -> Draws:
@@ -123,8 +156,8 @@ def _check(draws: Draws) -> None:
     for name, values in draws.sites.items():
         if values.ndim < 2 or values.shape[:2] != draws.shape or values.size == 0:
             raise ValueError(
-                f"source[{name!r}] has shape {values.shape}. Every site needs the same leading (chain, draw) "
-                "axes, as get_samples(group_by_chain=True) gives them."
+                f"source[{name!r}] has shape {values.shape}. Every site needs the same leading "
+                "(chain, draw) axes, as get_samples(group_by_chain=True) gives them."
             )
         if not is_labels(values) and not np.isfinite(values).all():
             raise ValueError(

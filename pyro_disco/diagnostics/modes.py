@@ -1,11 +1,12 @@
 """Find the modes of draws."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from pyro_disco.diagnostics.draws import Draws, compact, is_labels, is_run, read_draws
+from pyro_disco.diagnostics.draws import Draws, Source, compact, is_labels, is_run, read_draws
 from pyro_disco.diagnostics.points import continuous_points, label_points, without_copies
 from pyro_disco.diagnostics.valleys import assign_modes
 from pyro_disco.mcmc.label_statistics import (
@@ -32,19 +33,21 @@ class Modes:
     def __repr__(self) -> str:
         if len(self.weights) == 1:
             return "One mode."
-        caveat = (
-            ""
-            if self.reliable
-            else " These are unreliable: the chains seldom or never cross between the modes."
+        shares = ", ".join(f"{weight:.0%}" for weight in self.weights)
+        summary = f"{len(self.weights)} modes, with {shares} of the draws."
+        if self.reliable:
+            return summary
+        return (
+            f"{summary} These are unreliable: the chains seldom or never cross between the modes."
         )
-        return f"{len(self.weights)} modes, with {', '.join(f'{w:.0%}' for w in self.weights)} of the draws.{caveat}"
 
 
-def find_modes(source: Any, site: str | None = None) -> Modes:
+def find_modes(source: Source | ArrayLike | Tensor, site: str | None = None) -> Modes:
     """Group draws that a real dip in density separates. Skew and heavy tails make no such dip.
 
-    :param source: what :func:`diagnose` takes, or independent draws (num_draws, *event). Integers are labels.
-    :param site: by default, the site that has the most modes.
+    :param source: a finished MCMC, an ArviZ object, {name: array of shape (chain, draw, ...)}, or
+        independent draws ``(num_draws, *event)``. Integers are labels.
+    :param site: the name of the site to read; by default, the one that has the most modes.
 
     >>> rng = np.random.default_rng(0)
     >>> find_modes(np.append(rng.normal(size=300), rng.normal(8, size=100)))
@@ -58,7 +61,8 @@ def find_modes(source: Any, site: str | None = None) -> Modes:
     draws = read_draws(source)
     if site is not None and site not in draws.sites:
         raise ValueError(f"source has no site {site!r}. Choose from {list(draws.sites)}.")
-    found = most_modes(draws if site is None else Draws({site: draws.sites[site]}), {})
+    chosen = draws if site is None else Draws({site: draws.sites[site]})
+    found = most_modes(chosen, {})
     return found if draws.is_posterior else replace(found, reliable=False)
 
 
@@ -75,31 +79,41 @@ def modes_of(
         raise ValueError(
             f"{values.shape[1]} draws cannot show a mode. Put 100 or more on the draws' axis."
         )
-    dtype, values = values.dtype, compact(values) if is_labels(values) else values
-    flat, rng = values.reshape(values.shape[0] * values.shape[1], -1), np.random.default_rng(0)
+    center_type = np.int64 if values.dtype.kind in "iu" else values.dtype
+    values = compact(values)
+    flat = values.reshape(values.shape[0] * values.shape[1], -1)
+    rng = np.random.default_rng(0)
     if is_labels(values):
-        points, blur = label_points(flat, statistics or indicator_statistics(values)), 1.0
+        points = label_points(flat, statistics or indicator_statistics(values))
     else:
-        points, blur = continuous_points(flat, rng), 0.0
-    kept, stand_ins = without_copies(points, is_labels(values))
-    found = assign_modes(points if len(kept) == len(points) else points[kept], blur, rng)[stand_ins]
-    order = np.argsort(-np.bincount(found), kind="stable")
-    assignments = np.argsort(order)[found]
-    centers = np.stack(
-        [_center(flat[assignments == mode]).reshape(values.shape[2:]) for mode in range(len(order))]
-    )
-    centers = centers.astype(np.int64 if dtype.kind in "iu" else dtype)
+        points = continuous_points(flat, rng)
+    assignments = _assign_heaviest_first(points, is_labels(values), rng)
+
+    counts = np.bincount(assignments)
+    centers = np.stack([_center(flat[assignments == mode]) for mode in range(len(counts))])
+    centers = centers.reshape(len(counts), *values.shape[2:]).astype(center_type)
     by_chain = assignments.reshape(values.shape[:2])
-    return Modes(
-        np.bincount(assignments) / len(flat), centers, by_chain, _chains_cross(by_chain), site
-    )
+    return Modes(counts / len(flat), centers, by_chain, _chains_cross(by_chain), site)
+
+
+def _assign_heaviest_first(
+    points: np.ndarray, are_labels: bool, rng: np.random.Generator
+) -> np.ndarray:
+    kept, stand_ins = without_copies(points, are_labels)
+    if len(kept) < len(points):
+        points = points[kept]
+    blur = 1.0 if are_labels else 0.0
+    found = assign_modes(points, blur, rng)[stand_ins]
+    order = np.argsort(-np.bincount(found), kind="stable")
+    return np.argsort(order)[found]
 
 
 def _center(members: np.ndarray) -> np.ndarray:
     if not is_labels(members):
         return np.median(members, 0)
     labels = distinct_labels(members)
-    return labels[np.argmax([(members == label).sum(0, np.uint32) for label in labels], 0)]
+    counts = [(members == label).sum(0, np.uint32) for label in labels]
+    return labels[np.argmax(counts, 0)]
 
 
 def _chains_cross(assignments: np.ndarray) -> bool:

@@ -9,37 +9,33 @@ _STUCK = 1.5  # an R-hat that chance does not give
 
 
 def label_points(labels: np.ndarray, statistics: IndicatorStatistics) -> np.ndarray:
-    """The indicators of labels (draw, variable), or as many as fit: first the stuck, then the liveliest.
+    """As many indicators of labels (draw, variable) as fit: the stuck, then the liveliest.
 
     Choosing by slight differences between chains would make modes out of noise.
     """
-    variables, own = statistics.variables, statistics.labels
+    variables = statistics.variables
+    variances = np.round(statistics.means * (1 - statistics.means), 9)
     # A column's own history breaks ties, so that the names of the labels decide nothing.
-    order = np.lexsort(
-        (statistics.ess, variables, -np.round(statistics.means * (1 - statistics.means), 9))
-    )
-    order = order[np.argsort(statistics.r_hat[order] < _STUCK, kind="stable")][
-        : max(_MOST_ENTRIES // len(labels), 256)
-    ]
-    order = order[np.argsort(variables[order], kind="stable")]
-    return (labels.take(variables[order], 1) == own[order]).astype(np.float32)
+    order = np.lexsort((statistics.ess, variables, -variances))
+    is_mixing = statistics.r_hat[order] < _STUCK
+    order = order[np.argsort(is_mixing, kind="stable")]
+    chosen = order[: max(_MOST_ENTRIES // len(labels), 256)]
+    chosen = chosen[np.argsort(variables[chosen], kind="stable")]
+    return (labels.take(variables[chosen], 1) == statistics.labels[chosen]).astype(np.float32)
 
 
 def continuous_points(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Standardised, with outliers drawn in so that they choose no direction, and with rounding undone."""
+    """Standardised, with rounding undone and outliers drawn in, so they choose no direction."""
     values = values[:, np.ptp(values, axis=0) > 0].astype(np.float64)
     values += _lattice_steps(values) * rng.uniform(-0.5, 0.5, values.shape)
     low, middle, high = np.quantile(values, [0.03, 0.5, 0.97], axis=0)
     scales = np.where(high > low, high - low, np.ptp(values, axis=0)) / 4
-    return (
-        4 * np.arcsinh((values - middle) / scales / 4)
-        if values.shape[1] > 1
-        else (values - middle) / scales
-    )
+    standard = (values - middle) / scales
+    return 4 * np.arcsinh(standard / 4) if values.shape[1] > 1 else standard
 
 
 def _lattice_steps(values: np.ndarray) -> np.ndarray:
-    """The spacing of each column whose many ties lie on a grid, as counts and rounded values do; else 0."""
+    """The spacing of each column whose many ties lie on a grid, as counts do; else 0."""
     steps = np.zeros(values.shape[1])
     gaps = np.diff(np.sort(values, 0), axis=0)
     for column in np.flatnonzero((gaps == 0).mean(0) > 0.25):
@@ -52,9 +48,10 @@ def _lattice_steps(values: np.ndarray) -> np.ndarray:
 
 
 def without_copies(points: np.ndarray, are_labels: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to keep, and each row's place among them. Copies, as from resampling, would pass for peaks.
+    """The rows to keep, and each row's place among them.
 
-    A value that is very common is a real peak. Labels that have such a value have no mere copies.
+    Copies, as from resampling, would pass for peaks. But a value that is very common is a real
+    peak, and labels that have such a value have no mere copies.
     """
     keys = np.einsum("ij,j->i", points, np.random.default_rng(0).normal(size=points.shape[1]))
     _, firsts, groups, counts = np.unique(
@@ -62,6 +59,5 @@ def without_copies(points: np.ndarray, are_labels: bool) -> tuple[np.ndarray, np
     )
     is_real = counts > max(0.02 * len(points), 15)
     is_real |= are_labels and (is_real.any() or points.shape[1] < 100)
-    return np.unique(
-        np.where(is_real[groups], np.arange(len(points)), firsts[groups]), return_inverse=True
-    )
+    stand_ins = np.where(is_real[groups], np.arange(len(points)), firsts[groups])
+    return np.unique(stand_ins, return_inverse=True)

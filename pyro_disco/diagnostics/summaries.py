@@ -1,21 +1,46 @@
-"""Numbers that sum up a whole draw. They show slow, joint changes that no single pixel gives away."""
+"""Numbers that sum up a draw. They show slow, joint changes that no single pixel gives away."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from pyro_disco.diagnostics.draws import Draws
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_labels
 
 _ENERGY_ROUNDING = 1e-3
 _MOST_LABELS = 32
 
 
+class Series(NamedTuple):
+    """A run's real numbers: the continuous sites, then the energy, then the labels' summaries."""
+
+    values: np.ndarray  # (chain, draw, series)
+    sizes: dict[str, int]  # of the continuous sites
+    num_reported: int  # all but the summaries, which the user has never seen
+
+
+def gather_series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> Series:
+    parts = []
+    sizes = {}
+    for name, values in draws.sites.items():
+        if name not in by_label:
+            parts.append(values.reshape(*draws.shape, -1))
+            sizes[name] = parts[-1].shape[2]
+    if "energy" in draws.stats:
+        parts.append(without_rounding(draws.stats["energy"])[..., None])
+    num_reported = sum(part.shape[2] for part in parts)
+    parts += [label_summaries(draws.sites[name], found) for name, found in by_label.items()]
+    return Series(np.concatenate(parts, 2, dtype=np.float64), sizes, num_reported)
+
+
 def label_summaries(labels: np.ndarray, statistics: IndicatorStatistics) -> np.ndarray:
-    """(chain, draw, summary): each label's count, the matches with the usual labelling, and the equal neighbours."""
+    """(chain, draw, summary): each label's count, the usual labels, and the equal neighbours."""
     flat = labels.reshape(*labels.shape[:2], -1)
     if flat.shape[2] == 1:
         return np.empty((*labels.shape[:2], 0))
     present = distinct_labels(flat)
-    matches = (flat == label for label in (present if len(present) <= _MOST_LABELS else ()))
-    counts = [own.sum(2, np.uint32) for own in matches]
+    counted = present if len(present) <= _MOST_LABELS else ()
+    counts = [(flat == label).sum(2, np.uint32) for label in counted]
     order = np.lexsort((statistics.ess, statistics.means))  # a variable's last entry wins
     usual = flat[0, 0].copy()
     usual[statistics.variables[order]] = statistics.labels[order]
@@ -27,7 +52,8 @@ def label_summaries(labels: np.ndarray, statistics: IndicatorStatistics) -> np.n
 
 
 def without_rounding(energies: np.ndarray) -> np.ndarray:
-    """A field's tracked energies carry rounding errors, which would break their many ties in time order."""
+    """Tracked energies carry rounding errors, which would break their many ties in time order."""
     values, places = np.unique(energies, return_inverse=True)
     groups = np.append(0, np.cumsum(np.diff(values) > _ENERGY_ROUNDING))
-    return values[np.searchsorted(groups, groups)][places].reshape(energies.shape)
+    least_of_group = values[np.searchsorted(groups, groups)]
+    return least_of_group[places].reshape(energies.shape)

@@ -1,15 +1,17 @@
 """What a sampler did."""
 
 import math
-from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import FuncFormatter, NullFormatter
+from numpy.typing import ArrayLike
 from scipy.special import entr
+from torch import Tensor
 
-from pyro_disco.diagnostics.draws import is_labels, is_run, read_draws
+from pyro_disco.diagnostics.draws import Draws, Source, is_labels, is_run, read_draws
 from pyro_disco.diagnostics.modes import Modes, find_modes
 from pyro_disco.diagnostics.verdict import diagnose
 from pyro_disco.mcmc.label_statistics import distinct_labels, label_statistics
@@ -19,114 +21,155 @@ from pyro_disco.runtime.checks import as_array
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
-def plot_burn_in(source: Any, *, ax: Axes | None = None) -> Axes:
-    """Each chain's energy, with the temperature, the warm-up, and the end of the burn-in by :func:`diagnose`."""
+def plot_burn_in(source: Source, *, ax: Axes | None = None) -> Axes:
+    """Each chain's energy, with the temperature, the warm-up, and the end of the burn-in.
+
+    :param source: the finished run of a field kernel, or an ArviZ object made from one.
+    :param ax: the matplotlib axes to draw on; by default new ones.
+    """
     draws = read_draws(source)
     if "energy" not in draws.stats:
         raise ValueError(
             "source has no energies. Pass the run of a field kernel, or use ArviZ's plot_trace."
         )
-    traces = {
-        name: np.hstack([draws.warmup_stats.get(name, kept[:, :0]), kept])
-        for name, kept in draws.stats.items()
-    }
-    ax, num_warmup = axes_or_new(ax, (7, 3.6)), traces["energy"].shape[1] - draws.shape[1]
-    ax.plot(traces["energy"].T, linewidth=0.8)
-    handles: list[Any] = (
-        [ax.axvspan(0, num_warmup, color="0.92", zorder=-1, label="warm-up")] if num_warmup else []
-    )
-    if (burn_in := diagnose(source).burn_in) is not None:
-        handles.append(
-            ax.axvline(burn_in, color="black", linestyle=":", label=f"burnt in by sweep {burn_in}")
-        )
-    if "temperature" in traces and np.ptp(traces["temperature"]):
-        right = ax.twinx()
-        handles += right.plot(
-            traces["temperature"][0], color="0.4", linestyle="--", label="temperature"
-        )
-        right.set(ylabel="temperature", yscale="log")
-        right.yaxis.set(major_formatter=_PLAIN, minor_formatter=NullFormatter())
+    energies = _with_warmup(draws, "energy")
+    num_warmup = energies.shape[1] - draws.shape[1]
+    burn_in = diagnose(source).burn_in
+
+    ax = axes_or_new(ax, (7, 3.6))
+    ax.plot(energies.T, linewidth=0.8)
+    handles: list[Artist] = []
+    if num_warmup:
+        handles.append(ax.axvspan(0, num_warmup, color="0.92", zorder=-1, label="warm-up"))
+    if burn_in is not None:
+        label = f"burnt in by sweep {burn_in}"
+        handles.append(ax.axvline(burn_in, color="black", linestyle=":", label=label))
+    if "temperature" in draws.stats:
+        handles += _plot_temperature(ax, _with_warmup(draws, "temperature"))
     ax.set(xlabel="sweep", ylabel="energy of each chain")
     if handles:
         ax.legend(handles=handles, loc="upper right")
     return ax
 
 
-def plot_marginals(
-    source: Any, label: int | None = None, *, site: str | None = None, ax: Axes | None = None
-) -> Axes:
-    """Each pixel's probability of ``label``: by default the second of two, or else its likeliest.
+def _with_warmup(draws: Draws, name: str) -> np.ndarray:
+    kept = draws.stats[name]
+    warmup = draws.warmup_stats.get(name, kept[:, :0])
+    return np.hstack([warmup, kept])
 
-    :param source: what :func:`diagnose` takes, label images (draw, H, W), or probabilities (H, W, L).
+
+def _plot_temperature(ax: Axes, temperatures: np.ndarray) -> list[Artist]:
+    if not np.ptp(temperatures):
+        return []
+    right = ax.twinx()
+    lines = right.plot(temperatures[0], color="0.4", linestyle="--", label="temperature")
+    right.set(ylabel="temperature", yscale="log")
+    right.yaxis.set(major_formatter=_PLAIN, minor_formatter=NullFormatter())
+    return list(lines)
+
+
+def plot_marginals(
+    source: Source | ArrayLike | Tensor,
+    label: int | None = None,
+    *,
+    site: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each pixel's probability of a label.
+
+    :param source: what :func:`~pyro_disco.diagnose` takes, label images (draw, H, W), or
+        probabilities (H, W, L).
+    :param label: by default the second of two, or else each pixel's likeliest.
+    :param site: the name of the site to show, if several hold labels.
+    :param ax: the matplotlib axes to draw on; by default new ones.
     """
     probabilities, labels = _marginals(source, site)
     if label is None and len(labels) != 2:
-        return show_map(
-            ax, probabilities.max(2), "probability of the likeliest label", vmin=0, vmax=1
-        )
+        title = "probability of the likeliest label"
+        return show_map(ax, probabilities.max(2), title, vmin=0, vmax=1)
     label = labels[1] if label is None else label
     if label not in labels:
         raise ValueError(f"source has no label {label}. Choose from {labels}.")
-    return show_map(
-        ax, probabilities[..., labels.index(label)], f"probability of label {label}", vmin=0, vmax=1
-    )
+    shown = probabilities[..., labels.index(label)]
+    return show_map(ax, shown, f"probability of label {label}", vmin=0, vmax=1)
 
 
-def plot_entropy(source: Any, *, site: str | None = None, ax: Axes | None = None) -> Axes:
-    """How uncertain each pixel's label is. ``source`` is as for :func:`plot_marginals`."""
+def plot_entropy(
+    source: Source | ArrayLike | Tensor, *, site: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """How uncertain each pixel's label is, in bits.
+
+    :param source: what :func:`~pyro_disco.diagnose` takes, label images (draw, H, W), or
+        probabilities (H, W, L).
+    :param site: the name of the site to show, if several hold labels.
+    :param ax: the matplotlib axes to draw on; by default new ones.
+    """
     probabilities, labels = _marginals(source, site)
     bits = entr(probabilities).sum(2) / math.log(2)
-    return show_map(
-        ax, bits, "entropy (bits)", cmap="magma", vmin=0, vmax=math.log2(max(len(labels), 2))
-    )
+    most_bits = math.log2(max(len(labels), 2))
+    return show_map(ax, bits, "entropy (bits)", cmap="magma", vmin=0, vmax=most_bits)
 
 
-def plot_r_hat(source: Any, *, site: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each pixel's worst R-hat over its labels, outlined where the chains disagree. Grey pixels never change."""
+def plot_r_hat(source: Source, *, site: str | None = None, ax: Axes | None = None) -> Axes:
+    """Each pixel's worst R-hat over its labels, outlined where the chains disagree.
+
+    Grey pixels never change.
+
+    :param source: a finished MCMC, an ArviZ object, or {name: labels (chain, draw, H, W)}.
+    :param site: the name of the site to show, if several hold labels.
+    :param ax: the matplotlib axes to draw on; by default new ones.
+    """
     name, labels = _label_images(source, site)
-    r_hat = label_statistics(labels)[0].clip(1, 2)
-    ax = show_map(
-        ax, r_hat, "R-hat", cmap="YlOrRd", norm=LogNorm(1, 2), ticks=[1, 1.1, 1.2, 1.5, 2]
-    )
+    r_hat, _ = label_statistics(labels)
+    ticks = [1, 1.1, 1.2, 1.5, 2]
+    ax = show_map(ax, r_hat.clip(1, 2), "R-hat", cmap="YlOrRd", norm=LogNorm(1, 2), ticks=ticks)
     is_bad = diagnose({name: labels}).disagreement.get(name)
     if is_bad is not None and is_bad.any():
-        fine = np.pad(
-            is_bad.repeat(4, 0).repeat(4, 1), 1
-        )  # so that the outline follows the pixels' edges
-        rows, columns = ((np.arange(size) - 0.5) / 4 - 0.5 for size in fine.shape)
-        ax.contour(columns, rows, fine, [0.5], colors="black", linewidths=0.8)
+        _outline(ax, is_bad)
     return ax
 
 
-def plot_modes(source: Any, *, site: str | None = None, ax: Axes | None = None) -> Axes:
+def _outline(ax: Axes, mask: np.ndarray) -> None:
+    fine = np.pad(mask.repeat(4, 0).repeat(4, 1), 1)  # so that the line follows the pixels' edges
+    rows, columns = ((np.arange(size) - 0.5) / 4 - 0.5 for size in fine.shape)
+    ax.contour(columns, rows, fine, [0.5], colors="black", linewidths=0.8)
+
+
+def plot_modes(
+    source: Modes | Source | ArrayLike | Tensor, *, site: str | None = None, ax: Axes | None = None
+) -> Axes:
     """A gallery of the modes' centres with their weights: images side by side, or else profiles.
 
-    :param source: what :func:`find_modes` takes or gives.
+    :param source: what :func:`~pyro_disco.find_modes` takes or gives.
+    :param site: the name of the site to show; by default, the one that has the most modes.
+    :param ax: the matplotlib axes to draw on; by default new ones.
     """
     modes = source if isinstance(source, Modes) else find_modes(source, site)
     titles = [f"mode {number}: {weight:.0%}" for number, weight in enumerate(modes.weights)]
     if modes.centers.ndim == 3:
         ax = _gallery(modes.centers, titles, ax)
     else:
-        ax, profiles = axes_or_new(ax, (5.5, 3.6)), modes.centers.reshape(len(titles), -1)
+        ax = axes_or_new(ax, (5.5, 3.6))
+        profiles = modes.centers.reshape(len(titles), -1)
         for profile, title in zip(profiles, titles, strict=True):
             ax.plot(profile, "o-", label=title)
         ax.set(xlabel="coordinate", ylabel=f"centre of {modes.site or 'the draws'}")
         ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.legend()
-    ax.set_title(
-        "" if modes.reliable else "The weights are unreliable:\nchains seldom cross between modes",
-        fontsize=10,
-    )
+    caveat = "The weights are unreliable:\nchains seldom cross between modes"
+    ax.set_title("" if modes.reliable else caveat, fontsize=10)
     return ax
 
 
 def _gallery(images: np.ndarray, titles: list[str], ax: Axes | None) -> Axes:
-    (count, height, width), per_row = images.shape, min(len(images), 4)
+    count, height, width = images.shape
+    per_row = min(count, 4)
     num_rows = math.ceil(count / per_row)
     ax = axes_or_new(ax, (max(2.2 * per_row, 5), 2.6 * num_rows))
     for number, (image, title) in enumerate(zip(images, titles, strict=True)):
-        x, y = 1.1 * width * (number % per_row), 1.25 * height * (number // per_row)
+        row, column = divmod(number, per_row)
+        x = 1.1 * width * column
+        y = 1.25 * height * row
         drawn = ax.imshow(
             image,
             vmin=images.min(),
@@ -145,7 +188,7 @@ def _gallery(images: np.ndarray, titles: list[str], ax: Axes | None) -> Axes:
     return ax
 
 
-def _label_images(source: Any, site: str | None) -> tuple[str, np.ndarray]:
+def _label_images(source: object, site: str | None) -> tuple[str, np.ndarray]:
     """A site's name and its labels (chain, draw, H, W)."""
     fields = {
         name: values for name, values in read_draws(source).sites.items() if is_labels(values)
@@ -158,12 +201,13 @@ def _label_images(source: Any, site: str | None) -> tuple[str, np.ndarray]:
     labels = fields[name]
     if labels.ndim < 4 or math.prod(labels.shape[2:-2]) > 1:
         raise ValueError(
-            f"{name!r} has draws of shape {labels.shape}. Pass one image's, as {{name: (chain, draw, H, W)}}."
+            f"{name!r} has draws of shape {labels.shape}. Pass one image's, as "
+            "{name: (chain, draw, H, W)}."
         )
     return name, labels.reshape(*labels.shape[:2], *labels.shape[-2:])
 
 
-def _marginals(source: Any, site: str | None) -> tuple[np.ndarray, list[int]]:
+def _marginals(source: object, site: str | None) -> tuple[np.ndarray, list[int]]:
     if not is_run(source):
         values = as_array("source", source)
         if is_labels(values):
@@ -174,9 +218,11 @@ def _marginals(source: Any, site: str | None) -> tuple[np.ndarray, list[int]]:
             or not np.isin(values.sum(2).round(2), (0, 1)).all()
         ):
             raise ValueError(
-                "source must be integer labels (draw, H, W), or probabilities (H, W, L) that sum to 1."
+                "source must be integer labels (draw, H, W), or probabilities (H, W, L) that sum "
+                "to 1."
             )
         return values, list(range(values.shape[2]))
     _, images = _label_images(source, site)
     labels = [0, 1] if images.min() >= 0 and images.max() <= 1 else distinct_labels(images).tolist()
-    return np.stack([(images == label).mean((0, 1)) for label in labels], 2), labels
+    shares = [(images == label).mean((0, 1)) for label in labels]
+    return np.stack(shares, 2), labels

@@ -161,10 +161,8 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         if not self._predictor.fits_in(like.dtype):
             like = torch.empty(0, dtype=torch.float64, device=float64_device(like.device))
         if isinstance(X, Tensor) and X.dim():
-            matrix = self._read_with_gradient(X)
-        else:
-            matrix = self._read(X)
-        return self._predictor(matrix, self.output_shape_, like)
+            return self._predictor(self._read_with_gradient(X), self.output_shape_, like)
+        return self._predictor(self._read(X), self.output_shape_, like)
 
     def _read_with_gradient(self, X: Tensor) -> Tensor:
         rows = X.reshape(-1, X.shape[-1])

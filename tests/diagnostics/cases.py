@@ -1,4 +1,4 @@
-"""Runs and mixtures whose truth is known by construction. Each is a function of a random generator."""
+"""Runs and mixtures whose truth is known by construction, as functions of a random generator."""
 
 import numpy as np
 import torch

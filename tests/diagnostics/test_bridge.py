@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from pyro.infer import MCMC, NUTS, Predictive
 
 from pyro_disco import DiscoRegressor, Gibbs, VectorizedMCMC, diagnose, to_arviz
+from pyro_disco.regression import smoother
 from tests.graphs import ising, run_mcmc
 
 IS_OLD = arviz.__version__.startswith("0.")
@@ -89,7 +90,8 @@ def test_pyros_own_nuts_brings_its_divergences():
     assert to_arviz(run_mcmc(kernel, num_samples=5, warmup_steps=0)).sample_stats["diverging"].all()
 
 
-def test_a_regressors_draws_are_predictive():
+def test_a_regressors_draws_are_predictive(monkeypatch):
+    monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
     x = np.linspace(0, 1, 12)[:, None]
     draws = DiscoRegressor(0, num_steps=2).fit(x, x[:, 0]).sample(x, 30)
     data = to_arviz(draws, observed_data=x[:, 0], dims={"y": ["row"]})

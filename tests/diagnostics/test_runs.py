@@ -3,18 +3,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pyro_disco import Gibbs, SimulatedAnnealing, diagnose, to_arviz
+from pyro_disco import Gibbs, SimulatedAnnealing, VectorizedMCMC, diagnose, to_arviz
 from pyro_disco.mcmc.label_statistics import label_statistics
 from tests.graphs import field_model, ising, run_mcmc
 
 
-def sample(graph, num_samples=200, warmup_steps=50, kernel=Gibbs, num_chains=4):
+def sample(graph, num_samples=200, warmup_steps=50, kernel=Gibbs, num_chains=4, **options):
     return run_mcmc(
         kernel(field_model),
         graph,
         num_samples=num_samples,
         warmup_steps=warmup_steps,
         num_chains=num_chains,
+        **options,
     )
 
 
@@ -39,7 +40,7 @@ def test_a_hot_model_converges_to_one_mode():
 
 
 def test_a_cold_model_with_chains_in_both_phases_is_flagged():
-    verdict = diagnose(sample(ising(8, 0.9), warmup_steps=400, num_chains=8))
+    verdict = diagnose(sample(ising(8, 0.9), warmup_steps=400, num_chains=8, runner=VectorizedMCMC))
     assert not verdict.converged
     assert verdict.num_modes == 2
 
@@ -78,6 +79,6 @@ def test_draws_that_cannot_tell_say_so(make, reason):
 
 
 def test_rounding_in_tied_energies_is_no_disagreement():
-    verdict = diagnose(sample(ising(3, 0.35, -1.15), 800))
+    verdict = diagnose(sample(ising(3, 0.35, -1.15), 800, runner=VectorizedMCMC))
     assert verdict.converged
     assert verdict.r_hat < 1.02

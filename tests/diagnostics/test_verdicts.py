@@ -65,7 +65,7 @@ def test_the_burn_in_is_dated(rng):
 @pytest.mark.parametrize("name", ["chains on disjoint labels", "sticky, 100×100"])
 def test_renaming_labels_changes_nothing(name, rng):
     labels = (BAD_RUNS | GOOD_RUNS)[name](rng)["y"][..., :12, :12]
-    renamed = np.array([300, -4, 7, 0, 2, 255, 9, 1])[labels]
+    renamed = np.array([300, -4, 7, 0, 2, 255, 9, 1], np.int16)[labels]
     assert repr(diagnose({"y": renamed})) == repr(diagnose({"y": labels}))
 
 

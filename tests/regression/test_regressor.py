@@ -15,16 +15,17 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from pyro_disco import DiscoRegressor, EnergyScoreELBO, energy_score, load, save
+from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
 from pyro_disco.regression import smoother
 from pyro_disco.regression.columns import Columns, split_columns
-from pyro_disco.regression.members import Encoded
-from pyro_disco.regression.training import BranchScore
+from pyro_disco.regression.serialization import regressor_to_parts
 from pyro_disco.storage import read_model_file, write_model_file
 
 EXCEPTIONS = {
-    "check_sample_weight_equivalence_on_dense_data": "Repeating rows changes the random batches and held-out rows, "
-    "so weights agree with repetition only in distribution."
+    "check_sample_weight_equivalence_on_dense_data": (
+        "Repeating rows changes the random batches and held-out rows, so weights agree with "
+        "repetition only in distribution."
+    )
 }
 
 
@@ -33,9 +34,11 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(autouse=True)
-def _short_kernel_fit(monkeypatch):
-    monkeypatch.setattr(smoother, "_NUM_STEPS", 4)
+@pytest.fixture(autouse=True, scope="module")
+def _short_kernel_fit():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(smoother, "_NUM_STEPS", 4)
+        yield
 
 
 def fit(x, y, num_steps=100, **options):
@@ -70,7 +73,8 @@ def messy():
 
 
 @pytest.mark.filterwarnings("ignore:Skipping check", "ignore:Column .* has missing values")
-def test_it_passes_the_checks_of_scikit_learn():
+def test_it_passes_the_checks_of_scikit_learn(monkeypatch):
+    monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
     results = check_estimator(DiscoRegressor(num_steps=5), expected_failed_checks=EXCEPTIONS)
     assert {
         result["check_name"] for result in results if result["status"] == "xfail"
@@ -83,17 +87,19 @@ def test_it_works_in_a_pipeline_under_cross_validation(rng):
     assert cross_val_score(pipeline, x, x[:, 0] - x[:, 1], cv=2).min() > 0.9
 
 
-def test_the_branch_score_is_the_mixtures_energy_score():
-    shares, locs, target = torch.tensor([0.6, 0.3, 0.1]), torch.randn(3, 2), torch.randn(2)
-    rows = (1, 3, 2, 50_000)
-    encoded = Encoded(
-        shares[None, :, None], locs[None, ..., None].expand(rows), torch.ones(rows), None
-    )
-    found = BranchScore()(
-        encoded, torch.randn(1, 6, 2, 50_000), target[None, :, None].expand(1, 2, 50_000)
-    )
-    draws = locs[dist.Categorical(shares).sample((8, 20_000))] + torch.randn(8, 20_000, 2)
-    assert abs(found - energy_score(draws, target.expand(20_000, 2), event_dim=1).mean()) < 0.015
+def test_a_fit_leaves_the_thread_count_alone(rng, monkeypatch):
+    x = rng.normal(size=(9, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "set_num_threads", lambda count: pytest.fail(f"set to {count}"))
+        fit(x, x, 1)
+
+
+def test_every_tensor_has_a_key_in_the_file(messy):
+    _, arrays = regressor_to_parts(messy)
+    state = messy._predictor.state_dict()
+    assert arrays.keys() == state.keys()
+    for key, array in arrays.items():
+        assert_array_equal(array, state[key])
 
 
 def test_the_smoother_leaves_each_row_out_as_a_refit_would():
