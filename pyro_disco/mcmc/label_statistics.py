@@ -62,8 +62,8 @@ def _packed_indicators(halves: np.ndarray) -> Iterator[tuple[np.ndarray, int, np
         matches = np.zeros((*histories.shape[:2], 64 * num_words), bool)
         for label in distinct_labels(histories):
             np.equal(histories, label, out=matches[..., :length])
-            words = np.packbits(matches.ravel(), bitorder="little").view("<u8")
-            words = words.reshape(num_halves, -1, num_words)
+            packed = np.packbits(matches.ravel(), bitorder="little")
+            words = packed.view("<u8").reshape(num_halves, -1, num_words)
             bits = np.ascontiguousarray(words.transpose(2, 0, 1))
             counts = _count(bits).sum(0)
             varying = np.flatnonzero((counts > 0) & (counts < num_halves * length))
