@@ -15,6 +15,7 @@ MOVED: dict[str, dict[str, str]] = {
     "implicit.regression.members": {
         "Encoded": "regression.members",
         "Members": "regression.members",
+        "_Linear": "regression.members",
     },
     "implicit.regression.predictor": {"Predictor": "regression.predictor"},
     "implicit.regression.scaling": {
