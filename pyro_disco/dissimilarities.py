@@ -192,6 +192,15 @@ class Euclidean(DistancePower):
             values = values * self.roots_for(values, event_dim)
         return flatten_event(values, event_dim)
 
+    def weights_for(self, values: Tensor, event_dim: int) -> Tensor:
+        """The wᵢ, in the shape of one outcome and the type of ``values``.
+
+        :param values: outcomes ``(*batch, *event)``.
+        :param event_dim: how many trailing axes make up one outcome.
+        """
+        weights = values.new_tensor(1.0 if self.weights is None else self.weights)
+        return _expand_to_event(weights, values, event_dim)
+
     def roots_for(self, values: Tensor, event_dim: int) -> Tensor:
         """√wᵢ, in the shape of one outcome and the type of ``values``.
 
@@ -207,14 +216,18 @@ class Euclidean(DistancePower):
             exponents = np.frexp(weights)[1] // 2
             rests = like.new_tensor(np.ldexp(weights, -2 * exponents))
             roots = rests.sqrt() * like.new_tensor(2.0**exponents)
-        event_shape = values.shape[values.dim() - event_dim :]
-        try:
-            return roots.expand(event_shape)
-        except RuntimeError:
-            raise ValueError(
-                f"weights has shape {tuple(roots.shape)}, but one outcome has "
-                f"{tuple(event_shape)}. Give a weight for each coordinate, and check event_dim."
-            ) from None
+        return _expand_to_event(roots, values, event_dim)
+
+
+def _expand_to_event(weights: Tensor, values: Tensor, event_dim: int) -> Tensor:
+    event_shape = values.shape[values.dim() - event_dim :]
+    try:
+        return weights.expand(event_shape)
+    except RuntimeError:
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}, but one outcome has {tuple(event_shape)}. "
+            "Give a weight for each coordinate, and check event_dim."
+        ) from None
 
 
 def _nested_tuples(values: Any) -> Any:
