@@ -10,6 +10,7 @@ from pyro.infer.mcmc.api import AbstractMCMC
 from torch import Tensor
 
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
+from pyro_disco.pyro_internals import chain_reports, has_run
 from pyro_disco.runtime.checks import as_array, warn
 
 Arrays = dict[str, np.ndarray]
@@ -101,9 +102,9 @@ def _from_mcmc(mcmc: Any) -> Draws:
         raise TypeError(
             f"source is a {type(mcmc).__name__}, which keeps no draws. Use MCMC or VectorizedMCMC."
         )
-    reports = mcmc._diagnostics  # private to Pyro, whose diagnostics() raises on integer draws
-    if reports[0] is None:
+    if not has_run(mcmc):
         raise ValueError("source has not been run. Call its run() first.")
+    reports = chain_reports(mcmc)
     is_vectorized = isinstance(mcmc, VectorizedMCMC)
     samples = mcmc.draws if is_vectorized else mcmc.get_samples(group_by_chain=True)
 

@@ -8,6 +8,7 @@ from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 
 from pyro_disco.diagnostics.draws import Arrays, Draws, is_labels
+from pyro_disco.pyro_internals import is_deterministic, model_arguments
 from pyro_disco.runtime.checks import as_array
 
 Dims = dict[str, list[str]]
@@ -35,15 +36,15 @@ def _sites_at_a_draw(mcmc: Any) -> dict[str, Any]:
     with poutine.block(), torch.no_grad(), torch.random.fork_rng([]):
         draw = {name: values[0] for name, values in mcmc.get_samples(1).items()}
         model = poutine.condition(mcmc.kernel.model, draw)
-        trace = poutine.trace(model).get_trace(*mcmc._args, **mcmc._kwargs)  # private to Pyro
+        args, kwargs = model_arguments(mcmc)
+        trace = poutine.trace(model).get_trace(*args, **kwargs)
     return {name: site for name, site in trace.nodes.items() if _is_datum_or_latent(site)}
 
 
 def _is_datum_or_latent(site: Any) -> bool:
     if site["type"] != "sample" or not site["is_observed"] or site_is_subsample(site):
         return False
-    is_deterministic = site["infer"].get("_deterministic")  # private to Pyro
-    return not is_deterministic and not site["infer"].get("is_auxiliary")
+    return not is_deterministic(site) and not site["infer"].get("is_auxiliary")
 
 
 def _axis_names(site: Any, value: np.ndarray, taken: set[str]) -> list[str]:

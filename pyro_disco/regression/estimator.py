@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from pyro_disco.implicit.distribution import Implicit
@@ -78,7 +79,14 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         outputs = torch.from_numpy(targets.reshape(num_rows, -1))
         shares = torch.from_numpy(weights / weights.max())
         generator = new_generator(self.random_state)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            # Its operations are small, and threads that share busy cores slow them tenfold.
+            # OpenMP's limit holds for this thread alone, where torch's holds for the process.
+            threadpool_limits(1, "openmp"),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
             predictor = fit_predictor(columns, matrix, outputs, shares, num_steps, generator)
 
         self._match_features(X, len(values), reset=True)

@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
 from pyro_disco.regression import smoother
 from pyro_disco.regression.columns import Columns, split_columns
+from pyro_disco.regression.fitting import fit_predictor
 from pyro_disco.regression.serialization import regressor_to_parts
 from pyro_disco.storage import read_model_file, write_model_file
 
@@ -87,11 +89,19 @@ def test_it_works_in_a_pipeline_under_cross_validation(rng):
     assert cross_val_score(pipeline, x, x[:, 0] - x[:, 1], cv=2).min() > 0.9
 
 
-def test_a_fit_leaves_the_thread_count_alone(rng, monkeypatch):
+def test_a_fit_takes_one_thread_and_leaves_other_threads_theirs(rng, monkeypatch):
+    counts = []
+
+    def spy(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            counts.extend([torch.get_num_threads(), pool.submit(torch.get_num_threads).result()])
+        return fit_predictor(*arguments)
+
+    monkeypatch.setattr("pyro_disco.regression.estimator.fit_predictor", spy)
+    torch.set_num_threads(2)
     x = rng.normal(size=(9, 1))
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "set_num_threads", lambda count: pytest.fail(f"set to {count}"))
-        fit(x, x, 1)
+    fit(x, x, 1)
+    assert (*counts, torch.get_num_threads()) == (1, 2, 2)
 
 
 def test_every_tensor_has_a_key_in_the_file(messy):
