@@ -7,9 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
 
-# Idle OpenMP threads would otherwise spin on the other worker's core.
+# Each worker has one core. A test of threads asks for more, which must then not spin.
 test: .venv/dev-installed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/dev-installed
 	$(BIN)/python -m pytest -m slow

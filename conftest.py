@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.short import shorten_training
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +26,12 @@ def _fresh_state():
     num_threads = torch.get_num_threads()
     yield
     torch.set_num_threads(num_threads)
+
+
+@pytest.fixture(autouse=True)
+def _short_training(request, monkeypatch):
+    if not {"full_training", "slow"} & {marker.name for marker in request.node.iter_markers()}:
+        shorten_training(monkeypatch)
 
 
 @pytest.fixture(scope="session")

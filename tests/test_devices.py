@@ -106,7 +106,7 @@ def test_a_graph_is_sampled_and_annealed_on_its_device(device, monkeypatch):
         lambda self, taus: (places.add(self._state.device), sweep(self, taus)),
     )
     marginals = graph.marginals("gibbs", num_chains=2000)
-    best = graph.map("anneal", num_chains=8)
+    best = graph.map("anneal", num_chains=8, num_sweeps=50)
     assert places == {marginals.device, best.labels.device} == {device}
     assert_counts_follow(
         (2000 * marginals[1].cpu()).round().numpy().ravel(), 2000, naive.marginals().ravel()

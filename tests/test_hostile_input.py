@@ -77,7 +77,8 @@ def check_inference(graph):
             best = graph.map(method, num_sweeps=5)
             assert torch.allclose(graph.energy(best.labels), best.energy, atol=1e-3)
     with clear_errors():
-        assert (graph.marginals("gibbs", num_chains=5, num_sweeps=3).sum(-1) - 1).abs().max() < 1e-4
+        totals = graph.marginals("gibbs", num_chains=5, num_sweeps=3).sum(-1)
+        assert ((totals - 1).abs() < 1e-4).all()
     with clear_errors():
         assert graph.energy(graph.sample((2,))).isfinite().all()
 

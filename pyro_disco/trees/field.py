@@ -173,6 +173,7 @@ class DecisionTreeField(ImageEstimator):
         return query.entries.like_input(list(self._solve(query, solver)))
 
     def extra_repr(self) -> str:
+        """What ``print`` shows: the classes, and all that ``fit`` chose."""
         if self._structure is None:
             return "not fitted"
         stages = [len(stage.forest.roots) for stage in self._structure.stages]

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro.nn import PyroModule
 from torch import distributed
@@ -20,6 +21,7 @@ from pyro_disco import DecisionTreeField, EnergyScoreELBO, Implicit, IntensityTe
 from pyro_disco.runtime.ranks import Team
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.training.pseudolikelihood import Terms, summed_loss
+from tests.short import shorten_training
 from tests.trees.toys import blocks, quick_field
 from tests.trees.training.test_pseudolikelihood import unrolled_example
 
@@ -131,6 +133,7 @@ def die_while_stepping(rank, size):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
+    shorten_training(pytest.MonkeyPatch())
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
     size = distributed.get_world_size()

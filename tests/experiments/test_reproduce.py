@@ -60,7 +60,9 @@ def test_characters_exports_the_problems_that_it_solved(reproduce, tmp_path):
 def test_body_parts_marks_the_papers_figures_as_not_comparable(reproduce, capsys):
     _, (rows, _) = reproduce("body-parts")
     assert all(row["Per part, %"]["value"] > 100 / 31 for row in rows.values())
-    assert all(row["Gap per 100 pixels"]["value"] >= 0 for row in rows.values())
+    gaps = {name: row["Gap per 100 pixels"]["value"] for name, row in rows.items()}
+    assert gaps["Forest unary"] == gaps["DTF unary"] == 0  # without pairs, the bound is the minimum
+    assert 0 < gaps["DTF +1,5,20"] < 2  # three iterations leave a small part open
     printed = capsys.readouterr().out
     assert "[27.35]" in printed
     assert "from other data, and not comparable" in printed

@@ -73,7 +73,7 @@ def test_a_batch_gives_each_image_its_own_graph(default_field):
 def test_copies_and_other_thread_counts_predict_the_same(default_field):
     images = blocks(3, 3, seed=3)[0]
     expected = default_field.predict_proba(images)
-    torch.set_num_threads(1)
+    torch.set_num_threads(3 - min(torch.get_num_threads(), 2))
     for other in (copy.deepcopy(default_field), pickle.loads(pickle.dumps(default_field))):
         assert_array_equal(other.predict_proba(images), expected)
 
@@ -131,6 +131,7 @@ def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
         dtf.predict(images[50:])
 
 
+@pytest.mark.full_training
 def test_refinement_improves_on_pseudolikelihood():
     train = blocks(60, channels=1, noise=120)
     images, labels = blocks(30, channels=1, noise=120, seed=1)
@@ -182,7 +183,8 @@ def test_sparse_annotation_is_enough():
     assert (dtf.predict(new_images) == new_labels).mean() > 0.97
 
 
-def test_a_class_that_one_image_alone_has_is_learned():
+def test_a_class_that_one_image_alone_has_is_learned(monkeypatch):
+    monkeypatch.setattr("pyro_disco.trees.training.boosting.MAX_ROUNDS", 50)
     images, labels = blocks(12, noise=10)
     for holder in (3, 5):  # the first is in the held-out group
         own_images = images.copy()

@@ -48,11 +48,18 @@ class FeatureTests(ABC):
 
     @abstractmethod
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
-        """A copy with its open settings chosen from the training images (*shape, channel)."""
+        """A copy with its open settings chosen.
+
+        :param images: the training images, each (*shape, channel).
+        """
 
     @abstractmethod
     def check(self, name: str, image: np.ndarray) -> None:
-        """Complain if a new image's values are unlike those of training."""
+        """Complain if a new image's values are unlike those of training.
+
+        :param name: of the image, for the message.
+        :param image: (*shape, channel).
+        """
 
     @abstractmethod
     def _channels(self, image: np.ndarray) -> np.ndarray:
@@ -72,13 +79,19 @@ class FeatureTests(ABC):
         return last_bank.end
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
-        """The pixels that are no part of the field."""
+        """(*shape): the pixels that are no part of the field.
+
+        :param image: (*shape, channel).
+        """
         return np.zeros(image.shape[:-1], bool)
 
     def planes(self, image: np.ndarray, patch: Patch | None = None) -> np.ndarray:
         """(*shape, plane) int16.
 
         Saved trees test these values, so their definition is part of the file format.
+
+        :param image: (*shape, channel).
+        :param patch: where it was cut from, if it is part of a larger image.
         """
         planes = box_averages(self._channels(image), self._bank().radii)
         if not self.position:
@@ -93,7 +106,11 @@ class FeatureTests(ABC):
         positions = Bank(bank.end, self.num_axes, radii=(0,), max_offset=0, signs=(0,))
         return [(bank, 1.0), (positions, _POSITION_SHARE)]
 
-    def with_measurements(self, **measurements: Any) -> Self:
+    def with_measurements(self, **measurements: object) -> Self:
+        """A copy with some attributes replaced.
+
+        :param measurements: their new values, by name.
+        """
         calibrated = copy.copy(self)
         vars(calibrated).update(measurements)
         return calibrated

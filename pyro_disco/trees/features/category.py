@@ -32,6 +32,10 @@ class CategoryTests(FeatureTests):
         return len(self.categories[0])
 
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        """A copy that knows the categories.
+
+        :param images: the training images, each (*shape, channel).
+        """
         found = np.empty((0, images[0].shape[-1]))
         for image in images:
             new = image[~_matches(image, found).any(-1)]
@@ -44,6 +48,11 @@ class CategoryTests(FeatureTests):
         return self._with_scales(images, (0, 1, 2, 5)).with_measurements(categories=found.tolist())
 
     def check(self, name: str, image: np.ndarray) -> None:
+        """Refuse a value that no training image had.
+
+        :param name: of the image, for the message.
+        :param image: (*shape, channel).
+        """
         strangers = image[~_matches(image, np.array(self.categories)).any(-1)]
         if len(strangers):
             raise ValueError(

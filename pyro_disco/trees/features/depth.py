@@ -47,6 +47,10 @@ class DepthTests(FeatureTests):
         return 1
 
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        """A copy that knows the typical depth.
+
+        :param images: the training images, each (*shape, channel).
+        """
         if images[0].ndim != 3:
             raise ValueError("DepthTests reads depth images, and no volumes. Use IntensityTests.")
         if images[0].shape[2] != 1:
@@ -63,6 +67,11 @@ class DepthTests(FeatureTests):
         return self._with_scales(images, (0,)).with_measurements(typical_depth=typical_depth)
 
     def check(self, name: str, image: np.ndarray) -> None:
+        """Refuse depths that seem to be in another unit.
+
+        :param name: of the image, for the message.
+        :param image: (*shape, channel).
+        """
         depths = image[np.isfinite(image) & (image > 0)]
         if not len(depths):
             return
@@ -76,6 +85,10 @@ class DepthTests(FeatureTests):
             )
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
+        """(H, W): the pixels without a positive depth below ``far``.
+
+        :param image: (H, W, 1).
+        """
         return ~((image[..., 0] > 0) & (image[..., 0] < (self.far or np.inf)))
 
     def _channels(self, image: np.ndarray) -> np.ndarray:

@@ -42,6 +42,10 @@ class IntensityTests(FeatureTests):
         return len(self.means)
 
     def calibrate(self, images: Sequence[np.ndarray]) -> Self:
+        """A copy that knows the channels' means, scales and range.
+
+        :param images: the training images, each (*shape, channel).
+        """
         _check_one_scale(images)
         sample = sample_pixels(images)
         value_range = [
@@ -61,6 +65,11 @@ class IntensityTests(FeatureTests):
         )
 
     def check(self, name: str, image: np.ndarray) -> None:
+        """Complain if the values lie far outside the training range, or are nearly flat.
+
+        :param name: of the image, for the message.
+        :param image: (*shape, channel).
+        """
         low, high = self.value_range
         lowest = float(image.min())
         highest = float(image.max())

@@ -36,6 +36,7 @@ def test_the_contrast_is_the_gradient_of_the_truths_energy_minus_the_draws():
         assert_allclose(found, gradient, atol=1e-4)
 
 
+@pytest.mark.full_training
 def test_refinement_reaches_the_penalised_likelihoods_maximum_where_chains_mix():
     """On separate pairs that share one table, whose likelihood is a softmax over nine entries."""
     rng = np.random.default_rng(0)

@@ -1,0 +1,7 @@
+"""A tiny field's fit is nearly all overhead of steps, so most tests take fewer of them."""
+
+
+def shorten_training(monkeypatch):
+    monkeypatch.setattr("pyro_disco.trees.training.refinement.CHECKPOINTS", (10, 40))
+    monkeypatch.setattr("pyro_disco.trees.training.boosting.MAX_ROUNDS", 12)
+    monkeypatch.setattr("pyro_disco.trees.training.selection._MAX_TRIALS", 2)
