@@ -1,137 +1,137 @@
-"""What the estimators of label images share: their options, and how they read their arguments."""
+"""What both estimators of label images do with their marginals: draw, measure and evaluate."""
 
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import tee
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from torch import Tensor, nn
 
-from pyro_disco.images.channels import is_grey_as_rgb
-from pyro_disco.images.labelled import LabelledImages
-from pyro_disco.images.labels import LabelCode, read_indices, read_whole_numbers
-from pyro_disco.images.pixels import Expectations, read_new_images, shape_of_no_images
-from pyro_disco.images.stacks import Entries, Images, Layout, check_one_each, split
-from pyro_disco.images.training_set import TrainingSet, collect
-from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
-from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.runtime.ranks import current_team
+from pyro_disco.images.measurement import Measurement, Quantity, enough_draws, measurer
+from pyro_disco.images.noise import SmoothNoise
+from pyro_disco.images.reader import ImageReader, Query
+from pyro_disco.images.report import NUM_DRAWS, Report, empty_report, examine, report_on
+from pyro_disco.images.stacks import Images, Results
+from pyro_disco.runtime.checks import check_count, new_rng, warn
+from pyro_disco.runtime.memory import check_fits
 
-Item = TypeVar("Item")
+OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
 
 
-class Query(NamedTuple):
-    """New images, read and checked."""
-
-    entries: Entries
-    images: list[np.ndarray]  # each (*shape, channel)
-    given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
-
-
-class ImageEstimator(nn.Module, ABC):
-    ignore_label: int
-    random_state: int | None
-    progress: bool
-    _code: LabelCode
-
-    # Older pickles lack these.
-    channel_axis: int | None = None
-    spatial_dims: int = 2
-    memory_gb: float = 4.0
+class ImageEstimator(ImageReader):
+    _noise: SmoothNoise | None = None
+    _validation: Report = OF_AN_EARLIER_RELEASE
 
     @abstractmethod
-    def _expectations(self) -> Expectations:
-        """Raises if the estimator is not fitted."""
+    def _marginals(self, query: Query) -> Iterator[np.ndarray]:
+        """(*shape, L) for each image, computed when it is asked for."""
 
-    @abstractmethod
-    def _expects_given(self) -> bool: ...
-
-    def encode(self, labels: ArrayLike | Tensor) -> Tensor:
-        """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
-
-        :param labels: of any shape, with the values of the training labels.
-        """
+    @property
+    def validation_(self) -> Report:
+        """The :meth:`evaluate` report on the images that ``fit`` held out."""
         self._expectations()
-        values = read_whole_numbers("labels", labels)
-        return torch.from_numpy(self._code.encode("labels", values)).long()
+        return self._validation
 
-    def decode(self, indices: ArrayLike | Tensor) -> np.ndarray:
-        """The reverse of :meth:`encode`.
+    def sample(self, images: Images, num_samples: int, given: Images | None = None) -> Results:
+        """(num_samples, H, W) for each image: independent draws, in the training labels' values.
 
-        :param indices: of any shape, with places in ``classes_``, or −1 for ``ignore_label``.
+        :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
+        :param num_samples: how many draws of each image.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         """
-        self._expectations()
-        indices = as_integers("indices", indices)
-        highest = len(self._code.classes) - 1
-        check_range("indices", indices, -1, highest, "Pass places in classes_, or -1.")
-        return self._code.decode(indices.cpu().numpy())
+        check_count("num_samples", num_samples, minimum=0)
+        if empty := self._shape_if_empty(images):
+            shape = (0, num_samples, *empty[1:])
+            return np.empty(shape, self._code.classes.dtype) if len(empty) > 1 else []
+        query = self._read("images", images, given)
+        num_labels = num_samples * sum(own.size for own in query.given)
+        size = num_labels * (2 * self._code.classes.itemsize + 2)
+        check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
+        if self._validation.failure() or not self._validation.num_images:
+            warn(self._validation.doubt())
+        results = []
+        all_draws = self._draws(query, self._marginals(query), num_samples)
+        for draws, known in zip(all_draws, query.given, strict=True):
+            indices = np.fromiter(draws, np.dtype((np.int16, known.shape)), num_samples)
+            results.append(self._code.decode(indices))
+        return query.entries.like_input(results)
 
-    def _check_shared_options(self) -> None:
-        check_count("ignore_label", self.ignore_label, minimum=-(2**31))
-        if self.channel_axis not in (None, 0, -1):
-            raise ValueError(
-                f"channel_axis must be 0, -1 or None, not {self.channel_axis!r}. It counts within "
-                "one image."
-            )
-        if self.random_state is not None:
-            check_count("random_state", self.random_state, minimum=0)
-        check_count("spatial_dims", self.spatial_dims, 2, 3)
-        check_positive("memory_gb", self.memory_gb)
-
-    def _open(
-        self, images: Images, labels: Images, given: Images | None, takes_nan: bool
-    ) -> LabelledImages:
-        layout = Layout(self.spatial_dims, self.channel_axis)
-        return LabelledImages(images, labels, given, layout, takes_nan)
-
-    def _training_rng(self) -> np.random.Generator:
-        """In the same state on every rank."""
-        return current_team().gather(new_rng(self.random_state))[0]
-
-    def _collect(
+    def measure(
         self,
-        source: LabelledImages,
-        pixel_budget: Callable[[int, int], int],
-        reach: int,
-        rng: np.random.Generator,
-    ) -> TrainingSet:
-        # The ranks take different numbers of draws here, and must stay in step afterwards.
-        return collect(source, self.ignore_label, pixel_budget, reach, copy.deepcopy(rng))
+        images: Images,
+        quantity: Quantity = "area",
+        level: float = 0.9,
+        *,
+        label: int | None = None,
+        given: Images | None = None,
+        num_samples: int | None = None,
+    ) -> Measurement:
+        """A quantity of each image's labels: its ``draws``, ``mean``, ``low`` and ``high``.
 
-    def _read(self, name: str, images: Images, given: Images | None) -> Query:
-        expected = self._expectations()
-        if given is None and self._expects_given():
-            raise ValueError(
-                "This field was fitted with given=, and never learned to predict those pixels. "
-                "Pass given here too; it may be ignore_label everywhere."
-            )
-        layout = self._fitted_layout()
-        has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
-        entries = split(name, images, layout, has_channels=has_channels)
-        arrays = read_new_images(entries, layout, expected)
-        return Query(entries, arrays, self._read_labels("given", given, entries, arrays))
+        For N images and L classes, an area's ``draws`` are (N, num_samples, L), and the rest are
+        (N, L). It warns unless the held-out images showed that such intervals hold.
 
-    def _read_labels(
-        self, name: str, labels: Images | None, entries: Entries, images: list[np.ndarray]
-    ) -> list[np.ndarray]:
-        """The label indices of each image."""
-        own = None
-        if labels is not None:
-            own = split(name, labels, self._fitted_layout(), entries.is_single)
-            check_one_each(own, entries)
-        return [
-            read_indices(own, number, image.shape[:-1], self._code)
-            for number, image in enumerate(images)
+        :param images: one image, a stack, or a sequence of any sizes.
+        :param quantity: ``"area"``, each class's number of pixels; ``"count"``, its number of
+            connected pieces, in which neighbours share a side; or a function from one label image
+            (H, W), in the training labels' values, to a number or an array of a fixed shape.
+        :param level: the chance that the interval is to hold the true value.
+        :param label: one class to give the area or count of, in place of all.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param num_samples: the draws of each image; by default 199, or more for a high level.
+        """
+        self._expectations()
+        num_samples = enough_draws(num_samples, level)
+        of_draws = measurer(quantity, label, self._code)
+        if self._shape_if_empty(images):
+            shape = () if callable(quantity) or label is not None else (len(self._code.classes),)
+            return Measurement.of(np.empty((0, num_samples, *shape)), 1, level)
+        query = self._read("images", images, given)
+        if doubt := self._validation.doubt(of_counts=quantity == "count"):
+            warn(doubt)
+        values = [of_draws(own) for own in self._draws(query, self._marginals(query), num_samples)]
+        if query.entries.is_single:
+            return Measurement.of(values[0], 0, level)
+        return Measurement.of(np.stack(values), 1, level)
+
+    def evaluate(self, images: Images, labels: Images, given: Images | None = None) -> Report:
+        """Accuracy, IoU by class, Brier score, and how often 90% intervals hold the truth.
+
+        :param images: that the model has not learned from: one, a stack, or a sequence.
+        :param labels: (H, W) for each image, with ``ignore_label`` where unknown.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        """
+        query = self._read("images", images, given)
+        truths = self._read_labels("labels", labels, query.entries, query.images)
+        truths = [
+            np.where(known < 0, own, -1) for own, known in zip(truths, query.given, strict=True)
         ]
+        num_labelled = sum(bool((truth >= 0).any()) for truth in truths)
+        if not num_labelled:
+            raise ValueError("labels has no pixel to score: each is unknown or given. Label some.")
+        marginals, to_draw_from = tee(self._marginals(query))
+        draws = self._draws(query, to_draw_from, NUM_DRAWS)
+        findings = list(map(examine, marginals, truths, draws))
+        return report_on(findings, self._code.classes, num_labelled)
 
-    def _shape_if_empty(self, images: Images) -> tuple[int, ...] | None:
-        return shape_of_no_images(images, self._fitted_layout(), self._expectations().num_channels)
+    def _draws(
+        self, query: Query, marginals: Iterator[np.ndarray], count: int
+    ) -> Iterator[Iterable[np.ndarray]]:
+        """For each image, its draws of label indices. A pixel that has no class gets −1."""
+        assert self._noise is not None
+        rng = new_rng(self.random_state)
+        for probabilities in marginals:
+            classless = np.where(probabilities.any(-1), np.int16(0), np.int16(-1))
+            draws = self._noise.draws(probabilities, count, rng)
+            yield (draw | classless for draw in draws)
 
-    def _fitted_layout(self) -> Layout:
-        return Layout(self._expectations().num_axes, self.channel_axis)
+    def _predictions(self, query: Query, marginals: Iterable[np.ndarray]) -> Results:
+        """Each pixel's most probable label."""
+        predictions = []
+        for probabilities in marginals:
+            indices = np.where(probabilities.any(-1), probabilities.argmax(-1), -1)
+            predictions.append(self._code.decode(indices))
+        return query.entries.like_input(predictions)
 
-    def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:
-        return progress_bar(results, title, show=self.progress, total=total, leave=False, delay=1)
+    def _warn_if_dishonest(self) -> None:
+        if failure := self._validation.failure():
+            warn(failure)

@@ -1,5 +1,7 @@
 """Deal the labelled parts of the training images into groups, for cross-fitting and validation."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,9 @@ from pyro_disco.images.patches import Window, even_windows
 NUM_GROUPS = 24
 _SIDES = {2: (128, 64, 32, 16), 3: (24, 16, 12)}  # by the number of axes
 _ENOUGH_UNITS = 8
+_LARGEST_CHECKED_IMAGE = 2**17  # pixels
+_CHECKED_ENTRIES = 2_400_000  # pixels times classes
+_MOST_CHECKED = 64
 
 
 class Tile(NamedTuple):
@@ -47,6 +52,27 @@ def held_out_groups(tiles: Sequence[Tile]) -> list[int]:
     """About an eighth of the groups; none if there are too few to spare one."""
     num_groups = max(tile.group for tile in tiles) + 1
     return list(range(3, num_groups, 7))
+
+
+def choose_for_checking(
+    tiles: Sequence[Tile], groups: Sequence[int], shapes: Sequence[tuple[int, ...]], num_labels: int
+) -> list[Tile]:
+    """Evenly spaced tiles of these groups, within a budget. Small images stay whole."""
+    others = Counter(tile.image for tile in tiles if tile.group not in groups)
+    sizes = {}
+    for tile in tiles:
+        shape = shapes[tile.image]
+        if not others[tile.image] and math.prod(shape) <= _LARGEST_CHECKED_IMAGE:
+            sizes[tile.image, ()] = Tile(tile.image), math.prod(shape)
+        elif tile.group in groups:
+            corner = tuple(part.start for part in tile.window)
+            sizes[tile.image, corner] = tile, math.prod(p.stop - p.start for p in tile.window)
+    candidates = list(sizes.values())
+    if not candidates:
+        return []
+    mean_entries = num_labels * np.mean([size for _, size in candidates])
+    count = min(math.ceil(_CHECKED_ENTRIES / mean_entries), _MOST_CHECKED, len(candidates))
+    return [candidates[place * len(candidates) // count][0] for place in range(count)]
 
 
 def _cut_into_tiles(is_target: Sequence[np.ndarray], reach: int) -> list[Tile]:

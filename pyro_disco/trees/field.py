@@ -1,6 +1,6 @@
 """The Decision Tree Field."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from pyro_disco.fields.graph import FactorGraph
-from pyro_disco.images.estimator import ImageEstimator, Query
+from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.reader import Query
 from pyro_disco.images.stacks import Images, Results
 from pyro_disco.runtime.checks import check_choice, check_count, new_rng, warn
 from pyro_disco.runtime.ranks import Ranks, Team
@@ -18,7 +19,13 @@ from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, graph_of_no_images, to_factor_graph
-from pyro_disco.trees.model.prediction import Predictor, Solver, map_solver, marginal_solver
+from pyro_disco.trees.model.prediction import (
+    Predictor,
+    Solver,
+    draw_solver,
+    map_solver,
+    marginal_solver,
+)
 from pyro_disco.trees.model.structure import Structure
 from pyro_disco.trees.recipe import Recipe
 
@@ -28,9 +35,10 @@ _FINGERPRINT = "fingerprint_of_trees"
 class DecisionTreeField(ImageEstimator):
     """A conditional random field whose energies decision trees choose from the image.
 
-    It follows Nowozin et al. (2011). ``dtf(image)`` is a :class:`FactorGraph`. After ``fit``,
-    ``classes_``, ``features_`` and ``factor_types_`` show what was found and chosen, and the tables
-    are the module's parameters.
+    It follows Nowozin et al. (2011). ``dtf(image)`` is the paper's :class:`FactorGraph`. For areas
+    and counts use ``sample`` and ``measure``, whose draws are checked on held-out images. After
+    ``fit``, ``classes_``, ``features_`` and ``factor_types_`` show what was found and chosen, and
+    the tables are the module's parameters.
 
     :param factor_types: by default, a unary type and pairs at near and middle range.
     :param features: the tests that the trees ask; by default, :class:`IntensityTests`.
@@ -88,7 +96,7 @@ class DecisionTreeField(ImageEstimator):
         *,
         distributed: Ranks = None,
     ) -> Self:
-        """Grow the trees and fit their tables.
+        """Grow the trees, fit their tables, and check the draws on held-out images.
 
         :param images: each (H, W), or with channels last or first. One image, a stack, or a
             sequence of any sizes, which may be lazy.
@@ -109,8 +117,12 @@ class DecisionTreeField(ImageEstimator):
             team.require_same_settings("DecisionTreeField", settings)
             rng = self._training_rng()
             examples = self._collect(source, recipe.pixel_budget, features.reach, rng)
-            structure, weights = fit_field(recipe, features, examples, rng)
-        return self._adopt(examples.code, structure, weights)
+            fit = fit_field(recipe, features, examples, rng)
+        self._adopt(examples.code, fit.structure, fit.weights)
+        self._noise = fit.noise
+        self._validation = fit.validation
+        self._warn_if_dishonest()
+        return self
 
     def forward(self, image: Images, given: Images | None = None) -> FactorGraph:
         """The distribution over label indices, with event shape (H, W).
@@ -142,12 +154,9 @@ class DecisionTreeField(ImageEstimator):
         if empty := self._shape_if_empty(images):
             return np.empty(empty, self.classes_.dtype) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        solver = map_solver if method == "map" else marginal_solver(None, NUM_SWEEPS)
-        predictions = []
-        for probabilities in self._solve(query, solver):
-            indices = np.where(probabilities.any(-1), probabilities.argmax(-1), -1)
-            predictions.append(self._code.decode(indices))
-        return query.entries.like_input(predictions)
+        if method == "map":
+            return self._predictions(query, self._solve(query, map_solver(len(self.classes_))))
+        return self._predictions(query, self._marginals(query))
 
     def predict_proba(
         self,
@@ -166,7 +175,8 @@ class DecisionTreeField(ImageEstimator):
         """
         if num_chains is not None:
             num_chains = check_count("num_chains", num_chains)
-        solver = marginal_solver(num_chains, check_count("num_sweeps", num_sweeps))
+        num_sweeps = check_count("num_sweeps", num_sweeps)
+        solver = marginal_solver(self._fitted().num_labels, num_chains, num_sweeps)
         if empty := self._shape_if_empty(images):
             return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
         query = self._read("images", images, given)
@@ -233,6 +243,17 @@ class DecisionTreeField(ImageEstimator):
                 "rate."
             )
         return tables
+
+    def _marginals(self, query: Query) -> Iterator[np.ndarray]:
+        yield from self._solve(query, marginal_solver(len(self.classes_), None, NUM_SWEEPS))
+
+    def _draws(
+        self, query: Query, marginals: Iterator[np.ndarray], count: int
+    ) -> Iterator[Iterable[np.ndarray]]:
+        if self._noise is not None:
+            return super()._draws(query, marginals, count)
+        swept = self._solve(query, draw_solver(max(count, 1)))
+        return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:
         predictor = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))

@@ -1,27 +1,34 @@
-"""Marginals and best labellings of whole images."""
+"""Marginals, best labellings and swept draws of whole images."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.minimize import by_any_means
-from pyro_disco.fields.solvers.sampling import gibbs_marginals
+from pyro_disco.fields.solvers.sampling import gibbs_draws, gibbs_marginals
 from pyro_disco.images.folds import Tile
 from pyro_disco.images.patches import Patch, cut_into_patches
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.model.forests import Tables, energies_of
-from pyro_disco.trees.model.graphs import to_potentials
+from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials
 from pyro_disco.trees.model.structure import Structure
 from pyro_disco.trees.model.unrolling import compact, unroll
-
-Solver = Callable[[Potentials, np.random.Generator], np.ndarray]  # to (variable, label) chances
 
 LARGEST_WHOLE_IMAGE = 2**21  # pixels
 PATCHES = {2: (768, 64), 3: (64, 16)}  # by the number of axes: a core's side, and its least halo
 _PIXELS_AT_ONCE = 200_000
+
+
+class Solver(NamedTuple):
+    """Gives a row of numbers for each pixel."""
+
+    solve: Callable[[Potentials, np.random.Generator], np.ndarray]  # (variable, column)
+    of_known: Callable[[np.ndarray], np.ndarray]  # from labels (*shape) to (*shape, column)
 
 
 def default_chains(num_labels: int) -> int:
@@ -29,24 +36,43 @@ def default_chains(num_labels: int) -> int:
     return 64 if num_labels == 2 else 16
 
 
-def marginal_solver(num_chains: int | None, num_sweeps: int) -> Solver:
+def marginal_solver(num_labels: int, num_chains: int | None, num_sweeps: int) -> Solver:
+    """Gives probabilities, which are all zero on a background that has no class."""
+    count = num_chains or default_chains(num_labels)
+
     def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
-        count = num_chains or default_chains(potentials.max_labels)
         frequencies = gibbs_marginals(potentials, count, num_sweeps, rng)[0]
         # Finitely many draws cannot show that a label is impossible, so half of one is spread.
         doubt = 0.5 / (count * num_sweeps)
-        return (1 - doubt) * frequencies + doubt / potentials.max_labels
+        return (1 - doubt) * frequencies + doubt / num_labels
 
-    return solve
+    return Solver(solve, partial(_one_hot, num_labels))
 
 
-def map_solver(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
-    labels = by_any_means(potentials, 1, None, rng).labels[0]
-    return np.eye(potentials.max_labels, dtype=bool)[labels]
+def map_solver(num_labels: int) -> Solver:
+    """Gives the best labelling that it finds, as probabilities."""
+
+    def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
+        return _one_hot(num_labels, by_any_means(potentials, 1, None, rng).labels[0])
+
+    return Solver(solve, partial(_one_hot, num_labels))
+
+
+def draw_solver(count: int) -> Solver:
+    """Gives the labels at the ends of independent chains."""
+
+    def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
+        return gibbs_draws(potentials, count, NUM_SWEEPS, rng)[:, 0].T
+
+    return Solver(solve, lambda labels: labels[..., None].astype(np.int16).repeat(count, -1))
+
+
+def _one_hot(num_labels: int, labels: np.ndarray) -> np.ndarray:
+    return (labels[..., None] == np.arange(num_labels)).astype(np.float32)
 
 
 class Predictor:
-    """Gives probabilities (*shape, L), which are all zero on a background that has no class."""
+    """Runs a solver on images, and gives its rows as (*shape, column)."""
 
     def __init__(
         self, structure: Structure, weights: Tables, solver: Solver, rng: np.random.Generator
@@ -74,13 +100,13 @@ class Predictor:
                 yield from self._solve(own_images, own_given)
 
     def _by_patches(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
-        probabilities = np.empty((*given.shape, self._structure.num_labels), np.float32)
+        results = self._solver.of_known(given)
         side, least_halo = PATCHES[given.ndim]
         reach = reach_of(self._structure.factor_types) + self._structure.features.reach
         for patch in cut_into_patches(given.shape, side, max(least_halo, reach)):
             (solved,) = self._solve([image[patch.window]], [given[patch.window]], [patch])
-            probabilities[patch.core] = solved[patch.inner]
-        return probabilities
+            results[patch.core] = solved[patch.inner]
+        return results
 
     def _solve(
         self,
@@ -93,11 +119,11 @@ class Predictor:
 
         def solve(image: int) -> np.ndarray:
             known = self._structure.known_labels(table.background_of(image), given[image])
-            probabilities = (known[..., None] == np.arange(table.num_labels)).astype(np.float32)
+            results = self._solver.of_known(known)
             graph = compact(unroll(self._structure.forests, table, Tile(image)))
             if len(graph.labels):
-                solved = self._solver(to_potentials(graph, self._energies), rngs[image])
-                probabilities[~table.view(table.is_given, image)] = solved[~graph.is_given]
-            return probabilities
+                solved = self._solver.solve(to_potentials(graph, self._energies), rngs[image])
+                results[~table.view(table.is_given, image)] = solved[~graph.is_given]
+            return results
 
         return thread_map(solve, range(len(images)))

@@ -1,11 +1,20 @@
 """The whole of training: boosted stages, then the field's trees, then their tables."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from pyro_disco.images.folds import Tile, deal_into_groups, held_out_groups
+from pyro_disco.images.folds import (
+    NUM_GROUPS,
+    Tile,
+    choose_for_checking,
+    deal_into_groups,
+    held_out_groups,
+)
+from pyro_disco.images.noise import SmoothNoise
+from pyro_disco.images.report import Report, empty_report
 from pyro_disco.images.training_set import Example, TrainingSet
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
@@ -14,7 +23,7 @@ from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.marginals import banks_after_a_stage, num_marginal_planes
-from pyro_disco.trees.model.forests import Tables
+from pyro_disco.trees.model.forests import Tables, energies_of
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.model.stages import Ensemble
 from pyro_disco.trees.model.structure import Structure
@@ -22,13 +31,23 @@ from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.training import limits
 from pyro_disco.trees.training.cross_fitting import fit_stage
+from pyro_disco.trees.training.draws import HeldOut, choose_draws
 from pyro_disco.trees.training.field_trees import grow_forests
 from pyro_disco.trees.training.selection import WeightFitter
+
+_UNCHECKED = empty_report("Use evaluate() on other images, or fit with the default settings.")
+
+
+class Fit(NamedTuple):
+    structure: Structure
+    weights: Tables
+    noise: SmoothNoise | None
+    validation: Report
 
 
 def fit_field(
     recipe: Recipe, features: FeatureTests, examples: TrainingSet, rng: np.random.Generator
-) -> tuple[Structure, Tables]:
+) -> Fit:
     """Every rank passes a generator in the same state, and gets the same result."""
     team = current_team()
     limits.check_has_targets(len(examples.shared))
@@ -38,7 +57,7 @@ def fit_field(
     held_out = held_out_groups(tiles) if recipe.refines else []
 
     shows_progress = recipe.progress and team.rank == 0
-    with progress_bar(show=shows_progress, total=recipe.num_stages + 2, leave=False) as bar:
+    with progress_bar(show=shows_progress, total=recipe.num_stages + 3, leave=False) as bar:
         stages, forests = _grow(recipe, features, table, tiles, held_out, rng, bar)
         structure = Structure(
             features=features,
@@ -52,6 +71,7 @@ def fit_field(
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
         training = _unroll(forests, table, team.own(kept))
         validation = _unroll(forests, table, [tile for tile in tiles if tile.group in held_out])
+        to_check = _to_check(recipe, forests, table, tiles, held_out)
         del table
         training += _unroll_private(recipe, structure, examples.private)
         limits.check_every_rank_has_graphs(training)
@@ -61,10 +81,18 @@ def fit_field(
         own_rng = rng if team.size == 1 else rng.spawn(team.size)[team.rank]
         fitter = WeightFitter(recipe, forests, training, validation, own_rng, bar.set_postfix_str)
         factor_types, weights = fitter.search() if recipe.refines else fitter.convex_fit()
-    team.follow_first_(weights.tensors())
-    if not weights.are_finite():
-        raise FloatingPointError("Training diverged. Use prior scales between 0.001 and 100.")
-    return replace(structure, factor_types=factor_types), weights
+        team.follow_first_(weights.tensors())
+        if not weights.are_finite():
+            raise FloatingPointError("Training diverged. Use prior scales between 0.001 and 100.")
+        structure = replace(structure, factor_types=factor_types)
+        if not to_check:
+            return Fit(structure, weights, None, _UNCHECKED)
+
+        bar.update()
+        bar.set_description("Checking the draws")
+        energies = energies_of(forests, fitter.before_refit or weights)
+        chosen = choose_draws(to_check, energies, examples.code.classes, rng)
+    return Fit(structure, weights, *team.gather(chosen)[0])
 
 
 def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) -> PixelTable:
@@ -110,6 +138,17 @@ def _grow(
     limits.check_grown_tables(forests, table.num_labels)
     bar.update()
     return stages, forests
+
+
+def _to_check(
+    recipe: Recipe, forests: list[Forest], table: PixelTable, tiles: list[Tile], held_out: list[int]
+) -> list[HeldOut]:
+    """Boosted unaries are cross-fitted, so with them every group is as good as held out."""
+    is_cross_fitted = recipe.refines and recipe.num_stages and len(tiles) > 1
+    groups = range(NUM_GROUPS) if is_cross_fitted else held_out
+    shapes = [labels.shape for labels in table.views(table.labels)]
+    chosen = choose_for_checking(tiles, groups, shapes, table.num_labels)
+    return thread_map(lambda tile: HeldOut.of(forests, table, tile), chosen)
 
 
 def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:

@@ -87,6 +87,7 @@ class WeightFitter:
         affordable_steps = _LBFGS_TERMS / self._num_targets
         self._num_lbfgs_steps = int(np.clip(affordable_steps, _FEWEST_STEPS, _MOST_STEPS))
         self._last_fit: Tables | None = None
+        self.before_refit: Tables | None = None  # weights that the held-out images did not train
         if recipe.refines:
             # Tiny data has nothing to spare, and is validated on itself.
             validation = validation or [graph for own in team.gather(training) for graph in own]
@@ -104,6 +105,7 @@ class WeightFitter:
         if self._recipe.num_stages:
             self._lean_on_boosting(best)
         else:
+            self.before_refit = best.weights
             best.weights = self._refit(best)
         return self._with_scales(best.scales), best.weights
 

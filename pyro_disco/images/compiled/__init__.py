@@ -1,0 +1,1 @@
+"""The numba loops over drawn label images. They check nothing."""

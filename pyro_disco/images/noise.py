@@ -1,0 +1,114 @@
+"""Draw label images from their marginals and smooth noise.
+
+Each label gets a Gaussian field of unit variance, a mixture of blurs of white noise. Mapped to
+Gumbel noise and added to the log marginals, its largest entry is a label with exactly those
+marginals. So the mixture decides only which pixels err together.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from scipy import sparse
+
+from pyro_disco.images.compiled.draws import run_race, waiting_times
+
+# The blurs' standard deviations in pixels. Saved models hold a share for each.
+BLURS = (0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, math.inf)
+_KERNEL_RADIUS = 3  # in standard deviations
+_PIXELS_AT_ONCE = 2**18
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SmoothNoise:
+    shares: tuple[float, ...]  # of the variance, for each of BLURS
+
+    def draws(
+        self, probabilities: np.ndarray, count: int, rng: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """Label indices (*shape) uint8, one draw after another, from marginals (*shape, L)."""
+        *shape, num_labels = probabilities.shape
+        rates = rates_of(probabilities)
+        fields = self._endless_fields(tuple(shape), count * num_labels, rng)
+        for _ in range(count):
+            yield race(rates, fields).reshape(shape)
+
+    def fields(self, white: np.ndarray, shape: Shape) -> np.ndarray:
+        """(field, pixel) standard normals, from independent ones (field, ``white_size(shape)``)."""
+        total = np.zeros((len(white), *shape), np.float32)
+        first = 0
+        for blur, share in zip(BLURS, self.shares, strict=True):
+            lattice = _lattice_shape(blur, shape)
+            last = first + math.prod(lattice)
+            part = np.float32(math.sqrt(share)) * white[:, first:last]
+            total += _blurred(part.reshape(-1, *lattice), blur, shape)
+            first = last
+        return total.reshape(len(white), -1)
+
+    def random_fields(self, shape: Shape, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.fields(rng.standard_normal((count, white_size(shape)), np.float32), shape)
+
+    def _endless_fields(
+        self, shape: Shape, count: int, rng: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """As waiting times. A huge image has one field in memory at a time, and so no seams."""
+        step = min(max(_PIXELS_AT_ONCE // math.prod(shape), 1), count)
+        while True:
+            yield from waiting_times(self.random_fields(shape, step, rng))
+
+
+def white_size(shape: Shape) -> int:
+    return sum(math.prod(_lattice_shape(blur, shape)) for blur in BLURS)
+
+
+def rates_of(probabilities: np.ndarray) -> np.ndarray:
+    """(L, pixel) float32"""
+    by_pixel = probabilities.reshape(-1, probabilities.shape[-1])
+    return np.ascontiguousarray(by_pixel.T, np.float32)
+
+
+def race(rates: np.ndarray, times: Iterator[np.ndarray]) -> np.ndarray:
+    """(pixel,): the label whose exponential clock rings first, which is the Gumbel-max rule.
+
+    It takes one item (pixel,) of ``times`` for each label.
+    """
+    winners = np.zeros(rates.shape[1], np.uint8)
+    best_speeds = np.zeros(rates.shape[1], np.float32)
+    for label, own_rates in enumerate(rates):
+        run_race(label, own_rates, next(times), winners, best_speeds)
+    return winners
+
+
+def _lattice_shape(blur: float, shape: Shape) -> Shape:
+    if blur == math.inf:
+        return (1,) * len(shape)
+    return tuple(_blur_matrix(blur, size).shape[1] for size in shape) if blur else shape
+
+
+def _blurred(lattice: np.ndarray, blur: float, shape: Shape) -> np.ndarray:
+    """From (field, *lattice) to something that broadcasts to (field, *shape)."""
+    if blur in (0, math.inf):
+        return lattice
+    for axis in range(len(shape), 0, -1):
+        matrix = _blur_matrix(blur, shape[axis - 1])
+        lines = np.moveaxis(lattice, axis, 0)
+        blurred = matrix @ lines.reshape(len(lines), -1)
+        lattice = np.moveaxis(blurred.reshape(-1, *lines.shape[1:]), 0, axis)
+    return lattice
+
+
+@lru_cache(maxsize=64)
+def _blur_matrix(blur: float, size: int) -> sparse.csr_array:
+    """(pixel, lattice point) along one axis. Each row has length 1, so the variance stays 1."""
+    spacing = max(1.5 * blur, 1)  # a finer lattice would add nothing that the blur leaves
+    reach = math.ceil(_KERNEL_RADIUS * blur / spacing)
+    places = np.arange(size)[:, None] / spacing + reach
+    points = places.astype(int) + np.arange(1 - reach, 1 + reach)
+    weights = np.exp(-0.5 * ((points - places) * spacing / blur) ** 2)
+    weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+    row_starts = np.arange(size + 1) * points.shape[1]
+    return sparse.csr_array((weights.astype(np.float32).ravel(), points.ravel(), row_starts))

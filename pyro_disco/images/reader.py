@@ -1,0 +1,137 @@
+"""The options that the estimators of label images share, and how they read their arguments."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from pyro_disco.images.channels import is_grey_as_rgb
+from pyro_disco.images.labelled import LabelledImages
+from pyro_disco.images.labels import LabelCode, read_indices, read_whole_numbers
+from pyro_disco.images.pixels import Expectations, read_new_images, shape_of_no_images
+from pyro_disco.images.stacks import Entries, Images, Layout, check_one_each, split
+from pyro_disco.images.training_set import TrainingSet, collect
+from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
+from pyro_disco.runtime.progress import progress_bar
+from pyro_disco.runtime.ranks import current_team
+
+Item = TypeVar("Item")
+
+
+class Query(NamedTuple):
+    """New images, read and checked."""
+
+    entries: Entries
+    images: list[np.ndarray]  # each (*shape, channel)
+    given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
+
+
+class ImageReader(nn.Module, ABC):
+    ignore_label: int
+    random_state: int | None
+    progress: bool
+    _code: LabelCode
+
+    # Older pickles lack these.
+    channel_axis: int | None = None
+    spatial_dims: int = 2
+    memory_gb: float = 4.0
+
+    @abstractmethod
+    def _expectations(self) -> Expectations:
+        """Raises if the estimator is not fitted."""
+
+    @abstractmethod
+    def _expects_given(self) -> bool: ...
+
+    def encode(self, labels: ArrayLike | Tensor) -> Tensor:
+        """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
+
+        :param labels: of any shape, with the values of the training labels.
+        """
+        self._expectations()
+        values = read_whole_numbers("labels", labels)
+        return torch.from_numpy(self._code.encode("labels", values)).long()
+
+    def decode(self, indices: ArrayLike | Tensor) -> np.ndarray:
+        """The reverse of :meth:`encode`.
+
+        :param indices: of any shape, with places in ``classes_``, or −1 for ``ignore_label``.
+        """
+        self._expectations()
+        indices = as_integers("indices", indices)
+        highest = len(self._code.classes) - 1
+        check_range("indices", indices, -1, highest, "Pass places in classes_, or -1.")
+        return self._code.decode(indices.cpu().numpy())
+
+    def _check_shared_options(self) -> None:
+        check_count("ignore_label", self.ignore_label, minimum=-(2**31))
+        if self.channel_axis not in (None, 0, -1):
+            raise ValueError(
+                f"channel_axis must be 0, -1 or None, not {self.channel_axis!r}. It counts within "
+                "one image."
+            )
+        if self.random_state is not None:
+            check_count("random_state", self.random_state, minimum=0)
+        check_count("spatial_dims", self.spatial_dims, 2, 3)
+        check_positive("memory_gb", self.memory_gb)
+
+    def _open(
+        self, images: Images, labels: Images, given: Images | None, takes_nan: bool
+    ) -> LabelledImages:
+        layout = Layout(self.spatial_dims, self.channel_axis)
+        return LabelledImages(images, labels, given, layout, takes_nan)
+
+    def _training_rng(self) -> np.random.Generator:
+        """In the same state on every rank."""
+        return current_team().gather(new_rng(self.random_state))[0]
+
+    def _collect(
+        self,
+        source: LabelledImages,
+        pixel_budget: Callable[[int, int], int],
+        reach: int,
+        rng: np.random.Generator,
+    ) -> TrainingSet:
+        # The ranks take different numbers of draws here, and must stay in step afterwards.
+        return collect(source, self.ignore_label, pixel_budget, reach, copy.deepcopy(rng))
+
+    def _read(self, name: str, images: Images, given: Images | None) -> Query:
+        expected = self._expectations()
+        if given is None and self._expects_given():
+            raise ValueError(
+                "This field was fitted with given=, and never learned to predict those pixels. "
+                "Pass given here too; it may be ignore_label everywhere."
+            )
+        layout = self._fitted_layout()
+        has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
+        entries = split(name, images, layout, has_channels=has_channels)
+        arrays = read_new_images(entries, layout, expected)
+        return Query(entries, arrays, self._read_labels("given", given, entries, arrays))
+
+    def _read_labels(
+        self, name: str, labels: Images | None, entries: Entries, images: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        """The label indices of each image."""
+        own = None
+        if labels is not None:
+            own = split(name, labels, self._fitted_layout(), entries.is_single)
+            check_one_each(own, entries)
+        return [
+            read_indices(own, number, image.shape[:-1], self._code)
+            for number, image in enumerate(images)
+        ]
+
+    def _shape_if_empty(self, images: Images) -> tuple[int, ...] | None:
+        return shape_of_no_images(images, self._fitted_layout(), self._expectations().num_channels)
+
+    def _fitted_layout(self) -> Layout:
+        return Layout(self._expectations().num_axes, self.channel_axis)
+
+    def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:
+        return progress_bar(results, title, show=self.progress, total=total, leave=False, delay=1)

@@ -1,0 +1,78 @@
+"""Choose how a fitted field draws: by its own sweeps if those are honest, and else by smooth noise.
+
+Local factors cannot express doubt about a whole region, so on most real images the sweeps' draws
+are far too alike. But only the sweeps keep hard rules between neighbours.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_disco.images.folds import Tile
+from pyro_disco.images.noise import SmoothNoise
+from pyro_disco.images.noise_fitting import Case
+from pyro_disco.images.report import Findings, Report, examine, report_on
+from pyro_disco.images.validation import fit_and_examine
+from pyro_disco.runtime.ranks import current_team
+from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.model.forests import Tables
+from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials
+from pyro_disco.trees.model.pixel_table import PixelTable
+from pyro_disco.trees.model.prediction import Solver, draw_solver, marginal_solver
+from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
+
+_NUM_SWEPT_DRAWS = 19  # the fewest that have a 90% interval
+_LEAST_COVERAGE = 0.85
+_MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
+
+
+class HeldOut(NamedTuple):
+    """An image, or a tile of one, whose labels its unaries did not learn from."""
+
+    image: int
+    graph: Unrolled
+    labels: np.ndarray  # (*shape)
+    is_given: np.ndarray  # (*shape)
+
+    @classmethod
+    def of(cls, forests: Sequence[Forest], table: PixelTable, tile: Tile) -> "HeldOut":
+        labels = table.view(table.labels, tile.image)[tile.window].copy()
+        is_given = table.view(table.is_given, tile.image)[tile.window].copy()
+        return cls(tile.image, compact(unroll(forests, table, tile)), labels, is_given)
+
+    def solve(self, solver: Solver, energies: Tables, rng: np.random.Generator) -> np.ndarray:
+        results = solver.of_known(self.labels)
+        solved = solver.solve(to_potentials(self.graph, energies), rng)
+        results[~self.is_given] = solved[~self.graph.is_given]
+        return results
+
+
+def choose_draws(
+    held_out: Sequence[HeldOut], energies: Tables, classes: np.ndarray, rng: np.random.Generator
+) -> tuple[SmoothNoise | None, Report]:
+    """No noise stands for the sweeps."""
+    rngs = rng.spawn(len(held_out))
+
+    def try_sweeps(number: int) -> tuple[Case, Findings]:
+        own = held_out[number]
+        solver = marginal_solver(len(classes), None, NUM_SWEEPS)
+        probabilities = own.solve(solver, energies, rngs[number])
+        draws = own.solve(draw_solver(_NUM_SWEPT_DRAWS), energies, rngs[number])
+        case = Case(probabilities, np.where(own.is_given, -1, own.labels))
+        return case, examine(*case, np.moveaxis(draws, -1, 0))
+
+    cases, findings = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
+    num_images = len({own.image for own in held_out})
+    report = report_on(findings, classes, num_images)
+    if _is_honest(report):
+        return None, report
+    noise, noisy_findings = fit_and_examine(cases, rng)
+    return noise, report_on(noisy_findings, classes, num_images)
+
+
+def _is_honest(report: Report) -> bool:
+    """What could not be measured is NaN, and is not held against the sweeps."""
+    is_narrow = report.coverage.value < _LEAST_COVERAGE or report.image_coverage.is_off
+    is_speckled = report.edges > _MOST_EXCESS or report.pieces > _MOST_EXCESS
+    return not (is_narrow or is_speckled)
