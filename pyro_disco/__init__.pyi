@@ -14,6 +14,7 @@ from .mcmc.vectorized import VectorizedMCMC as VectorizedMCMC
 from .regression.estimator import DiscoRegressor as DiscoRegressor
 from .scoring.decisions import decide as decide
 from .scoring.score import energy_score as energy_score
+from .segmentation.field import DiscoField as DiscoField
 from .storage import load as load
 from .storage import save as save
 from .trees.factor_types import FactorType as FactorType

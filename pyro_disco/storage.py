@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from os import SEEK_END, PathLike
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,27 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save as serialize
+from torch import nn
 
 from pyro_disco.regression.estimator import DiscoRegressor
 from pyro_disco.regression.serialization import regressor_from_parts, regressor_to_parts
 from pyro_disco.runtime.files import write_atomically
 from pyro_disco.runtime.memory import check_fits
+from pyro_disco.segmentation.field import DiscoField
+from pyro_disco.segmentation.serialization import (
+    WrongNetworkError,
+    disco_field_from_parts,
+    disco_field_to_parts,
+)
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
-FORMAT_VERSION = 2
-_READERS = {"DecisionTreeField": field_from_parts, "DiscoRegressor": regressor_from_parts}
+FORMAT_VERSION = 3
+_KINDS: dict[str, tuple[type, Callable[..., Any], Callable[..., Any]]] = {
+    "DecisionTreeField": (DecisionTreeField, field_to_parts, field_from_parts),
+    "DiscoField": (DiscoField, disco_field_to_parts, disco_field_from_parts),
+    "DiscoRegressor": (DiscoRegressor, regressor_to_parts, regressor_from_parts),
+}
 _SIGNS_OF_DAMAGE = (
     SafetensorError,
     ValueError,
@@ -30,38 +42,40 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-def save(model: DecisionTreeField | DiscoRegressor, path: str | PathLike[str]) -> None:
+def save(model: DecisionTreeField | DiscoField | DiscoRegressor, path: str | PathLike[str]) -> None:
     """Write a fitted model as a safetensors file.
 
-    :param model: a fitted ``DecisionTreeField`` or ``DiscoRegressor``.
+    :param model: a fitted ``DiscoField``, ``DecisionTreeField`` or ``DiscoRegressor``.
     :param path: if writing fails, a file that was already there stays whole.
     """
-    if isinstance(model, DecisionTreeField):
-        kind = "DecisionTreeField"
-        settings, arrays = field_to_parts(model)
-    elif isinstance(model, DiscoRegressor):
-        kind = "DiscoRegressor"
-        settings, arrays = regressor_to_parts(model)
-    else:
-        raise TypeError(
-            f"model is a {type(model).__name__}. Call save(model, path) with a DecisionTreeField "
-            "or a DiscoRegressor. For a DiscoNet, use "
-            "safetensors.torch.save_file(net.state_dict(), path)."
-        )
-    write_model_file(path, {"version": FORMAT_VERSION, "kind": kind, "settings": settings}, arrays)
+    for kind, (cls, to_parts, _) in _KINDS.items():
+        if isinstance(model, cls):
+            settings, arrays = to_parts(model)
+            header = {"version": FORMAT_VERSION, "kind": kind, "settings": settings}
+            write_model_file(path, header, arrays)
+            return
+    raise TypeError(
+        f"model is a {type(model).__name__}. Call save(model, path) with a DiscoField, a "
+        "DecisionTreeField or a DiscoRegressor. For a DiscoNet, use "
+        "safetensors.torch.save_file(net.state_dict(), path)."
+    )
 
 
-def load(path: str | PathLike[str]) -> Any:
+def load(path: str | PathLike[str], *, network: nn.Module | None = None) -> Any:
     """Read the model that :func:`save` wrote. No code in the file is run.
 
     :param path: a file from this or any earlier release. A damaged one raises ``ValueError``.
+    :param network: for a ``DiscoField`` that was given a network, a module of that architecture.
+        A copy of it gets the saved weights.
     """
     with Path(path).open("rb") as file:  # for the usual errors of a wrong path
         check_fits(file.seek(0, SEEK_END), f"Loading {path}", "Use a larger machine.")
     try:
         header, arrays = read_model_file(path)
-        if header["version"] <= FORMAT_VERSION and header["kind"] in _READERS:
-            return _READERS[header["kind"]](header["settings"], arrays)
+        if header["version"] <= FORMAT_VERSION and header["kind"] in _KINDS:
+            return _restore(header, arrays, network)
+    except WrongNetworkError as error:
+        raise ValueError(f"{path}: {error}") from None
     except _SIGNS_OF_DAMAGE as error:
         raise ValueError(
             f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
@@ -70,6 +84,17 @@ def load(path: str | PathLike[str]) -> Any:
         f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open "
         "it."
     )
+
+
+def _restore(
+    header: dict[str, Any], arrays: dict[str, np.ndarray], network: nn.Module | None
+) -> Any:
+    cls, _, from_parts = _KINDS[header["kind"]]
+    if cls is DiscoField:
+        return from_parts(header["settings"], arrays, network)
+    if network is not None:
+        raise WrongNetworkError(f"A {cls.__name__} takes no network. Leave out network=.")
+    return from_parts(header["settings"], arrays)
 
 
 def write_model_file(

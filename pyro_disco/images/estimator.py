@@ -46,7 +46,7 @@ class ImageEstimator(ImageReader):
         num_labels = num_samples * sum(own.size for own in query.given)
         size = num_labels * (2 * self._code.classes.itemsize + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
-        if self._validation.failure() or not self._validation.num_images:
+        if self._validation.failure() or self._validation.is_empty:
             warn(self._validation.doubt())
         results = []
         all_draws = self._draws(query, self._marginals(query), num_samples)

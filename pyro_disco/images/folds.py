@@ -1,8 +1,8 @@
 """Deal the labelled parts of the training images into groups, for cross-fitting and validation."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from pyro_disco.images.patches import Window, even_windows
 NUM_GROUPS = 24
 _SIDES = {2: (128, 64, 32, 16), 3: (24, 16, 12)}  # by the number of axes
 _ENOUGH_UNITS = 8
-_LARGEST_CHECKED_IMAGE = 2**17  # pixels
-_CHECKED_ENTRIES = 2_400_000  # pixels times classes
-_MOST_CHECKED = 64
+_LARGEST_WHOLE_WITNESS = 2**17  # pixels
+_WITNESS_ENTRIES = 2_400_000  # pixels times classes
+_MOST_WITNESSES = 64
 
 
 class Tile(NamedTuple):
@@ -23,6 +23,13 @@ class Tile(NamedTuple):
     image: int
     window: Window = ()  # the whole image
     group: int = 0
+
+
+class Witnesses(NamedTuple):
+    """The held-out tiles on which a model's draws are fitted and checked."""
+
+    tiles: list[Tile]
+    num_images: int  # of those that were held out whole
 
 
 def deal_into_groups(
@@ -54,25 +61,34 @@ def held_out_groups(tiles: Sequence[Tile]) -> list[int]:
     return list(range(3, num_groups, 7))
 
 
-def choose_for_checking(
-    tiles: Sequence[Tile], groups: Sequence[int], shapes: Sequence[tuple[int, ...]], num_labels: int
-) -> list[Tile]:
+def choose_witnesses(
+    tiles: Sequence[Tile],
+    groups: Collection[int],
+    shapes: Sequence[tuple[int, ...]],
+    num_labels: int,
+) -> Witnesses:
     """Evenly spaced tiles of these groups, within a budget. Small images stay whole."""
-    others = Counter(tile.image for tile in tiles if tile.group not in groups)
-    sizes = {}
+    groups_of_image = defaultdict(set)
     for tile in tiles:
-        shape = shapes[tile.image]
-        if not others[tile.image] and math.prod(shape) <= _LARGEST_CHECKED_IMAGE:
-            sizes[tile.image, ()] = Tile(tile.image), math.prod(shape)
-        elif tile.group in groups:
-            corner = tuple(part.start for part in tile.window)
-            sizes[tile.image, corner] = tile, math.prod(p.stop - p.start for p in tile.window)
-    candidates = list(sizes.values())
+        groups_of_image[tile.image].add(tile.group)
+    candidates: list[Tile] = []
+    sizes = []
+    for tile in (own for own in tiles if own.group in groups):
+        size = math.prod(shapes[tile.image])
+        if size > _LARGEST_WHOLE_WITNESS or not groups_of_image[tile.image] <= set(groups):
+            candidates.append(tile)
+            sizes.append(math.prod(part.stop - part.start for part in tile.window))
+        elif candidates[-1:] != [Tile(tile.image)]:
+            candidates.append(Tile(tile.image))
+            sizes.append(size)
     if not candidates:
-        return []
-    mean_entries = num_labels * np.mean([size for _, size in candidates])
-    count = min(math.ceil(_CHECKED_ENTRIES / mean_entries), _MOST_CHECKED, len(candidates))
-    return [candidates[place * len(candidates) // count][0] for place in range(count)]
+        return Witnesses([], 0)
+    affordable = math.ceil(_WITNESS_ENTRIES / (num_labels * np.mean(sizes)))
+    count = min(affordable, _MOST_WITNESSES, len(candidates))
+    chosen = [candidates[place * len(candidates) // count] for place in range(count)]
+    # The parts of an image that was also learned from say little about new images.
+    images = {tile.image for tile in chosen if len(groups_of_image[tile.image]) == 1}
+    return Witnesses(chosen, len(images))
 
 
 def _cut_into_tiles(is_target: Sequence[np.ndarray], reach: int) -> list[Tile]:

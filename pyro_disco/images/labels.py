@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyro_disco.images.stacks import Entries
-from pyro_disco.runtime.checks import as_array, warn
+from pyro_disco.runtime.checks import as_array, require, warn
 
 MAX_CLASSES = 256  # a drawn label is one byte
 _LABELS_AT_ONCE = 2**18  # the search for their places takes 16 bytes a label
@@ -32,6 +32,12 @@ class LabelCode:
                 "labels holds 255 among small classes, and it counts as a class. If it means "
                 "unknown, pass ignore_label=255."
             )
+        return cls(classes, ignore_label)
+
+    @classmethod
+    def restored(cls, classes: np.ndarray, ignore_label: int) -> "LabelCode":
+        """From a saved model."""
+        require(np.array_equal(cls.of([classes], ignore_label).classes, classes), "classes")
         return cls(classes, ignore_label)
 
     def encode(self, name: str, labels: np.ndarray) -> np.ndarray:

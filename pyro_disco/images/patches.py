@@ -43,12 +43,24 @@ def even_windows(shape: tuple[int, ...], side: int) -> list[Window]:
 
 
 def cut_into_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]:
-    def widen(part: slice, size: int) -> slice:
-        return slice(max(part.start - halo, 0), min(part.stop + halo, size))
+    return [_with_halo(core, halo, shape) for core in even_windows(shape, side)]
 
-    cores = even_windows(shape, side)
-    return [Patch(core, tuple(map(widen, core, shape)), shape) for core in cores]
+
+def aligned_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]:
+    """Their cores start at multiples of the side."""
+    parts_by_axis = [
+        [slice(start, min(start + side, size)) for start in range(0, size, side)] for size in shape
+    ]
+    return [_with_halo(core, halo, shape) for core in product(*parts_by_axis)]
 
 
 def whole(shape: tuple[int, ...]) -> Patch:
     return cut_into_patches(shape, max(shape), 0)[0]
+
+
+def _with_halo(core: Window, halo: int, shape: tuple[int, ...]) -> Patch:
+    window = tuple(
+        slice(max(part.start - halo, 0), min(part.stop + halo, size))
+        for part, size in zip(core, shape, strict=True)
+    )
+    return Patch(core, window, shape)

@@ -97,9 +97,11 @@ class ImageReader(nn.Module, ABC):
         pixel_budget: Callable[[int, int], int],
         reach: int,
         rng: np.random.Generator,
+        keeps_channels: bool = False,
     ) -> TrainingSet:
         # The ranks take different numbers of draws here, and must stay in step afterwards.
-        return collect(source, self.ignore_label, pixel_budget, reach, copy.deepcopy(rng))
+        own_rng = copy.deepcopy(rng)
+        return collect(source, self.ignore_label, pixel_budget, reach, own_rng, keeps_channels)
 
     def _read(self, name: str, images: Images, given: Images | None) -> Query:
         expected = self._expectations()
@@ -113,6 +115,14 @@ class ImageReader(nn.Module, ABC):
         entries = split(name, images, layout, has_channels=has_channels)
         arrays = read_new_images(entries, layout, expected)
         return Query(entries, arrays, self._read_labels("given", given, entries, arrays))
+
+    def _read_batch(self, image: Images, given: Images | None) -> Query:
+        query = self._read("image", image, given)
+        if len({own.shape for own in query.images}) > 1:
+            raise ValueError(
+                "image lists images of different sizes. Call the field on each, or use predict()."
+            )
+        return query
 
     def _read_labels(
         self, name: str, labels: Images | None, entries: Entries, images: list[np.ndarray]

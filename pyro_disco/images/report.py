@@ -42,7 +42,7 @@ class Coverage(NamedTuple):
 class Report:
     """Scores on labelled images. Unknown and given pixels count in none of them."""
 
-    num_images: int
+    num_images: int  # of which the model learned from no part
     accuracy: float  # the share of pixels whose most probable label is right
     iou: dict[int, float]  # by class; NaN for one that is neither present nor predicted
     brier: float
@@ -55,6 +55,10 @@ class Report:
     note: str = ""
 
     @property
+    def is_empty(self) -> bool:
+        return math.isnan(self.accuracy)
+
+    @property
     def has_enough_images(self) -> bool:
         """To know whether the intervals hold."""
         return self.num_images >= ENOUGH_IMAGES and self.coverage.num_intervals > 0
@@ -65,11 +69,11 @@ class Report:
             return failure
         if self.has_enough_images:
             return ""
-        if not self.num_images:
+        if self.is_empty:
             return f"No image was held out, so the intervals are unchecked. {self.note}".strip()
         return (
-            f"The intervals were checked on {_images(self.num_images)}, too few to know whether "
-            "they hold. Label more images, and check them with evaluate()."
+            f"The intervals were checked on {self._witnesses}: too few to know whether they hold. "
+            "Label more images, and check them with evaluate()."
         )
 
     def failure(self, of_counts: bool = False) -> str:
@@ -82,17 +86,23 @@ class Report:
                 fault = "narrow" if coverage.value < LEVEL else "wide"
                 return (
                     f"The 90% intervals of {name} cover {coverage.value:.0%} on "
-                    f"{_images(self.num_images)} that the model did not learn from, so they are "
-                    f"too {fault}. Label more images like those that you will measure."
+                    f"{self._witnesses}, so they are too {fault}. Label more images like those "
+                    "that you will measure."
                 )
         return ""
 
-    def __repr__(self) -> str:
+    @property
+    def _witnesses(self) -> str:
         if not self.num_images:
+            return "held-out parts of the training images"
+        return f"{self.num_images} held-out image" + "s" * (self.num_images > 1)
+
+    def __repr__(self) -> str:
+        if self.is_empty:
             return self.doubt()
         ious = ", ".join(f"{label}: {iou:.2f}" for label, iou in self.iou.items())
         rows = {
-            "images": self.num_images,
+            "checked on": self._witnesses,
             "accuracy": f"{self.accuracy:.1%}",
             "IoU by class": ious,
             "Brier score": f"{self.brier:.4f}",
@@ -215,7 +225,3 @@ def _coverage(by_image: Sequence[np.ndarray]) -> Coverage:
 
 def _ratio(numerator: float, denominator: float) -> float:
     return float(numerator / denominator) if denominator else math.nan
-
-
-def _images(count: int) -> str:
-    return f"{count} image" + "s" * (count != 1)

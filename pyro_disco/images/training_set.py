@@ -10,7 +10,7 @@ import numpy as np
 from pyro_disco.images.channels import count_channels, with_channels
 from pyro_disco.images.labelled import LabelledImages
 from pyro_disco.images.labels import MAX_CLASSES, LabelCode
-from pyro_disco.images.patches import USUAL_REACH, Patch, cut_into_patches, whole
+from pyro_disco.images.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.ranks import current_team
 
@@ -28,11 +28,31 @@ class Example(NamedTuple):
     given: np.ndarray
     patch: Patch
 
+    def targets(self, window: Window = ()) -> np.ndarray:
+        """The labels that are to be predicted, and −1 elsewhere."""
+        return np.where(self.given[window] < 0, self.labels[window], np.int16(-1))
+
 
 class TrainingSet(NamedTuple):
     code: LabelCode
     shared: list[Example]  # every rank holds these
     private: list[Example]  # the rest of this rank's
+
+    def has_given(self) -> bool:
+        """On any rank, all of which must ask."""
+        on_this_rank = any((own.given >= 0).any() for own in self.shared + self.private)
+        return any(current_team().gather(on_this_rank))
+
+    def check_has_targets(self) -> None:
+        check_has_targets(sum(int((own.targets() >= 0).any()) for own in self.shared))
+
+
+def check_has_targets(num_targets: int) -> None:
+    if not num_targets:
+        raise ValueError(
+            "No labelled pixel is left to predict. Set given to ignore_label wherever it will be "
+            "unknown."
+        )
 
 
 class _Choice(NamedTuple):
@@ -46,11 +66,13 @@ def collect(
     pixel_budget: Callable[[int, int], int],
     reach: int,
     rng: np.random.Generator,
+    keeps_channels: bool = False,
 ) -> TrainingSet:
     """Read whole images if they fit, and else a random choice of patches.
 
     :param pixel_budget: how many pixels fit in memory, given the numbers of channels and classes.
     :param reach: the least halo of a patch.
+    :param keeps_channels: even an opaque alpha channel, and grey that is stored as RGB.
     """
     team = current_team()
     code = LabelCode.of(team.gather(source.values), ignore_label)
@@ -65,7 +87,7 @@ def collect(
             chosen = _choose_patches(source, code, budget, pool_share, reach, rng)
         examples = list(_read(source, code, chosen))
     names = [source.names[choice.number] for choice in chosen]
-    examples = _with_common_channels(names, examples)
+    examples = _with_common_channels(names, examples, keeps_channels)
     if team.size == 1:
         return TrainingSet(code, examples, [])
     return _pool(code, examples, pool_share, rng)
@@ -139,11 +161,13 @@ def _read(source: LabelledImages, code: LabelCode, chosen: list[_Choice]) -> Ite
             yield Example(image[patch.window].copy(), labels, given[patch.window].copy(), patch)
 
 
-def _with_common_channels(names: list[str], examples: list[Example]) -> list[Example]:
+def _with_common_channels(
+    names: list[str], examples: list[Example], keeps_channels: bool
+) -> list[Example]:
     team = current_team()
     images = [example.image for example in examples]
-    own_count = max(map(count_channels, images), default=1)
-    count = max(team.gather(own_count))
+    counts = [image.shape[-1] if keeps_channels else count_channels(image) for image in images]
+    count = max(team.gather(max(counts, default=1)))
     with team.failing_together():
         images = with_channels(names, images, count, has_colour=True)
     return [own._replace(image=image) for own, image in zip(examples, images, strict=True)]

@@ -111,6 +111,16 @@ class Team:
         for tensor in tensors if self.size > 1 else ():
             distributed.all_reduce(tensor.detach(), group=self.group)
 
+    def average_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace tensors on any device by their means over the ranks, in one message."""
+        if self.size == 1:
+            return
+        flat = torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+        self.sum_([flat])
+        means = (flat / self.size).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
+            tensor.detach().copy_(mean.view(tensor.shape))
+
     def follow_first_(self, tensors: Sequence[Tensor]) -> None:
         """Give each tensor the first rank's values."""
         for tensor in tensors if self.size > 1 else ():

@@ -134,11 +134,7 @@ class DecisionTreeField(ImageEstimator):
         empty = self._shape_if_empty(image)
         if empty and len(empty) > 1:
             return graph_of_no_images(self._tables(), empty, structure.num_labels)
-        query = self._read("image", image, given)
-        if len({own.shape for own in query.images}) > 1:
-            raise ValueError(
-                "image lists images of different sizes. Call the field on each, or use predict()."
-            )
+        query = self._read_batch(image, given)
         batch_shape = () if query.entries.is_single else (len(query.images),)
         return to_factor_graph(structure, self._tables(), query.images, query.given, batch_shape)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.serialization import describe_draws, restore_draws
 from pyro_disco.runtime.checks import require
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.factor_types import FactorType
@@ -51,6 +52,7 @@ def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
         "num_stages": len(structure.stages),
         "background_label": structure.background_label,
         "expects_given": structure.expects_given,
+        "draws": describe_draws(dtf),
     }
     arrays = {"classes": dtf.classes_, "trust": weights.trust.numpy(force=True).reshape(1)}
     for number, stage in enumerate(structure.stages):
@@ -66,9 +68,8 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
     asked_features = settings["asked_features"] and restore_features(settings["asked_features"])
     dtf = DecisionTreeField(asked_types or None, asked_features, **settings["options"])
 
-    classes = arrays["classes"]
-    num_labels = len(classes)
-    require(np.array_equal(LabelCode.of([classes], dtf.ignore_label).classes, classes), "classes")
+    code = LabelCode.restored(arrays["classes"], dtf.ignore_label)
+    num_labels = len(code.classes)
     trust = arrays["trust"]
     require(trust.shape == (1,) and trust.dtype.kind == "f" and np.isfinite(trust).all(), "trust")
     require(settings["background_label"] in range(-1, num_labels), "background label")
@@ -102,7 +103,10 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
     )
     nodes = [torch.tensor(ensemble.tables) for ensemble in own]
     weights = Tables(nodes, torch.tensor(trust).squeeze())
-    return dtf._adopt(LabelCode(classes, dtf.ignore_label), structure, weights)
+    dtf._adopt(code, structure, weights)
+    if "draws" in settings:  # from format 3
+        restore_draws(dtf, settings["draws"])
+    return dtf
 
 
 def ensemble_to_arrays(prefix: str, ensemble: Ensemble) -> Arrays:

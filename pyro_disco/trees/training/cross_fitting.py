@@ -40,15 +40,27 @@ def fit_stage(
     def fit_fold(fold: int) -> Ensemble:
         is_inside = folds == fold
         is_trained_on = is_target & (~is_inside | is_never_held_out)
-        train = _draw_pixels(table, is_trained_on, _TRAINING_PIXELS, rngs[fold])
-        held_out = _draw_pixels(table, is_target & is_inside, _HELD_OUT_PIXELS, rngs[fold])
-        return boost(table.planes, train, held_out, banks, features.num_tests, rngs[fold])
+        return boost_among(table, is_trained_on, is_target & is_inside, features, banks, rngs[fold])
 
     ensembles = current_team().map(fit_fold, range(num_folds))
     for fold, ensemble in enumerate(ensembles):
         set_energies(table, ensemble, np.flatnonzero((folds == fold) & ~table.is_given))
     show_marginals(table, features)
     return join_ensembles(ensembles, 1 / num_folds)
+
+
+def boost_among(
+    table: PixelTable,
+    is_trained_on: np.ndarray,
+    is_held_out: np.ndarray,
+    features: FeatureTests,
+    banks: Sequence[tuple[Bank, float]],
+    rng: np.random.Generator,
+) -> Ensemble:
+    """On samples of the pixels of two masks (pixel,)."""
+    train = _draw_pixels(table, is_trained_on, _TRAINING_PIXELS, rng)
+    held_out = _draw_pixels(table, is_held_out, _HELD_OUT_PIXELS, rng)
+    return boost(table.planes, train, held_out, banks, features.num_tests, rng)
 
 
 def _classes_of_one_fold(table: PixelTable, folds: np.ndarray) -> np.ndarray:

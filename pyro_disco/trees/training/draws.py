@@ -30,7 +30,6 @@ _MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
 class HeldOut(NamedTuple):
     """An image, or a tile of one, whose labels its unaries did not learn from."""
 
-    image: int
     graph: Unrolled
     labels: np.ndarray  # (*shape)
     is_given: np.ndarray  # (*shape)
@@ -39,7 +38,7 @@ class HeldOut(NamedTuple):
     def of(cls, forests: Sequence[Forest], table: PixelTable, tile: Tile) -> "HeldOut":
         labels = table.view(table.labels, tile.image)[tile.window].copy()
         is_given = table.view(table.is_given, tile.image)[tile.window].copy()
-        return cls(tile.image, compact(unroll(forests, table, tile)), labels, is_given)
+        return cls(compact(unroll(forests, table, tile)), labels, is_given)
 
     def solve(self, solver: Solver, energies: Tables, rng: np.random.Generator) -> np.ndarray:
         results = solver.of_known(self.labels)
@@ -49,7 +48,11 @@ class HeldOut(NamedTuple):
 
 
 def choose_draws(
-    held_out: Sequence[HeldOut], energies: Tables, classes: np.ndarray, rng: np.random.Generator
+    held_out: Sequence[HeldOut],
+    num_images: int,
+    energies: Tables,
+    classes: np.ndarray,
+    rng: np.random.Generator,
 ) -> tuple[SmoothNoise | None, Report]:
     """No noise stands for the sweeps."""
     rngs = rng.spawn(len(held_out))
@@ -63,7 +66,6 @@ def choose_draws(
         return case, examine(*case, np.moveaxis(draws, -1, 0))
 
     cases, findings = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
-    num_images = len({own.image for own in held_out})
     report = report_on(findings, classes, num_images)
     if _is_honest(report):
         return None, report

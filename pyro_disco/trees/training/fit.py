@@ -1,6 +1,7 @@
 """The whole of training: boosted stages, then the field's trees, then their tables."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ from tqdm.auto import tqdm
 from pyro_disco.images.folds import (
     NUM_GROUPS,
     Tile,
-    choose_for_checking,
+    Witnesses,
+    choose_witnesses,
     deal_into_groups,
     held_out_groups,
 )
 from pyro_disco.images.noise import SmoothNoise
 from pyro_disco.images.report import Report, empty_report
-from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.images.training_set import Example, TrainingSet, check_has_targets
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import thread_map
@@ -50,7 +52,7 @@ def fit_field(
 ) -> Fit:
     """Every rank passes a generator in the same state, and gets the same result."""
     team = current_team()
-    limits.check_has_targets(len(examples.shared))
+    examples.check_has_targets()
     features = features.calibrate([example.image for example in examples.shared])
     table = _pixel_table(recipe, features, examples)
     tiles = _tiles(recipe, table)
@@ -66,12 +68,13 @@ def fit_field(
             forests=forests,
             num_labels=table.num_labels,
             background_label=_background_label(features, examples.shared),
-            expects_given=_has_given(examples),
+            expects_given=examples.has_given(),
         )
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
         training = _unroll(forests, table, team.own(kept))
         validation = _unroll(forests, table, [tile for tile in tiles if tile.group in held_out])
-        to_check = _to_check(recipe, forests, table, tiles, held_out)
+        witnesses = _witnesses(recipe, table, tiles, held_out)
+        to_check = thread_map(partial(HeldOut.of, forests, table), witnesses.tiles)
         del table
         training += _unroll_private(recipe, structure, examples.private)
         limits.check_every_rank_has_graphs(training)
@@ -91,7 +94,7 @@ def fit_field(
         bar.update()
         bar.set_description("Checking the draws")
         energies = energies_of(forests, fitter.before_refit or weights)
-        chosen = choose_draws(to_check, energies, examples.code.classes, rng)
+        chosen = choose_draws(to_check, witnesses.num_images, energies, examples.code.classes, rng)
     return Fit(structure, weights, *team.gather(chosen)[0])
 
 
@@ -101,7 +104,7 @@ def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) 
     spare = num_marginal_planes(features, num_labels) if recipe.num_stages else 0
     table = PixelTable.build(features, images, labels, given, num_labels, spare, patches)
     num_targets = int(table.is_target.sum())
-    limits.check_has_targets(num_targets)
+    check_has_targets(num_targets)
     limits.check_planned_tables(recipe.factor_types, num_labels, num_targets)
     return table
 
@@ -140,15 +143,14 @@ def _grow(
     return stages, forests
 
 
-def _to_check(
-    recipe: Recipe, forests: list[Forest], table: PixelTable, tiles: list[Tile], held_out: list[int]
-) -> list[HeldOut]:
+def _witnesses(
+    recipe: Recipe, table: PixelTable, tiles: list[Tile], held_out: list[int]
+) -> Witnesses:
     """Boosted unaries are cross-fitted, so with them every group is as good as held out."""
     is_cross_fitted = recipe.refines and recipe.num_stages and len(tiles) > 1
     groups = range(NUM_GROUPS) if is_cross_fitted else held_out
     shapes = [labels.shape for labels in table.views(table.labels)]
-    chosen = choose_for_checking(tiles, groups, shapes, table.num_labels)
-    return thread_map(lambda tile: HeldOut.of(forests, table, tile), chosen)
+    return choose_witnesses(tiles, groups, shapes, table.num_labels)
 
 
 def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:
@@ -173,11 +175,6 @@ def _unroll_private(
     if not table.is_target.any():
         return []
     return _unroll(structure.forests, table, _units(recipe, _tiles(recipe, table)))
-
-
-def _has_given(examples: TrainingSet) -> bool:
-    on_this_rank = any((own.given >= 0).any() for own in examples.shared + examples.private)
-    return any(current_team().gather(on_this_rank))
 
 
 def _background_label(features: FeatureTests, examples: list[Example]) -> int:

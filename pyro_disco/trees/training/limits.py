@@ -16,14 +16,6 @@ _BYTES_PER_ENTRY = 320  # measured: gradients, the optimisers' histories and the
 _USUAL_DEPTH = 6
 
 
-def check_has_targets(num_targets: int) -> None:
-    if not num_targets:
-        raise ValueError(
-            "No labelled pixel is left to predict. Set given to ignore_label wherever it will be "
-            "unknown."
-        )
-
-
 def check_planned_tables(kinds: Sequence[FactorType], num_labels: int, num_targets: int) -> None:
     arity = max(kind.arity for kind in kinds)
     if num_labels**arity > MAX_TABLE_SIZE:

@@ -1,0 +1,1 @@
+"""DiscoField: marginals from a network and boosted trees, and draws from smooth noise."""

@@ -1,0 +1,61 @@
+"""A fitted DiscoField's probabilities for each pixel."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import nn
+
+from pyro_disco.images.patches import Patch, aligned_patches, whole
+from pyro_disco.segmentation.blend import Blend
+from pyro_disco.segmentation.parts import BoostedTrees, TrainedNetwork, UsersNetwork
+
+LARGEST_WHOLE_IMAGE = 2**20  # pixels
+# By the number of axes: a core's side, and its halo. A network's pooling stays on one grid.
+PATCHES = {2: (768, 128), 3: (64, 32)}
+
+
+class Marginals(nn.Module):
+    def __init__(
+        self,
+        network: TrainedNetwork | UsersNetwork | None,
+        trees: BoostedTrees | None,
+        blend: Blend,
+    ) -> None:
+        super().__init__()
+        self.network = network if "network" in blend.weights else None
+        self.trees = trees if "trees" in blend.weights else None
+        self.blend = blend
+
+    def forward(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """(*shape, L), from (*shape, channel) and label indices (*shape) with −1 where unknown."""
+        probabilities = patch_by_patch(self._blended, image, given, whole(given.shape))
+        return with_given(probabilities, given)
+
+    def _blended(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
+        parts = {name: getattr(self, name) for name in self.blend.weights}
+        return self.blend({name: part.logits(image, given, patch) for name, part in parts.items()})
+
+
+def patch_by_patch(
+    predict: Callable[[np.ndarray, np.ndarray, Patch], np.ndarray],
+    image: np.ndarray,
+    given: np.ndarray,
+    origin: Patch,
+) -> np.ndarray:
+    """``predict(image, given, origin)``, (*shape, L), in parts if the image is large."""
+    if given.size <= LARGEST_WHOLE_IMAGE:
+        return predict(image, given, origin)
+    results = np.empty(0)
+    for patch in aligned_patches(given.shape, *PATCHES[given.ndim]):
+        own = predict(image[patch.window], given[patch.window], patch)
+        if not results.size:
+            results = np.empty((*given.shape, own.shape[-1]), np.float32)
+        results[patch.core] = own[patch.inner]
+    return results
+
+
+def with_given(probabilities: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Make the given labels certain, in place."""
+    is_given = given >= 0
+    probabilities[is_given] = np.eye(probabilities.shape[-1])[given[is_given]]
+    return probabilities
