@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from pyro_disco.images.compiled.draws import run_race, waiting_times
@@ -23,64 +24,86 @@ _PIXELS_AT_ONCE = 2**18
 Shape = tuple[int, ...]
 
 
+class Race:
+    """A pixel takes the label whose exponential clock rings first: the Gumbel-max rule."""
+
+    def __init__(self, probabilities: np.ndarray) -> None:
+        self.shape = probabilities.shape[:-1]
+        by_pixel = probabilities.reshape(-1, probabilities.shape[-1])
+        self._rates = np.ascontiguousarray(by_pixel.T, np.float32)
+        self.num_clocks = num_clocks(len(self._rates))
+        if self.num_clocks == 1:
+            with np.errstate(divide="ignore"):
+                self._deadlines = -np.log(self._rates[1])
+
+    def __call__(self, times: Iterator[np.ndarray]) -> np.ndarray:
+        """(*shape) uint8. It takes one item (pixel,) of ``times`` for each clock."""
+        if self.num_clocks == 1:
+            return (next(times) > self._deadlines).view(np.uint8).reshape(self.shape)
+        winners = np.zeros(self._rates.shape[1], np.uint8)
+        best_speeds = np.zeros(self._rates.shape[1], np.float32)
+        for label, rates in enumerate(self._rates):
+            run_race(label, rates, next(times), winners, best_speeds)
+        return winners.reshape(self.shape)
+
+
+def num_clocks(num_labels: int) -> int:
+    """Two labels need only one, which races against a deadline."""
+    return 1 if num_labels == 2 else num_labels
+
+
 @dataclass(frozen=True)
 class SmoothNoise:
     shares: tuple[float, ...]  # of the variance, for each of BLURS
+
+    @property
+    def scales(self) -> np.ndarray:
+        return np.sqrt(self.shares, dtype=np.float32)
 
     def draws(
         self, probabilities: np.ndarray, count: int, rng: np.random.Generator
     ) -> Iterator[np.ndarray]:
         """Label indices (*shape) uint8, one draw after another, from marginals (*shape, L)."""
-        *shape, num_labels = probabilities.shape
-        rates = rates_of(probabilities)
-        fields = self._endless_fields(tuple(shape), count * num_labels, rng)
+        race = Race(probabilities)
+        times = self._endless_times(race.shape, count * race.num_clocks, rng)
         for _ in range(count):
-            yield race(rates, fields).reshape(shape)
+            yield race(times)
 
     def fields(self, white: np.ndarray, shape: Shape) -> np.ndarray:
         """(field, pixel) standard normals, from independent ones (field, ``white_size(shape)``)."""
         total = np.zeros((len(white), *shape), np.float32)
-        first = 0
-        for blur, share in zip(BLURS, self.shares, strict=True):
-            lattice = _lattice_shape(blur, shape)
-            last = first + math.prod(lattice)
-            part = np.float32(math.sqrt(share)) * white[:, first:last]
-            total += _blurred(part.reshape(-1, *lattice), blur, shape)
-            first = last
+        for field in blurs_of(white, shape, self.scales):
+            total += field
         return total.reshape(len(white), -1)
 
-    def random_fields(self, shape: Shape, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.fields(rng.standard_normal((count, white_size(shape)), np.float32), shape)
-
-    def _endless_fields(
+    def _endless_times(
         self, shape: Shape, count: int, rng: np.random.Generator
     ) -> Iterator[np.ndarray]:
-        """As waiting times. A huge image has one field in memory at a time, and so no seams."""
+        """A huge image has one field in memory at a time, and so no seams."""
         step = min(max(_PIXELS_AT_ONCE // math.prod(shape), 1), count)
         while True:
-            yield from waiting_times(self.random_fields(shape, step, rng))
+            yield from waiting_times(self.fields(white_noise(shape, step, rng), shape))
+
+
+def white_noise(shape: Shape, count: int, rng: np.random.Generator) -> np.ndarray:
+    """From torch, whose normals take a fraction of NumPy's time."""
+    generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
+    size = count, white_size(shape)
+    return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu").numpy()
+
+
+def blurs_of(white: np.ndarray, shape: Shape, scales: np.ndarray) -> Iterator[np.ndarray]:
+    """For each of BLURS, a field of its scale, which broadcasts to (field, *shape)."""
+    first = 0
+    for blur, scale in zip(BLURS, scales, strict=True):
+        lattice = _lattice_shape(blur, shape)
+        last = first + math.prod(lattice)
+        yield _blurred(scale * white[:, first:last].reshape(-1, *lattice), blur, shape)
+        first = last
 
 
 def white_size(shape: Shape) -> int:
     return sum(math.prod(_lattice_shape(blur, shape)) for blur in BLURS)
-
-
-def rates_of(probabilities: np.ndarray) -> np.ndarray:
-    """(L, pixel) float32"""
-    by_pixel = probabilities.reshape(-1, probabilities.shape[-1])
-    return np.ascontiguousarray(by_pixel.T, np.float32)
-
-
-def race(rates: np.ndarray, times: Iterator[np.ndarray]) -> np.ndarray:
-    """(pixel,): the label whose exponential clock rings first, which is the Gumbel-max rule.
-
-    It takes one item (pixel,) of ``times`` for each label.
-    """
-    winners = np.zeros(rates.shape[1], np.uint8)
-    best_speeds = np.zeros(rates.shape[1], np.float32)
-    for label, own_rates in enumerate(rates):
-        run_race(label, own_rates, next(times), winners, best_speeds)
-    return winners
 
 
 def _lattice_shape(blur: float, shape: Shape) -> Shape:

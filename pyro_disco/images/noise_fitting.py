@@ -12,19 +12,20 @@ import numpy as np
 from scipy.optimize import minimize
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.noise import SmoothNoise, race, rates_of
+from pyro_disco.images.noise import BLURS, Race, SmoothNoise, blurs_of, white_noise
 from pyro_disco.images.tallies import Tallies, tallies_of
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.scoring.score import energy_score
 
-USUAL_NOISE = SmoothNoise((0.0, 0.02, 0.1, 0.23, 0.25, 0.15, 0.1, 0.15))
+USUAL_NOISE = SmoothNoise((0.0, 0.02, 0.08, 0.15, 0.25, 0.15, 0.15, 0.2))
 NUM_DRAWS = 6
 _CUTS = (1, 4, 8)
 _WEIGHTS = np.array([1.0, 1.0, 1.0, 0.5, 0.25])  # areas at each of _CUTS, edges, pieces
-_MOST_SCORINGS = 50
+_MOST_SCORINGS = 45
 _PULL = 0.05  # towards the usual noise, for one image
 _POOL_PIXELS = 2**22
 _LEAST_POOL = 48
+_LARGEST_POOL = 512
 
 
 class Case(NamedTuple):
@@ -44,30 +45,38 @@ class DrawScore:
         self._cases = cases
         self._seed = seed
         self._num_labels = cases[0].probabilities.shape[-1]
-        self._rates = [rates_of(case.probabilities) for case in cases]
+        self._races = [Race(case.probabilities) for case in cases]
         self._truths = [self._tally(case, [case.truth]) for case in cases]
+        self._blurs = self._draw_blurs()
         self._units = self._terms(self._drawer_of(USUAL_NOISE)) + 1e-9
 
     def of_noise(self, noise: SmoothNoise) -> float:
-        return self.of_draws(self._drawer_of(noise))
+        terms = self._terms(self._drawer_of(noise))
+        return float(np.average(terms / self._units, weights=_WEIGHTS))
 
-    def of_draws(self, drawer: Drawer) -> float:
-        return float(np.average(self._terms(drawer) / self._units, weights=_WEIGHTS))
+    def _draw_blurs(self) -> np.ndarray:
+        """(blur, field, *the largest shape), each of variance 1."""
+        shape = tuple(np.max([case.truth.shape for case in self._cases], 0).tolist())
+        count = min(_POOL_PIXELS // math.prod(shape), _LARGEST_POOL)
+        count = max(count, _LEAST_POOL, self._num_labels)
+        white = white_noise(shape, count, np.random.default_rng(self._seed))
+        blurs = np.empty((len(BLURS), count, *shape), np.float32)
+        for place, field in enumerate(blurs_of(white, shape, np.ones(len(BLURS), np.float32))):
+            blurs[place] = field
+        return blurs
 
     def _drawer_of(self, noise: SmoothNoise) -> Drawer:
         """The cases share a pool of fields, from the same white noise for every mixture."""
-        largest = tuple(np.max([case.truth.shape for case in self._cases], 0).tolist())
-        size = max(min(_POOL_PIXELS // math.prod(largest), 512), _LEAST_POOL, self._num_labels)
-        fields = noise.random_fields(largest, size, np.random.default_rng(self._seed))
-        pool = waiting_times(fields).reshape(size, *largest)
+        fields = np.tensordot(noise.scales, self._blurs, 1)
+        size = len(fields)
+        pool = waiting_times(fields.reshape(size, -1)).reshape(fields.shape)
 
         def draws_of(number: int) -> Iterable[np.ndarray]:
-            shape = self._cases[number].truth.shape
+            race = self._races[number]
             rng = np.random.default_rng([self._seed, number])
             for _ in range(NUM_DRAWS):
-                chosen = rng.choice(size, self._num_labels, replace=False)
-                times = (pool[place, *map(slice, shape)].ravel() for place in chosen)
-                yield race(self._rates[number], times).reshape(shape)
+                chosen = rng.choice(size, race.num_clocks, replace=False)
+                yield race(pool[place, *map(slice, race.shape)].ravel() for place in chosen)
 
         return draws_of
 

@@ -8,7 +8,7 @@ from pyro.distributions import Normal
 from torch import Tensor
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.noise import SmoothNoise, race, rates_of, white_size
+from pyro_disco.images.noise import Race, SmoothNoise, num_clocks, white_size
 from pyro_disco.implicit.distribution import Implicit
 
 
@@ -17,7 +17,8 @@ def label_images(probabilities: np.ndarray, noise: SmoothNoise, num_axes: int) -
     *leading, num_labels = probabilities.shape
     batch_shape = tuple(leading[:-num_axes])
     shape = tuple(leading[-num_axes:])
-    white = Normal(0.0, 1.0).expand([*batch_shape, num_labels, white_size(shape)]).to_event(2)
+    noise_shape = num_clocks(num_labels), white_size(shape)
+    white = Normal(0.0, 1.0).expand(batch_shape + noise_shape).to_event(2)
     return Implicit(_Generator(probabilities, noise, batch_shape, shape), white, shape)
 
 
@@ -29,7 +30,7 @@ class _Generator:
     shape: tuple[int, ...]
 
     def __call__(self, white: Tensor) -> Tensor:
-        """From (…, *batch, L, white) to label indices (…, *batch, *shape)."""
+        """From (…, *batch, clock, white) to label indices (…, *batch, *shape)."""
         leading = np.broadcast_shapes(white.shape[:-2], self.batch_shape)
         values = np.broadcast_to(white.float().numpy(force=True), (*leading, *white.shape[-2:]))
         own_shape = self.probabilities.shape[len(self.batch_shape) :]
@@ -37,5 +38,5 @@ class _Generator:
         labels = np.empty((*leading, *self.shape), np.int64)
         for place in np.ndindex(leading):
             times = waiting_times(self.noise.fields(values[place], self.shape))
-            labels[place] = race(rates_of(probabilities[place]), iter(times)).reshape(self.shape)
+            labels[place] = Race(probabilities[place])(iter(times))
         return torch.from_numpy(labels).to(white.device)

@@ -29,9 +29,9 @@ class DiscoField(ImageEstimator):
     ``fit``, ``classes_`` lists the labels, ``parts_`` has the weights of the parts that were kept,
     and ``validation_`` reports on the held-out images.
 
-    :param network: your own trained module, from images (N, C, H, W) to logits (N, L, H, W). It gets
-        the images' values as you pass them, as floats. ``fit`` then only calibrates a copy of it and
-        fits the noise, and needs images that the module was not trained on.
+    :param network: your own trained module, from images (N, C, H, W) to logits (N, L, H, W). It
+        gets the images' values as you pass them, as floats. ``fit`` then only calibrates a copy of
+        it and fits the noise, and needs images that the module was not trained on.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
     :param num_steps: of training the network; by default 200 to 2,000, by the amount of data.
@@ -148,6 +148,7 @@ class DiscoField(ImageEstimator):
         return query.entries.like_input(list(self._marginals(query)))
 
     def extra_repr(self) -> str:
+        """What ``print`` shows: the classes, and the parts that were kept."""
         if self._features is None:
             return "not fitted"
         parts = ", ".join(f"{name} {weight:.2f}" for name, weight in self.parts_.items())

@@ -8,6 +8,8 @@ NAMES = [
     "scaling",
     "uai",
     "images",
+    "draws",
+    "structure",
     "learning",
     "scores",
     "tables",

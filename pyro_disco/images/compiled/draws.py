@@ -5,9 +5,9 @@ from scipy.special import log_ndtr
 
 from pyro_disco.runtime.jit import compiled
 
-_FARTHEST = 6.0  # standard deviations
-_STEPS_PER_UNIT = 256
-_GRID = np.arange(2 * _FARTHEST * _STEPS_PER_UNIT + 2) / _STEPS_PER_UNIT - _FARTHEST
+_FARTHEST = np.float32(6)  # standard deviations
+_STEPS_PER_UNIT = np.float32(256)
+_GRID = np.arange(2 * _FARTHEST * _STEPS_PER_UNIT + 2, dtype=float) / _STEPS_PER_UNIT - _FARTHEST
 _TIMES = -log_ndtr(_GRID).astype(np.float32)
 
 
@@ -18,7 +18,7 @@ def waiting_times(fields: np.ndarray) -> np.ndarray:
     for field in range(fields.shape[0]):
         for pixel in range(fields.shape[1]):
             clipped = min(max(fields[field, pixel], -_FARTHEST), _FARTHEST)
-            place = np.float32((clipped + _FARTHEST) * _STEPS_PER_UNIT)
+            place = (clipped + _FARTHEST) * _STEPS_PER_UNIT
             below = np.uint32(place)
             slope = _TIMES[below + np.uint32(1)] - _TIMES[below]
             times[field, pixel] = _TIMES[below] + (place - np.float32(below)) * slope

@@ -23,7 +23,7 @@ from pyro_disco.trees.model.prediction import Solver, draw_solver, marginal_solv
 from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 
 _NUM_SWEPT_DRAWS = 19  # the fewest that have a 90% interval
-_LEAST_COVERAGE = 0.85
+_LEAST_COVERAGE = 0.8
 _MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
 
 

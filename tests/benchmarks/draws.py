@@ -1,0 +1,126 @@
+"""How honest the draws of label images are, beside a U-Net that gets DiscoField's CPU time.
+
+Each job runs on one thread, in a process of its own, which shows its memory. Two run at once.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from scipy.ndimage import label
+from scipy.stats import gmean
+
+from pyro_disco import DecisionTreeField, DiscoField
+from pyro_disco.images.noise import BLURS, SmoothNoise
+from pyro_disco.images.report import NUM_DRAWS, examine, report_on
+from tests.benchmarks.data import data_folder
+from tests.benchmarks.image_tasks import load_task
+from tests.benchmarks.timing import megabytes
+from tests.benchmarks.unet import train_unet, unet_probabilities
+
+NAMES = ["membranes", "camvid", "nuclei", "cwfid"]
+INDEPENDENT = SmoothNoise((1.0,) + (0.0,) * (len(BLURS) - 1))
+COLUMNS = ["accuracy", "brier", "cover", "image_cover", "crps", "edges", "pieces"]
+
+
+def figures(report):
+    return {
+        "accuracy": 100 * report.accuracy,
+        "brier": report.brier,
+        "cover": report.coverage.value,
+        "image_cover": report.image_coverage.value,
+        "num_areas": report.image_coverage.num_intervals,
+        "crps": report.crps,
+        "edges": report.edges,
+        "pieces": report.pieces,
+    }
+
+
+def run_estimator(model, task, name):
+    start = time.process_time()
+    model.fit(*task.train)
+    row = {"seconds": time.process_time() - start, "gigabytes": megabytes("VmHWM") / 1024}
+    row |= figures(model.evaluate(*task.test))
+    row["remarks"] = [
+        f"fit {row['seconds']:.0f} CPU s, {row['gigabytes']:.2f} GB",
+        f"own validation: cover {model.validation_.coverage}, Brier {model.validation_.brier:.4f}",
+    ]
+    if isinstance(model, DiscoField):
+        row["remarks"].append(", ".join(f"{part} {own:.2f}" for part, own in model.parts_.items()))
+    if name == "nuclei":
+        row["remarks"] += [counts(model, task.test), speed_of_draws(model, task.test.images[0])]
+    return row
+
+
+def counts(model, part):
+    """The truth is the mask's number of pieces, in which nuclei that touch are one."""
+    measured = model.measure(part.images, "count", label=1)
+    truths = np.array([label(mask == 1)[1] for mask in part.labels])
+    cover = np.mean((measured.low <= truths) & (truths <= measured.high))
+    return f"counts: cover {cover:.2f}, mean {measured.mean.mean():.1f} for {truths.mean():.1f}"
+
+
+def speed_of_draws(model, image):
+    probabilities = model.predict_proba(image)
+    start = time.process_time()
+    list(model._noise.draws(probabilities, 100, np.random.default_rng(0)))
+    return f"100 draws: {time.process_time() - start:.2f} s beyond the marginals"
+
+
+def run_unet(task, seconds):
+    network = train_unet(task.train.images, task.train.labels, seconds, seed=0)
+    rng = np.random.default_rng(0)
+    findings = [
+        examine(own, truth, INDEPENDENT.draws(own, NUM_DRAWS, rng))
+        for own, truth in zip(
+            unet_probabilities(network, task.test.images), task.test.labels, strict=True
+        )
+    ]
+    classes = np.arange(network.head.out_channels)
+    return figures(report_on(findings, classes, len(findings))) | {"remarks": []}
+
+
+def run_job(kind, name):
+    torch.set_num_threads(1)
+    task = load_task(name, 0)
+    if kind == "trees":
+        model = DecisionTreeField(random_state=0, progress=False)
+        return {"DecisionTreeField": run_estimator(model, task, name)}
+    ours = run_estimator(DiscoField(random_state=0, progress=False), task, name)
+    return {"DiscoField": ours, "U-Net": run_unet(task, ours["seconds"])}
+
+
+def in_a_process(job):
+    rows = json.loads(subprocess.check_output([sys.executable, "-m", __spec__.name, "job", *job]))
+    for method, row in rows.items():
+        cells = "  ".join(f"{column} {row[column]:.4g}" for column in COLUMNS)
+        print(f"{job[1]:<10}{method:<18}{cells}", *row["remarks"], sep="\n    ", flush=True)
+    return {(method, job[1]): row for method, row in rows.items()}
+
+
+def summarise(rows, names):
+    for method in ("DiscoField", "DecisionTreeField"):
+        pairs = [(rows[method, name], rows["U-Net", name]) for name in names]
+        covers, weights = zip(
+            *((own["image_cover"], own["num_areas"]) for own, _ in pairs), strict=True
+        )
+        print(f"{method}: whole-image cover, pooled {np.average(covers, weights=weights):.3f}")
+        for column in ("brier", "crps"):
+            ratios = np.array([own[column] / peer[column] for own, peer in pairs])
+            print(f"    {column} over the U-Net's: {ratios.round(3)}, mean {gmean(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    data_folder("images")
+    if sys.argv[1:2] == ["job"]:
+        print(json.dumps(run_job(*sys.argv[2:])))
+    else:
+        names = sys.argv[1:] or NAMES
+        jobs = [(kind, name) for kind in ("disco", "trees") for name in names]
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(in_a_process, jobs))
+        summarise({key: row for rows in results for key, row in rows.items()}, names)
