@@ -15,7 +15,7 @@ from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
 from pyro_disco.segmentation.unet import UNet
 
 _FEWEST_STEPS = 200
-_MOST_STEPS = 2000
+_MOST_STEPS = 1800
 _ENOUGH_EPOCHS = 200
 _MUON_RATE = 0.02
 _ADAM_RATE = 3e-3
