@@ -5,3 +5,6 @@ def shorten_training(monkeypatch):
     monkeypatch.setattr("pyro_disco.trees.training.refinement.CHECKPOINTS", (10, 40))
     monkeypatch.setattr("pyro_disco.trees.training.boosting.MAX_ROUNDS", 12)
     monkeypatch.setattr("pyro_disco.trees.training.selection._MAX_TRIALS", 2)
+    monkeypatch.setattr("pyro_disco.segmentation.training._FEWEST_STEPS", 50)
+    monkeypatch.setattr("pyro_disco.segmentation.training._MOST_STEPS", 50)
+    monkeypatch.setattr("pyro_disco.images.noise_fitting._MOST_SCORINGS", 12)

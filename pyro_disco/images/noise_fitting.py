@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import expit, softmax
 
 from pyro_disco.images.compiled.draws import waiting_times
 from pyro_disco.images.noise import BLURS, Race, SmoothNoise, blurs_of, white_noise
@@ -17,15 +18,29 @@ from pyro_disco.images.tallies import Tallies, tallies_of
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.scoring.score import energy_score
 
-USUAL_NOISE = SmoothNoise((0.0, 0.02, 0.08, 0.15, 0.25, 0.15, 0.15, 0.2))
-NUM_DRAWS = 6
+_FEWEST_DRAWS = 12
+_MOST_DRAWS = 24
+_DRAWN_ENTRIES = 2e7  # draws times pixels times classes
 _CUTS = (1, 4, 8)
 _WEIGHTS = np.array([1.0, 1.0, 1.0, 0.5, 0.25])  # areas at each of _CUTS, edges, pieces
-_MOST_SCORINGS = 45
-_PULL = 0.05  # towards the usual noise, for one image
-_POOL_PIXELS = 2**22
+_USUAL_POINT = np.array([4.0, 0.3, -1.7])  # see _noise_at
+_FIRST_STEPS = (-1.5, -0.5, -1.5)
+_PULL = 0.01  # towards the usual noise, for one image
+_MOST_SCORINGS = 40
+_POOL_PIXELS = 2**23
 _LEAST_POOL = 48
 _LARGEST_POOL = 512
+
+
+def _noise_at(point: np.ndarray) -> SmoothNoise:
+    """A bell over the finite blurs, and a share for the whole image. Free shares would overfit."""
+    centre, log_width, log_odds_of_whole = point
+    bell = softmax(-0.5 * ((np.arange(len(BLURS) - 1) - centre) / np.exp(log_width)) ** 2)
+    whole = float(expit(log_odds_of_whole))
+    return SmoothNoise((*((1 - whole) * bell).tolist(), whole))
+
+
+USUAL_NOISE = _noise_at(_USUAL_POINT)
 
 
 class Case(NamedTuple):
@@ -45,6 +60,8 @@ class DrawScore:
         self._cases = cases
         self._seed = seed
         self._num_labels = cases[0].probabilities.shape[-1]
+        affordable = _DRAWN_ENTRIES / sum(case.probabilities.size for case in cases)
+        self._num_draws = int(np.clip(affordable, _FEWEST_DRAWS, _MOST_DRAWS))
         self._races = [Race(case.probabilities) for case in cases]
         self._truths = [self._tally(case, [case.truth]) for case in cases]
         self._blurs = self._draw_blurs()
@@ -74,7 +91,7 @@ class DrawScore:
         def draws_of(number: int) -> Iterable[np.ndarray]:
             race = self._races[number]
             rng = np.random.default_rng([self._seed, number])
-            for _ in range(NUM_DRAWS):
+            for _ in range(self._num_draws):
                 chosen = rng.choice(size, race.num_clocks, replace=False)
                 yield race(pool[place, *map(slice, race.shape)].ravel() for place in chosen)
 
@@ -95,20 +112,17 @@ class DrawScore:
         return tallies_of(images, case.truth >= 0, self._num_labels, max(_CUTS))
 
 
-def fit_noise(score: DrawScore, num_cases: int) -> SmoothNoise:
-    """Draws are whole labels, which have no gradient. With so few weights, none is needed."""
-    usual = np.sqrt(USUAL_NOISE.shares)
+def fit_noise(cases: Sequence[Case], seed: int) -> SmoothNoise:
+    """Draws are whole labels, which have no gradient. With three numbers to fit, none is needed."""
+    score = DrawScore(cases, seed)
 
-    def noise_of(amplitudes: np.ndarray) -> SmoothNoise:
-        return SmoothNoise(tuple((amplitudes**2 / (amplitudes**2).sum()).tolist()))
+    def objective(point: np.ndarray) -> float:
+        distance = ((point - _USUAL_POINT) ** 2).sum()
+        return score.of_noise(_noise_at(point)) + _PULL * distance / len(cases)
 
-    def objective(amplitudes: np.ndarray) -> float:
-        noise = noise_of(amplitudes)
-        distance = ((np.sqrt(noise.shares) - usual) ** 2).sum()
-        return score.of_noise(noise) + _PULL * distance / num_cases
-
-    options = {"maxiter": _MOST_SCORINGS, "rhobeg": 0.2}
-    return noise_of(minimize(objective, usual, method="COBYLA", options=options).x)
+    simplex = _USUAL_POINT + np.vstack([np.zeros(3), np.diag(_FIRST_STEPS)])
+    options = {"initial_simplex": simplex, "maxfev": _MOST_SCORINGS}
+    return _noise_at(minimize(objective, _USUAL_POINT, method="Nelder-Mead", options=options).x)
 
 
 def _statistics(tallies: Tallies) -> list[np.ndarray]:

@@ -47,11 +47,20 @@ def cut_into_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch
 
 
 def aligned_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]:
-    """Their cores start at multiples of the side."""
+    """Their windows start at multiples of the halo, counted from either end of the image.
+
+    So a network pools on the same grid as in the whole image, flipped or not.
+    """
     parts_by_axis = [
         [slice(start, min(start + side, size)) for start in range(0, size, side)] for size in shape
     ]
-    return [_with_halo(core, halo, shape) for core in product(*parts_by_axis)]
+    patches = []
+    for core in product(*parts_by_axis):
+        longer = [
+            slice(own.start, own.stop + size % halo) for own, size in zip(core, shape, strict=True)
+        ]
+        patches.append(_with_halo(tuple(longer), halo, shape)._replace(core=core))
+    return patches
 
 
 def whole(shape: tuple[int, ...]) -> Patch:

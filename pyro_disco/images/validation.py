@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pyro_disco.images.noise import SmoothNoise
-from pyro_disco.images.noise_fitting import Case, DrawScore, fit_noise
+from pyro_disco.images.noise_fitting import Case, fit_noise
 from pyro_disco.images.report import NUM_DRAWS, Findings, examine
 from pyro_disco.runtime.threads import thread_map
 
@@ -13,7 +13,7 @@ from pyro_disco.runtime.threads import thread_map
 def fit_and_examine(
     cases: Sequence[Case], rng: np.random.Generator
 ) -> tuple[SmoothNoise, list[Findings]]:
-    noise = fit_noise(DrawScore(cases, int(rng.integers(2**62))), len(cases))
+    noise = fit_noise(cases, int(rng.integers(2**62)))
     rngs = rng.spawn(len(cases))
 
     def examine_case(number: int) -> Findings:

@@ -34,7 +34,7 @@ class DiscoField(ImageEstimator):
         it and fits the noise, and needs images that the module was not trained on.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
-    :param num_steps: of training the network; by default 200 to 1,800, by the amount of data.
+    :param num_steps: of training the network; by default 150 to 1,800, by the amount of data.
     :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
     :param spatial_dims: 2 for images (H, W), and 3 for volumes (D, H, W).
@@ -147,12 +147,11 @@ class DiscoField(ImageEstimator):
         query = self._read("images", images, given)
         return query.entries.like_input(list(self._marginals(query)))
 
-    def extra_repr(self) -> str:
-        """What ``print`` shows: the classes, and the parts that were kept."""
+    def __repr__(self) -> str:
         if self._features is None:
-            return "not fitted"
+            return "DiscoField(not fitted)"
         parts = ", ".join(f"{name} {weight:.2f}" for name, weight in self.parts_.items())
-        return f"classes: {self.classes_.tolist()}\nweights of the parts: {parts}"
+        return f"DiscoField(classes: {self.classes_.tolist()}; weights of the parts: {parts})"
 
     def _check_options(self) -> None:
         if not isinstance(self.network, nn.Module | None):

@@ -10,7 +10,7 @@ from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.parts import BoostedTrees, TrainedNetwork, UsersNetwork
 
 LARGEST_WHOLE_IMAGE = 2**20  # pixels
-# By the number of axes: a core's side, and its halo. A network's pooling stays on one grid.
+# By the number of axes: a core's side, and its halo.
 PATCHES = {2: (768, 128), 3: (64, 32)}
 
 

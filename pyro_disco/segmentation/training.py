@@ -14,9 +14,9 @@ from pyro_disco.segmentation.muon import Muon
 from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
 from pyro_disco.segmentation.unet import UNet
 
-_FEWEST_STEPS = 200
+_FEWEST_STEPS = 150
 _MOST_STEPS = 1800
-_ENOUGH_EPOCHS = 200
+_ENOUGH_EPOCHS = 50
 _MUON_RATE = 0.02
 _ADAM_RATE = 3e-3
 _WARMUP_STEPS = 20

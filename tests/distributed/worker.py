@@ -17,7 +17,7 @@ from pyro.nn import PyroModule
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from pyro_disco import DecisionTreeField, EnergyScoreELBO, Implicit, IntensityTests
+from pyro_disco import DecisionTreeField, DiscoField, EnergyScoreELBO, Implicit, IntensityTests
 from pyro_disco.runtime.ranks import Team
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.training.pseudolikelihood import Terms, summed_loss
@@ -96,6 +96,7 @@ def fields(rank, size):
         "default": DecisionTreeField(
             features=IntensityTests(num_tests=16), boosted_stages=1, progress=False
         ),
+        "disco": DiscoField(num_steps=20),
     }
     pyro.set_rng_seed(rank)
     return {

@@ -66,7 +66,7 @@ def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys
     save(unpickle(path.parent, path.stem), tmp_path / "again")
     old_header, old_arrays = read_model_file(path)
     header, arrays = read_model_file(tmp_path / "again")
-    assert header["settings"] == old_header["settings"]
+    assert header["settings"].items() >= old_header["settings"].items()
     assert arrays.keys() == old_arrays.keys()
 
 

@@ -1,0 +1,26 @@
+"""A task whose errors come in whole regions, as those of real images do."""
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter
+
+
+def smooth(rng, shape, blur):
+    field = gaussian_filter(rng.normal(size=shape), (0, *[blur] * (len(shape) - 1)), mode="wrap")
+    return field / field.std()
+
+
+def cells(count, shape=(24, 24), seed=0):
+    """The mask is where the image passes a threshold that is hidden, and varies slowly."""
+    rng = np.random.default_rng(seed)
+    images = smooth(rng, (count, *shape), 2.5)
+    thresholds = 0.25 * smooth(rng, images.shape, 6)
+    return images.astype(np.float32), (images > thresholds).astype(int)
+
+
+def overconfident_network(num_channels=1):
+    """Its logits are five times too large, and it leans towards the second class."""
+    network = torch.nn.Conv2d(num_channels, 2, 1)
+    network.weight.data[:] = torch.tensor([0, 35 / num_channels]).reshape(2, 1, 1, 1)
+    network.bias.data[:] = torch.tensor([0, 7])
+    return network
