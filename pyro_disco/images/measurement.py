@@ -21,9 +21,10 @@ _MOST_ROWS_SHOWN = 20
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """For several images, each array has a first axis of images.
+    """What ``measure`` gives: the ``draws``, their ``mean``, and ``low`` to ``high`` at ``level``.
 
-    An area or a count has a last axis of classes, unless one class was asked for.
+    For several images, each array has a first axis of images. An area or a count has a last axis of
+    classes, unless one class was asked for.
     """
 
     draws: np.ndarray  # (draw, *the quantity's shape)

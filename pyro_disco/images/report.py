@@ -40,7 +40,12 @@ class Coverage(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Scores on labelled images. Unknown and given pixels count in none of them."""
+    """Scores on labelled images. Unknown and given pixels count in none of them.
+
+    It has ``accuracy``, ``iou`` by class and ``brier`` for single pixels; ``coverage``,
+    ``image_coverage`` and ``count_coverage`` for 90% intervals; and ``crps``, ``edges`` and
+    ``pieces`` for the draws' shapes.
+    """
 
     num_images: int  # of which the model learned from no part
     accuracy: float  # the share of pixels whose most probable label is right
@@ -60,7 +65,7 @@ class Report:
 
     @property
     def has_enough_images(self) -> bool:
-        """To know whether the intervals hold."""
+        """Whether enough images were held out to know if the intervals hold."""
         return self.num_images >= ENOUGH_IMAGES and self.coverage.num_intervals > 0
 
     def doubt(self, of_counts: bool = False) -> str:
