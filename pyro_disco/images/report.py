@@ -184,7 +184,19 @@ def report_on(
 
 def empty_report(note: str) -> Report:
     untested = Coverage(math.nan, math.nan, 0)
-    return Report(0, math.nan, {}, math.nan, untested, untested, untested, *[math.nan] * 3, note)
+    return Report(
+        num_images=0,
+        accuracy=math.nan,
+        iou={},
+        brier=math.nan,
+        coverage=untested,
+        image_coverage=untested,
+        count_coverage=untested,
+        crps=math.nan,
+        edges=math.nan,
+        pieces=math.nan,
+        note=note,
+    )
 
 
 def _shares(tallies: Tallies, cuts: int) -> np.ndarray:
@@ -220,7 +232,7 @@ def _coverage(by_image: Sequence[np.ndarray]) -> Coverage:
         return Coverage(math.nan, math.nan, 0)
     hits = np.array([own.sum() for own in by_image])
     value = hits.sum() / total
-    num_tested = np.count_nonzero(counts)
+    num_tested = int(np.count_nonzero(counts))
     between_images = ((hits - value * counts) ** 2).sum() / total**2
     between_images *= num_tested / max(num_tested - 1, 1)
     num_independent = max(total / _SHARING_AN_ERROR, num_tested)

@@ -20,7 +20,7 @@ class Blend:
     biases: tuple[float, ...]  # by class
 
     def __call__(self, logits: Logits) -> np.ndarray:
-        total = np.array(self.biases, np.float32)
+        total: np.ndarray = np.array(self.biases, np.float32)
         for name, weight in self.weights.items():
             total = total + np.float32(weight) * logits[name]
         return softmax(total, -1)

@@ -106,7 +106,7 @@ def _read_network(
     network = TrainedNetwork(inputs, num_labels, seed=0)
     network.moves = [int(move) for move in settings["moves"]]
     require(set(network.moves) <= set(all_moves(features.num_axes)), "moves")
-    state = _saved_state(arrays, network.unet)
+    state = _saved_state(arrays, network.unet) or {}
     require(state and all(tensor.isfinite().all() for tensor in state.values()), "network")
     network.unet.load_state_dict(state)
     return network

@@ -52,7 +52,8 @@ class UNet(nn.Module):
             coarse = interpolate(self.ups[level](hidden), scale_factor=2)
             hidden = self.decoders[level](skips[level] + coarse)
         logits = self._blocks_to_pixels(self.head(hidden))
-        return logits[..., *map(slice, shape)]
+        unpadded = [slice(size) for size in shape]
+        return logits[:, :, *unpadded]
 
     @property
     def layout(self) -> torch.memory_format:

@@ -161,7 +161,11 @@ def _solve(graph: FactorGraph, truth: np.ndarray) -> Solution:
     gibbs.run()
     annealing.run()
     annealed = annealing.get_samples()["y"][0]
-    labellings = {"annealing": annealed, "TRW-S": graph.map("trws").labels, "truth": truth}
+    labellings = {
+        "annealing": annealed,
+        "TRW-S": graph.map("trws").labels,
+        "truth": torch.tensor(truth),
+    }
     energies = {name: float(graph.energy(labels)) for name, labels in labellings.items()}
     return Solution(
         (gibbs.get_samples()["y"].float().mean(0) > 0.5).long().numpy(), annealed.numpy(), energies
