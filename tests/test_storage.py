@@ -66,8 +66,10 @@ def test_a_cut_or_a_flipped_bit_is_refused(saved, tmp_path, where, cut):
     [
         ("forest.1.left_children", 0, 10**6),
         ("forest.0.left_children", 2, 1),
-        ("stage.0.roots", 0, -1),
-        ("stage.1.tests", (0, 3), 10**4),
+        ("forest.0.roots", 0, -1),
+        ("stage.0.level_thresholds", 0, np.nan),
+        ("stage.1.level_tests", (0, 7, 3), 10**4),
+        ("stage.1.level_tests", (0, 0, 4), 1),
         ("forest.1.tests", (0, 4), 2),
         ("forest.1.tests", (0, 1), 2**31 - 1),
         ("forest.1.offsets", (0, 0, 0), 5),

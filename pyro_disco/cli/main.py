@@ -28,6 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=version("pyro-disco"))
     commands = parser.add_subparsers(dest="command", required=True)
 
+    fit = _add_fit(commands)
+    _add_predict(commands)
+
     demo = commands.add_parser("demo", help="complete handwritten digits with both methods")
     demo.add_argument(
         "--output", type=Path, default=Path("demo.png"), help="the figure (default: %(default)s)"
@@ -58,10 +61,67 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     reproduce.set_defaults(run=_reproduce, scale="default")
 
-    for command in (demo, reproduce):
+    for command in (fit, demo, reproduce):
         command.add_argument("--seed", type=_seed, default=0, help="default: %(default)s")
     options = parser.parse_args(arguments)
     options.run(options, commands.choices[options.command])
+
+
+def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    fit = commands.add_parser("fit", help="learn to label images from their masks")
+    fit.add_argument("images", type=Path, help="a folder of images, or one file")
+    fit.add_argument("masks", type=Path, help="their masks, named alike, as in a.tif, a_mask.png")
+    fit.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    fit.add_argument(
+        "--method",
+        choices=["disco-field", "trees"],
+        default="disco-field",
+        help="default: %(default)s",
+    )
+    fit.add_argument(
+        "--ignore-label",
+        type=int,
+        default=-1,
+        metavar="N",
+        help="the value of unlabelled pixels; 0 for strokes on black",
+    )
+    fit.add_argument(
+        "--objects", action="store_true", help="read every value but 0 as one class of objects"
+    )
+    fit.add_argument("--volumes", action="store_true", help="read a file's pages as one volume")
+    fit.add_argument(
+        "--normalize",
+        action=argparse.BooleanOptionalAction,
+        help="scale each image by its own percentiles (default: if held-out images gain by it)",
+    )
+    fit.set_defaults(run=_on_folders)
+    return fit
+
+
+def _add_predict(commands: argparse._SubParsersAction) -> None:
+    predict = commands.add_parser("predict", help="label images, and measure areas and counts")
+    predict.add_argument("model", type=Path, help="a file from pyro-disco fit")
+    predict.add_argument("images", type=Path, help="a folder of images, or one file")
+    predict.add_argument("-o", "--output", type=Path, required=True, help="the folder for masks")
+    predict.add_argument(
+        "--probabilities", action="store_true", help="write each class's probabilities too"
+    )
+    predict.add_argument(
+        "--table", type=Path, help="a CSV file for areas and counts, with their 90%% intervals"
+    )
+    predict.set_defaults(run=_on_folders)
+
+
+def _on_folders(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    command = import_module(f"pyro_disco.cli.{options.command}")
+    try:
+        status = command.run(options)
+    except (ValueError, TypeError, OSError, MemoryError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"{parser.prog}: interrupted.\n")
+    if status:
+        parser.exit(status)
 
 
 def _seed(text: str) -> int:

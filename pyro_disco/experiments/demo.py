@@ -52,9 +52,10 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
     print(f"Completing {len(test)} digits after training on {len(train)}.")
     forest = complete_with_forest(train, test, seed)
     net = complete_with_net(train, test, num_steps=100 if quick else 1000)
-    dtf = DecisionTreeField(features=CategoryTests()).fit(
-        train.occluded(), train.ink, given=train.occluded(-1)
-    )
+    dtf = DecisionTreeField(features=CategoryTests())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The 90% intervals of areas")  # the demo measures none
+        dtf.fit(train.occluded(), train.ink, given=train.occluded(-1))
 
     field = complete_with_field(dtf, test)
     chains = to_arviz(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.images.stacks import Layout
+from pyro_disco.images.layout import Layout
 
 _OPAQUE = (1, 255, 65535)
 
@@ -64,6 +64,10 @@ def _without_redundant_channels(image: np.ndarray, keep: int) -> np.ndarray:
         alpha = image[..., -1]
         if alpha.flat[0] in _OPAQUE and (alpha == alpha.flat[0]).all():
             image = image[..., :-1]
-    if keep < image.shape[-1] == 3 and (image == image[..., :1]).all():
+    if keep < image.shape[-1] == 3 and _is_grey(image):
         image = image[..., :1]
     return image
+
+
+def _is_grey(image: np.ndarray) -> bool:
+    return bool(((image == image[..., :1]) | (image != image)).all())  # NaN differs from itself

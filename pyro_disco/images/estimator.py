@@ -1,16 +1,20 @@
 """What both estimators of label images do with their marginals: draw, measure and evaluate."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from pyro_disco.images.corrections import spread_corrections
 from pyro_disco.images.measurement import Measurement, Quantity, enough_draws, measurer
 from pyro_disco.images.noise import SmoothNoise
+from pyro_disco.images.noise_fitting import USUAL_NOISE
 from pyro_disco.images.reader import ImageReader, Query
 from pyro_disco.images.report import NUM_DRAWS, Report, empty_report, examine, report_on
 from pyro_disco.images.stacks import Images, Results
+from pyro_disco.images.suggestions import Suggestion, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
 from pyro_disco.runtime.memory import check_fits
 
@@ -22,8 +26,8 @@ class ImageEstimator(ImageReader):
     _validation: Report = OF_AN_EARLIER_RELEASE
 
     @abstractmethod
-    def _marginals(self, query: Query) -> Iterator[np.ndarray]:
-        """(*shape, L) for each image, computed when it is asked for."""
+    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
+        """(*shape, L) for each image, computed when it is asked for. No given label spreads."""
 
     @property
     def validation_(self) -> Report:
@@ -40,11 +44,10 @@ class ImageEstimator(ImageReader):
         """
         check_count("num_samples", num_samples, minimum=0)
         if empty := self._shape_if_empty(images):
-            shape = (0, num_samples, *empty[1:])
-            return np.empty(shape, self._code.classes.dtype) if len(empty) > 1 else []
+            return self._no_labels((0, num_samples, *empty[1:])) if len(empty) > 1 else []
         query = self._read("images", images, given)
         num_labels = num_samples * sum(own.size for own in query.given)
-        size = num_labels * (2 * self._code.classes.itemsize + 2)
+        size = num_labels * (2 * self._code.values[0].nbytes + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
         if self._validation.failure() or self._validation.is_empty:
             warn(self._validation.doubt())
@@ -61,7 +64,7 @@ class ImageEstimator(ImageReader):
         quantity: Quantity = "area",
         level: float = 0.9,
         *,
-        label: int | None = None,
+        label: ArrayLike | None = None,
         given: Images | None = None,
         num_samples: int | None = None,
     ) -> Measurement:
@@ -113,15 +116,55 @@ class ImageEstimator(ImageReader):
         findings = list(map(examine, marginals, truths, draws))
         return report_on(findings, self._code.classes, num_labelled)
 
+    def suggest_labels(
+        self, images: Images, given: Images | None = None, *, num_windows: int = 3, side: int = 32
+    ) -> list[Suggestion]:
+        """Which images are most worth labelling next, and where: the most doubtful come first.
+
+        :param images: one image, a stack, or a sequence of any sizes.
+        :param given: (H, W) for each image: the labels that you have, and ``ignore_label``
+            elsewhere.
+        :param num_windows: the most to suggest in each image.
+        :param side: of a window, in pixels.
+        """
+        check_count("num_windows", num_windows)
+        check_count("side", side)
+        if self._shape_if_empty(images):
+            return []
+        marginals = self._marginals(self._read("images", images, given))
+        suggestions = [
+            suggestion_for(number, own, num_windows, side) for number, own in enumerate(marginals)
+        ]
+        return sorted(suggestions, key=lambda own: own.doubt, reverse=True)
+
+    def _marginals(
+        self, query: Query, solve: Callable[[Query], Iterable[np.ndarray]] | None = None
+    ) -> Iterator[np.ndarray]:
+        """(*shape, L) for each image, computed when it is asked for."""
+        marginals = (solve or self._own_marginals)(query)
+        if not self._spreads(query):
+            yield from marginals
+            return
+        unknown = [np.broadcast_to(np.int16(-1), own.shape) for own in query.given]
+        unaided = self._own_marginals(query._replace(given=unknown))
+        yield from map(spread_corrections, query.images, query.given, unaided, marginals)
+
+    def _spreads(self, query: Query) -> bool:
+        """Labels on most of an image are no corrections: the rest is to be filled in."""
+        return self._experience.spreads_corrections and 0 < query.share_given < 0.5
+
+    def _no_labels(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self._code.decode(np.empty(shape, int))
+
     def _draws(
         self, query: Query, marginals: Iterator[np.ndarray], count: int
     ) -> Iterator[Iterable[np.ndarray]]:
         """For each image, its draws of label indices. A pixel that has no class gets −1."""
-        assert self._noise is not None
+        noise = self._noise or USUAL_NOISE
         rng = new_rng(self.random_state)
         for probabilities in marginals:
             classless = np.where(probabilities.any(-1), np.int16(0), np.int16(-1))
-            draws = self._noise.draws(probabilities, count, rng)
+            draws = noise.draws(probabilities, count, rng)
             yield (draw | classless for draw in draws)
 
     def _predictions(self, query: Query, marginals: Iterable[np.ndarray]) -> Results:

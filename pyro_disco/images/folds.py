@@ -55,10 +55,10 @@ def deal_into_groups(
     ]
 
 
-def held_out_groups(tiles: Sequence[Tile]) -> list[int]:
-    """About an eighth of the groups; none if there are too few to spare one."""
+def held_out_groups(tiles: Sequence[Tile], every: int = 7) -> list[int]:
+    """None if there are too few to spare one."""
     num_groups = max(tile.group for tile in tiles) + 1
-    return list(range(3, num_groups, 7))
+    return list(range(3, num_groups, every))
 
 
 def choose_witnesses(
@@ -66,8 +66,12 @@ def choose_witnesses(
     groups: Collection[int],
     shapes: Sequence[tuple[int, ...]],
     num_labels: int,
+    num_sharing: int = 1,
 ) -> Witnesses:
-    """Evenly spaced tiles of these groups, within a budget. Small images stay whole."""
+    """Evenly spaced tiles of these groups, within a budget. Small images stay whole.
+
+    :param num_sharing: how many such choices share the budget.
+    """
     groups_of_image = defaultdict(set)
     for tile in tiles:
         groups_of_image[tile.image].add(tile.group)
@@ -83,7 +87,7 @@ def choose_witnesses(
             sizes.append(size)
     if not candidates:
         return Witnesses([], 0)
-    affordable = math.ceil(_WITNESS_ENTRIES / (num_labels * np.mean(sizes)))
+    affordable = math.ceil(_WITNESS_ENTRIES / (num_sharing * num_labels * np.mean(sizes)))
     count = min(affordable, _MOST_WITNESSES, len(candidates))
     chosen = [candidates[place * len(candidates) // count] for place in range(count)]
     # The parts of an image that was also learned from say little about new images.

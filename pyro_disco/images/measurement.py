@@ -68,7 +68,7 @@ def enough_draws(num_samples: int | None, level: float) -> int:
 
 
 def measurer(
-    quantity: Quantity, label: int | None, code: LabelCode
+    quantity: Quantity, label: ArrayLike | None, code: LabelCode
 ) -> Callable[[Iterable[np.ndarray]], np.ndarray]:
     """A function from one image's draws of label indices to the quantity, (draw, …)."""
     if callable(quantity):
@@ -79,10 +79,8 @@ def measurer(
         raise ValueError(
             f'quantity must be "area", "count" or a function of a label image, not {quantity!r}.'
         )
-    classes = code.classes.tolist()
-    if label is not None and label not in classes:
-        raise ValueError(f"label is {label!r}, which is not among the classes {classes}.")
-    chosen = slice(None) if label is None else classes.index(label)
+    classes = code.classes
+    chosen = slice(None) if label is None else code.index_of(label)
 
     def of_draw(draw: np.ndarray) -> np.ndarray:
         if quantity == "area":

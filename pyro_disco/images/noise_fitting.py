@@ -1,7 +1,8 @@
 """Fit the mixture of the smooth noise, as a DISCO Net is fitted: by an energy score of its draws.
 
 The score compares each held-out image's draws with its truth: in the area of every class at three
-scales, in the length of the boundaries, and in the number of pieces.
+scales, in the length of the boundaries, and in the number of pieces. A penalty keeps the
+coverage of areas near its level.
 """
 
 import math
@@ -14,6 +15,7 @@ from scipy.special import expit, softmax
 
 from pyro_disco.images.compiled.draws import waiting_times
 from pyro_disco.images.noise import BLURS, Race, SmoothNoise, blurs_of, white_noise
+from pyro_disco.images.report import LEVEL, covered_areas
 from pyro_disco.images.tallies import Tallies, tallies_of
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.scoring.score import energy_score
@@ -23,10 +25,12 @@ _MOST_DRAWS = 24
 _DRAWN_ENTRIES = 2e7  # draws times pixels times classes
 _CUTS = (1, 4, 8)
 _WEIGHTS = np.array([1.0, 1.0, 1.0, 0.5, 0.25])  # areas at each of _CUTS, edges, pieces
+_WEIGHT_OF_COVERAGE = 30.0
+_CLOSE_ENOUGH = 0.02
 _USUAL_POINT = np.array([4.0, 0.3, -1.7])  # see _noise_at
 _FIRST_STEPS = (-1.5, -0.5, -1.5)
 _PULL = 0.01  # towards the usual noise, for one image
-_MOST_SCORINGS = 40
+_MOST_SCORINGS = 50
 _POOL_PIXELS = 2**23
 _LEAST_POOL = 48
 _LARGEST_POOL = 512
@@ -65,11 +69,24 @@ class DrawScore:
         self._races = [Race(case.probabilities) for case in cases]
         self._truths = [self._tally(case, [case.truth]) for case in cases]
         self._blurs = self._draw_blurs()
-        self._units = self._terms(self._drawer_of(USUAL_NOISE)) + 1e-9
+        self._units = self._terms(self._tallies(USUAL_NOISE)) + 1e-9
 
     def of_noise(self, noise: SmoothNoise) -> float:
-        terms = self._terms(self._drawer_of(noise))
-        return float(np.average(terms / self._units, weights=_WEIGHTS))
+        drawn = self._tallies(noise)
+        score = np.average(self._terms(drawn) / self._units, weights=_WEIGHTS)
+        return float(score + _WEIGHT_OF_COVERAGE * self._miscoverage(drawn) ** 2)
+
+    def _miscoverage(self, drawn: Sequence[Tallies]) -> float:
+        """The score alone changes little between a coverage of 80% and one of 98%."""
+        pairs = list(zip(drawn, self._truths, strict=True))
+        in_windows = np.concatenate([covered_areas(*pair) for pair in pairs])
+        in_images = np.concatenate([covered_areas(*pair, cuts=1) for pair in pairs])
+        if not len(in_windows) or not len(in_images):
+            return 0.0
+        # Whole images are few, so only a shortfall counts, and only beyond half its standard error.
+        by_chance = math.sqrt(LEVEL * (1 - LEVEL) / len(pairs)) / 2
+        shortfall = LEVEL - in_images.mean() - by_chance
+        return max(abs(in_windows.mean() - LEVEL) - _CLOSE_ENOUGH, shortfall, 0.0)
 
     def _draw_blurs(self) -> np.ndarray:
         """(blur, field, *the largest shape), each of variance 1."""
@@ -97,9 +114,12 @@ class DrawScore:
 
         return draws_of
 
-    def _terms(self, drawer: Drawer) -> np.ndarray:
+    def _tallies(self, noise: SmoothNoise) -> list[Tallies]:
+        drawer = self._drawer_of(noise)
         numbers = range(len(self._cases))
-        drawn = thread_map(lambda n: self._tally(self._cases[n], drawer(n)), numbers)
+        return thread_map(lambda n: self._tally(self._cases[n], drawer(n)), numbers)
+
+    def _terms(self, drawn: Sequence[Tallies]) -> np.ndarray:
         by_term = zip(*map(_statistics, drawn), strict=True)
         true_by_term = zip(*map(_statistics, self._truths), strict=True)
         scores = [

@@ -11,10 +11,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from pyro_disco.images.channels import is_grey_as_rgb
+from pyro_disco.images.experience import Experience
 from pyro_disco.images.labelled import LabelledImages
-from pyro_disco.images.labels import LabelCode, read_indices, read_whole_numbers
+from pyro_disco.images.labels import LabelCode, read_indices
+from pyro_disco.images.layout import Layout
+from pyro_disco.images.masks import read_whole_numbers
 from pyro_disco.images.pixels import Expectations, read_new_images, shape_of_no_images
-from pyro_disco.images.stacks import Entries, Images, Layout, check_one_each, split
+from pyro_disco.images.stacks import Entries, Images, check_one_each, split
 from pyro_disco.images.training_set import TrainingSet, collect
 from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
 from pyro_disco.runtime.progress import progress_bar
@@ -30,6 +33,11 @@ class Query(NamedTuple):
     images: list[np.ndarray]  # each (*shape, channel)
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
 
+    @property
+    def share_given(self) -> float:
+        num_given = sum(np.count_nonzero(own >= 0) for own in self.given)
+        return int(num_given) / sum(own.size for own in self.given)
+
 
 class ImageReader(nn.Module, ABC):
     ignore_label: int
@@ -41,6 +49,8 @@ class ImageReader(nn.Module, ABC):
     channel_axis: int | None = None
     spatial_dims: int = 2
     memory_gb: float = 4.0
+    normalize: bool | None = None
+    _experience: Experience = Experience()
 
     @abstractmethod
     def _expectations(self) -> Expectations:
@@ -48,6 +58,12 @@ class ImageReader(nn.Module, ABC):
 
     @abstractmethod
     def _expects_given(self) -> bool: ...
+
+    @property
+    def normalizes_(self) -> bool:
+        """Whether each image is scaled by its own percentiles, as ``normalize`` asked or chose."""
+        self._expectations()
+        return self._experience.normalizes
 
     def encode(self, labels: ArrayLike | Tensor) -> Tensor:
         """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
@@ -78,14 +94,16 @@ class ImageReader(nn.Module, ABC):
             )
         if self.random_state is not None:
             check_count("random_state", self.random_state, minimum=0)
+        if self.normalize not in (None, True, False):
+            raise ValueError(f"normalize must be True, False or None, not {self.normalize!r}.")
         check_count("spatial_dims", self.spatial_dims, 2, 3)
         check_positive("memory_gb", self.memory_gb)
 
     def _open(
-        self, images: Images, labels: Images, given: Images | None, takes_nan: bool
+        self, images: Images, labels: Images, given: Images | None, expected: Expectations
     ) -> LabelledImages:
         layout = Layout(self.spatial_dims, self.channel_axis)
-        return LabelledImages(images, labels, given, layout, takes_nan)
+        return LabelledImages(images, labels, given, layout, expected)
 
     def _training_rng(self) -> np.random.Generator:
         """In the same state on every rank."""
@@ -113,7 +131,7 @@ class ImageReader(nn.Module, ABC):
         layout = self._fitted_layout()
         has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
         entries = split(name, images, layout, has_channels=has_channels)
-        arrays = read_new_images(entries, layout, expected)
+        arrays = read_new_images(entries, layout, expected, self._experience)
         return Query(entries, arrays, self._read_labels("given", given, entries, arrays))
 
     def _read_batch(self, image: Images, given: Images | None) -> Query:
@@ -141,7 +159,7 @@ class ImageReader(nn.Module, ABC):
         return shape_of_no_images(images, self._fitted_layout(), self._expectations().num_channels)
 
     def _fitted_layout(self) -> Layout:
-        return Layout(self._expectations().num_axes, self.channel_axis)
+        return Layout(self._expectations().num_axes, self.channel_axis, self._experience.shape)
 
     def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:
         return progress_bar(results, title, show=self.progress, total=total, leave=False, delay=1)

@@ -199,6 +199,11 @@ def empty_report(note: str) -> Report:
     )
 
 
+def covered_areas(drawn: Tallies, true: Tallies, cuts: int = _CUTS) -> np.ndarray:
+    """For each area that is tested, the chance that its interval holds the truth."""
+    return _covered_areas(_shares(drawn, cuts), _shares(true, cuts)[0])
+
+
 def _shares(tallies: Tallies, cuts: int) -> np.ndarray:
     """(image, window·label), of the pixels that count. One of two labels tells all."""
     areas = tallies.areas_in(cuts)

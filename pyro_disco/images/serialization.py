@@ -1,13 +1,77 @@
-"""An estimator's noise and validation as JSON, and back. The keys are the file format."""
+"""What both estimators save, as JSON, and back. The keys are the file format."""
 
 from typing import Any
 
 import numpy as np
 
 from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.experience import Experience
+from pyro_disco.images.exposure import UsualLevels
+from pyro_disco.images.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.noise import BLURS, SmoothNoise
 from pyro_disco.images.report import Coverage, Report
 from pyro_disco.runtime.checks import require
+
+
+def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
+    code = estimator._code
+    experience = estimator._experience
+    levels = experience.levels
+    return {
+        "is_colour": code.is_colour,
+        "palette": code.palette,
+        "smudged_from": code.smudged_from,
+        "reads_1_as_white": code.reads_1_as_white,
+        "shape": experience.shape,
+        "normalizes": experience.normalizes,
+        "tests_position": experience.tests_position,
+        "spreads_corrections": experience.spreads_corrections,
+        "levels": levels
+        and {
+            "least": levels.least.tolist(),
+            "greatest": levels.greatest.tolist(),
+            "num_images": levels.num_images,
+            "num_pixels": levels.num_pixels,
+        },
+    }
+
+
+def restore_code(
+    classes: np.ndarray, ignore_label: int, values: dict[str, Any] | None
+) -> LabelCode:
+    """Files before format 3 have no ``values``."""
+    require(classes.ndim == 1 and 2 <= len(classes) <= MAX_CLASSES, "classes")
+    require(np.array_equal(np.setdiff1d(classes, ignore_label), classes), "classes")
+    if values is None:
+        return LabelCode(classes, ignore_label)
+    require(not values["is_colour"] or classes.dtype.kind == "i", "classes")
+    return LabelCode(
+        classes,
+        ignore_label,
+        is_colour=bool(values["is_colour"]),
+        palette=tuple((int(number), int(colour)) for number, colour in values["palette"]),
+        smudged_from=tuple(map(int, values["smudged_from"])),
+        reads_1_as_white=bool(values["reads_1_as_white"]),
+    )
+
+
+def restore_experience(estimator: ImageEstimator, values: dict[str, Any]) -> None:
+    expected = estimator._expectations()
+    shape = values["shape"] and tuple(map(int, values["shape"]))
+    require(shape is None or len(shape) == expected.num_axes, "shape")
+    levels = None
+    if (saved := values["levels"]) is not None:
+        least, greatest = np.array([saved["least"], saved["greatest"]], float)
+        levels = UsualLevels(least, greatest, int(saved["num_images"]), int(saved["num_pixels"]))
+        blank = UsualLevels.of([np.zeros((1, expected.num_channels))])
+        require(least.shape == blank.least.shape and levels.num_images > 0, "levels")
+    estimator._experience = Experience(
+        shape=shape,
+        levels=levels,
+        normalizes=bool(values["normalizes"]),
+        tests_position=bool(values["tests_position"]),
+        spreads_corrections=bool(values["spreads_corrections"]),
+    )
 
 
 def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:

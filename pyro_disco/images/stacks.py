@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from pyro_disco.images.files import ImageFiles, has_pages, is_path, open_all
+from pyro_disco.images.layout import Layout
+
 _MOST_COLOURS = 4
 
 
@@ -19,21 +22,8 @@ class LazySequence(Protocol):
     def __getitem__(self, number: int, /) -> Any: ...
 
 
-Images: TypeAlias = ArrayLike | Tensor | LazySequence  # one image, a stack, or a list
+Images: TypeAlias = ArrayLike | Tensor | PathLike[str] | LazySequence  # one, a stack, or a list
 Results: TypeAlias = Any  # an array for an array, and a list of arrays for a list
-
-
-class Layout(NamedTuple):
-    """What the user has said about the axes of an image."""
-
-    num_axes: int  # 2 for images, 3 for volumes
-    channel_axis: int | None = None
-
-    @property
-    def forms(self) -> str:
-        if self.num_axes == 2:
-            return "an image (H, W) or (H, W, channels)"
-        return "a volume (D, H, W) or (D, H, W, channels)"
 
 
 class Entries(NamedTuple):
@@ -64,14 +54,19 @@ def split(
     has_channels: bool = False,
 ) -> Entries:
     """The images in an argument. Without ``is_single``, its shape says if it is just one."""
+    if is_path(value) or has_pages(value):
+        return _split_file(name, value, layout)
+    if isinstance(value, ImageFiles):
+        return Entries(value, value.names, "list")
     is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
-    shape = shape_of(value) if is_array else _shape_of_sequence(name, value)
+    shape = shape_of(value) if is_array else _shape_of_sequence(name, value, layout)
     if len(shape) < layout.num_axes or not shape[0]:
         raise ValueError(f"{name} has shape {shape}. Pass {layout.forms}, or several.")
     if is_single is None:
         may_have_channels = is_array and len(shape) == layout.num_axes + 1
-        has_channels = may_have_channels and (has_channels or _ends_in_channels(shape, layout))
-        is_single = len(shape) == layout.num_axes or has_channels
+        is_usual_stack = shape[1:] == layout.usual_shape != shape[:-1]
+        has_channels = has_channels or (_ends_in_channels(shape, layout) and not is_usual_stack)
+        is_single = len(shape) == layout.num_axes or (may_have_channels and has_channels)
     if is_single:
         return Entries([value], [name], "single")
     if is_array and not hasattr(value, "shape"):
@@ -99,6 +94,13 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
 
 
+def _split_file(name: str, file: Any, layout: Layout) -> Entries:
+    items = open_all(file, layout)
+    if len(items) == 1:
+        return Entries(items, [name], "single")
+    return Entries(items, [f"{name}[{number}]" for number in range(len(items))], "stack")
+
+
 def _ends_in_channels(shape: tuple[int, ...], layout: Layout) -> bool:
     """(H, W, 3) is a colour image rather than a stack of very narrow ones."""
     is_colour = layout.num_axes == 2 and shape[-1] <= _MOST_COLOURS < shape[-2] / 2
@@ -110,20 +112,17 @@ def _is_ragged(value: Any) -> bool:
     return getattr(value, "dtype", None) == np.dtype(object)
 
 
-def _shape_of_sequence(name: str, value: Any) -> tuple[int, ...]:
+def _shape_of_sequence(name: str, value: Any, layout: Layout) -> tuple[int, ...]:
     """Its length, then the shape of its first item."""
-    if isinstance(value, str) or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+    if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
         raise TypeError(
             f"{name} is a {type(value).__name__}. Pass an image, or a list or stack of images."
         )
     if not len(value):
         return (0,)
     first = value[0]
-    if isinstance(first, str | PathLike):
-        raise TypeError(
-            f"{name} holds paths. Pass arrays, or a sequence that opens each file when it is "
-            "indexed."
-        )
+    if is_path(first) or has_pages(first):
+        return len(value), *[1] * layout.num_axes  # only the number of axes matters
     try:
         return len(value), *shape_of(first)
     except ValueError:

@@ -8,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.images.channels import count_channels, with_channels
+from pyro_disco.images.exposure import levels_of, normalized
 from pyro_disco.images.labelled import LabelledImages
 from pyro_disco.images.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.no_data import lacks_data
 from pyro_disco.images.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
+from pyro_disco.images.survey import choose_code
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.ranks import current_team
 
 _LARGEST_PATCH = 2**16  # pixels in its core
 _SMALLEST_SIDE = 16
 _ENOUGH_PATCHES = 100
+_PLENTY = 300_000  # labelled pixels
 _PATCHES_PER_CLASS = 8  # are kept first, so that a sample misses no rare class
 
 
@@ -27,6 +31,16 @@ class Example(NamedTuple):
     labels: np.ndarray  # indices, and −1 where unknown
     given: np.ndarray
     patch: Patch
+    levels: np.ndarray  # of the whole image's exposure
+
+    def normalized(self) -> "Example":
+        num_channels = self.image.shape[-1]
+        is_widened_grey = num_channels > self.levels.shape[1]
+        levels = self.levels[:, : 1 if is_widened_grey else num_channels]
+        return self._replace(image=normalized(self.image, levels))
+
+    def unlabelled_in_holes(self) -> "Example":
+        return self._replace(labels=np.where(lacks_data(self.image), np.int16(-1), self.labels))
 
     def targets(self, window: Window = ()) -> np.ndarray:
         """The labels that are to be predicted, and −1 elsewhere."""
@@ -37,6 +51,15 @@ class TrainingSet(NamedTuple):
     code: LabelCode
     shared: list[Example]  # every rank holds these
     private: list[Example]  # the rest of this rank's
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether a model is likely to flatter the images that it learned from."""
+        return sum(int((own.targets() >= 0).sum()) for own in self.shared) < _PLENTY
+
+    def map(self, change: Callable[[Example], Example]) -> "TrainingSet":
+        shared = [change(own) for own in self.shared]
+        return TrainingSet(self.code, shared, [change(own) for own in self.private])
 
     def has_given(self) -> bool:
         """On any rank, all of which must ask."""
@@ -50,8 +73,8 @@ class TrainingSet(NamedTuple):
 def check_has_targets(num_targets: int) -> None:
     if not num_targets:
         raise ValueError(
-            "No labelled pixel is left to predict. Set given to ignore_label wherever it will be "
-            "unknown."
+            "No labelled pixel is left to predict. Label pixels that are not NaN, and set given "
+            "to ignore_label wherever it will be unknown."
         )
 
 
@@ -75,7 +98,7 @@ def collect(
     :param keeps_channels: even an opaque alpha channel, and grey that is stored as RGB.
     """
     team = current_team()
-    code = LabelCode.of(team.gather(source.values), ignore_label)
+    code = choose_code(team.gather(source.survey), ignore_label)
     with team.failing_together():
         budget = pixel_budget(source.image(0).shape[-1], len(code.classes))
         if team.size > 1:
@@ -154,11 +177,13 @@ def _read(source: LabelledImages, code: LabelCode, chosen: list[_Choice]) -> Ite
     for number, choices in groupby(chosen, key=lambda choice: choice.number):
         image = source.image(number)
         truth, given = source.labels(number, code)
+        levels = levels_of(image)
         for _, patch in choices:
             # A halo is context alone, so it loses its labels. Copies let the whole image go.
             labels = np.full(patch.shape, -1, np.int16)
             labels[patch.inner] = truth[patch.core]
-            yield Example(image[patch.window].copy(), labels, given[patch.window].copy(), patch)
+            window = patch.window
+            yield Example(image[window].copy(), labels, given[window].copy(), patch, levels)
 
 
 def _with_common_channels(

@@ -22,6 +22,7 @@ Vector: TypeAlias = Any
 
 FLOATS_PER_CACHE_LINE = 16
 _INT32 = ir.IntType(32)
+_SMALL_INTEGERS = (types.uint8, types.int16)
 
 
 def width_of(num_lanes: int) -> Width:
@@ -133,21 +134,21 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, size: int)
 
 
 def _is_loadable(array: Any) -> bool:
-    return array.layout == "C" and array.dtype in (types.float32, types.float64, types.uint8)
+    return array.layout == "C" and array.dtype in (types.float32, types.float64, *_SMALL_INTEGERS)
 
 
 @intrinsic
 def load(typing: Any, array: Any, position: Any, width: Any) -> Any:
-    """Float lanes from a flat position of a contiguous array. Bytes become float32."""
-    vector = VectorType(types.float32 if array.dtype == types.uint8 else array.dtype, len(width))
+    """Float lanes from a flat position of a contiguous array. Small integers become float32."""
+    is_integer = array.dtype in _SMALL_INTEGERS
+    vector = VectorType(types.float32 if is_integer else array.dtype, len(width))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes = builder.load(_address(context, builder, signature, values, vector.size), align=1)
-        return (
-            builder.uitofp(lanes, context.get_value_type(vector))
-            if array.dtype == types.uint8
-            else lanes
-        )
+        if not is_integer:
+            return lanes
+        convert = builder.sitofp if array.dtype.signed else builder.uitofp
+        return convert(lanes, context.get_value_type(vector))
 
     return (vector(array, position, width), emit) if _is_loadable(array) else None
 
@@ -158,8 +159,9 @@ def store(typing: Any, array: Any, position: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         lanes = values[2]
-        if array.dtype == types.uint8:
-            lanes = builder.fptoui(lanes, ir.VectorType(ir.IntType(8), vector.size))
+        if array.dtype in _SMALL_INTEGERS:
+            convert = builder.fptosi if array.dtype.signed else builder.fptoui
+            lanes = convert(lanes, ir.VectorType(ir.IntType(array.dtype.bitwidth), vector.size))
         builder.store(lanes, _address(context, builder, signature, values, vector.size), align=1)
 
     return (types.void(array, position, vector), emit) if _is_loadable(array) else None

@@ -1,6 +1,7 @@
 """A DiscoField's boosted trees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from pyro_disco.images.training_set import Example
 from pyro_disco.segmentation.parts import BoostedTrees
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.pixel_table import PixelTable
-from pyro_disco.trees.training.boosting import join_ensembles
+from pyro_disco.trees.model.stages import join_stages
 from pyro_disco.trees.training.cross_fitting import boost_among
 
 
@@ -22,8 +23,7 @@ def boost_trees(
     rng: np.random.Generator,
 ) -> BoostedTrees:
     """The held-out tiles say when to stop."""
-    images, labels, given, patches = zip(*examples, strict=True)
-    table = PixelTable.build(features, images, labels, given, num_labels, 0, patches)
+    table = PixelTable.of_examples(features, examples, num_labels)
 
     def targets_of(tiles: Sequence[Tile]) -> np.ndarray:
         is_inside = np.zeros(len(table.labels), bool)
@@ -32,8 +32,10 @@ def boost_trees(
         return is_inside & table.is_target
 
     masks = targets_of(learned), targets_of(held_out or learned)
-    return BoostedTrees(features, boost_among(table, *masks, features, features.banks(), rng))
+    ensemble = boost_among(table, *masks, features, features.banks(), rng)
+    return BoostedTrees(features, ensemble, num_labels)
 
 
-def averaged(first: BoostedTrees, second: BoostedTrees) -> BoostedTrees:
-    return BoostedTrees(first.features, join_ensembles([first.ensemble, second.ensemble], 0.5))
+def averaged(all_trees: Sequence[BoostedTrees]) -> BoostedTrees:
+    mean = join_stages([own.ensemble for own in all_trees], 1 / len(all_trees))
+    return replace(all_trees[0], ensemble=mean)

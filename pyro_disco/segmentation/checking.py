@@ -1,5 +1,6 @@
 """Weigh the parts and fit the noise, on images that the parts did not learn from."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -27,17 +28,20 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    parts: Mapping[str, Part],
+    trials: Sequence[tuple[Mapping[str, Part], Witnesses]],
     examples: TrainingSet,
-    witnesses: Witnesses,
     rng: np.random.Generator,
     *,
     fits_biases: bool = False,
     note: str = "",
 ) -> Calibration:
-    tiles = witnesses.tiles
+    """Each trial has parts of the same names, and tiles that they did not learn from."""
+    tiles = [tile for _, witnesses in trials for tile in witnesses.tiles]
     truths = [examples.shared[tile.image].targets(tile.window) for tile in tiles]
-    logits = {name: _logits_in(tiles, examples.shared, part) for name, part in parts.items()}
+    logits: dict[str, list[np.ndarray]] = defaultdict(list)
+    for parts, witnesses in trials:
+        for name, part in parts.items():
+            logits[name] += _logits_in(witnesses.tiles, examples.shared, part)
 
     def of_targets(by_tile: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([own[truth >= 0] for own, truth in zip(by_tile, truths, strict=True)])
@@ -51,7 +55,8 @@ def calibrate(
         given = examples.shared[tile.image].given[tile.window]
         cases.append(Case(with_given(probabilities, given), truths[number]))
     noise, findings = fit_and_examine(cases, rng)
-    report = report_on(findings, examples.code.classes, witnesses.num_images, note)
+    num_images = sum(witnesses.num_images for _, witnesses in trials)
+    report = report_on(findings, examples.code.classes, num_images, note)
     return current_team().gather(Calibration(blend, noise, report))[0]
 
 

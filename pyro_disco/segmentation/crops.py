@@ -33,6 +33,7 @@ class Crops:
             targets = examples[tile.image].targets(tile.window)
             self._labels[tile.image][tile.window] = targets
             counts.append(np.count_nonzero(targets >= 0))
+        self.num_channels = examples[0].image.shape[-1]
         self.num_targets = sum(counts)
         self._chances = np.array(counts) / self.num_targets
 
@@ -51,7 +52,7 @@ class Crops:
             own_moves = [move for move in moves if rng.random() < 0.5]
             image, truth = self._crop(self._tiles[place], TRANSPOSE in own_moves, rng)
             if jitters:
-                _jitter(image[: self._examples[0].image.shape[-1]], rng)
+                _jitter(image[: self.num_channels], rng)
             images.append(moved(image, own_moves))
             labels.append(moved(truth, own_moves))
         return torch.stack(images), torch.stack(labels)

@@ -1,6 +1,7 @@
 """The DiscoField."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn
 
 from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.no_data import filled
 from pyro_disco.images.patches import USUAL_REACH
 from pyro_disco.images.reader import Query
 from pyro_disco.images.stacks import Images, Results
@@ -34,12 +36,15 @@ class DiscoField(ImageEstimator):
         it and fits the noise, and needs images that the module was not trained on.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
-    :param num_steps: of training the network; by default 150 to 1,800, by the amount of data.
+    :param num_steps: of training the network; by default 200 to 3,200, by the amount of data.
     :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
     :param spatial_dims: 2 for images (H, W), and 3 for volumes (D, H, W).
     :param memory_gb: about how much training may keep of the images. Past that, it learns from
         random patches.
+    :param normalize: whether to scale each image by its own percentiles, against changes of
+        exposure. By default only if that clearly helps on held-out images, and not for your
+        own ``network``.
     """
 
     def __init__(
@@ -53,6 +58,7 @@ class DiscoField(ImageEstimator):
         progress: bool = True,
         spatial_dims: int = 2,
         memory_gb: float = 4.0,
+        normalize: bool | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -63,6 +69,7 @@ class DiscoField(ImageEstimator):
         self.progress = progress
         self.spatial_dims = spatial_dims
         self.memory_gb = memory_gb
+        self.normalize = normalize
         self._features: IntensityTests | None = None
         self._check_options()
 
@@ -74,7 +81,7 @@ class DiscoField(ImageEstimator):
         *,
         distributed: Ranks = None,
     ) -> Self:
-        """Train the parts, then weigh them and fit the noise on a quarter of the images.
+        """Train the parts, then weigh them and fit the noise on held-out images.
 
         :param images: each (H, W), or with channels last or first. One image, a stack, or a
             sequence of any sizes, which may be lazy.
@@ -84,26 +91,35 @@ class DiscoField(ImageEstimator):
         :param distributed: True, or a process group, to fit one field with the other ranks of
             ``torch.distributed``. Each passes its own images.
         """
-        from pyro_disco.segmentation.fit import calibrate_network, fit_parts  # only for training
+        # Prediction has no need of these.
+        from pyro_disco.segmentation.fit import calibrate_network, fit_parts, fit_to_strokes
+        from pyro_disco.trees.training.preparation import prepare
 
         has_own_network = self.network is not None
+        features = IntensityTests(position=False if has_own_network else None)
+        normalize = bool(self.normalize) if has_own_network else self.normalize
         with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
             with team.failing_together():
                 self._check_options()
-                source = self._open(images, labels, given, takes_nan=False)
-            settings = has_own_network, self.num_steps, self.ignore_label, self.memory_gb
+                source = self._open(images, labels, given, features)
+            settings = has_own_network, self.num_steps, self.ignore_label, self.memory_gb, normalize
             team.require_same_settings("DiscoField", settings)
             rng = self._training_rng()
             examples = self._collect(source, self._pixel_budget, USUAL_REACH, rng, has_own_network)
-            examples.check_has_targets()
-            features = IntensityTests().calibrate([own.image for own in examples.shared])
+            examples, features, experience, are_strokes = prepare(
+                features, normalize, examples, not has_own_network, rng
+            )
+            examples = examples.map(lambda own: own._replace(image=filled(own.image)))
             with progress_bar(show=self.progress and team.rank == 0, leave=False) as bar:
                 if self.network is not None:
                     fit = calibrate_network(self.network, examples, rng, bar)
+                elif are_strokes:
+                    features, fit = fit_to_strokes(features, examples, rng)
                 else:
                     fit = fit_parts(features, examples, self.num_steps, rng, bar)
             has_given = examples.has_given()
         self._adopt(examples.code, features, fit.marginals, has_given)
+        self._experience = replace(experience, spreads_corrections=not has_given)
         self._noise = fit.noise
         self._validation = fit.validation
         self._warn_if_dishonest()
@@ -132,7 +148,7 @@ class DiscoField(ImageEstimator):
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         """
         if empty := self._shape_if_empty(images):
-            return np.empty(empty, self.classes_.dtype) if len(empty) > 1 else []
+            return self._no_labels(empty) if len(empty) > 1 else []
         query = self._read("images", images, given)
         return self._predictions(query, self._marginals(query))
 
@@ -176,7 +192,7 @@ class DiscoField(ImageEstimator):
         self._features = features
         self._has_given = has_given
         self.marginals = marginals
-        self.classes_ = code.classes
+        self.classes_ = code.values
         self.parts_ = dict(marginals.blend.weights)
         return self
 
@@ -188,6 +204,6 @@ class DiscoField(ImageEstimator):
     def _expects_given(self) -> bool:
         return self._has_given
 
-    def _marginals(self, query: Query) -> Iterator[np.ndarray]:
+    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
         marginals = map(self.marginals, query.images, query.given)
         yield from self._with_progress(marginals, "Predicting", len(query.images))

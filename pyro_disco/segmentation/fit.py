@@ -1,11 +1,14 @@
 """The whole of a DiscoField's training.
 
-The parts first learn from three quarters of the images. The last quarter weighs them and fits the
-noise. Then the parts that were kept go on to learn from all of the images.
+The parts learn from three quarters of the images, and the last quarter weighs them and fits the
+noise. Then a second set of trees leaves out another quarter, and the network trains on with all of
+the images. On scarce data that would make it surer than was checked, so there a second network
+starts afresh beside the second trees, and both are checked.
 """
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,12 +28,14 @@ from pyro_disco.segmentation.checking import Calibration, Part, calibrate
 from pyro_disco.segmentation.crops import Crops
 from pyro_disco.segmentation.marginals import Marginals
 from pyro_disco.segmentation.parts import BoostedTrees, NetworkInputs, TrainedNetwork, UsersNetwork
-from pyro_disco.segmentation.training import Trainer, usual_steps
+from pyro_disco.segmentation.training import Changes, Trainer, usual_steps
+from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
+from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
 
 _NUM_FOLDS = 4
-_PROBING_SHARE = 0.12  # of the network's steps, which come before any flips
-_FIRST_SHARE = 0.45  # up to the check
+_FOLDS = (0, 2)
+_PROBING_SHARE = 0.2  # of the steps up to the check, which come before any flips
 _MOST_IN_ONE_FOLD = 0.9  # of a class's pixels
 _USERS_NOTE = "This holds only if the network was trained on other images than these."
 
@@ -39,6 +44,11 @@ class Fit(NamedTuple):
     marginals: Marginals
     noise: SmoothNoise
     validation: Report
+
+
+class _Split(NamedTuple):
+    learned: list[Tile]
+    held_out: list[Tile]
 
 
 def calibrate_network(
@@ -52,9 +62,21 @@ def calibrate_network(
     witnesses = choose_witnesses(_tiles_of(examples.shared), range(NUM_GROUPS), shapes, num_labels)
     witnesses = witnesses._replace(num_images=len({tile.image for tile in witnesses.tiles}))
     blend, noise, validation = calibrate(
-        {"network": network}, examples, witnesses, rng, fits_biases=True, note=_USERS_NOTE
+        [({"network": network}, witnesses)], examples, rng, fits_biases=True, note=_USERS_NOTE
     )
     return Fit(Marginals(network, None, blend), noise, validation)
+
+
+def fit_to_strokes(
+    calibrated: IntensityTests, examples: TrainingSet, rng: np.random.Generator
+) -> tuple[FilterTests, Fit]:
+    """A network has too little to learn from."""
+    features = FilterTests.like(calibrated)
+    num_labels = len(examples.code.classes)
+    stage = learn_strokes(features, examples.shared, num_labels, rng)
+    blend = Blend({"trees": 1.0}, (0.0,) * num_labels)
+    marginals = Marginals(None, BoostedTrees(features, stage, num_labels), blend)
+    return features, current_team().gather(Fit(marginals, USUAL_NOISE, UNCHECKED))[0]
 
 
 def fit_parts(
@@ -68,40 +90,64 @@ def fit_parts(
     team = current_team()
     num_labels = len(examples.code.classes)
     tiles = _tiles_of(examples.shared)
-    learned, held_out = _split(tiles, examples, fold=0)
-    boost = partial(boost_trees, features, examples.shared, num_labels)
-    tree_rngs = rng.spawn(2)
-
+    splits = [_split(tiles, examples, fold) for fold in _FOLDS]
+    splits = [own for own in splits if own.held_out] or splits[:1]
+    checked = splits if examples.is_scarce else splits[:1]
     inputs = NetworkInputs(features, num_labels if examples.has_given() else 0)
-    network = TrainedNetwork(inputs, num_labels, seed=int(rng.integers(2**62)))
-    trainer = Trainer(network.unet, rng.spawn(team.size)[team.rank], bar.update)
-    crops = _own_crops(examples, learned, inputs)
     all_crops = _own_crops(examples, tiles, inputs)
     bar.total = num_steps = num_steps or max(team.gather(usual_steps(all_crops)))
-    probing_steps = round(_PROBING_SHARE * num_steps)
-    first_steps = round(_FIRST_SHARE * num_steps)
+    half = math.ceil(num_steps / 2)
 
     bar.set_description("Training the network")
-    trainer.run(crops, (), probing_steps, decays=False)
-    if held_out:
-        network.moves = trainer.harmless_moves(Crops(examples.shared, held_out, inputs))
-    trainer.run(crops, network.moves, first_steps - probing_steps)
+    networks, changes = _train_networks(examples, checked, inputs, half, rng, bar)
 
     bar.set_description("Boosting trees")
-    trees = _on_first_rank(partial(boost, learned, held_out, tree_rngs[0]))
+    boost = partial(boost_trees, features, examples.shared, num_labels)
+    rngs = rng.spawn(len(splits))
+    trees = team.map(lambda fold: boost(*splits[fold], rngs[fold]), range(len(splits)))
 
     bar.set_description("Fitting the noise")
-    parts: dict[str, Part] = {"network": network, "trees": trees}
-    blend, noise, validation = _check(parts, examples, tiles, held_out, rng)
+    parts: list[dict[str, Part]] = [
+        {"network": network, "trees": own} for network, own in zip(networks, trees, strict=False)
+    ]
+    blend, noise, validation = _check(parts, examples, tiles, checked, rng)
 
-    if "trees" in blend.weights and held_out:
-        bar.set_description("Boosting trees on all images")
-        second = _on_first_rank(partial(boost, *_split(tiles, examples, fold=2), tree_rngs[1]))
-        trees = averaged(trees, second)
-    if "network" in blend.weights:
+    network = TrainedNetwork.averaging(networks)
+    if not examples.is_scarce and "network" in blend.weights:
         bar.set_description("Training the network on all images")
-        trainer.run(all_crops, network.moves, num_steps - first_steps)
-    return Fit(Marginals(network.cpu(), trees, blend), noise, validation)
+        _trainer_of(network, rng, bar).run(all_crops, changes, half)
+    return Fit(Marginals(network.cpu(), averaged(trees), blend), noise, validation)
+
+
+def _train_networks(
+    examples: TrainingSet,
+    splits: Sequence[_Split],
+    inputs: NetworkInputs,
+    num_steps: int,
+    rng: np.random.Generator,
+    bar: tqdm,
+) -> tuple[list[TrainedNetwork], Changes]:
+    """One for each split. The first finds out which changes of the images do no harm."""
+    networks: list[TrainedNetwork] = []
+    changes = Changes()
+    for split in splits:
+        network = TrainedNetwork(inputs, len(examples.code.classes), int(rng.integers(2**62)))
+        trainer = _trainer_of(network, rng, bar)
+        crops = _own_crops(examples, split.learned, inputs)
+        probing_steps = 0
+        if split.held_out and not networks:
+            probing_steps = round(_PROBING_SHARE * num_steps)
+            trainer.run(crops, changes, probing_steps, decays=False)
+            changes = trainer.harmless_changes(Crops(examples.shared, split.held_out, inputs))
+        trainer.run(crops, changes, num_steps - probing_steps)
+        network.moves = list(changes.moves)
+        networks.append(network)
+    return networks, changes
+
+
+def _trainer_of(network: TrainedNetwork, rng: np.random.Generator, bar: tqdm) -> Trainer:
+    team = current_team()
+    return Trainer(network.unets[0], rng.spawn(team.size)[team.rank], bar.update)
 
 
 def _tiles_of(examples: Sequence[Example]) -> list[Tile]:
@@ -109,8 +155,8 @@ def _tiles_of(examples: Sequence[Example]) -> list[Tile]:
     return deal_into_groups([example.labels for example in examples], is_target)
 
 
-def _split(tiles: list[Tile], examples: TrainingSet, fold: int) -> tuple[list[Tile], list[Tile]]:
-    """Tiles to learn from, and tiles to hold out. No group leaves with nearly all of a class."""
+def _split(tiles: list[Tile], examples: TrainingSet, fold: int) -> _Split:
+    """No held-out group leaves with nearly all of a class."""
     num_groups = max(tile.group for tile in tiles) + 1
     counts = np.zeros((num_groups, len(examples.code.classes)))
     for tile in tiles:
@@ -121,7 +167,7 @@ def _split(tiles: list[Tile], examples: TrainingSet, fold: int) -> tuple[list[Ti
         if (counts[[*groups, group]].sum(0) <= _MOST_IN_ONE_FOLD * counts.sum(0)).all():
             groups.append(group)
     learned = [tile for tile in tiles if tile.group not in groups]
-    return learned, [tile for tile in tiles if tile.group in groups]
+    return _Split(learned, [tile for tile in tiles if tile.group in groups])
 
 
 def _own_crops(examples: TrainingSet, tiles: list[Tile], inputs: NetworkInputs) -> Crops:
@@ -135,24 +181,23 @@ def _own_crops(examples: TrainingSet, tiles: list[Tile], inputs: NetworkInputs) 
     return Crops(examples.shared + examples.private, own, inputs)
 
 
-def _on_first_rank(boost: partial[BoostedTrees]) -> BoostedTrees:
-    team = current_team()
-    trees = team.gather(boost() if team.rank == 0 else None)[0]
-    assert trees is not None
-    return trees
-
-
 def _check(
-    parts: dict[str, Part],
+    parts: Sequence[Mapping[str, Part]],
     examples: TrainingSet,
     tiles: list[Tile],
-    held_out: list[Tile],
+    splits: Sequence[_Split],
     rng: np.random.Generator,
 ) -> Calibration:
+    """The parts of each split predict the tiles that it holds out."""
     num_labels = len(examples.code.classes)
-    if not held_out:
-        even = Blend(dict.fromkeys(parts, 1 / len(parts)), (0.0,) * num_labels)
+    if not splits[0].held_out:
+        even = Blend(dict.fromkeys(parts[0], 1 / len(parts[0])), (0.0,) * num_labels)
         return Calibration(even, USUAL_NOISE, empty_report("Label each class in more images."))
     shapes = [example.labels.shape for example in examples.shared]
-    witnesses = choose_witnesses(tiles, {tile.group for tile in held_out}, shapes, num_labels)
-    return calibrate(parts, examples, witnesses, rng)
+    by_split = [
+        choose_witnesses(
+            tiles, {tile.group for tile in split.held_out}, shapes, num_labels, len(splits)
+        )
+        for split in splits
+    ]
+    return calibrate(list(zip(parts, by_split, strict=True)), examples, rng)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import nn
 
+from pyro_disco.images.no_data import filled, lacks_data
 from pyro_disco.images.patches import Patch, aligned_patches, whole
 from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.parts import BoostedTrees, TrainedNetwork, UsersNetwork
@@ -28,7 +29,8 @@ class Marginals(nn.Module):
 
     def forward(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
         """(*shape, L), from (*shape, channel) and label indices (*shape) with −1 where unknown."""
-        probabilities = patch_by_patch(self._blended, image, given, whole(given.shape))
+        probabilities = patch_by_patch(self._blended, filled(image), given, whole(given.shape))
+        probabilities[lacks_data(image)] = 0
         return with_given(probabilities, given)
 
     def _blended(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_DECAY = 0.05
+_DECAY = 0.1
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)  # of the Newton–Schulz iteration
 _NUM_ITERATIONS = 4
 

@@ -1,7 +1,8 @@
 """The parts of a DiscoField. Each turns an image into logits (*shape, L)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from pyro_disco.segmentation.symmetries import moved, views_to_average
 from pyro_disco.segmentation.unet import UNet
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.pixel_table import PixelTable
-from pyro_disco.trees.model.stages import Ensemble, set_energies
+from pyro_disco.trees.model.stages import Stage, set_energies
 
 _FARTHEST_INPUT = 16  # standard deviations, as for the trees
 _LOWEST_LOGIT = -100.0  # below the highest
@@ -27,7 +28,7 @@ class NetworkInputs:
 
     def __call__(self, image: np.ndarray, given: np.ndarray) -> Tensor:
         """(C, *shape)"""
-        standard = (image - np.array(self.features.means)) / np.array(self.features.scales)
+        standard = self.features._standardised(image)
         one_hot = given[..., None] == np.arange(self.num_given_channels)
         channels = [standard.clip(-_FARTHEST_INPUT, _FARTHEST_INPUT), one_hot]
         return torch.from_numpy(np.concatenate(channels, -1, dtype=np.float32)).movedim(-1, 0)
@@ -38,22 +39,35 @@ class NetworkInputs:
 
 
 class TrainedNetwork(nn.Module):
-    """Ours. It averages over the flips that it was trained with."""
+    """Ours. It averages over its U-Nets, and over the flips that they were trained with."""
 
-    def __init__(self, inputs: NetworkInputs, num_labels: int, seed: int) -> None:
+    def __init__(self, inputs: NetworkInputs, num_labels: int, seed: int, count: int = 1) -> None:
         super().__init__()
         self.inputs = inputs
         self.moves: list[int] = []
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
-            self.unet = UNet(inputs.num_channels, num_labels, inputs.features.num_axes).float()
+            sizes = inputs.num_channels, num_labels, inputs.features.num_axes
+            self.members = nn.ModuleList(UNet(*sizes).float() for _ in range(count))
+
+    @staticmethod
+    def averaging(networks: Sequence["TrainedNetwork"]) -> "TrainedNetwork":
+        """It takes the first one over."""
+        first, *others = networks
+        first.members.extend(unet for own in others for unet in own.unets)
+        return first
+
+    @property
+    def unets(self) -> list[UNet]:
+        return [own for own in self.members if isinstance(own, UNet)]
 
     @torch.no_grad()
     def logits(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
-        self.unet.eval()
-        inputs = self.inputs(image, given)[None].to(self.unet.head.weight)
-        views = [moved(self.unet(moved(inputs, own)), own) for own in views_to_average(self.moves)]
-        return _as_array(torch.cat(views).mean(0))
+        self.eval()
+        inputs = self.inputs(image, given)[None].to(self.unets[0].head.weight)
+        views = list(product(self.unets, views_to_average(self.moves)))
+        total = sum(moved(unet(moved(inputs, flips)), flips)[0] for unet, flips in views)
+        return _as_array(torch.as_tensor(total) / len(views))
 
 
 class UsersNetwork(nn.Module):
@@ -95,12 +109,13 @@ class UsersNetwork(nn.Module):
 @dataclass(frozen=True)
 class BoostedTrees:
     features: IntensityTests
-    ensemble: Ensemble
+    ensemble: Stage
+    num_labels: int
 
     def logits(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
-        num_labels = self.ensemble.tables.shape[1]
-        table = PixelTable.build(self.features, [image], [given], [given], num_labels, 0, [patch])
-        set_energies(table, self.ensemble, np.flatnonzero(~table.is_given))
+        known = [given]
+        table = PixelTable.build(self.features, [image], known, known, self.num_labels, 0, [patch])
+        set_energies(table, self.ensemble, ~table.is_given)
         return -table.view(table.boosted, 0)
 
 

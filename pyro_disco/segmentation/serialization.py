@@ -7,8 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from pyro_disco.images.labels import LabelCode
-from pyro_disco.images.serialization import describe_draws, restore_draws
+from pyro_disco.images.serialization import (
+    describe_draws,
+    describe_reading,
+    restore_code,
+    restore_draws,
+    restore_experience,
+)
 from pyro_disco.runtime.checks import require
 from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.field import DiscoField
@@ -17,10 +22,17 @@ from pyro_disco.segmentation.parts import BoostedTrees, NetworkInputs, TrainedNe
 from pyro_disco.segmentation.symmetries import all_moves
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.features.serialization import describe_features, restore_features, try_out
-from pyro_disco.trees.model.consistency import check_ensemble
-from pyro_disco.trees.serialization import Arrays, ensemble_from_arrays, ensemble_to_arrays
+from pyro_disco.trees.serialization import Arrays, stage_from_arrays, stage_to_arrays
 
-_OPTIONS = ("random_state", "num_steps", "channel_axis", "progress", "spatial_dims", "memory_gb")
+_OPTIONS = (
+    "random_state",
+    "num_steps",
+    "channel_axis",
+    "progress",
+    "spatial_dims",
+    "memory_gb",
+    "normalize",
+)
 _NETWORK = "network."
 
 
@@ -39,16 +51,18 @@ def disco_field_to_parts(field: DiscoField) -> tuple[dict[str, Any], Arrays]:
         "weights": field.marginals.blend.weights,
         "biases": field.marginals.blend.biases,
         "has_users_network": isinstance(network, UsersNetwork),
+        "num_unets": len(network.unets) if isinstance(network, TrainedNetwork) else 0,
         "moves": network.moves if isinstance(network, TrainedNetwork) else [],
+        "reading": describe_reading(field),
         "draws": describe_draws(field),
     }
-    arrays = {"classes": field.classes_}
+    arrays = {"classes": field._code.classes}
     if network is not None:
         for name, tensor in _module_of(network).state_dict().items():
             wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
             arrays[_NETWORK + name] = wide.numpy(force=True)
     if field.marginals.trees is not None:
-        arrays |= ensemble_to_arrays("trees", field.marginals.trees.ensemble)
+        arrays |= stage_to_arrays("trees", field.marginals.trees.ensemble, len(field.classes_))
     return settings, arrays
 
 
@@ -64,7 +78,7 @@ def disco_field_from_parts(
             "code, so pass a module of the same architecture: load(path, network=module)."
         )
     field = DiscoField(None, **settings["options"])
-    code = LabelCode.restored(arrays["classes"], field.ignore_label)
+    code = restore_code(arrays["classes"], field.ignore_label, settings["reading"])
     num_labels = len(code.classes)
     features = restore_features(settings["features"])
     if not isinstance(features, IntensityTests):
@@ -81,12 +95,12 @@ def disco_field_from_parts(
         network = _read_network(settings, arrays, features, num_labels)
     trees = None
     if "trees" in blend.weights:
-        trees = BoostedTrees(features, ensemble_from_arrays("trees", arrays))
-        factor_shape = 1, features.num_axes
-        check_ensemble("trees", trees.ensemble, factor_shape, features.num_planes, num_labels)
+        sizes = features.num_axes, features.num_planes, num_labels
+        trees = BoostedTrees(features, stage_from_arrays("trees", arrays, *sizes), num_labels)
 
     field._adopt(code, features, Marginals(network, trees, blend), bool(settings["expects_given"]))
     restore_draws(field, settings["draws"])
+    restore_experience(field, settings["reading"])
     require(field._noise, "noise")
     return field
 
@@ -103,12 +117,13 @@ def _read_network(
     settings: dict[str, Any], arrays: Arrays, features: IntensityTests, num_labels: int
 ) -> TrainedNetwork:
     inputs = NetworkInputs(features, num_labels if settings["expects_given"] else 0)
-    network = TrainedNetwork(inputs, num_labels, seed=0)
+    require(settings["num_unets"] in (1, 2), "network")
+    network = TrainedNetwork(inputs, num_labels, seed=0, count=settings["num_unets"])
     network.moves = [int(move) for move in settings["moves"]]
     require(set(network.moves) <= set(all_moves(features.num_axes)), "moves")
-    state = _saved_state(arrays, network.unet) or {}
+    state = _saved_state(arrays, network.members) or {}
     require(state and all(tensor.isfinite().all() for tensor in state.values()), "network")
-    network.unet.load_state_dict(state)
+    network.members.load_state_dict(state)
     return network
 
 
@@ -138,4 +153,4 @@ def _saved_state(arrays: Arrays, module: nn.Module) -> dict[str, torch.Tensor] |
 
 
 def _module_of(network: TrainedNetwork | UsersNetwork) -> nn.Module:
-    return network.unet if isinstance(network, TrainedNetwork) else network.module
+    return network.members if isinstance(network, TrainedNetwork) else network.module

@@ -1,7 +1,8 @@
 """Train the U-Net."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,19 +11,28 @@ from torch.nn.functional import cross_entropy
 
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.segmentation.crops import Crops
+from pyro_disco.segmentation.distortions import Distortion, exposed, zoomed
 from pyro_disco.segmentation.muon import Muon
 from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
 from pyro_disco.segmentation.unet import UNet
 
-_FEWEST_STEPS = 150
-_MOST_STEPS = 1800
-_ENOUGH_EPOCHS = 50
+_FEWEST_STEPS = 200
+_MOST_STEPS = 3200
+_ENOUGH_EPOCHS = 60
 _MUON_RATE = 0.02
 _ADAM_RATE = 3e-3
 _WARMUP_STEPS = 20
 _DECAYING_SHARE = 0.7  # of a run's steps
-_BATCHES_TO_PROBE = 6
+_BATCHES_TO_PROBE = 10
 _HARMLESS_RISE = 1.2  # of the held-out loss
+_DISTORTED_SHARE = 0.75  # of the batches
+
+
+class Changes(NamedTuple):
+    """What is done at random to the crops that a network learns from."""
+
+    moves: Moves = ()
+    distortions: Sequence[Distortion] = ()
 
 
 def usual_steps(crops: Crops) -> int:
@@ -51,13 +61,17 @@ class Trainer:
         self._muon = Muon(network.hidden_weights())
         self._adam = torch.optim.AdamW(others, betas=(0.9, 0.99), foreach=True)
 
-    def run(self, crops: Crops, moves: Moves, num_steps: int, decays: bool = True) -> None:
+    def run(self, crops: Crops, changes: Changes, num_steps: int, decays: bool = True) -> None:
         team = current_team()
         batch_size = max(math.ceil(crops.batch_size / team.size), 2)
         self._network.train()
         for step in range(num_steps):
             self._network.zero_grad()
-            self._loss(*crops.batch(batch_size, moves, self._rng)).backward()
+            batch = crops.batch(batch_size, changes.moves, self._rng)
+            for distort in changes.distortions:
+                if self._rng.random() < _DISTORTED_SHARE:
+                    batch = distort(batch, crops.num_channels, self._rng)
+            self._loss(*batch).backward()
             team.average_([own.grad for own in self._network.parameters() if own.grad is not None])
             decay = (1 - step / num_steps) / _DECAYING_SHARE if decays else 1
             share = min((step + 1) / _WARMUP_STEPS, decay, 1)
@@ -72,20 +86,28 @@ class Trainer:
             raise FloatingPointError("Training diverged. Check the images for extreme values.")
 
     @torch.no_grad()
-    def harmless_moves(self, held_out: Crops) -> list[int]:
+    def harmless_changes(self, held_out: Crops) -> Changes:
         """Those that hardly raise the loss of a network that has seen none.
 
         A street scene may be mirrored but not turned over, and a micrograph may be both.
         """
         size = _BATCHES_TO_PROBE * held_out.batch_size
-        images, labels = held_out.batch(size, (), self._rng, jitters=False)
-        most = _HARMLESS_RISE * self._loss(images, labels)
+        images, labels = batch = held_out.batch(size, (), self._rng, jitters=False)
+        loss = self._loss(images, labels)
         moves = [
             move
             for move in all_moves(len(held_out.shape))
-            if self._loss(moved(images, [move]), moved(labels, [move])) <= most
+            if self._loss(moved(images, [move]), moved(labels, [move])) <= _HARMLESS_RISE * loss
         ]
-        return current_team().gather(moves)[0]
+        # Scenes that have an up show things at all distances. Views from above have one scale.
+        has_an_up = len(moves) < len(all_moves(len(held_out.shape)))
+        distortions = [
+            distort
+            for distort in ((zoomed, exposed) if has_an_up else (exposed,))
+            if self._loss(*distort(batch, held_out.num_channels, self._rng))
+            <= _HARMLESS_RISE * loss
+        ]
+        return current_team().gather(Changes(moves, distortions))[0]
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
         logits = self._network(images.to(self._device))

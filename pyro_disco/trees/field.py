@@ -1,6 +1,7 @@
 """The Decision Tree Field."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +26,9 @@ from pyro_disco.trees.model.prediction import (
     draw_solver,
     map_solver,
     marginal_solver,
+    mean_field_solver,
 )
+from pyro_disco.trees.model.stages import count_trees
 from pyro_disco.trees.model.structure import Structure
 from pyro_disco.trees.recipe import Recipe
 
@@ -56,6 +59,8 @@ class DecisionTreeField(ImageEstimator):
     :param spatial_dims: 2 for images (H, W), and 3 for volumes (D, H, W).
     :param memory_gb: about how much training may keep of the images. Past that, it learns from
         random patches.
+    :param normalize: whether to scale each image by its own percentiles, against changes of
+        exposure. By default only if that clearly helps on held-out images.
     """
 
     def __init__(
@@ -72,6 +77,7 @@ class DecisionTreeField(ImageEstimator):
         progress: bool = True,
         spatial_dims: int = 2,
         memory_gb: float = 4.0,
+        normalize: bool | None = None,
     ) -> None:
         super().__init__()
         self.factor_types = factor_types
@@ -85,6 +91,7 @@ class DecisionTreeField(ImageEstimator):
         self.progress = progress
         self.spatial_dims = spatial_dims
         self.memory_gb = memory_gb
+        self.normalize = normalize
         self._structure: Structure | None = None
         self._recipe()  # so that a wrong option is refused at once
 
@@ -106,19 +113,28 @@ class DecisionTreeField(ImageEstimator):
         :param distributed: True, or a process group, to fit one field with the other ranks of
             ``torch.distributed``. Each passes its own images.
         """
-        from pyro_disco.trees.training.fit import fit_field  # prediction has no need of it
+        # Prediction has no need of these.
+        from pyro_disco.trees.training.fit import fit_field, fit_to_strokes
+        from pyro_disco.trees.training.preparation import prepare
 
         features = self.features or IntensityTests()
         with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
             with team.failing_together():
                 recipe = self._recipe()
-                source = self._open(images, labels, given, features.takes_nan)
-            settings = recipe._replace(progress=False), features, self.ignore_label
+                source = self._open(images, labels, given, features)
+            settings = recipe._replace(progress=False), features, self.ignore_label, self.normalize
             team.require_same_settings("DecisionTreeField", settings)
             rng = self._training_rng()
             examples = self._collect(source, recipe.pixel_budget, features.reach, rng)
-            fit = fit_field(recipe, features, examples, rng)
+            is_boosted = self.factor_types is None and recipe.refines and recipe.num_stages > 0
+            prepared = prepare(features, self.normalize, examples, is_boosted, rng)
+            examples = prepared.examples  # lets go of the images as they were before normalising
+            if prepared.are_strokes and isinstance(prepared.features, IntensityTests):
+                fit = fit_to_strokes(prepared.features, examples, rng)
+            else:
+                fit = fit_field(recipe, prepared.features, examples, rng)
         self._adopt(examples.code, fit.structure, fit.weights)
+        self._experience = prepared.experience
         self._noise = fit.noise
         self._validation = fit.validation
         self._warn_if_dishonest()
@@ -148,11 +164,10 @@ class DecisionTreeField(ImageEstimator):
         """
         check_choice("method", method, ("mpm", "map"))
         if empty := self._shape_if_empty(images):
-            return np.empty(empty, self.classes_.dtype) if len(empty) > 1 else []
+            return self._no_labels(empty) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        if method == "map":
-            return self._predictions(query, self._solve(query, map_solver(len(self.classes_))))
-        return self._predictions(query, self._marginals(query))
+        solve = partial(self._solve, solver=map_solver(len(self.classes_)))
+        return self._predictions(query, self._marginals(query, solve if method == "map" else None))
 
     def predict_proba(
         self,
@@ -162,7 +177,10 @@ class DecisionTreeField(ImageEstimator):
         num_chains: int | None = None,
         num_sweeps: int = NUM_SWEEPS,
     ) -> Results:
-        """(H, W, L) for each image, in the order of ``classes_``, from short Gibbs chains.
+        """(H, W, L) for each image, in the order of ``classes_``.
+
+        They come from mean field if that did as well on held-out images, and else from short Gibbs
+        chains. Setting either of the last two arguments asks for the chains.
 
         :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
@@ -172,17 +190,20 @@ class DecisionTreeField(ImageEstimator):
         if num_chains is not None:
             num_chains = check_count("num_chains", num_chains)
         num_sweeps = check_count("num_sweeps", num_sweeps)
-        solver = marginal_solver(self._fitted().num_labels, num_chains, num_sweeps)
+        solve = None
+        if num_chains or num_sweeps != NUM_SWEEPS:
+            solver = marginal_solver(self._fitted().num_labels, num_chains, num_sweeps)
+            solve = partial(self._solve, solver=solver)
         if empty := self._shape_if_empty(images):
             return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        return query.entries.like_input(list(self._solve(query, solver)))
+        return query.entries.like_input(list(self._marginals(query, solve)))
 
     def extra_repr(self) -> str:
         """What ``print`` shows: the classes, and all that ``fit`` chose."""
         if self._structure is None:
             return "not fitted"
-        stages = [len(stage.forest.roots) for stage in self._structure.stages]
+        stages = [count_trees(stage) for stage in self._structure.stages]
         lines = [
             f"classes: {self.classes_.tolist()}",
             self.features_,
@@ -198,6 +219,8 @@ class DecisionTreeField(ImageEstimator):
                 "DepthTests()."
             )
         self._check_shared_options()
+        if self.normalize and not isinstance(self.features, IntensityTests | None):
+            raise ValueError("normalize is for IntensityTests. Leave it out with other features.")
         return Recipe.of(
             factor_types=self.factor_types,
             objective=self.objective,
@@ -211,7 +234,7 @@ class DecisionTreeField(ImageEstimator):
     def _adopt(self, code: LabelCode, structure: Structure, weights: Tables) -> Self:
         self._code = code
         self._structure = structure
-        self.classes_ = code.classes
+        self.classes_ = code.values
         self.features_ = structure.features
         self.factor_types_ = structure.factor_types
         self.weights = nn.ParameterList(weights.nodes)
@@ -240,13 +263,18 @@ class DecisionTreeField(ImageEstimator):
             )
         return tables
 
-    def _marginals(self, query: Query) -> Iterator[np.ndarray]:
-        yield from self._solve(query, marginal_solver(len(self.classes_), None, NUM_SWEEPS))
+    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
+        structure = self._fitted()
+        solver = marginal_solver(structure.num_labels, None, NUM_SWEEPS)
+        # Where most labels are given, the pairs decide the rest, and sweeps cost little.
+        if structure.mean_field_share and query.share_given < 0.5:
+            solver = mean_field_solver(structure.num_labels, structure.mean_field_share)
+        yield from self._solve(query, solver)
 
     def _draws(
         self, query: Query, marginals: Iterator[np.ndarray], count: int
     ) -> Iterator[Iterable[np.ndarray]]:
-        if self._noise is not None:
+        if self._noise is not None or self._spreads(query):
             return super()._draws(query, marginals, count)
         swept = self._solve(query, draw_solver(max(count, 1)))
         return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)

@@ -60,7 +60,7 @@ def _add_patches(
     scales = np.ones(len(pixels))
     if table.planes.depth_plane is not None:
         image = ~table.background_of(0)[..., None]
-        depths = table.planes.values[pixels, table.planes.depth_plane]
+        depths = table.planes.values[table.planes.depth_plane, pixels]
         scales = REFERENCE_DEPTH / depths.clip(min=1)
     height, width = image.shape[:2]
     radius = sums.shape[1] // 2

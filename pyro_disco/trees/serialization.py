@@ -8,17 +8,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_disco.images.labels import LabelCode
-from pyro_disco.images.serialization import describe_draws, restore_draws
+from pyro_disco.images.serialization import (
+    describe_draws,
+    describe_reading,
+    restore_code,
+    restore_draws,
+    restore_experience,
+)
 from pyro_disco.runtime.checks import require
-from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.compiled.layout import Forest, ObliviousTrees
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.marginals import num_marginal_planes
 from pyro_disco.trees.features.serialization import describe_features, restore_features, try_out
 from pyro_disco.trees.field import DecisionTreeField
-from pyro_disco.trees.model.consistency import check_ensemble, check_factor_types
+from pyro_disco.trees.model.consistency import (
+    check_ensemble,
+    check_factor_types,
+    check_oblivious_trees,
+)
 from pyro_disco.trees.model.forests import Tables
-from pyro_disco.trees.model.stages import Ensemble
+from pyro_disco.trees.model.stages import Ensemble, Stage, with_padded_tables
 from pyro_disco.trees.model.structure import Structure
 
 Arrays = dict[str, np.ndarray]
@@ -34,9 +43,11 @@ _OPTIONS = (
     "progress",
     "spatial_dims",
     "memory_gb",
+    "normalize",
 )
 _FACTOR_TYPE_KEYS = ("offsets", "num_trees", "max_depth", "prior_scale", "max_offset")
 _FOREST_KEYS = ("offsets", "roots", "factor_types", "tests", "thresholds", "left_children")
+_OBLIVIOUS_KEYS = ("level_tests", "level_thresholds", "leaf_tables")
 
 
 def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
@@ -52,13 +63,16 @@ def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
         "num_stages": len(structure.stages),
         "background_label": structure.background_label,
         "expects_given": structure.expects_given,
+        "mean_field_share": structure.mean_field_share,
+        "reading": describe_reading(dtf),
         "draws": describe_draws(dtf),
     }
-    arrays = {"classes": dtf.classes_, "trust": weights.trust.numpy(force=True).reshape(1)}
+    arrays = {"classes": dtf._code.classes, "trust": weights.trust.numpy(force=True).reshape(1)}
     for number, stage in enumerate(structure.stages):
-        arrays |= ensemble_to_arrays(f"stage.{number}", stage)
+        arrays |= stage_to_arrays(f"stage.{number}", stage, structure.num_labels)
     for number, (forest, tables) in enumerate(zip(structure.forests, weights.nodes, strict=True)):
-        arrays |= ensemble_to_arrays(f"forest.{number}", Ensemble(forest, tables.numpy(force=True)))
+        ensemble = Ensemble(forest, tables.numpy(force=True))
+        arrays |= _ensemble_to_arrays(f"forest.{number}", ensemble)
     return settings, arrays
 
 
@@ -68,7 +82,7 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
     asked_features = settings["asked_features"] and restore_features(settings["asked_features"])
     dtf = DecisionTreeField(asked_types or None, asked_features, **settings["options"])
 
-    code = LabelCode.restored(arrays["classes"], dtf.ignore_label)
+    code = restore_code(arrays["classes"], dtf.ignore_label, settings.get("reading"))
     num_labels = len(code.classes)
     trust = arrays["trust"]
     require(trust.shape == (1,) and trust.dtype.kind == "f" and np.isfinite(trust).all(), "trust")
@@ -81,16 +95,21 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
         num_planes += num_marginal_planes(features, num_labels)
 
     def read(prefix: str, arity: int) -> Ensemble:
-        ensemble = ensemble_from_arrays(prefix, arrays)
+        ensemble = _ensemble_from_arrays(prefix, arrays)
         check_ensemble(prefix, ensemble, (arity, features.num_axes), num_planes, num_labels)
         return ensemble
 
     factor_types = [FactorType(**kind) for kind in settings["factor_types"]]
     arities = sorted({kind.arity for kind in factor_types})
-    stages = [read(f"stage.{number}", 1) for number in range(settings["num_stages"])]
+    stages = [
+        stage_from_arrays(f"stage.{number}", arrays, features.num_axes, num_planes, num_labels)
+        for number in range(settings["num_stages"])
+    ]
     own = [read(f"forest.{number}", arity) for number, arity in enumerate(arities)]
     forests = [ensemble.forest for ensemble in own]
     check_factor_types(forests, factor_types)
+    share = settings.get("mean_field_share")  # from format 3
+    require(share is None or (0 < share <= 1 and max(arities) <= 2), "mean field")
 
     structure = Structure(
         features=features,
@@ -100,21 +119,42 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
         num_labels=num_labels,
         background_label=int(settings["background_label"]),
         expects_given=bool(settings["expects_given"]),
+        mean_field_share=share,
     )
     nodes = [torch.tensor(ensemble.tables) for ensemble in own]
     weights = Tables(nodes, torch.tensor(trust).squeeze())
     dtf._adopt(code, structure, weights)
     if "draws" in settings:  # from format 3
         restore_draws(dtf, settings["draws"])
+        restore_experience(dtf, settings["reading"])
     return dtf
 
 
-def ensemble_to_arrays(prefix: str, ensemble: Ensemble) -> Arrays:
+def stage_to_arrays(prefix: str, stage: Stage, num_labels: int) -> Arrays:
+    if isinstance(stage, Ensemble):
+        return _ensemble_to_arrays(prefix, stage)
+    unpadded = stage._replace(tables=np.ascontiguousarray(stage.tables[..., :num_labels]))
+    return {f"{prefix}.{key}": own for key, own in zip(_OBLIVIOUS_KEYS, unpadded, strict=True)}
+
+
+def stage_from_arrays(
+    prefix: str, arrays: Arrays, num_axes: int, num_planes: int, num_labels: int
+) -> Stage:
+    if f"{prefix}.{_OBLIVIOUS_KEYS[0]}" in arrays:
+        trees = ObliviousTrees(*(arrays[f"{prefix}.{key}"] for key in _OBLIVIOUS_KEYS))
+        check_oblivious_trees(prefix, trees, num_axes, num_planes, num_labels)
+        return with_padded_tables(trees)
+    ensemble = _ensemble_from_arrays(prefix, arrays)
+    check_ensemble(prefix, ensemble, (1, num_axes), num_planes, num_labels)
+    return ensemble
+
+
+def _ensemble_to_arrays(prefix: str, ensemble: Ensemble) -> Arrays:
     named = dict(zip(_FOREST_KEYS, ensemble.forest, strict=True)) | {"tables": ensemble.tables}
     return {f"{prefix}.{key}": array for key, array in named.items()}
 
 
-def ensemble_from_arrays(prefix: str, arrays: Arrays) -> Ensemble:
+def _ensemble_from_arrays(prefix: str, arrays: Arrays) -> Ensemble:
     forest = Forest(*(arrays[f"{prefix}.{key}"] for key in _FOREST_KEYS))
     return Ensemble(forest, arrays[f"{prefix}.tables"])
 

@@ -10,6 +10,7 @@ NAMES = [
     "images",
     "draws",
     "structure",
+    "strokes",
     "learning",
     "scores",
     "tables",

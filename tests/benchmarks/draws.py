@@ -7,12 +7,14 @@ import json
 import subprocess
 import sys
 import time
+import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
-from scipy.ndimage import label
+from scipy.ndimage import distance_transform_edt, label
 from scipy.stats import gmean
 
 from pyro_disco import DecisionTreeField, DiscoField
@@ -25,7 +27,7 @@ from tests.benchmarks.unet import train_unet, unet_probabilities
 
 NAMES = ["membranes", "camvid", "nuclei", "cwfid"]
 INDEPENDENT = SmoothNoise((1.0,) + (0.0,) * (len(BLURS) - 1))
-COLUMNS = ["accuracy", "brier", "cover", "image_cover", "crps", "edges", "pieces"]
+COLUMNS = ["accuracy", "brier", "cover", "image_cover", "crps", "edges", "pieces", "s/MP"]
 
 
 def figures(report):
@@ -41,17 +43,28 @@ def figures(report):
     }
 
 
+def seconds_a_megapixel(predict, part):
+    """The best of three runs, on about half a megapixel."""
+    images = part.images[: 1 + 500_000 // part.labels[0].size]
+    seconds = min(
+        timeit.repeat(lambda: predict(images), timer=time.process_time, repeat=3, number=1)
+    )
+    return seconds / (len(images) * part.labels[0].size / 1e6)
+
+
 def run_estimator(model, task, name):
     start = time.process_time()
     model.fit(*task.train)
     row = {"seconds": time.process_time() - start, "gigabytes": megabytes("VmHWM") / 1024}
     row |= figures(model.evaluate(*task.test))
+    row["s/MP"] = seconds_a_megapixel(model.predict_proba, task.test)
     row["remarks"] = [
         f"fit {row['seconds']:.0f} CPU s, {row['gigabytes']:.2f} GB",
         f"own validation: cover {model.validation_.coverage}, Brier {model.validation_.brier:.4f}",
     ]
     if isinstance(model, DiscoField):
         row["remarks"].append(", ".join(f"{part} {own:.2f}" for part, own in model.parts_.items()))
+    row["remarks"] += [corrections(model, task.test), f"normalises: {model.normalizes_}"]
     if name == "nuclei":
         row["remarks"] += [counts(model, task.test), speed_of_draws(model, task.test.images[0])]
     return row
@@ -63,6 +76,27 @@ def counts(model, part):
     truths = np.array([label(mask == 1)[1] for mask in part.labels])
     cover = np.mean((measured.low <= truths) & (truths <= measured.high))
     return f"counts: cover {cover:.2f}, mean {measured.mean.mean():.1f} for {truths.mean():.1f}"
+
+
+def corrections(model, part):
+    """One stroke, of up to 36 pixels, in the largest wrong region of each image."""
+    counts = []
+    for image, truth in list(zip(part.images, part.labels, strict=True))[
+        :: 1 + len(part.images) // 24
+    ]:
+        is_wrong = (model.predict(image) != truth) & (truth >= 0)
+        depths = distance_transform_edt(is_wrong)
+        centre = np.unravel_index(depths.argmax(), truth.shape)
+        is_given = np.zeros_like(is_wrong)
+        is_given[max(centre[0] - 1, 0) : centre[0] + 2, max(centre[1] - 6, 0) : centre[1] + 6] = (
+            True
+        )
+        is_given &= truth == truth[centre]
+        corrected = model.predict(image, np.where(is_given, truth.astype(int), -1))
+        is_still_wrong = (corrected != truth) & (truth >= 0)
+        mended = is_wrong & ~is_still_wrong & ~is_given
+        counts.append([is_given.sum(), mended.sum(), (is_still_wrong & ~is_wrong).sum()])
+    return "a stroke of {:.0f} pixels mends {:.0f} more, spoils {:.0f}".format(*np.mean(counts, 0))
 
 
 def speed_of_draws(model, image):
@@ -82,7 +116,8 @@ def run_unet(task, seconds):
         )
     ]
     classes = np.arange(network.head.out_channels)
-    return figures(report_on(findings, classes, len(findings))) | {"remarks": []}
+    speed = seconds_a_megapixel(partial(unet_probabilities, network), task.test)
+    return figures(report_on(findings, classes, len(findings))) | {"s/MP": speed, "remarks": []}
 
 
 def compile_loops(model, task):
@@ -119,7 +154,7 @@ def summarise(rows, names):
             *((own["image_cover"], own["num_areas"]) for own, _ in pairs), strict=True
         )
         print(f"{method}: whole-image cover, pooled {np.average(covers, weights=weights):.3f}")
-        for column in ("brier", "crps"):
+        for column in ("brier", "crps", "s/MP"):
             ratios = np.array([own[column] / peer[column] for own, peer in pairs])
             print(f"    {column} over the U-Net's: {ratios.round(3)}, mean {gmean(ratios):.3f}")
 

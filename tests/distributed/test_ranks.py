@@ -63,7 +63,7 @@ def test_two_ranks_fit_one_field_that_is_as_good_as_one_ranks(ranks):
 def test_all_ranks_hear_of_one_ranks_mistake(ranks):
     for results in ranks:
         bad_image, other_settings, no_choice = results["complaints"]
-        assert "images[0] holds 768 NaN" in bad_image
+        assert "images[0] holds 768 infinite" in bad_image
         assert "different settings" in other_settings
         assert "Pass distributed=True" in no_choice
 

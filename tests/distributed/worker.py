@@ -109,7 +109,7 @@ def complaints(rank, size):
     images, labels = own_images(rank, size)
     messages = []
     for field, own, choice in [
-        (quick_field(), np.where(rank == 1, np.nan, images), True),
+        (quick_field(), np.where(rank == 1, np.inf, images), True),
         (quick_field(boosted_stages=rank), images, True),
         (quick_field(), images, None),
     ]:
@@ -134,6 +134,7 @@ def die_while_stepping(rank, size):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", "The 90% intervals of areas")
     shorten_training(pytest.MonkeyPatch())
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()

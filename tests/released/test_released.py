@@ -36,6 +36,10 @@ def unpickle(release, name):
     return pickle.loads(pickles[name]) if name in pickles else None
 
 
+# Every value is still taken. The old default gave wrong labels on tiles.
+NOW_CHOSEN_BY_FIT = {"pyro_disco:IntensityTests": ["position"]}
+
+
 def test_every_call_that_a_release_took_is_still_taken():
     today = signatures()
     for entry in recorded("signatures"):
@@ -44,7 +48,8 @@ def test_every_call_that_a_release_took_is_still_taken():
         new = today[name]
         by_place = [own for own in old if own[1] in BY_PLACE]
         assert new[: len(by_place)] == by_place, name
-        assert [own for own in old if own not in new] == [], name
+        missing = [own[0] for own in old if own not in new]
+        assert missing == NOW_CHOSEN_BY_FIT.get(name, []), name
         added = [own for own in new if own not in old and not own[1].startswith("VAR")]
         assert [own for own in added if "inspect._empty" in own[2]] == [], name
 
@@ -59,6 +64,12 @@ def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
     assert_allclose(found[is_finite], expected[is_finite], rtol=1e-3, atol=1e-5)
 
 
+def includes(new, old):
+    if not isinstance(old, dict):
+        return new == old
+    return all(includes(new[key], value) for key, value in old.items())
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.safetensors")), ids=lambda path: path.stem)
 def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys(path, tmp_path):
     expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
@@ -66,7 +77,7 @@ def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys
     save(unpickle(path.parent, path.stem), tmp_path / "again")
     old_header, old_arrays = read_model_file(path)
     header, arrays = read_model_file(tmp_path / "again")
-    assert header["settings"].items() >= old_header["settings"].items()
+    assert includes(header["settings"], old_header["settings"])
     assert arrays.keys() == old_arrays.keys()
 
 

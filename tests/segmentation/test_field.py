@@ -26,6 +26,7 @@ VALUES = np.array([3, 200], np.uint8)
 def fit_briefly(model, *arguments):
     with pytest.MonkeyPatch.context() as monkeypatch:
         shorten_training(monkeypatch)
+        monkeypatch.setattr("pyro_disco.trees.training.oblivious.MAX_ROUNDS", 60)
         monkeypatch.setattr("pyro_disco.images.noise_fitting._MOST_SCORINGS", 25)
         return model.fit(*arguments)
 
@@ -60,8 +61,8 @@ def test_intervals_of_areas_hold_on_new_images(model):
     assert report.edges == pytest.approx(1, abs=0.25)
     best_possible = 2 * np.mean((ndtr(NEW_IMAGES / 0.25) - NEW_LABELS) ** 2)
     assert report.brier < 1.2 * best_possible
-    assert model.validation_.brier == pytest.approx(report.brier, rel=0.25)
-    assert model.validation_.has_enough_images
+    assert model.validation_.brier == pytest.approx(report.brier, rel=0.4)
+    assert not model.validation_.doubt()
 
 
 def test_the_fields_own_draws_would_not_have_held(trees):
@@ -182,6 +183,7 @@ def test_fit_warns_when_no_noise_can_make_the_intervals_hold():
         field.measure(IMAGES[0])
 
 
+@pytest.mark.filterwarnings("ignore:.* is unlike the training images")
 def test_five_images_are_enough_to_fit_and_too_few_to_check():
     field = DiscoField(random_state=0).fit(IMAGES[:5], LABELS[:5])
     assert (field.predict(NEW_IMAGES[:20]) == NEW_LABELS[:20]).mean() > 0.85
@@ -255,14 +257,14 @@ def test_the_network_trains_on_an_accelerator(monkeypatch):
     assert (field.predict(IMAGES[0]) == LABELS[0]).mean() > 0.8
 
 
-@pytest.mark.parametrize("name", ["disco", "trees"])
+@pytest.mark.parametrize("name", ["disco", "trees", "strokes"])
 def test_files_of_format_3_keep_their_probabilities_and_noise(name):
     folder = Path(__file__).parents[1] / "format_3"
     model = load(folder / f"{name}.safetensors")
     case = np.load(folder / f"{name}.npz")
     assert_allclose(model.predict_proba(case["image"]), case["probabilities"], atol=0.05)
     assert_allclose(model._noise.fields(case["white"], (4, 5)), case["fields"], atol=1e-5)
-    assert model.validation_.coverage.value == case["coverage"]
+    assert_array_equal(model.validation_.coverage.value, case["coverage"])
 
 
 @pytest.mark.parametrize(

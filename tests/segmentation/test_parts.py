@@ -12,14 +12,16 @@ from pyro_disco.segmentation.blend import fit_blend
 from pyro_disco.segmentation.crops import Crops
 from pyro_disco.segmentation.muon import orthogonalised
 from pyro_disco.segmentation.symmetries import all_moves
-from pyro_disco.segmentation.training import Trainer
+from pyro_disco.segmentation.training import Changes, Trainer
 from pyro_disco.segmentation.unet import UNet
 from tests.segmentation.toys import cells
 
 
 def crops_of(images, labels, window=None):
     examples = [
-        Example(image[..., None], own.astype(np.int16), np.full(own.shape, -1), whole(own.shape))
+        Example(
+            image[..., None], own.astype(np.int16), np.full(own.shape, -1), whole(own.shape), None
+        )
         for image, own in zip(images, labels, strict=True)
     ]
     tiles = [Tile(n, window or own.patch.core) for n, own in enumerate(examples)]
@@ -42,8 +44,8 @@ def test_only_moves_that_leave_the_task_alone_are_used():
     images = np.random.default_rng(0).choice([-1, 1], (16, 8, 8)).astype(np.float32)
     crops = crops_of(images, np.roll(images, -1, 1) > 0)
     trainer = Trainer(UNet(1, 2, 2), np.random.default_rng(0), lambda: None)
-    trainer.run(crops, [-1], 40)
-    assert trainer.harmless_moves(crops) == [-1]
+    trainer.run(crops, Changes([-1]), 40)
+    assert trainer.harmless_changes(crops).moves == [-1]
 
 
 def test_blocks_become_pixels_as_in_torch():

@@ -17,7 +17,8 @@ from pyro_disco.trees.model import prediction
 from tests.trees.toys import blocks, cubes, discs, quick_field, volume_field
 
 
-def test_the_default_field_learns_volumes():
+def test_the_default_field_learns_volumes(monkeypatch):
+    monkeypatch.setattr("pyro_disco.trees.training.oblivious.MAX_ROUNDS", 80)
     volumes, labels = cubes(4)
     dtf = DecisionTreeField(
         features=IntensityTests(num_tests=16), spatial_dims=3, boosted_stages=1, progress=False
@@ -111,7 +112,7 @@ def test_a_lazy_sequence_is_learned_in_less_memory_than_it_takes():
     tracemalloc.start()
     try:
         with pytest.warns(UserWarning, match="learns from .* labelled patches"):
-            dtf = quick_field(memory_gb=0.003).fit(Lazy(0), Lazy(1))
+            dtf = quick_field(IntensityTests(max_offset=2), memory_gb=0.003).fit(Lazy(0), Lazy(1))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -142,10 +143,8 @@ def test_a_halo_covers_the_widest_box(monkeypatch):
     assert_array_equal(dtf.predict(images, method="map"), expected)
 
 
-def test_paths_and_pairs_get_a_message():
+def test_pairs_get_a_message():
     images, labels = blocks(2)
-    with pytest.raises(TypeError, match="labels holds paths"):
-        quick_field().fit(["a.png", "b.png"], ["c.png", "d.png"])
     with pytest.raises(ValueError, match="pair, pass a sequence of each"):
         quick_field().fit(list(zip(images, labels, strict=True)), labels)
 

@@ -11,6 +11,9 @@ import numpy as np
 MAX_OFFSET = 2**14  # keeps the arithmetic of probes within 32 bits
 MAX_THRESHOLDS = 24  # of one test while growing; a whole number of vectors
 
+NUM_LEVELS = 8  # of an oblivious tree, whose leaves a byte can number
+PIXELS_IN_LANES = 32  # of a row, which are tested together
+
 # Depth-normalised offsets are as given where the depth plane has this value.
 REFERENCE_DEPTH = 4096
 
@@ -18,11 +21,23 @@ REFERENCE_DEPTH = 4096
 class Planes(NamedTuple):
     """The feature planes of several images, end to end."""
 
-    values: np.ndarray  # (pixel, plane) int16
+    values: np.ndarray  # (plane, pixel) int16
     depth_plane: int | None  # None is a type of its own, so the depth arithmetic is compiled away
-    axes: tuple[
-        int, ...
-    ]  # one zero for each axis of an image, so that loops over them are unrolled
+    axes: tuple[int, ...]  # a zero for each axis of an image, so that loops over them are unrolled
+
+
+class Strip(NamedTuple):
+    """Some columns of one image's planes, arranged so that no probe needs clamping.
+
+    A *row* runs along the last axis. Probes that leave the image on that axis find copies of its
+    edge. On the other axes, they find an entry of ``row_starts`` that points back to its edge.
+    """
+
+    values: np.ndarray  # (plane, row, column) int16
+    row_starts: np.ndarray  # over the rows with their halo, flat: the place of the first own column
+    row_strides: np.ndarray  # (axis − 1,) in ``row_starts``
+    halos: np.ndarray  # (axis,) an offset beyond these reads what they read
+    num_columns: int  # of its own
 
 
 class Forest(NamedTuple):
@@ -37,3 +52,11 @@ class Forest(NamedTuple):
     tests: np.ndarray  # (node, column) int32
     thresholds: np.ndarray  # (node,) a response above it goes right
     left_children: np.ndarray  # (node,) 0 at a leaf; the right child is the next node
+
+
+class ObliviousTrees(NamedTuple):
+    """Unary trees that ask one test on each level. The answers spell the leaf's number."""
+
+    tests: np.ndarray  # (tree, level, column) int32
+    thresholds: np.ndarray  # (tree, level)
+    tables: np.ndarray  # (tree, leaf, lane) the labels' energies, padded with zeros to a vector

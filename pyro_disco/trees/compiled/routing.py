@@ -8,6 +8,7 @@ from pyro_disco.trees.compiled.layout import MAX_THRESHOLDS, REFERENCE_DEPTH, Fo
 
 _THRESHOLD_LANES = width_of(MAX_THRESHOLDS)
 _SITES_AT_ONCE = 256
+_RESPONSES_AT_ONCE = 1024
 
 
 @inlined
@@ -37,7 +38,7 @@ def _scale(
         pixel = _move(
             pixel, sites[site, 1 + axis], sites[site, 1 + len(axes) + axis] + offsets[member, axis]
         )
-    return REFERENCE_DEPTH / max(values[sites[site, 0] + pixel, depth_plane], 1)
+    return REFERENCE_DEPTH / max(values[depth_plane, sites[site, 0] + pixel], 1)
 
 
 @inlined
@@ -49,47 +50,51 @@ def _scaled(depth_plane: int | None, step: int, scale: float) -> int:
 def respond(
     planes: Planes, offsets: np.ndarray, sites: np.ndarray, tests: np.ndarray
 ) -> np.ndarray:
-    """(site, test). Addresses come first and reads second, so that many cache misses overlap."""
+    """(test, site). Addresses come first and reads second, so that many cache misses overlap."""
     values, depth_plane, axes = planes
-    count = len(tests)
     probe_size = len(axes) + 2
-    signs = tests[:, -1].copy()
-    probes = np.empty((probe_size, 2 * count), np.int32)
-    starts = np.empty((len(axes), 2 * count), np.int32)
-    for probe in range(2 * count):
-        for column in range(probe_size):
-            probes[column, probe] = tests[probe % count, probe // count * probe_size + column]
-        for axis in range(len(axes)):
-            starts[axis, probe] = offsets[probes[0, probe], axis]
-    responses = np.empty((len(sites), count), np.float32)
-    addresses = np.empty(2 * count, np.uint32)
-    scales = np.empty(len(offsets))
-    for site in range(len(sites)):
-        for member in range(len(offsets)):
-            scales[member] = _scale(values, depth_plane, axes, sites, site, offsets, member)
-        addresses[:] = 0
-        for axis in range(len(axes)):
-            size = sites[site, 1 + axis]
-            place = sites[site, 1 + len(axes) + axis]
-            for probe in range(2 * count):
-                step = _scaled(depth_plane, probes[1 + axis, probe], scales[probes[0, probe]])
-                addresses[probe] = _move(addresses[probe], size, place + starts[axis, probe] + step)
-        for probe in range(2 * count):
-            addresses[probe] = addresses[probe] * values.shape[1] + probes[probe_size - 1, probe]
-        image = values[sites[site, 0] :].reshape(-1)
-        for test in range(count):
-            second = image[addresses[count + test]]
-            responses[site, test] = image[addresses[test]] + signs[test] * second
+    responses = np.zeros((len(tests), len(sites)), np.float32)
+    columns = np.empty((sites.shape[1], _RESPONSES_AT_ONCE), np.int32)
+    scales = np.empty((len(offsets), _RESPONSES_AT_ONCE))
+    pixels = np.empty(_RESPONSES_AT_ONCE, np.uint32)
+    for first in range(0, len(sites), _RESPONSES_AT_ONCE):
+        some = sites[first : first + _RESPONSES_AT_ONCE]
+        for site in range(len(some)):
+            for column in range(2 * len(axes) + 1):
+                columns[column, site] = some[site, column]
+            for member in range(len(offsets)):
+                scale = _scale(values, depth_plane, axes, some, site, offsets, member)
+                scales[member, site] = scale
+        for test in range(len(tests)):
+            sums = responses[test, first : first + len(some)]
+            sign = tests[test, -1]
+            for start in range(0, 2 * probe_size if sign else probe_size, probe_size):
+                member = tests[test, start]
+                pixels[:] = 0
+                for axis in range(len(axes)):
+                    sizes = columns[1 + axis]
+                    places = columns[1 + len(axes) + axis]
+                    offset = offsets[member, axis]
+                    look = tests[test, start + 1 + axis]
+                    for site in range(len(some)):
+                        step = offset + _scaled(depth_plane, look, scales[member, site])
+                        pixels[site] = _move(pixels[site], sizes[site], places[site] + step)
+                plane = values[tests[test, start + probe_size - 1]]
+                weight = np.float32(sign if start else 1)
+                for site in range(len(some)):
+                    sums[site] += weight * plane[np.uint32(columns[0, site] + pixels[site])]
     return responses
 
 
 @compiled
-def rank_responses(responses: np.ndarray, thresholds: np.ndarray, ranks: np.ndarray) -> None:
-    """Set ``ranks[site, test]`` to how many of the test's thresholds its response is above."""
-    for site in range(len(responses)):
-        for test in range(len(thresholds)):
-            lanes = load(thresholds, test * MAX_THRESHOLDS, _THRESHOLD_LANES)
-            ranks[site, test] = count_true(lanes < responses[site, test])
+def rank_responses(responses: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """(test, site): how many of the test's thresholds its response is above."""
+    ranks = np.empty(responses.shape, np.uint8)
+    for test in range(len(responses)):
+        lanes = load(thresholds, test * MAX_THRESHOLDS, _THRESHOLD_LANES)
+        for site in range(responses.shape[1]):
+            ranks[test, site] = count_true(lanes < responses[test, site])
+    return ranks
 
 
 @compiled
@@ -102,7 +107,7 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
     thresholds = forest.thresholds
     left_children = forest.left_children
     flat = values.reshape(-1)
-    num_planes = values.shape[1]
+    num_pixels = values.shape[1]
     probe_size = len(axes) + 2
     leaves = np.full(len(sites), root, np.uint32)
     moving = np.empty(_SITES_AT_ONCE, np.uint32)
@@ -126,7 +131,7 @@ def find_leaves(forest: Forest, tree: int, planes: Planes, sites: np.ndarray) ->
                         target = sites[site, 1 + len(axes) + axis] + offsets[member, axis] + look
                         pixel = _move(pixel, sites[site, 1 + axis], target)
                     plane = tests[node, start + probe_size - 1]
-                    addresses[place, probe] = (sites[site, 0] + pixel) * num_planes + plane
+                    addresses[place, probe] = plane * num_pixels + sites[site, 0] + pixel
             num_still_moving = 0
             for place in range(num_moving):
                 site = moving[place]

@@ -22,12 +22,15 @@ class FeatureTests(ABC):
 
     max_offset: int | None = None
     radii: Sequence[int] | None = None
-    position: bool = True
+    position: bool | None = True
     num_tests: int = 64
     num_axes: int = field(default=2, init=False, repr=False)
 
     depth_plane: ClassVar[int | None] = None
     takes_nan: ClassVar[bool] = False
+    takes_infinity: ClassVar[bool] = False
+    # Such trees are far faster. Exact rules among categories need a test for each node.
+    suits_oblivious_trees: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         settings: dict[str, Any] = {"num_tests": check_count("num_tests", self.num_tests)}
@@ -39,7 +42,9 @@ class FeatureTests(ABC):
                     {check_count("radii", radius, 0, MAX_OFFSET) for radius in self.radii} or {0}
                 )
             )
-        vars(self).update(settings, position=bool(self.position))
+        if self.position is not None:
+            settings["position"] = bool(self.position)
+        vars(self).update(settings)
 
     @property
     @abstractmethod
@@ -54,8 +59,8 @@ class FeatureTests(ABC):
         """
 
     @abstractmethod
-    def check(self, name: str, image: np.ndarray) -> None:
-        """Complain if a new image's values are unlike those of training.
+    def check(self, name: str, image: np.ndarray) -> bool | None:
+        """Complain if a new image's values are unlike those of training. True if it warned.
 
         :param name: of the image, for the message.
         :param image: (*shape, channel).
@@ -96,7 +101,9 @@ class FeatureTests(ABC):
         planes = box_averages(self._channels(image), self._bank().radii)
         if not self.position:
             return planes
-        return np.concatenate([planes, position_planes(patch or whole(image.shape[:-1]))], -1)
+        positions = position_planes(patch or whole(image.shape[:-1]))
+        by_plane = np.concatenate([np.moveaxis(own, -1, 0) for own in (planes, positions)])
+        return np.moveaxis(by_plane, 0, -1)
 
     def banks(self) -> list[tuple[Bank, float]]:
         """The planes' banks, each with its share of the proposed tests."""

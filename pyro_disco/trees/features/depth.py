@@ -6,12 +6,13 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from pyro_disco.runtime.checks import check_positive
+from pyro_disco.runtime.checks import check_positive, warn
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
 from pyro_disco.trees.features.planes import UNIT, Bank
 
 _DEPTH_RANGE = 8  # the planes hold depths up to this many times the typical one
+_CLIPPED_SHARE = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +30,13 @@ class DepthTests(FeatureTests):
     :param far: depths from this on are background too.
     """
 
-    position: bool = False
+    position: bool | None = False
     far: float | None = None
     typical_depth: float = field(default=0.0, init=False)
 
     depth_plane: ClassVar[int | None] = 0
     takes_nan: ClassVar[bool] = True
+    takes_infinity: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,7 +66,9 @@ class DepthTests(FeatureTests):
                 "if it is set."
             )
         typical_depth = float(np.median(sample_pixels(foreground)))
-        return self._with_scales(images, (0,)).with_measurements(typical_depth=typical_depth)
+        calibrated = self._with_scales(images, (0,)).with_measurements(typical_depth=typical_depth)
+        calibrated._warn_if_clipped("images", sample_pixels(foreground))
+        return calibrated
 
     def check(self, name: str, image: np.ndarray) -> None:
         """Refuse depths that seem to be in another unit.
@@ -83,6 +87,7 @@ class DepthTests(FeatureTests):
                 f"{name} has a median depth of {depth:.4g}, but the field was fitted near "
                 f"{self.typical_depth:.4g}. Use the same unit as in training."
             )
+        self._warn_if_clipped(name, near)
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
         """(H, W): the pixels without a positive depth below ``far``.
@@ -90,6 +95,15 @@ class DepthTests(FeatureTests):
         :param image: (H, W, 1).
         """
         return ~((image[..., 0] > 0) & (image[..., 0] < (self.far or np.inf)))
+
+    def _warn_if_clipped(self, name: str, depths: np.ndarray) -> None:
+        farthest = _DEPTH_RANGE * self.typical_depth
+        if (share := np.count_nonzero(depths > farthest) / max(depths.size, 1)) > _CLIPPED_SHARE:
+            warn(
+                f"{name} has {share:.1%} of its depths beyond {farthest:.4g}, {_DEPTH_RANGE} times "
+                "the median of training, and DepthTests cannot tell those apart. Set far= if they "
+                "are background, or else use IntensityTests on the depths' logarithms."
+            )
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
         depth = np.where(

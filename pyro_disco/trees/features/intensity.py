@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy.ndimage import correlate1d
 
+from pyro_disco.images.no_data import filled, is_in_bulk, lacks_data
 from pyro_disco.runtime.checks import warn
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
 from pyro_disco.trees.features.planes import Bank
 
 _MOST_COLOURS = 4  # more channels are taken for feature maps
 
-_OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
+OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
 _SUSPICIOUS_RATIO = 20
+_LINEAR_RANGE = 8  # standard deviations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,18 +26,26 @@ class IntensityTests(FeatureTests):
 
     Channels are standardised, three are read as RGB, and five channels of edge strength are added
     (ten in a volume). Settings left at None are chosen by ``fit``, which shows them in
-    ``features_``.
+    ``features_``. A pixel that is NaN, or masked, has no data and gets no label.
 
     :param max_offset: how far from its factor a test may look, in pixels.
     :param radii: of the boxes that a test may average over; 0 is a single pixel.
-    :param position: whether tests may ask where in the image a pixel is.
+    :param position: whether tests may ask where in the image a pixel is. By default they may only
+        if that clearly helps on held-out images.
     :param num_tests: the candidates tried at each node, each at up to 20 thresholds.
     """
 
+    position: bool | None = None
     means: Sequence[float] = field(default=(), init=False, repr=False)
     scales: Sequence[float] = field(default=(), init=False, repr=False)
     value_range: Sequence[float] = field(default=(), init=False)
     value_type: str = field(default="", init=False)
+
+    # Saved trees test the planes, so older fields keep theirs.
+    compresses: bool = field(default=False, init=False, repr=False)
+
+    takes_nan: ClassVar[bool] = True
+    suits_oblivious_trees: ClassVar[bool] = True
 
     @property
     def num_channels(self) -> int:
@@ -47,52 +57,68 @@ class IntensityTests(FeatureTests):
         :param images: the training images, each (*shape, channel).
         """
         _check_one_scale(images)
-        sample = sample_pixels(images)
-        value_range = [
-            min(float(image.min()) for image in images),
-            max(float(image.max()) for image in images),
-        ]
+        sample = sample_pixels(images).T
+        bulks = [values[is_in_bulk(values)] for values in sample]
+        if not all(len(bulk) for bulk in bulks):
+            raise ValueError("images has a channel that is NaN nearly everywhere. Leave it out.")
+        value_range = list(_range_of(np.array([_range_of(image) for image in images])))
         # The floor keeps rare spikes in a nearly constant channel within the planes' range.
-        spans = np.ptp(sample, axis=0)
-        spreads = np.maximum(sample.std(0), spans / 100)
-        scales = np.where(spans > 0, spreads, np.ptp(value_range) or 1)
-        radii = (0, 1, 3, 7) if sample.shape[1] <= _MOST_COLOURS else (0, 2)
+        scales = [max(bulk.std(), np.ptp(bulk) / 100) or np.ptp(value_range) or 1 for bulk in bulks]
+        radii = (0, 1, 3, 7) if len(sample) <= _MOST_COLOURS else (0, 2)
         return self._with_scales(images, radii).with_measurements(
-            means=sample.mean(0).tolist(),
-            scales=scales.tolist(),
+            means=[float(bulk.mean()) for bulk in bulks],
+            scales=list(map(float, scales)),
             value_range=value_range,
             value_type=_value_type(images[0]),
+            compresses=True,
         )
 
-    def check(self, name: str, image: np.ndarray) -> None:
+    def check(self, name: str, image: np.ndarray) -> bool:
         """Complain if the values lie far outside the training range, or are nearly flat.
 
         :param name: of the image, for the message.
         :param image: (*shape, channel).
         """
         low, high = self.value_range
-        lowest = float(image.min())
-        highest = float(image.max())
+        lowest, highest = _range_of(image)
         margin = (high - low) / 2
         too_wide = np.mean((image < low - margin) | (image > high + margin)) > 0.01
         same_type = _value_type(image) == self.value_type
         too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
         if not too_wide and not too_flat:
-            return
+            return False
         message = (
             f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the "
             f"field was fitted on {self.value_type} values from {low:.4g} to {high:.4g}. Scale it "
-            "as the training images were."
+            "as the training images were, and set any code for no data to NaN."
         )
         if not same_type:
             raise ValueError(message)
         warn(message)  # it may really be that bright or that flat
+        return True
+
+    def background_of(self, image: np.ndarray) -> np.ndarray:
+        """(*shape): the pixels without data.
+
+        :param image: (*shape, channel).
+        """
+        return lacks_data(image)
+
+    def _standardised(self, image: np.ndarray) -> np.ndarray:
+        standard = (filled(image) - np.array(self.means)) / np.array(self.scales)
+        if self.compresses:  # far values stay within the planes' range, and keep their order
+            is_far = abs(standard) > _LINEAR_RANGE
+            far = standard[is_far]
+            standard[is_far] = np.sign(far) * (
+                _LINEAR_RANGE + np.log1p(abs(far) - _LINEAR_RANGE) / 2
+            )
+        return standard.astype(np.float32)
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
-        colours = ((image - np.array(self.means)) / np.array(self.scales)).astype(np.float32)
+        colours = self._standardised(image)
         grey = colours.mean(-1)
         if self.num_channels == 3:
-            colours = colours @ _OPPONENT_COLOURS
+            colours = colours @ OPPONENT_COLOURS
         axes = range(grey.ndim)
         slopes = [correlate1d(grey, [-1, 0, 1], axis, mode="nearest") for axis in axes]
         diagonals = [both / 1.4 for a, b in combinations(slopes, 2) for both in (a + b, a - b)]
@@ -109,11 +135,17 @@ def _value_type(image: np.ndarray) -> str:
     return "float" if image.dtype.kind == "f" else image.dtype.name
 
 
+def _range_of(image: np.ndarray) -> tuple[float, float]:
+    """Without NaN, unless there is nothing else."""
+    return float(np.fmin.reduce(image, None)), float(np.fmax.reduce(image, None))
+
+
 def _check_one_scale(images: Sequence[np.ndarray]) -> None:
     peaks: dict[str, float] = {}
     for image in images:
         kind = _value_type(image)
-        peaks[kind] = max(peaks.get(kind, 0), float(image.max()), -float(image.min()))
+        lowest, highest = _range_of(image)
+        peaks[kind] = max(peaks.get(kind, 0), highest, -lowest)
     if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
         raise ValueError(
             f"images mixes value ranges; the largest values by type are {peaks}. Scale them all "

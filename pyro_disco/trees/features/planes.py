@@ -14,16 +14,15 @@ _LARGEST = 2**15 - 1
 
 
 def box_averages(channels: np.ndarray, radii: Sequence[int]) -> np.ndarray:
-    """(*shape, radius·channel) int16"""
-    *shape, num_channels = channels.shape
-    scaled = np.clip(channels * UNIT, -_LARGEST, _LARGEST, dtype=np.float32)
-    planes = np.empty((*shape, len(radii), num_channels), np.int16)
-    axes = tuple(range(len(shape)))
+    """(*shape, radius·channel) int16, with each plane in one piece of memory."""
+    by_channel = np.moveaxis(channels, -1, 0) * UNIT
+    scaled = np.clip(by_channel, -_LARGEST, _LARGEST, dtype=np.float32, order="C")
+    planes = np.empty((len(radii), *scaled.shape), np.int16)
+    axes = tuple(range(1, scaled.ndim))
     for place, radius in enumerate(radii):
         stop_if_cancelled()
-        averages = uniform_filter(scaled, 2 * radius + 1, mode="nearest", axes=axes)
-        planes[..., place, :] = np.rint(averages)
-    return planes.reshape(*shape, -1)
+        planes[place] = np.rint(uniform_filter(scaled, 2 * radius + 1, mode="nearest", axes=axes))
+    return np.moveaxis(planes.reshape(-1, *scaled.shape[1:]), 0, -1)
 
 
 def position_planes(patch: Patch) -> np.ndarray:

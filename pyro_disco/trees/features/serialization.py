@@ -8,6 +8,7 @@ from pyro_disco.runtime.checks import require
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.category import CategoryTests
 from pyro_disco.trees.features.depth import DepthTests
+from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
 
 
@@ -18,13 +19,14 @@ class _Family(NamedTuple):
 
 
 _SETTINGS = ("max_offset", "radii", "position", "num_tests")
+_OF_INTENSITIES = ("num_axes", "means", "scales", "value_range", "value_type", "compresses")
 _FAMILIES = {
     "CategoryTests": _Family(CategoryTests, _SETTINGS, ("num_axes", "categories")),
     "DepthTests": _Family(DepthTests, (*_SETTINGS, "far"), ("num_axes", "typical_depth")),
-    "IntensityTests": _Family(
-        IntensityTests, _SETTINGS, ("num_axes", "means", "scales", "value_range", "value_type")
-    ),
+    "FilterTests": _Family(FilterTests, _SETTINGS, _OF_INTENSITIES),
+    "IntensityTests": _Family(IntensityTests, _SETTINGS, _OF_INTENSITIES),
 }
+_OF_OLDER_FORMATS = {"num_axes": 2, "compresses": False}
 _AXES_OF_NUMBERS = {"means": 1, "scales": 1, "value_range": 1, "categories": 2, "typical_depth": 0}
 
 
@@ -41,7 +43,7 @@ def describe_features(features: FeatureTests) -> dict[str, Any]:
 
 def restore_features(description: dict[str, Any]) -> FeatureTests:
     family = _FAMILIES[description["family"]]
-    values = {"num_axes": 2} | description["values"]  # format 1 has no volumes
+    values = _OF_OLDER_FORMATS | description["values"]
     for key in _AXES_OF_NUMBERS.keys() & values.keys():
         numbers = np.array(values[key])
         if numbers.size:  # it is empty until calibrated

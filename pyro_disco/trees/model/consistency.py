@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pyro_disco.runtime.checks import require
-from pyro_disco.trees.compiled.layout import MAX_OFFSET, Forest
+from pyro_disco.trees.compiled.layout import MAX_OFFSET, NUM_LEVELS, Forest, ObliviousTrees
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.model.forests import arity_of
 from pyro_disco.trees.model.stages import Ensemble
@@ -33,7 +33,24 @@ def check_ensemble(
     require(tables.shape == table_shape and tables.dtype.kind == "f", f"{name}.tables")
     require(np.isfinite(tables).all() and np.isfinite(forest.thresholds).all(), f"{name}.tables")
     require(_are_trees(forest), f"{name}.left_children")
-    require(_stays_in_bounds(forest, num_planes), f"{name}.tests")
+    require(not forest.offsets[:, 0].any(), f"{name}.offsets")
+    require(_stay_in_bounds(forest.tests, arity, num_planes), f"{name}.tests")
+
+
+def check_oblivious_trees(
+    name: str, trees: ObliviousTrees, num_axes: int, num_planes: int, num_labels: int
+) -> None:
+    """Their tables are not padded yet."""
+    count = len(trees.tests)
+    layouts = [
+        (trees.tests, (count, NUM_LEVELS, 2 * num_axes + 5), np.int32),
+        (trees.thresholds, (count, NUM_LEVELS), np.float32),
+        (trees.tables, (count, 2**NUM_LEVELS, num_labels), np.float32),
+    ]
+    require(count > 0, name)
+    for array, shape, dtype in layouts:
+        require(array.shape == shape and array.dtype == dtype and np.isfinite(array).all(), name)
+    require(_stay_in_bounds(np.concatenate(trees.tests), 1, num_planes), f"{name}.tests")
 
 
 def check_factor_types(forests: Sequence[Forest], kinds: Sequence[FactorType]) -> None:
@@ -58,13 +75,12 @@ def _are_trees(forest: Forest) -> bool:
     return bool(is_ordered) and np.array_equal(named, np.arange(len(forest.tests)))
 
 
-def _stays_in_bounds(forest: Forest, num_planes: int) -> bool:
-    probes = np.vstack(np.hsplit(forest.tests[:, :-1], 2))
+def _stay_in_bounds(tests: np.ndarray, arity: int, num_planes: int) -> bool:
+    probes = np.vstack(np.hsplit(tests[:, :-1], 2))
     ranges = [
-        (probes[:, 0], 0, arity_of(forest) - 1),
+        (probes[:, 0], 0, arity - 1),
         (probes[:, 1:-1], -MAX_OFFSET, MAX_OFFSET),
         (probes[:, -1], 0, num_planes - 1),
-        (forest.tests[:, -1], -1, 1),
-        (forest.offsets[:, 0], 0, 0),
+        (tests[:, -1], -1, 1),
     ]
     return all(low <= values.min() and values.max() <= high for values, low, high in ranges)

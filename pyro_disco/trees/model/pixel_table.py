@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_disco.images.patches import Patch
+from pyro_disco.images.training_set import Example
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Planes
 from pyro_disco.trees.features.base import FeatureTests
@@ -47,7 +48,7 @@ class PixelTable:
         is_background = _end_to_end([features.background_of(image) for image in images], np.bool_)
         flat_labels[is_background] = -1
         flat_given[is_background] = -1
-        values = np.zeros((sizes.sum(), num_planes), np.int16)
+        values = np.zeros((num_planes, sizes.sum()), np.int16)
         table = cls(
             planes=Planes(values, features.depth_plane, (0,) * features.num_axes),
             images=np.column_stack([sizes.cumsum() - sizes, shapes]),
@@ -61,6 +62,17 @@ class PixelTable:
 
         table.fill_planes(slice(features.num_planes), planes_of)
         return table
+
+    @classmethod
+    def of_examples(
+        cls,
+        features: FeatureTests,
+        examples: Sequence[Example],
+        num_labels: int,
+        num_spare_planes: int = 0,
+    ) -> "PixelTable":
+        images, labels, given, patches, _ = zip(*examples, strict=True)
+        return cls.build(features, images, labels, given, num_labels, num_spare_planes, patches)
 
     @property
     def num_labels(self) -> int:
@@ -76,9 +88,13 @@ class PixelTable:
 
     def fill_planes(self, which: slice, planes_of: Callable[[int], np.ndarray]) -> None:
         def fill(image: int) -> None:
-            self.view(self.planes.values, image)[..., which] = planes_of(image)
+            self.planes_of(image)[..., which] = planes_of(image)
 
         thread_map(fill, range(len(self.images)))
+
+    def planes_of(self, image: int) -> np.ndarray:
+        """(*shape, plane), as a view."""
+        return self.view(self.planes.values.T, image)
 
     def sites(self, pixels: np.ndarray) -> np.ndarray:
         """The pixels as the compiled loops take them: each one's image, then its place in it."""

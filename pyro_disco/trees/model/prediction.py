@@ -16,12 +16,14 @@ from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.model.forests import Tables, energies_of
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials
+from pyro_disco.trees.model.mean_field import mean_field
 from pyro_disco.trees.model.structure import Structure
 from pyro_disco.trees.model.unrolling import compact, unroll
 
 LARGEST_WHOLE_IMAGE = 2**21  # pixels
 PATCHES = {2: (768, 64), 3: (64, 16)}  # by the number of axes: a core's side, and its least halo
 _PIXELS_AT_ONCE = 200_000
+_LEAST_DOUBT = 1e-6
 
 
 class Solver(NamedTuple):
@@ -29,6 +31,7 @@ class Solver(NamedTuple):
 
     solve: Callable[[Potentials, np.random.Generator], np.ndarray]  # (variable, column)
     of_known: Callable[[np.ndarray], np.ndarray]  # from labels (*shape) to (*shape, column)
+    share_of_tables: float = 1.0
 
 
 def default_chains(num_labels: int) -> int:
@@ -47,6 +50,16 @@ def marginal_solver(num_labels: int, num_chains: int | None, num_sweeps: int) ->
         return (1 - doubt) * frequencies + doubt / num_labels
 
     return Solver(solve, partial(_one_hot, num_labels))
+
+
+def mean_field_solver(num_labels: int, share_of_tables: float) -> Solver:
+    """Gives probabilities too, for a field of pairs."""
+
+    def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
+        beliefs = mean_field(potentials)
+        return (1 - _LEAST_DOUBT) * beliefs + _LEAST_DOUBT / num_labels
+
+    return Solver(solve, partial(_one_hot, num_labels), share_of_tables)
 
 
 def map_solver(num_labels: int) -> Solver:
@@ -81,7 +94,7 @@ class Predictor:
         self._solver = solver
         self._rng = rng
         on_cpu = weights.map(lambda tensor: tensor.detach().cpu().float())
-        self._energies = energies_of(structure.forests, on_cpu)
+        self._energies = energies_of(structure.forests, on_cpu).weakened(solver.share_of_tables)
 
     def __call__(
         self, images: Sequence[np.ndarray], given: Sequence[np.ndarray]

@@ -8,12 +8,15 @@ import numpy as np
 from pyro_disco.fields.grid import list_factors
 from pyro_disco.images.folds import Tile
 from pyro_disco.runtime.threads import stop_if_cancelled
-from pyro_disco.trees.compiled.layout import Forest
+from pyro_disco.trees.compiled.layout import Forest, Strip
 from pyro_disco.trees.compiled.routing import find_leaves
+from pyro_disco.trees.compiled.rows import leaves_in_rows
 from pyro_disco.trees.model.pixel_table import PixelTable
+from pyro_disco.trees.model.strips import fill_by_rows, reach_of_tests, suits_rows
 
 NO_LEAF = np.iinfo(np.uint32).max  # of a factor that touches the background, and does not count
 _FACTORS_AT_ONCE = 2**18
+_PIXELS_AT_ONCE = 2**13
 
 
 class Unrolled(NamedTuple):
@@ -59,8 +62,10 @@ def unroll(
         leaves=[],
     )
     is_background = graph.is_background
+    is_whole = is_free.size == table.images[tile.image, 1:].prod()
+    route = _route_rows if is_whole and suits_rows(table, is_free) else _route_factors
     for forest in forests:
-        members, leaves = _route_factors(forest, table, tile, is_free)
+        members, leaves = route(forest, table, tile, is_free)
         if is_background.any():
             leaves[is_background[members].any(1)] = NO_LEAF
         graph.members.append(members)
@@ -69,7 +74,9 @@ def unroll(
 
 
 def compact(graph: Unrolled) -> Unrolled:
-    """A copy without the factors that do not count, or the given pixels that then have none."""
+    """The graph without the factors that do not count, or the given pixels that then have none."""
+    if not graph.is_given.any():
+        return graph
     in_use = ~graph.is_given
     kept_members = []
     kept_leaves = []
@@ -108,6 +115,23 @@ def join(graphs: Sequence[Unrolled]) -> Unrolled:
         members=members,
         leaves=leaves,
     )
+
+
+def _route_rows(
+    forest: Forest, table: PixelTable, tile: Tile, is_free: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As :func:`_route_factors`, for a whole image."""
+    trees = range(len(forest.roots))
+
+    def of_rows(strip: Strip, rows: np.ndarray) -> np.ndarray:
+        return np.stack([leaves_in_rows(strip, rows, forest, tree) for tree in trees], -1)
+
+    reach = reach_of_tests(forest.tests) + int(abs(forest.offsets).max())
+    everywhere = np.empty((*is_free.shape, len(trees)), np.uint32)
+    fill_by_rows(everywhere, table.planes_of(tile.image), reach, _PIXELS_AT_ONCE, of_rows)
+    members = [list_factors(offsets, is_free)[0] for offsets in forest.offsets]
+    leaves = [everywhere.reshape(-1, len(trees))[members[tree][:, 0], tree] for tree in trees]
+    return np.concatenate(members), np.concatenate(leaves)
 
 
 def _route_factors(

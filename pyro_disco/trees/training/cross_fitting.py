@@ -13,8 +13,9 @@ from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.planes import Bank
 from pyro_disco.trees.model.pixel_table import PixelTable
-from pyro_disco.trees.model.stages import Ensemble, set_energies, show_marginals
-from pyro_disco.trees.training.boosting import Pixels, boost, join_ensembles
+from pyro_disco.trees.model.stages import Stage, join_stages, set_energies, show_marginals
+from pyro_disco.trees.training.boosting import Pixels, boost
+from pyro_disco.trees.training.oblivious import boost_oblivious
 from pyro_disco.trees.training.one_tree import subsample
 
 NUM_FOLDS = 4
@@ -29,7 +30,7 @@ def fit_stage(
     features: FeatureTests,
     banks: Sequence[tuple[Bank, float]],
     rng: np.random.Generator,
-) -> Ensemble:
+) -> Stage:
     """Leaves the held-out energies and marginals in ``table``. ``groups`` is (pixel,)."""
     num_folds = min(NUM_FOLDS, int(groups.max()) + 1)
     folds = groups % num_folds
@@ -37,16 +38,16 @@ def fit_stage(
     is_never_held_out = np.isin(table.labels, _classes_of_one_fold(table, folds)) | (num_folds == 1)
     rngs = rng.spawn(num_folds)
 
-    def fit_fold(fold: int) -> Ensemble:
+    def fit_fold(fold: int) -> Stage:
         is_inside = folds == fold
         is_trained_on = is_target & (~is_inside | is_never_held_out)
         return boost_among(table, is_trained_on, is_target & is_inside, features, banks, rngs[fold])
 
     ensembles = current_team().map(fit_fold, range(num_folds))
     for fold, ensemble in enumerate(ensembles):
-        set_energies(table, ensemble, np.flatnonzero((folds == fold) & ~table.is_given))
+        set_energies(table, ensemble, (folds == fold) & ~table.is_given)
     show_marginals(table, features)
-    return join_ensembles(ensembles, 1 / num_folds)
+    return join_stages(ensembles, 1 / num_folds)
 
 
 def boost_among(
@@ -56,11 +57,12 @@ def boost_among(
     features: FeatureTests,
     banks: Sequence[tuple[Bank, float]],
     rng: np.random.Generator,
-) -> Ensemble:
+) -> Stage:
     """On samples of the pixels of two masks (pixel,)."""
-    train = _draw_pixels(table, is_trained_on, _TRAINING_PIXELS, rng)
-    held_out = _draw_pixels(table, is_held_out, _HELD_OUT_PIXELS, rng)
-    return boost(table.planes, train, held_out, banks, features.num_tests, rng)
+    train = draw_pixels(table, is_trained_on, _TRAINING_PIXELS, rng)
+    held_out = draw_pixels(table, is_held_out, _HELD_OUT_PIXELS, rng)
+    booster = boost_oblivious if features.suits_oblivious_trees else boost
+    return booster(table.planes, train, held_out, banks, features.num_tests, rng)
 
 
 def _classes_of_one_fold(table: PixelTable, folds: np.ndarray) -> np.ndarray:
@@ -71,7 +73,7 @@ def _classes_of_one_fold(table: PixelTable, folds: np.ndarray) -> np.ndarray:
     return np.flatnonzero(counts.max(1) > _MOST_IN_ONE_FOLD * counts.sum(1))
 
 
-def _draw_pixels(
+def draw_pixels(
     table: PixelTable, among: np.ndarray, count: int, rng: np.random.Generator
 ) -> Pixels:
     pixels = subsample(np.flatnonzero(among), count, rng)

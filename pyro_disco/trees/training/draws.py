@@ -5,6 +5,7 @@ are far too alike. But only the sweeps keep hard rules between neighbours.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,16 +16,26 @@ from pyro_disco.images.noise_fitting import Case
 from pyro_disco.images.report import Findings, Report, examine, report_on
 from pyro_disco.images.validation import fit_and_examine
 from pyro_disco.runtime.ranks import current_team
+from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials
 from pyro_disco.trees.model.pixel_table import PixelTable
-from pyro_disco.trees.model.prediction import Solver, draw_solver, marginal_solver
+from pyro_disco.trees.model.prediction import (
+    Solver,
+    draw_solver,
+    marginal_solver,
+    mean_field_solver,
+)
 from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 
 _NUM_SWEPT_DRAWS = 19  # the fewest that have a 90% interval
 _LEAST_COVERAGE = 0.8
 _MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
+_SHARES = (1.0, 0.5, 0.25, 0.1)
+# Of the Brier score. Held-out unaries are from one fold, and new images get the mean of all, which
+# leaves less for the sweeps to mend.
+_TOLERATED_LOSS = 0.03
 
 
 class HeldOut(NamedTuple):
@@ -42,9 +53,16 @@ class HeldOut(NamedTuple):
 
     def solve(self, solver: Solver, energies: Tables, rng: np.random.Generator) -> np.ndarray:
         results = solver.of_known(self.labels)
-        solved = solver.solve(to_potentials(self.graph, energies), rng)
+        potentials = to_potentials(self.graph, energies.weakened(solver.share_of_tables))
+        solved = solver.solve(potentials, rng)
         results[~self.is_given] = solved[~self.graph.is_given]
         return results
+
+
+class Draws(NamedTuple):
+    noise: SmoothNoise | None  # None stands for the sweeps
+    mean_field_share: float | None  # likewise
+    validation: Report
 
 
 def choose_draws(
@@ -53,8 +71,8 @@ def choose_draws(
     energies: Tables,
     classes: np.ndarray,
     rng: np.random.Generator,
-) -> tuple[SmoothNoise | None, Report]:
-    """No noise stands for the sweeps."""
+    may_use_mean_field: bool,
+) -> Draws:
     rngs = rng.spawn(len(held_out))
 
     def try_sweeps(number: int) -> tuple[Case, Findings]:
@@ -65,12 +83,47 @@ def choose_draws(
         case = Case(probabilities, np.where(own.is_given, -1, own.labels))
         return case, examine(*case, np.moveaxis(draws, -1, 0))
 
+    cases: Sequence[Case]
     cases, findings = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
     report = report_on(findings, classes, num_images)
     if _is_honest(report):
-        return None, report
+        return Draws(None, None, report)
+    share = None
+    if may_use_mean_field:
+        share, cases = _try_mean_field(held_out, cases, energies, rng)
     noise, noisy_findings = fit_and_examine(cases, rng)
-    return noise, report_on(noisy_findings, classes, num_images)
+    return Draws(noise, share, report_on(noisy_findings, classes, num_images))
+
+
+def _try_mean_field(
+    held_out: Sequence[HeldOut], swept: Sequence[Case], energies: Tables, rng: np.random.Generator
+) -> tuple[float | None, Sequence[Case]]:
+    """The share of the tables with which it scores best, if that is about as well as the sweeps.
+
+    With all of them, mean field can make strongly coupled pixels too sure of each other.
+    """
+    best: tuple[float | None, Sequence[Case]] = None, swept
+    of_sweeps = _squared_error(swept)
+    to_beat = (1 + _TOLERATED_LOSS) * of_sweeps
+    for share in _SHARES:
+        solver = mean_field_solver(swept[0].probabilities.shape[-1], share)
+        solve = partial(HeldOut.solve, solver=solver, energies=energies, rng=rng)
+        solved = thread_map(solve, held_out)
+        cases = [Case(own, case.truth) for own, case in zip(solved, swept, strict=True)]
+        if (error := _squared_error(cases)) <= to_beat:
+            best = share, cases
+            to_beat = error
+        if error <= of_sweeps:
+            break
+    return best
+
+
+def _squared_error(cases: Sequence[Case]) -> float:
+    total = 0.0
+    for probabilities, truth in cases:
+        one_hot = truth[..., None] == np.arange(probabilities.shape[-1])
+        total += ((probabilities - one_hot)[truth >= 0] ** 2).sum(dtype=float)
+    return total
 
 
 def _is_honest(report: Report) -> bool:

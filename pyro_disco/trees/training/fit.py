@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from tqdm.auto import tqdm
 
 from pyro_disco.images.folds import (
@@ -16,18 +17,21 @@ from pyro_disco.images.folds import (
     held_out_groups,
 )
 from pyro_disco.images.noise import SmoothNoise
+from pyro_disco.images.noise_fitting import USUAL_NOISE
 from pyro_disco.images.report import Report, empty_report
 from pyro_disco.images.training_set import Example, TrainingSet, check_has_targets
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
-from pyro_disco.trees.factor_types import reach_of
+from pyro_disco.trees.factor_types import FactorType, reach_of
 from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.features.filters import FilterTests
+from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.features.marginals import banks_after_a_stage, num_marginal_planes
 from pyro_disco.trees.model.forests import Tables, energies_of
 from pyro_disco.trees.model.pixel_table import PixelTable
-from pyro_disco.trees.model.stages import Ensemble
+from pyro_disco.trees.model.stages import Stage
 from pyro_disco.trees.model.structure import Structure
 from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 from pyro_disco.trees.recipe import Recipe
@@ -36,7 +40,9 @@ from pyro_disco.trees.training.cross_fitting import fit_stage
 from pyro_disco.trees.training.draws import HeldOut, choose_draws
 from pyro_disco.trees.training.field_trees import grow_forests
 from pyro_disco.trees.training.selection import WeightFitter
+from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
 
+_STROKES_COUPLING = 0.1
 _UNCHECKED = empty_report("Use evaluate() on other images, or fit with the default settings.")
 
 
@@ -50,13 +56,11 @@ class Fit(NamedTuple):
 def fit_field(
     recipe: Recipe, features: FeatureTests, examples: TrainingSet, rng: np.random.Generator
 ) -> Fit:
-    """Every rank passes a generator in the same state, and gets the same result."""
+    """Every rank passes the same calibrated features and generator, and gets the same result."""
     team = current_team()
-    examples.check_has_targets()
-    features = features.calibrate([example.image for example in examples.shared])
     table = _pixel_table(recipe, features, examples)
     tiles = _tiles(recipe, table)
-    held_out = held_out_groups(tiles) if recipe.refines else []
+    held_out = _held_out(recipe, tiles, examples.is_scarce)
 
     shows_progress = recipe.progress and team.rank == 0
     with progress_bar(show=shows_progress, total=recipe.num_stages + 3, leave=False) as bar:
@@ -73,7 +77,7 @@ def fit_field(
         kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
         training = _unroll(forests, table, team.own(kept))
         validation = _unroll(forests, table, [tile for tile in tiles if tile.group in held_out])
-        witnesses = _witnesses(recipe, table, tiles, held_out)
+        witnesses = _witnesses(recipe, table, tiles, held_out, examples.is_scarce)
         to_check = thread_map(partial(HeldOut.of, forests, table), witnesses.tiles)
         del table
         training += _unroll_private(recipe, structure, examples.private)
@@ -94,15 +98,48 @@ def fit_field(
         bar.update()
         bar.set_description("Checking the draws")
         energies = energies_of(forests, fitter.before_refit or weights)
-        chosen = choose_draws(to_check, witnesses.num_images, energies, examples.code.classes, rng)
-    return Fit(structure, weights, *team.gather(chosen)[0])
+        has_only_pairs = all(kind.arity <= 2 for kind in factor_types)
+        may_use_mean_field = bool(stages) and has_only_pairs
+        classes = examples.code.classes
+        own = choose_draws(
+            to_check, witnesses.num_images, energies, classes, rng, may_use_mean_field
+        )
+    chosen = team.gather(own)[0]
+    structure = replace(structure, mean_field_share=chosen.mean_field_share)
+    return Fit(structure, weights, chosen.noise, chosen.validation)
+
+
+def fit_to_strokes(
+    calibrated: IntensityTests, examples: TrainingSet, rng: np.random.Generator
+) -> Fit:
+    """Strokes hold no boundary to learn pairs from, so neighbours get a weak Potts coupling."""
+    features = FilterTests.like(calibrated)
+    num_labels = len(examples.code.classes)
+    stage = learn_strokes(features, examples.shared, num_labels, rng)
+    origin = (0,) * features.num_axes
+    kinds = [
+        FactorType([origin, tuple(step)], max_depth=1)
+        for step in np.eye(len(origin), dtype=int).tolist()
+    ]
+    count = len(kinds)
+    roots = Forest(
+        offsets=np.array([kind.offsets for kind in kinds], np.int64),
+        roots=np.arange(count),
+        factor_types=np.arange(count),
+        tests=np.zeros((count, 2 * len(origin) + 5), np.int32),
+        thresholds=np.zeros(count, np.float32),
+        left_children=np.zeros(count, np.uint32),
+    )
+    potts = -_STROKES_COUPLING / count * torch.eye(num_labels, dtype=torch.float32, device="cpu")
+    weights = Tables([potts.repeat(count, 1, 1)], potts.new_ones(()))
+    structure = Structure(features, kinds, [stage], [roots], num_labels, -1, False, 1.0)
+    return current_team().gather(Fit(structure, weights, USUAL_NOISE, UNCHECKED))[0]
 
 
 def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) -> PixelTable:
-    images, labels, given, patches = zip(*examples.shared, strict=True)
     num_labels = len(examples.code.classes)
     spare = num_marginal_planes(features, num_labels) if recipe.num_stages else 0
-    table = PixelTable.build(features, images, labels, given, num_labels, spare, patches)
+    table = PixelTable.of_examples(features, examples.shared, num_labels, spare)
     num_targets = int(table.is_target.sum())
     check_has_targets(num_targets)
     limits.check_planned_tables(recipe.factor_types, num_labels, num_targets)
@@ -122,7 +159,7 @@ def _grow(
     held_out: list[int],
     rng: np.random.Generator,
     bar: tqdm,
-) -> tuple[list[Ensemble], list[Forest]]:
+) -> tuple[list[Stage], list[Forest]]:
     groups = np.zeros(len(table.labels), np.uint8)
     for tile in tiles:
         table.view(groups, tile.image)[tile.window] = tile.group
@@ -143,11 +180,18 @@ def _grow(
     return stages, forests
 
 
+def _held_out(recipe: Recipe, tiles: list[Tile], is_scarce: bool) -> list[int]:
+    """Boosted stages learn from all groups, so with them the tables can spare more."""
+    if recipe.refines and recipe.num_stages and is_scarce:
+        return held_out_groups(tiles, every=3)
+    return held_out_groups(tiles) if recipe.refines else []
+
+
 def _witnesses(
-    recipe: Recipe, table: PixelTable, tiles: list[Tile], held_out: list[int]
+    recipe: Recipe, table: PixelTable, tiles: list[Tile], held_out: list[int], is_scarce: bool
 ) -> Witnesses:
-    """Boosted unaries are cross-fitted, so with them every group is as good as held out."""
-    is_cross_fitted = recipe.refines and recipe.num_stages and len(tiles) > 1
+    """Boosted unaries are cross-fitted, so given plenty of data all is as good as held out."""
+    is_cross_fitted = recipe.refines and recipe.num_stages and not is_scarce
     groups = range(NUM_GROUPS) if is_cross_fitted else held_out
     shapes = [labels.shape for labels in table.views(table.labels)]
     return choose_witnesses(tiles, groups, shapes, table.num_labels)
@@ -170,7 +214,7 @@ def _unroll_private(
     """The boosted stages have not seen these, so they need no cross-fitting."""
     if not examples:
         return []
-    images, labels, given, patches = zip(*examples, strict=True)
+    images, labels, given, patches, _ = zip(*examples, strict=True)
     table = structure.read(images, given, patches, labels)
     if not table.is_target.any():
         return []

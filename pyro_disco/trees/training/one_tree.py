@@ -13,7 +13,7 @@ from pyro_disco.trees.features.planes import Bank, propose_from
 _NUM_THRESHOLDS = 20
 _POOL_PER_TEST = 3  # a tree draws this many times the tests that a node tries
 _SITES_FOR_THRESHOLDS = 80
-_RESPONSES_AT_ONCE = 2**17
+_RESPONSES_AT_ONCE = 2**18
 _TESTS_PER_CALL = 2**13
 
 
@@ -37,15 +37,9 @@ def grow_tree(
     rng: np.random.Generator,
 ) -> Forest:
     """A forest of one tree, for the factors with these offsets at these sites."""
-    sample = sites[rng.integers(len(sites), size=_SITES_FOR_THRESHOLDS)] if len(sites) else sites
-    thresholds = _thresholds(respond(planes, offsets, sample, pool).T)
-    ranks = np.empty((len(sites), len(pool)), np.uint8)
-    step = max(_RESPONSES_AT_ONCE // len(pool), 1)
-    for first in range(0, len(sites), step):
-        stop_if_cancelled()
-        part = slice(first, first + step)
-        rank_responses(respond(planes, offsets, sites[part], pool), thresholds, ranks[part])
-    tests, chosen_ranks, left_children = grow_nodes(ranks, target, limits, rng).T
+    thresholds, ranks = rank_tests(planes, offsets, sites, pool, rng)
+    by_site = np.ascontiguousarray(ranks.T)
+    tests, chosen_ranks, left_children = grow_nodes(by_site, target, limits, rng).T
     return Forest(
         offsets=offsets[None],
         roots=np.zeros(1, np.int64),
@@ -54,6 +48,25 @@ def grow_tree(
         thresholds=np.where(left_children > 0, thresholds[tests, chosen_ranks], 0),
         left_children=left_children.astype(np.uint32),
     )
+
+
+def rank_tests(
+    planes: Planes,
+    offsets: np.ndarray,
+    sites: np.ndarray,
+    pool: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Thresholds (test, rank), and how many of them each response is above (test, site)."""
+    sample = sites[rng.integers(len(sites), size=_SITES_FOR_THRESHOLDS)] if len(sites) else sites
+    thresholds = _thresholds(respond(planes, offsets, sample, pool))
+    ranks = np.empty((len(pool), len(sites)), np.uint8)
+    step = max(_RESPONSES_AT_ONCE // len(pool), 1)
+    for first in range(0, len(sites), step):
+        stop_if_cancelled()
+        part = slice(first, first + step)
+        ranks[:, part] = rank_responses(respond(planes, offsets, sites[part], pool), thresholds)
+    return thresholds, ranks
 
 
 def grow_nodes(

@@ -35,7 +35,7 @@ def naive_response(planes, members, test, by_depth):
 def test_every_factor_reaches_the_leaf_of_a_naive_walk(features, task):
     structure = quick_field(features).fit(*task)._structure
     data = structure.read([np.atleast_3d(image) for image in task[0]], [np.full((16, 16), -1)] * 3)
-    planes = data.view(data.planes.values, 2)
+    planes = data.planes_of(2)
     by_depth = isinstance(features, DepthTests)
     for forest in structure.forests:
         expected = []
@@ -58,7 +58,7 @@ def test_every_factor_of_a_volume_reaches_the_leaf_of_a_naive_walk():
     volumes, labels = (part[:, :5, :6, :7] for part in cubes(2))
     structure = volume_field().fit(volumes, labels)._structure
     data = structure.read(volumes[..., None], list(np.full_like(labels, -1)))
-    planes = data.view(data.planes.values, 1).astype(int)
+    planes = data.planes_of(1).astype(int)
     shape = np.array([5, 6, 7])
     for forest in structure.forests:
         expected = []

@@ -66,6 +66,7 @@ def test_each_tree_takes_a_newton_step_from_the_trees_before_it(boosted):
         energies += [steps[leaf] for leaf in leaves]
 
 
+@pytest.mark.full_training
 def test_boosting_keeps_the_trees_up_to_the_lowest_held_out_loss(boosted):
     table, _, held_out, (forest, tables) = boosted
     energies = np.zeros((len(held_out.labels), NUM_LABELS))

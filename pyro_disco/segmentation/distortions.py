@@ -1,0 +1,42 @@
+"""Random changes to a batch of inputs (N, C, *shape) and labels (N, *shape).
+
+They teach a network to bear other cameras and distances, but blur a task that rests on exact
+values or sizes. The image's own channels come first, before any of given labels.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
+
+Batch = tuple[Tensor, Tensor]
+Distortion = Callable[[Batch, int, np.random.Generator], Batch]  # given the image's channels
+
+_LARGEST_ZOOM = 0.25  # as a logarithm
+_LARGEST_SHIFT = 0.1  # of half the crop
+_EXPOSURE = 0.23  # in standard deviations of the images
+
+
+def zoomed(batch: Batch, num_channels: int, rng: np.random.Generator) -> Batch:
+    images, labels = batch
+    num_axes = labels.dim() - 1
+    zooms = np.exp(rng.uniform(-_LARGEST_ZOOM, _LARGEST_ZOOM, (len(images), 1, 1)))
+    shifts = rng.uniform(-_LARGEST_SHIFT, _LARGEST_SHIFT, (len(images), num_axes, 1))
+    maps = torch.from_numpy(np.concatenate([zooms * np.eye(num_axes), shifts], -1)).to(images)
+    grid = affine_grid(maps, list(images.shape), align_corners=False)
+    # Interpolation would smooth the crops, which new images are not.
+    images = grid_sample(images, grid, "nearest", "border", align_corners=False)
+    # What lies outside the crop reads as 0, which must mean unknown.
+    raised = grid_sample((labels + 1)[:, None].to(images), grid, "nearest", align_corners=False)
+    zoomed_labels = raised[:, 0].long() - 1
+    return (images, zoomed_labels) if (zoomed_labels >= 0).any() else batch
+
+
+def exposed(batch: Batch, num_channels: int, rng: np.random.Generator) -> Batch:
+    images, labels = batch
+    changes = rng.normal(0, _EXPOSURE, (2, len(images), *[1] * labels.dim()))
+    contrast, brightness = torch.from_numpy(changes).to(images)
+    changed = images[:, :num_channels] * contrast.exp() + brightness
+    return torch.cat([changed, images[:, num_channels:]], 1), labels

@@ -1,0 +1,68 @@
+"""Get the training images ready for either estimator, and note what they were like."""
+
+from dataclasses import replace
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from pyro_disco.images.experience import Experience
+from pyro_disco.images.exposure import UsualLevels
+from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.images.unpainted import warn_if_unpainted
+from pyro_disco.runtime.ranks import current_team
+from pyro_disco.trees.features.base import FeatureTests
+from pyro_disco.trees.features.intensity import IntensityTests
+from pyro_disco.trees.training.strokes import are_strokes
+from pyro_disco.trees.training.trials import Choices, run_trials
+
+Features = TypeVar("Features", bound=FeatureTests)
+
+
+class Prepared(NamedTuple, Generic[Features]):
+    examples: TrainingSet
+    features: Features  # calibrated
+    experience: Experience
+    are_strokes: bool
+
+
+def prepare(
+    features: Features,
+    normalize: bool | None,
+    examples: TrainingSet,
+    is_boosted: bool,
+    rng: np.random.Generator,
+) -> Prepared[Features]:
+    """Every rank passes a generator in the same state, and gets the same result.
+
+    :param is_boosted: whether the model is ours to choose, and not the user's structure or network.
+    """
+    team = current_team()
+    shapes = {own.patch.image_shape for own in examples.shared}
+    experience = Experience(shape=shapes.pop() if len(shapes) == 1 else None)
+    if not isinstance(features, IntensityTests):
+        examples.check_has_targets()
+        calibrated = features.calibrate([own.image for own in examples.shared])
+        return Prepared(examples, calibrated, experience, False)
+
+    examples = examples.map(Example.unlabelled_in_holes)
+    examples.check_has_targets()
+    warn_if_unpainted(examples.shared, examples.code)
+    learns_freely = is_boosted and not examples.has_given()
+    has_strokes = learns_freely and features == IntensityTests() and are_strokes(examples.shared)
+    choices = Choices(bool(normalize), bool(features.position))
+    if not has_strokes:
+        seed = int(rng.integers(2**62))
+        choices = team.gather(run_trials(features, normalize, examples, seed))[0]
+    if choices.normalizes:
+        examples = examples.map(Example.normalized)
+
+    images = [own.image for own in examples.shared]
+    settled = features.with_measurements(position=choices.tests_position)
+    experience = replace(
+        experience,
+        levels=UsualLevels.of(images),
+        normalizes=choices.normalizes,
+        tests_position=choices.tests_position,
+        spreads_corrections=learns_freely,
+    )
+    return Prepared(examples, settled.calibrate(images), experience, has_strokes)

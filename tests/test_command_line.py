@@ -1,0 +1,180 @@
+"""From folders of images and masks to a table."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from pyro_disco import load, save
+from pyro_disco.cli import predict
+from pyro_disco.cli.folders import pair_up
+from pyro_disco.cli.main import main
+from tests.distributed.test_ranks import torchrun
+from tests.trees.toys import blocks, cubes, quick_field, volume_field
+
+IMAGES, LABELS = blocks(6, channels=1, noise=20)
+MASKS = np.array([0, 200], np.uint8)[LABELS]
+
+
+def run(command):
+    try:
+        main(command.split())
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def write(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, image in files.items():
+        Image.fromarray(image).save(folder / name)
+
+
+def read_table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(quick_field().fit(IMAGES, MASKS), "model")
+    write(Path("images"), {f"Cell{n}.tif": image for n, image in enumerate(IMAGES)})
+    write(Path("masks"), {f"cell{n}_Mask.PNG": mask for n, mask in enumerate(MASKS)})
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("a.ome.tif", "A.png"),
+        ("001_image.png", "001_annotation.png"),
+        ("img_7.jpg", "mask_7.png"),
+        ("é.png", "e\u0301-seg.png"),
+        ("a_mask.png", "a_mask_mask.png"),
+    ],
+)
+def test_files_pair_by_name(image, mask):
+    image, lone_image, mask, lone_mask = map(Path, [image, "x.png", mask, "y.png"])
+    found = pair_up([image, lone_image], [lone_mask, mask])
+    assert found == ([(image, mask)], [lone_image, lone_mask])
+
+
+def test_one_folder_may_hold_both_and_a_tie_is_refused():
+    files = list(map(Path, ["a.png", "a_mask.png", "b.png", "b_mask.png"]))
+    assert pair_up(files, files).pairs == [tuple(files[:2]), tuple(files[2:])]
+    with pytest.raises(ValueError, match="not clear which"):
+        pair_up([Path("a.png"), Path("a.tif")], files[1:2])
+
+
+@pytest.mark.parametrize("method", ["disco-field", "trees"])
+def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
+    write(Path("images"), {"lone.png": IMAGES[0]})
+    Path("images/._Cell0.tif").write_bytes(b"hidden")
+    assert run(f"fit images masks -o new --method {method}") == 0
+    out, err = capsys.readouterr()
+    assert "Brier score" in out
+    assert "lone.png" in err
+    assert "._" not in err
+    assert (load("new").predict(IMAGES) == MASKS).mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit images nowhere -o new", "nowhere does not exist"),
+        ("fit images masks -o images/Cell0.tif", "one of the inputs"),
+        ("fit images masks -o no/new", "does not exist"),
+        ("predict model images -o images/../images", "holds the images"),
+        ("predict model images -o out --table model", "one of the inputs"),
+        ("predict images/Cell0.tif images -o out", "no pyro_disco model"),
+    ],
+)
+def test_mistakes_get_a_message(arguments, message, capsys):
+    assert run(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_fit_names_the_file_that_is_wrong(capsys):
+    write(Path("masks"), {"cell3_Mask.PNG": MASKS[3, :8]})
+    assert run("fit images masks -o new") == 2
+    assert "Cell3.tif has shape" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:No image was held out")
+def test_predict_writes_what_python_gives_and_goes_on_past_a_damaged_file(capsys):
+    Path("images/Cell2.tif").write_bytes(Path("images/Cell2.tif").read_bytes()[:60])
+    shutil.copy("images/Cell0.tif", "images/=1+1,é.tif")
+    assert run("predict model images -o out --probabilities --table areas.csv") == 1
+    assert "Cell2.tif" in capsys.readouterr().err
+
+    model = load("model")
+    assert_array_equal(Image.open("out/Cell5_mask.png"), model.predict(IMAGES[5]))
+    probabilities = np.moveaxis(tifffile.imread("out/Cell5_probabilities.tif"), 0, -1)
+    assert_allclose(probabilities, model.predict_proba(IMAGES[5]))
+    rows = read_table("areas.csv")
+    assert [row["file"] for row in rows[:4]] == ["'=1+1,é.tif"] * 2 + ["Cell0.tif"] * 2
+    assert (len(rows), rows[-1]["class"]) == (12, "200")
+    assert "unchecked" in rows[-1]["warning"]
+    for quantity in ("area", "count"):
+        own = model.measure(IMAGES[5], quantity, label=200)
+        found = [float(rows[-1][quantity + end]) for end in ("", "_low", "_high")]
+        assert_allclose(found, [own.mean, own.low, own.high], atol=1)
+
+
+def test_finished_images_are_not_redone_but_changed_ones_are(monkeypatch):
+    analyse = predict.analyse_file
+    done = []
+
+    def interrupted_once(model, path, *arguments):
+        done.append(path.name)
+        if len(done) == 3:
+            raise KeyboardInterrupt
+        return analyse(model, path, *arguments)
+
+    monkeypatch.setattr(predict, "analyse_file", interrupted_once)
+    command = "predict model images -o out --table areas.csv"
+    assert run(command) == 130
+    assert run(command) == 0
+    assert (len(done), len(read_table("areas.csv"))) == (7, 12)
+    write(Path("images"), {"Cell0.tif": IMAGES[1, :12]})
+    Path("out/Cell4_mask.png").unlink()
+    run(command)
+    assert done[7:] == ["Cell0.tif", "Cell4.tif"]
+    save(quick_field(random_state=1).fit(IMAGES, MASKS), "model")
+    run(command)
+    assert len(done) == 15
+
+
+def test_a_strangers_file_is_not_overwritten(capsys):
+    write(Path("out"), {"Cell1_mask.png": 0 * MASKS[0]})
+    assert run("predict model images -o out") == 1
+    assert "not from this command" in capsys.readouterr().err
+    assert not np.any(Image.open("out/Cell1_mask.png"))
+
+
+def test_stacks_volumes_and_colours_are_written_whole():
+    colours = np.array([[0, 0, 90], [255, 0, 0]], np.uint8)
+    save(quick_field().fit(IMAGES, colours[LABELS]), "model")
+    tifffile.imwrite("stack.tif", IMAGES)
+    assert run("predict model stack.tif -o out --table areas.csv") == 0
+    assert_array_equal(tifffile.imread("out/stack_mask.tif"), load("model").predict(IMAGES))
+    assert [read_table("areas.csv")[-1][key] for key in ("page", "class")] == ["6", "#ff0000"]
+
+    volumes, labels = cubes(2)
+    save(volume_field().fit(volumes, labels), "model")
+    tifffile.imwrite("volume.tif", volumes[0])
+    assert run("predict model volume.tif -o out --probabilities") == 0
+    assert_array_equal(tifffile.imread("out/volume_mask.tif"), load("model").predict(volumes[0]))
+
+
+def test_ranks_share_the_images_out_and_write_one_table(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    command = "predict model images -o two --table two.csv"
+    torchrun(2, "pyro_disco", "--", *command.split())
+    run("predict model images -o one --table one.csv")
+    assert read_table("two.csv") == read_table("one.csv")
