@@ -6,7 +6,7 @@ path, so they grow little within a region and much across an edge.
 
 import numpy as np
 from scipy import sparse
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, label
 from scipy.sparse.csgraph import dijkstra
 
 from pyro_disco.images.no_data import filled, is_in_bulk
@@ -14,40 +14,81 @@ from pyro_disco.images.patches import cut_into_patches
 
 _PATCHES = {2: (512, 128), 3: (48, 24)}  # by the number of axes: a core's side, and its halo
 _BLUR = 1.0
-_COST_OF_A_STEP = 0.008
+_COST_OF_A_STEP = 0.01
 _COST_OF_AN_EDGE = 1.0  # for each standard deviation of the image
 _COST_OF_ANOTHER_PREDICTION = 1.5
-_MOST_WEIGHT = 0.95
+_LEAD = 1.0
+_LEAST_CHANCE = 1e-5
+_MOST_OF_BACKGROUND = 2000  # pixels
+_COST_OF_FLOODING = 8
 _FARTHEST = 1.6
-
-
-def find_corrections(given: np.ndarray, unaided: np.ndarray) -> np.ndarray:
-    """(*shape), where ``unaided`` (*shape, L) was predicted without the given labels."""
-    return (given >= 0) & unaided.any(-1) & (given != unaided.argmax(-1))
 
 
 def spread_corrections(
     image: np.ndarray, given: np.ndarray, unaided: np.ndarray, probabilities: np.ndarray
 ) -> np.ndarray:
-    """Mend ``probabilities`` in place. A given label that agrees stops a correction."""
-    is_correction = find_corrections(given, unaided)
+    """Mend ``probabilities`` in place. ``unaided`` was predicted without the given labels.
+
+    A region gains the log odds that its correction lacked, so what was surer than that stays.
+    """
+    is_correction = (given >= 0) & unaided.any(-1) & (given != unaided.argmax(-1))
     for patch in cut_into_patches(given.shape, *_PATCHES[given.ndim]):
         window = patch.window
         if not is_correction[window].any():
             continue
-        steps = _steps(image[window], unaided[window])
-        sources = np.flatnonzero(given[window] >= 0)
-        distances, _, nearest = dijkstra(
-            steps, False, sources, return_predecessors=True, limit=_FARTHEST, min_only=True
+        distances, nearest = _distances(
+            image[window], given[window], unaided[window], is_correction[window]
         )
-        nearest = nearest.clip(min=0)  # those out of reach are infinitely far
-        weights = _MOST_WEIGHT * np.exp(-(distances**4)) * is_correction[window].ravel()[nearest]
-        weights = weights.reshape(patch.shape)[patch.inner][..., None]
-        labels = given[window].ravel()[nearest].reshape(patch.shape)[patch.inner]
+        is_reached = np.isfinite(distances[patch.inner])
+        sources = np.unravel_index(nearest[patch.inner][is_reached], patch.shape)
+        labels = given[window][sources]
+        weights = np.exp(-(distances[patch.inner][is_reached] ** 4))
+        gains = weights * _shortfall(unaided[window][sources], labels)
         own = probabilities[patch.core]
-        corrected = (labels[..., None] == np.arange(own.shape[-1])) * own.any(-1, keepdims=True)
-        own += weights * (corrected - own)
+        own[is_reached] = _raised(own[is_reached], labels, gains)
     return probabilities
+
+
+def _distances(
+    image: np.ndarray, given: np.ndarray, unaided: np.ndarray, is_correction: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each (*shape): how far the nearest given pixel is, and its flat number.
+
+    The distance is infinite unless that pixel is a correction, and the own one is free.
+    """
+    distances, _, nearest = dijkstra(
+        _steps(image, unaided),
+        directed=False,
+        indices=np.flatnonzero(given >= 0),
+        return_predecessors=True,
+        limit=_FARTHEST,
+        min_only=True,
+    )
+    nearest = nearest.clip(min=0).reshape(given.shape)
+    is_open = is_correction.ravel()[nearest] & (given < 0) & unaided.any(-1)
+    distances = np.where(is_open, distances.reshape(given.shape), np.inf)
+
+    # A faint object that looks like the background has no edge, and would flood the image.
+    predicted = unaided.argmax(-1)
+    is_background = predicted == np.bincount(predicted.ravel()).argmax()
+    strokes = label(is_correction, np.ones((3,) * given.ndim))[0].ravel()[nearest]
+    sizes = np.bincount(strokes.ravel(), (is_background & (distances < 1)).ravel())
+    distances[sizes[strokes] > _MOST_OF_BACKGROUND] *= _COST_OF_FLOODING
+    return distances, nearest
+
+
+def _shortfall(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The log odds that each label lacks to lead."""
+    own = probabilities[np.arange(len(labels)), labels]
+    return np.log(probabilities.max(1) / np.maximum(own, _LEAST_CHANCE)) + _LEAD
+
+
+def _raised(probabilities: np.ndarray, labels: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """(pixel, L)"""
+    own = np.arange(len(labels)), labels
+    odds = probabilities.astype(float)
+    odds[own] = np.maximum(odds[own], _LEAST_CHANCE) * np.exp(gains)
+    return odds / odds.sum(1, keepdims=True)
 
 
 def _steps(image: np.ndarray, unaided: np.ndarray) -> sparse.csr_array:

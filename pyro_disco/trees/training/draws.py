@@ -35,7 +35,7 @@ _MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
 _SHARES = (1.0, 0.5, 0.25, 0.1)
 # Of the Brier score. Held-out unaries are from one fold, and new images get the mean of all, which
 # leaves less for the sweeps to mend.
-_TOLERATED_LOSS = 0.03
+_TOLERATED_LOSS = 0.08
 
 
 class HeldOut(NamedTuple):
