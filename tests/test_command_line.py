@@ -55,6 +55,9 @@ def _in_a_folder_with_a_model(tmp_path, monkeypatch):
         ("001_image.png", "001_annotation.png"),
         ("img_7.jpg", "mask_7.png"),
         ("é.png", "e\u0301-seg.png"),
+        ("a.ome.tif", "a.ome_cp_masks.tif"),
+        ("b.tif", "b.tif.png"),
+        ("c.tif", "c_Simple Segmentation.tif"),
         ("a_mask.png", "a_mask_mask.png"),
     ],
 )
@@ -91,6 +94,7 @@ def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
         ("fit images masks -o no/new", "does not exist"),
         ("predict model images -o images/../images", "holds the images"),
         ("predict model images -o out --table model", "one of the inputs"),
+        ("predict model images -o out --table masks/cell0_Mask.PNG", "not from this command"),
         ("predict images/Cell0.tif images -o out", "no pyro_disco model"),
     ],
 )
@@ -155,6 +159,26 @@ def test_a_strangers_file_is_not_overwritten(capsys):
     assert run("predict model images -o out") == 1
     assert "not from this command" in capsys.readouterr().err
     assert not np.any(Image.open("out/Cell1_mask.png"))
+
+
+def test_edited_results_and_those_of_another_folder_stay(capsys):
+    run("predict model images -o out")
+    write(Path("out"), {"Cell1_mask.png": 0 * MASKS[0]})
+    assert run("predict model images -o out --probabilities") == 1
+    assert not np.any(Image.open("out/Cell1_mask.png"))
+    write(Path("later"), {"Cell0.tif": IMAGES[3], "new.png": IMAGES[0], "new_mask.png": MASKS[0]})
+    assert run("predict model later -o out") == 1
+    out, err = capsys.readouterr()
+    assert "results for another Cell0.tif" in err
+    assert "1 of 2 files" in out
+
+
+def test_objects_become_one_class_and_unknown_pixels_stay_unknown():
+    numbered = (LABELS * np.arange(1, 17)).astype(np.uint8)
+    numbered[:, :4] = 255
+    write(Path("masks"), {f"cell{n}_Mask.PNG": mask for n, mask in enumerate(numbered)})
+    assert run("fit images masks -o new --method trees --objects --ignore-label 0xFF") == 0
+    assert (load("new").predict(IMAGES) == LABELS).mean() > 0.97
 
 
 def test_stacks_volumes_and_colours_are_written_whole():

@@ -1,6 +1,7 @@
 """``pyro-disco fit``: from folders of images and masks to a model file."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,15 @@ _ESTIMATORS = {"disco-field": DiscoField, "trees": DecisionTreeField}
 class _Objects(ImageFiles):
     """Masks in which every object becomes class 1."""
 
+    def __init__(self, paths: Sequence[Path], layout: Layout, ignore_label: int) -> None:
+        super().__init__(paths, layout)
+        self._ignore_label = ignore_label
+
     def __getitem__(self, number: int) -> np.ndarray:
         mask = read_mask(self.names[number], super().__getitem__(number), self.layout.num_axes)
-        return (mask.values != 0).astype(np.uint8)
+        if mask.is_jpeg:
+            raise ValueError(f"{self.names[number]} is a JPEG, which blurs objects. Save a PNG.")
+        return np.where(mask.values == self._ignore_label, self._ignore_label, mask.values != 0)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
         with team.failing_together():
             image_paths, mask_paths = zip(*team.own(pairs), strict=True)
             images = ImageFiles(image_paths, layout)
-            masks = (_Objects if options.objects else ImageFiles)(mask_paths, layout)
+            masks = ImageFiles(mask_paths, layout)
+            if options.objects:
+                masks = _Objects(mask_paths, layout, options.ignore_label)
             _check_pages(images, masks)
         model = _ESTIMATORS[options.method](
             ignore_label=options.ignore_label,
@@ -57,6 +66,8 @@ def _find_pairs(options: argparse.Namespace, is_told: bool) -> list[tuple[Path, 
     check_writable(options.output)
     if any(is_same_file(options.output, path) for path in images + masks):
         raise ValueError(f"{options.output} is one of the inputs. Name another file for the model.")
+    if options.images.is_file() and options.masks.is_file():
+        return [(options.images, options.masks)]
     pairs, unpaired = pair_up(images, masks)
     if not pairs:
         raise ValueError(

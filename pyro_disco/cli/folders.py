@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pyro_disco.images.files import TIFF_SUFFIXES
 
 _SUFFIXES = (*TIFF_SUFFIXES, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
-_OF_MASKS = "masks?|labels?|seg|segmentation|annotations?|gt|manual"
+_OF_MASKS = "(cp_)?masks?|labels?|seg|(simple )?segmentation|annotations?|gt|manual"
 _OF_IMAGES = "images?|img|raw|rgb"
 
 
@@ -40,8 +40,6 @@ def stem_of(path: Path) -> str:
 
 def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
     """Names that are equal pair first, and then those that differ by a usual word."""
-    if len(images) == len(masks) == 1 and images != masks:
-        return Pairing([(images[0], masks[0])], [])
     if [path.resolve() for path in images] == [path.resolve() for path in masks]:  # one folder
         masks = [path for path in images if _without(_OF_MASKS)(path) != comparable(path)]
         images = [path for path in images if path not in set(masks)]
@@ -65,9 +63,17 @@ def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
     return Pairing(pairs, [path for path in (*images, *masks) if path not in paired])
 
 
+def without_masks(paths: Sequence[Path]) -> list[Path]:
+    """A folder may hold masks beside their images."""
+    names = set(map(comparable, paths))
+    bare = _without(_OF_MASKS)
+    return [path for path in paths if bare(path) == comparable(path) or bare(path) not in names]
+
+
 def comparable(path: Path) -> str:
     """The stem, whatever its case. macOS also writes accents in a form of its own."""
-    return unicodedata.normalize("NFC", stem_of(path)).casefold()
+    name = unicodedata.normalize("NFC", path.stem).casefold()
+    return re.sub(r"\.(ome|tiff?|png|jpe?g)(?![a-z0-9])", "", name)  # as in a.tif_mask.png
 
 
 def _without(words: str) -> Callable[[Path], str]:

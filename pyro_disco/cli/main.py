@@ -80,7 +80,7 @@ def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     )
     fit.add_argument(
         "--ignore-label",
-        type=int,
+        type=_label,
         default=-1,
         metavar="N",
         help="the value of unlabelled pixels; 0 for strokes on black",
@@ -122,6 +122,10 @@ def _on_folders(options: argparse.Namespace, parser: argparse.ArgumentParser) ->
         parser.exit(130, f"{parser.prog}: interrupted.\n")
     if status:
         parser.exit(status)
+
+
+def _label(text: str) -> int:
+    return int(text, 16 if text.lower().startswith("0x") else 10)
 
 
 def _seed(text: str) -> int:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pyro_disco.images.labels import LabelCode
 from pyro_disco.images.masks import unpack_colours
-from pyro_disco.runtime.files import write_atomically
+from pyro_disco.runtime.files import check_writable, write_atomically
 
 COLUMNS = (
     "file",
@@ -64,6 +64,15 @@ def class_names(code: LabelCode) -> list[Any]:
     if code.is_colour:
         return [f"#{colour:06x}" for colour in code.classes.tolist()]
     return code.classes.astype(int).tolist()
+
+
+def check_table(path: Path) -> None:
+    check_writable(path)
+    if path.exists():
+        with open(path, "rb") as file:
+            first_line = file.readline(1000)
+        if first_line and ",".join(COLUMNS).encode() not in first_line:
+            raise ValueError(f"{path} exists, and is not from this command. Name another file.")
 
 
 def write_table(path: Path, rows: Sequence[Sequence[Any]]) -> None:

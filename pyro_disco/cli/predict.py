@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from pyro_disco.cli import outputs
-from pyro_disco.cli.folders import comparable, list_images, stem_of
+from pyro_disco.cli.folders import comparable, list_images, stem_of, without_masks
 from pyro_disco.cli.ledger import Ledger
 from pyro_disco.cli.process import ranks_of_torchrun, tell
 from pyro_disco.images.analysis import Analysis, analyse_file
 from pyro_disco.images.estimator import ImageEstimator
-from pyro_disco.runtime.files import check_writable, is_same_file
+from pyro_disco.runtime.files import is_same_file
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.storage import load
 
 
 def run(options: argparse.Namespace) -> int:
-    paths = list_images(options.images)
+    paths = without_masks(list_images(options.images))
     model = load(options.model)
     if not isinstance(model, ImageEstimator):
         raise ValueError(f"{options.model} labels no images. Make a model with pyro-disco fit.")
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options, paths)
     ledger = Ledger(options.output, options.model)
     if options.table:
-        check_writable(options.table)
+        outputs.check_table(options.table)
     starts = _starts_of_names(paths, options.output)
 
     entries = {}

@@ -114,19 +114,36 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _pages_of(value: Any) -> Pages:
     if not is_path(value):
-        if value.filename:
-            return _read_tiff(Path(value.filename))
-        frames = [frame.copy() for frame in ImageSequence.Iterator(value)]
-        value.seek(0)
-        return Pages(frames, {"I": len(frames)})
+        return _read_tiff(Path(value.filename)) if value.filename else _frames_of(value)
     path = Path(value)
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Pass a sorted list of the files in it.")
     if path.suffix.lower() in TIFF_SUFFIXES:
         return _read_tiff(path)
-    with _naming(path), Image.open(path) as image:
+    with _naming(path):
+        return Pages([_read_picture(path)], {})
+
+
+def _frames_of(image: Image.Image) -> Pages:
+    frames = [frame.copy() for frame in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return Pages(frames, {"I": len(frames)})
+
+
+def _read_picture(path: Path) -> Any:
+    with Image.open(path) as image:
+        # A camera's second picture is only a preview.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise ValueError("it is an animation. Save its frames as a TIFF stack.")
         upright = ImageOps.exif_transpose(image)
-    return Pages([upright.convert("RGB") if upright.mode == "CMYK" else upright], {})
+    if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
+        from imagecodecs import png_decode  # PIL would keep 8 of 16 bits
+
+        if (pixels := png_decode(path.read_bytes())).dtype == np.uint16:
+            return pixels
+    picture = upright.convert("RGB") if upright.mode == "CMYK" else upright
+    picture.format = image.format
+    return picture
 
 
 def _read_tiff(path: Path) -> Pages:
@@ -134,6 +151,12 @@ def _read_tiff(path: Path) -> Pages:
 
     with _naming(path), tifffile.TiffFile(path) as file:
         all_series = _full_series(file)
+        first = all_series[0].keyframe
+        # In a microscope's file, a palette only says how to show the values.
+        has_palette = first.photometric == tifffile.PHOTOMETRIC.PALETTE
+        if first.bitspersample == 1 or (has_palette and not (file.is_imagej or file.is_ome)):
+            with Image.open(path) as image:
+                return _frames_of(image)
         sizes = _page_sizes(all_series[0])
         pages = [_in_order(series.asarray(), series.axes) for series in all_series]
     if len(pages) == 1:

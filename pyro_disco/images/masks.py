@@ -6,7 +6,7 @@ import numpy as np
 
 from pyro_disco.images.files import open_one
 from pyro_disco.images.layout import Layout
-from pyro_disco.runtime.checks import as_array
+from pyro_disco.runtime.checks import as_array, warn
 
 GREY_TO_COLOUR = 0x010101
 _SHIFTS = np.array([16, 8, 0], np.int32)
@@ -16,6 +16,7 @@ class Mask(NamedTuple):
     values: np.ndarray  # (*shape); a colour is the number 0xRRGGBB
     is_colour: bool
     palette: dict[int, int]  # the colour of each value that occurs; or empty
+    is_jpeg: bool = False
 
     @property
     def colours(self) -> np.ndarray:
@@ -37,7 +38,7 @@ def read_mask(name: str, item: Any, num_axes: int) -> Mask:
     if values.ndim != num_axes or not values.size:
         form = "(H, W)" if num_axes == 2 else "(D, H, W)"
         raise ValueError(f"{name} has shape {values.shape}. A label image is {form}.")
-    return Mask(values, is_colour, _palette_of(item, values))
+    return Mask(values, is_colour, _palette_of(item, values), getattr(item, "format", "") == "JPEG")
 
 
 def read_whole_numbers(name: str, value: Any) -> np.ndarray:
@@ -80,6 +81,8 @@ def _one_number_each(name: str, labels: np.ndarray) -> tuple[np.ndarray, bool]:
     are_channels_first = first <= 4 < last or first == 1 < last
     channels = np.moveaxis(labels, 0, -1) if are_channels_first else labels
     count = channels.shape[-1]
+    if count == 4 and channels.max() > 1:
+        _warn_if_only_alpha_differs(name, channels)
     if count <= 4 and (channels[..., :3] == channels[..., :1]).all():
         return channels[..., 0], False
     if count == 2 and np.ptp(channels[..., 1]) == 0:  # grey with alpha
@@ -91,6 +94,15 @@ def _one_number_each(name: str, labels: np.ndarray) -> tuple[np.ndarray, bool]:
             "spatial_dims=3."
         )
     return pack_colours(name, channels[..., :3]), True
+
+
+def _warn_if_only_alpha_differs(name: str, channels: np.ndarray) -> None:
+    is_clear = channels[..., 3] == 0
+    if is_clear.any() and (channels[~is_clear, :3] == channels[is_clear][0, :3]).all(-1).any():
+        warn(
+            f"{name} has transparent and painted pixels of one colour, and transparency is not "
+            "read, so they count alike. Put a background of another colour under the paint."
+        )
 
 
 def _palette_of(item: Any, values: np.ndarray) -> dict[int, int]:

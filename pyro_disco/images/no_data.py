@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-_LARGEST = float(np.finfo(np.float32).max)
 _GAP = 10  # times the range of the values before it
+_GAP_TO_A_HIGH_CODE = 500  # a nearer value that many pixels share is saturation
+_RARE = 0.005  # of the pixels
 
 
 def lacks_data(image: np.ndarray) -> np.ndarray:
@@ -27,20 +28,16 @@ def filled(image: np.ndarray) -> np.ndarray:
 
 def is_in_bulk(values: np.ndarray) -> np.ndarray:
     """False for NaN and beyond a huge gap, as for a hot pixel or a code such as −9999."""
-    low, high = _bulk_limits(values)
-    return (values >= low) & (values <= high)
-
-
-def _bulk_limits(values: np.ndarray) -> tuple[float, float]:
+    is_finite = np.isfinite(values)
     # Among the distinct values a code counts once, however many pixels hold it.
-    distinct = np.unique(values[np.isfinite(values)]).astype(float)
+    distinct, counts = np.unique(values[is_finite].astype(float), return_counts=True)
     if len(distinct) < 3:
-        return -_LARGEST, _LARGEST
+        return is_finite
+    shares = counts / counts.sum()
     first, last = _middle_of(distinct)
-    highest = _end_of_bulk(distinct[first:], last - first)
-    lowest = -_end_of_bulk(-distinct[last::-1], last - first)
-    margin = _GAP * (highest - lowest)
-    return lowest - margin, highest + margin
+    highest = _end_of_bulk(distinct[first:], shares[first:], last - first, _GAP_TO_A_HIGH_CODE)
+    lowest = -_end_of_bulk(-distinct[last::-1], shares[last::-1], last - first, _GAP)
+    return (values >= lowest) & (values <= highest)
 
 
 def _middle_of(distinct: np.ndarray) -> tuple[int, int]:
@@ -50,7 +47,14 @@ def _middle_of(distinct: np.ndarray) -> tuple[int, int]:
     return first, first + length
 
 
-def _end_of_bulk(ascending: np.ndarray, start: int) -> float:
-    tail = ascending[start:]
-    is_gap = np.diff(tail) > _GAP * (tail[:-1] - ascending[0])
-    return float(tail[is_gap.argmax()] if is_gap.any() else tail[-1])
+def _end_of_bulk(
+    ascending: np.ndarray, shares: np.ndarray, start: int, gap_to_code: float
+) -> float:
+    """Many pixels of many values are real, however far away they are."""
+    gaps = np.diff(ascending[start:]) / (ascending[start:-1] - ascending[0])
+    for place in start + np.flatnonzero(gaps > _GAP):
+        beyond = shares[place + 1 :]
+        of_a_code = beyond.max() if gaps[place - start] > gap_to_code else 0
+        if beyond.sum() - of_a_code <= _RARE:
+            return float(ascending[place])
+    return float(ascending[-1])

@@ -83,9 +83,8 @@ class DrawScore:
         in_images = np.concatenate([covered_areas(*pair, cuts=1) for pair in pairs])
         if not len(in_windows) or not len(in_images):
             return 0.0
-        # Whole images are few, so only a shortfall counts, and only beyond half its standard error.
-        by_chance = math.sqrt(LEVEL * (1 - LEVEL) / len(pairs)) / 2
-        shortfall = LEVEL - in_images.mean() - by_chance
+        # Whole images are few, so only a shortfall counts: it is the worse fault.
+        shortfall = LEVEL - in_images.mean()
         return max(abs(in_windows.mean() - LEVEL) - _CLOSE_ENOUGH, shortfall, 0.0)
 
     def _draw_blurs(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageDraw
 from scipy import ndimage
@@ -75,6 +76,39 @@ def test_masks_of_0_and_1_join_those_of_0_and_255(saved):
     with pytest.warns(UserWarning, match="1 is read as 255"):
         _, found = read_all(masks)
     assert_array_equal(found, SHAPES * np.array([1, 1, 0, 1])[:, None, None])
+
+
+def test_smudges_that_cannot_be_mended_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="JPEG"):
+        read_all([through_jpeg(255 * (np.eye(64) + np.eye(64, k=1)))])
+    Image.fromarray(2 * SHAPES[0].astype(np.uint8)).save(tmp_path / "small.jpg")
+    with pytest.warns(UserWarning, match="JPEG"):
+        read_all([tmp_path / "small.jpg"])
+
+
+@pytest.mark.parametrize("unpainted", [-1, 255])
+def test_one_thin_stroke_of_each_class_is_clean(unpainted):
+    mask = np.full((64, 64), unpainted)
+    mask[:10, :10] = 0 if unpainted == 255 else 1
+    mask[20:60:8, 5:60] = np.arange(40, 201, 40)[:, None]
+    assert len(read_all([mask], unpainted)[0].classes) == 6
+
+
+def test_tiff_masks_are_read_as_they_look(tmp_path):
+    with_palette(LABELS[1], [2, 0, 1]).save(tmp_path / "palette.tif")
+    with pytest.warns(UserWarning, match="read by colour"):
+        _, found = read_all([with_palette(LABELS[0], [0, 1, 2]), tmp_path / "palette.tif"])
+    assert_array_equal(found, LABELS[:2])
+    tifffile.imwrite(tmp_path / "bits.tif", SHAPES[0] == 0, photometric="miniswhite")
+    assert_array_equal(read_all([tmp_path / "bits.tif"])[1][0], SHAPES[0])
+
+
+def test_palettes_and_transparency_that_leave_doubt_get_a_warning():
+    red, green = with_palette(2 * SHAPES[0], [0, 2, 1]), with_palette(SHAPES[1], [0, 1, 2])
+    with pytest.warns(UserWarning, match="read by number"):
+        read_all([red, green])
+    with pytest.warns(UserWarning, match="transparency"):
+        read_all([np.dstack([COLOURS[LABELS[0]], 255 * np.tri(16, dtype=np.uint8)])])
 
 
 def test_255_for_unknown_is_not_taken_for_1():

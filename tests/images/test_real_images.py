@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import tifffile
+from imagecodecs import png_encode
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
+from pyro_disco.images.exposure import levels_of
 from pyro_disco.images.files import ImageFiles, open_all
 from pyro_disco.images.layout import Layout
 from tests.trees.toys import blocks, discs, quick_field
@@ -67,6 +69,20 @@ def test_far_values_do_no_harm(make, place, value):
     assert (field.predict(images[6:]) == LABELS[6:]).mean() > 0.97
     images[7, 0, 0] = value
     assert (field.predict(images[7]) == LABELS[7]).mean() > 0.95
+
+
+@pytest.mark.parametrize("brightest", [4095, 65535])
+def test_bright_objects_and_their_background_are_no_outliers(brightest):
+    rng = np.random.default_rng(0)
+    image = np.where(np.tri(64, k=-35), rng.poisson(20_000, (64, 64)), rng.poisson(100, (64, 64)))
+    image = image.clip(max=brightest)[..., None]
+    assert_allclose(levels_of(image)[:, 0], np.percentile(image, [1, 50, 99.5]))
+
+
+def test_a_png_keeps_its_16_bits_of_colour(tmp_path):
+    pixels = np.ascontiguousarray(np.moveaxis(STACK[0, 0], 0, -1))
+    (tmp_path / "a.png").write_bytes(png_encode(pixels))
+    assert_array_equal(open_all(tmp_path / "a.png", Layout(2)), [pixels])
 
 
 def test_classes_far_from_a_narrow_background_stay_apart():
