@@ -28,9 +28,10 @@ _WEIGHTS = np.array([1.0, 1.0, 1.0, 0.5, 0.25])  # areas at each of _CUTS, edges
 _WEIGHT_OF_COVERAGE = 30.0
 _CLOSE_ENOUGH = 0.02
 _USUAL_POINT = np.array([4.0, 0.3, -1.7])  # see _noise_at
-_FIRST_STEPS = (-1.5, -0.5, -1.5)
+_STARTS = np.array([(centre, 0, whole) for centre in (-1.5, 0, 1.5) for whole in (0, 2, 4)])
+_FIRST_STEPS = (-0.8, -0.7, -1.0)
 _PULL = 0.01  # towards the usual noise, for one image
-_MOST_SCORINGS = 50
+_MOST_SCORINGS = 40
 _POOL_PIXELS = 2**23
 _LEAST_POOL = 48
 _LARGEST_POOL = 512
@@ -139,9 +140,11 @@ def fit_noise(cases: Sequence[Case], seed: int) -> SmoothNoise:
         distance = ((point - _USUAL_POINT) ** 2).sum()
         return score.of_noise(_noise_at(point)) + _PULL * distance / len(cases)
 
-    simplex = _USUAL_POINT + np.vstack([np.zeros(3), np.diag(_FIRST_STEPS)])
+    # The score is rough, so a search from one place often stays near it.
+    start = min(_USUAL_POINT + _STARTS, key=objective)
+    simplex = start + np.vstack([np.zeros(3), np.diag(_FIRST_STEPS)])
     options = {"initial_simplex": simplex, "maxfev": _MOST_SCORINGS}
-    return _noise_at(minimize(objective, _USUAL_POINT, method="Nelder-Mead", options=options).x)
+    return _noise_at(minimize(objective, start, method="Nelder-Mead", options=options).x)
 
 
 def _statistics(tallies: Tallies) -> list[np.ndarray]:

@@ -64,7 +64,7 @@ def train(path):
 
 
 def predict(_):
-    """Few trees and sweeps save an hour.
+    """Few trees and sweeps save time.
 
     They change neither the planes, the graph nor the chains in memory.
     """
