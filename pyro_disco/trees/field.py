@@ -276,7 +276,7 @@ class DecisionTreeField(ImageEstimator):
     ) -> Iterator[Iterable[np.ndarray]]:
         if self._noise is not None or self._spreads(query):
             return super()._draws(query, marginals, count)
-        swept = self._solve(query, draw_solver(max(count, 1)))
+        swept = self._solve(query, draw_solver(max(count, 1), "auto"))
         return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:

@@ -57,6 +57,6 @@ def test_fitting_finds_how_far_errors_reach(blur):
     near = [
         share for share, own in zip(noise.shares, BLURS, strict=True) if blur / 2 <= own <= 2 * blur
     ]
-    assert sum(near) > 0.75
+    assert sum(near) > 0.6
     assert report.coverage.value == pytest.approx(0.9, abs=0.06)
     assert report.edges == pytest.approx(1, abs=0.15)

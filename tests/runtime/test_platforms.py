@@ -88,6 +88,7 @@ def test_many_exact_draws_take_little_more_than_their_own_size(cap_memory):
         graph.sample((10**7,))
 
 
+@pytest.mark.filterwarnings("ignore:labels holds 256 values")
 def test_tables_of_many_classes_are_refused_before_any_training(cap_memory, monkeypatch):
     labels = np.arange(512).reshape(2, 16, 16) % 256
     dtf = DecisionTreeField(progress=False)

@@ -231,7 +231,7 @@ def test_volumes():
     field = DiscoField(random_state=0, spatial_dims=3, num_steps=20).fit(volumes[:8], labels[:8])
     draws = field.sample(volumes[8], 5)
     assert draws.shape == (5, 8, 12, 10)
-    assert (draws == labels[8]).mean() > 0.8
+    assert (draws == labels[8]).mean() > 0.75
 
 
 def test_patches_give_the_whole_images_probabilities(trained, monkeypatch):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.solvers.methods import choose
 from pyro_disco.fields.solvers.minimize import by_any_means
-from pyro_disco.fields.solvers.sampling import gibbs_draws, gibbs_marginals
+from pyro_disco.fields.solvers.sampling import gibbs_marginals
 from pyro_disco.images.folds import Tile
 from pyro_disco.images.patches import Patch, cut_into_patches
 from pyro_disco.runtime.threads import thread_map
@@ -71,11 +72,13 @@ def map_solver(num_labels: int) -> Solver:
     return Solver(solve, partial(_one_hot, num_labels))
 
 
-def draw_solver(count: int) -> Solver:
-    """Gives the labels at the ends of independent chains."""
+def draw_solver(count: int, method: str) -> Solver:
+    """Gives independent draws, by one of the methods of ``FactorGraph.sample``."""
 
     def solve(potentials: Potentials, rng: np.random.Generator) -> np.ndarray:
-        return gibbs_draws(potentials, count, NUM_SWEEPS, rng)[:, 0].T
+        chosen, problem = choose("sample", method, potentials, {})
+        options = {"num_draws": count, "num_sweeps": NUM_SWEEPS, "rng": rng}
+        return chosen.run(problem, options)[:, 0].T
 
     return Solver(solve, lambda labels: labels[..., None].astype(np.int16).repeat(count, -1))
 

@@ -31,6 +31,7 @@ from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 
 _NUM_SWEPT_DRAWS = 19  # the fewest that have a 90% interval
 _LEAST_COVERAGE = 0.8
+_BENEFIT_OF_DOUBT = 0.03  # since noise would break hard rules
 _MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
 _SHARES = (1.0, 0.5, 0.25, 0.1)
 # Of the Brier score. Held-out unaries are from one fold, and new images get the mean of all, which
@@ -79,7 +80,7 @@ def choose_draws(
         own = held_out[number]
         solver = marginal_solver(len(classes), None, NUM_SWEEPS)
         probabilities = own.solve(solver, energies, rngs[number])
-        draws = own.solve(draw_solver(_NUM_SWEPT_DRAWS), energies, rngs[number])
+        draws = own.solve(draw_solver(_NUM_SWEPT_DRAWS, "gibbs"), energies, rngs[number])
         case = Case(probabilities, np.where(own.is_given, -1, own.labels))
         return case, examine(*case, np.moveaxis(draws, -1, 0))
 
@@ -128,6 +129,7 @@ def _squared_error(cases: Sequence[Case]) -> float:
 
 def _is_honest(report: Report) -> bool:
     """What could not be measured is NaN, and is not held against the sweeps."""
-    is_narrow = report.coverage.value < _LEAST_COVERAGE or report.image_coverage.is_off
+    most_coverage = report.coverage.value + min(report.coverage.stderr, _BENEFIT_OF_DOUBT)
+    is_narrow = most_coverage < _LEAST_COVERAGE or report.image_coverage.is_off
     is_speckled = report.edges > _MOST_EXCESS or report.pieces > _MOST_EXCESS
     return not (is_narrow or is_speckled)
