@@ -45,7 +45,7 @@ def joint(graph):
         NETWORK.replace(" ", "\u00a0").strip(),
         NETWORK.encode("utf-8-sig"),
         NETWORK.encode("utf-16"),
-        gzip.compress(NETWORK.encode("utf-8-sig")),
+        gzip.compress(NETWORK.encode("utf-8-sig"), mtime=0),
         bz2.compress(NETWORK.encode()),
         lzma.compress(NETWORK.encode()),
         "c made by tool #1\n" + NETWORK.replace("\n\n", "\n  c 2 tables\nc\n") + "c---",
@@ -102,7 +102,7 @@ def test_a_batch_cannot_be_written(tmp_path):
             None,
             "line 13: the file ends in the table of factor 1, which needs 6 values and has 5",
         ),
-        (gzip.compress(NETWORK.encode())[:-9], None, "cut-off gzip"),
+        (gzip.compress(NETWORK.encode(), mtime=0)[:-9], None, "cut-off gzip"),
         (bz2.compress(NETWORK.encode())[:-9], None, "cut-off bzip2"),
         (lzma.compress(NETWORK.encode())[:-9], None, "cut-off xz"),
         (b"BZh9" + bytes(50), None, "damaged or cut-off bzip2"),
@@ -151,7 +151,7 @@ def test_the_blocks_of_a_long_file_may_end_anywhere(tmp_path, monkeypatch, block
 
 def test_an_lg_file_holds_natural_logarithms(tmp_path):
     text = b"MARKOV 1 3 2 1 0 0 3 -2.5 -inf 800 1 1"
-    (tmp_path / "a.LG.gz").write_bytes(gzip.compress(text))
+    (tmp_path / "a.LG.gz").write_bytes(gzip.compress(text, mtime=0))
     graph = FactorGraph.from_uai(tmp_path / "a.LG.gz")
     assert graph.energy([[0], [1], [2]]).tolist() == [1.5, np.inf, -801]
     (tmp_path / "a.LG").write_bytes(text.replace(b"-inf", b"inf"))
