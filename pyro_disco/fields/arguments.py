@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.fields.factors import FORBIDDEN, Factors, as_energies, check_energies
+from pyro_disco.fields.factors import FORBIDDEN, Factors, as_energies, check_energies, check_tables
 from pyro_disco.runtime.checks import as_integers, check_count, check_range
 
 
@@ -67,7 +67,7 @@ def _check_group(name: str, group: object, counts: np.ndarray, max_labels: int) 
         )
     fix = "Give every variable a unary."
     check_range(f"{name}.variables", group.variables, 0, len(counts) - 1, fix)
-    check_energies(f"{name}.energies", group.tables.dense())
+    check_tables(f"{name}.energies", group.tables)
     needed = counts[group.variables.numpy()].max(0, initial=1)
     sizes = np.array(group.tables.shape[1:])
     if (sizes < needed).any() or (sizes > max_labels).any():

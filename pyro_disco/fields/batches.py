@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.fields.factors import Factors, check_energies
+from pyro_disco.fields.factors import Factors, check_energies, check_tables
 from pyro_disco.fields.potentials import Potentials
 
 _CHANGED = "A tensor that changed since the graph was built"
@@ -20,8 +20,8 @@ def broadcast_batches(unary: Tensor, factors: Sequence[Factors]) -> torch.Size:
     except ValueError:
         distinct = sorted({tuple(shape) for shape in shapes})
         raise ValueError(
-            "The batch shapes of the unaries and of the factors' index do not broadcast: "
-            f"{distinct}. Give them the same leading axes."
+            "The batch shapes of the unaries and of the factors' index, weights or coupling do not "
+            f"broadcast: {distinct}. Give them the same leading axes."
         ) from None
 
 
@@ -39,7 +39,7 @@ def flatten_batch(
     check_energies(_CHANGED, unary)
     groups = []
     for group in factors:
-        check_energies(_CHANGED, group.tables.dense())
+        check_tables(_CHANGED, group.tables)
         index = _flat_index(group.index, batch_shape)
         groups.append(Factors.trusted(group.variables, group.tables, index))
     flat_unary = unary.expand(*batch_shape, -1, -1).reshape(-1, *unary.shape[-2:])

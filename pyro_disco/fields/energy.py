@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.fields.factors import Factors
+from pyro_disco.fields.tables import weighted
 from pyro_disco.runtime.precision import float64_device
 
 
@@ -16,7 +17,10 @@ def energy_of(labels: Tensor, unary: Tensor, factors: Sequence[Factors]) -> Tens
     unary = unary.to(device).expand(*labels.shape, -1)
     total = unary.gather(-1, labels[..., None]).sum((-1, -2), dtype=torch.float64)
     for group in factors:
-        entries = group.tables.dense().to(device).flatten()
-        chosen = entries[group.entries(labels)]
+        base, weights = group.base_and_weights()
+        entries = base.tables.dense().to(device).flatten()
+        chosen = entries[base.entries(labels)]
+        if weights is not None:
+            chosen = weighted(weights, chosen)
         total = total + chosen.sum(-1, dtype=torch.float64)
     return total

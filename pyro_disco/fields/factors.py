@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.fields.tables import DenseTables, TableFamily
+from pyro_disco.fields.tables import FORBIDDEN, DenseTables, TableFamily, WeightedTables
 from pyro_disco.runtime.checks import as_integers, check_range
 from pyro_disco.runtime.precision import (
     as_exact_tensor,
@@ -16,9 +17,6 @@ from pyro_disco.runtime.precision import (
     in_float64,
 )
 
-# Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in
-# float32.
-FORBIDDEN = 1e30
 MAX_VARIABLES = 2**31 - 1
 _LEAST_ROUNDED_INTEGER = 2**53
 _HARMLESS_ROUNDING = 1e-5
@@ -33,6 +31,8 @@ class Factors:
         have fewer labels.
     :param index: (*batch, E), each factor's table. Without it, T must be 1 (shared) or E (one
         each).
+    :param weights: (*batch, E), a number by which each factor's table is multiplied. Gradients
+        reach them, and no table is stored for each factor.
 
     >>> Factors([[0, 1], [1, 2]], energies=1 - torch.eye(3))
     Factors(2 factors of 2 variables, 1 tables)
@@ -44,10 +44,14 @@ class Factors:
         *,
         energies: ArrayLike | Tensor,
         index: ArrayLike | Tensor | None = None,
+        weights: ArrayLike | Tensor | None = None,
     ) -> None:
         self.variables = _read_variables(variables)
         self.tables: TableFamily = _read_tables(energies, self.arity)
         self.index = _read_index(index, len(self.variables), self.tables.shape[0])
+        if weights is not None:
+            own_weights = as_energies("weights", weights)
+            self.tables, self.index = weigh("weights", self.energies, self.index, own_weights)
 
     @classmethod
     def trusted(cls, variables: Tensor, energies: Tensor | TableFamily, index: Tensor) -> "Factors":
@@ -93,6 +97,14 @@ class Factors:
                 entry = entry * size + own_labels
         return entry
 
+    def base_and_weights(self) -> tuple["Factors", Tensor | None]:
+        """Factors with dense tables, and any weights (*batch, E) that make them equal to these."""
+        tables = self.tables
+        if not isinstance(tables, WeightedTables) or tables.is_small:
+            return self, None
+        base = Factors.trusted(self.variables, tables.base, tables.choice[self.index])
+        return base, tables.weights[self.index]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "energies" in state:  # pickles of earlier releases hold a tensor, and no family
@@ -137,6 +149,47 @@ def check_energies(name: str, energies: Tensor, forbidding: str = "+inf") -> Non
             f"{name} makes a label infinitely likely. Only {forbidding} is allowed, and it forbids "
             "a label. To force a label, use clamp()."
         )
+
+
+def check_tables(name: str, tables: TableFamily) -> None:
+    if not isinstance(tables, WeightedTables):
+        check_energies(name, tables.dense())
+        return
+    check_energies(name, tables.base)
+    weights = tables.weights.detach()
+    if not weights.isfinite().all():
+        raise ValueError(
+            f"{name} holds NaN or infinite weights. Use finite ones; 0 removes a factor."
+        )
+    if float(tables.base.detach().max()) >= FORBIDDEN:
+        forbids = (tables.base >= FORBIDDEN).flatten(1).any(1).cpu()
+        if (forbids[tables.choice] & (weights.cpu() < 0)).any():
+            raise ValueError(
+                f"{name} gives a negative weight to a table with +inf, which would make those "
+                "labels infinitely likely. Use weights of 0 or more."
+            )
+
+
+def weigh(name: str, base: Tensor, index: Tensor, weights: Tensor) -> tuple[TableFamily, Tensor]:
+    """The tables and the index of factors that pick ``base[index]`` and have these weights."""
+    try:
+        shape = np.broadcast_shapes(weights.shape, index.shape)
+    except ValueError:
+        shape = ()
+    if shape[-1:] != index.shape[-1:]:
+        raise ValueError(
+            f"{name} has shape {tuple(weights.shape)}. Give one weight per factor, after any batch "
+            f"axes: (..., {index.shape[-1]})."
+        )
+    if len(base) == 1:  # then only distinct weights need a table of their own
+        choice = torch.zeros(weights.shape, dtype=torch.int32, device="cpu")
+    else:
+        choice = index.expand(shape)
+        weights = weights.expand(shape)
+    tables = WeightedTables(base, choice.reshape(-1), weights.reshape(-1))
+    check_tables(name, tables)
+    numbers = torch.arange(weights.numel(), dtype=torch.int32, device="cpu")
+    return tables, numbers.reshape(weights.shape).expand(shape)
 
 
 def _merges_integers(integers: Tensor, floats: Tensor) -> bool:

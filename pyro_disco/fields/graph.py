@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from pyro.distributions import TorchDistribution, constraints
+from scipy import sparse
 from torch import Tensor
 
-from pyro_disco.fields import arguments, batches
+from pyro_disco.fields import arguments, batches, potts
 from pyro_disco.fields.energy import energy_of
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.folding import fold_into_unaries
-from pyro_disco.fields.grid import PairEnergies, grid_dimensions, grid_factors
+from pyro_disco.fields.grid import PairEnergies, PairWeights, grid_dimensions, grid_groups
 from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
@@ -84,16 +85,20 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         energies: ArrayLike | Tensor | None = None,
         logits: ArrayLike | Tensor | None = None,
         pair_energies: PairEnergies,
+        pair_weights: PairWeights | None = None,
         num_sweeps: int | None = None,
     ) -> "FactorGraph":
         """A graph over an image or a volume.
 
         :param energies: (*batch, H, W, L) or (*batch, D, H, W, L) unaries.
         :param logits: the same with the opposite sign. Pass one of the two.
-        :param pair_energies: for each offset, such as (row, column), a table (L, L) whose entry
-            [a, b] has label a at pixel p and b at p + offset; or a pair of tables (T, L, L) and an
-            index image (*batch, H, W), which is read at p. Factors that would stick out of the
-            grid are dropped.
+        :param pair_energies: for each offset, such as (row, column), a table (*batch, L, L) whose
+            entry [a, b] has label a at pixel p and b at p + offset; or a pair of tables (T, L, L)
+            and an index image (*batch, H, W), which is read at p. Factors that would stick out of
+            the grid are dropped.
+        :param pair_weights: for any of those offsets, an image (*batch, H, W) whose value at p
+            multiplies that factor's table. It may leave out the pixels that have no such factor,
+            as ``diff`` does.
         :param num_sweeps: the Gibbs sweeps per chain where exact inference is over its budget.
 
         >>> potts = 1 - torch.eye(3)
@@ -104,7 +109,40 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         event_dim = grid_dimensions(pair_energies)
         unary = arguments.read_unaries(energies, logits, event_dim)
         shape = unary.shape[-1 - event_dim : -1]
-        groups = [grid_factors(shape, unary.shape[-1], *entry) for entry in pair_energies.items()]
+        groups = grid_groups(shape, unary.shape[-1], pair_energies, pair_weights)
+        return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
+
+    @classmethod
+    def potts(
+        cls,
+        coupling: ArrayLike | Tensor,
+        *,
+        energies: ArrayLike | Tensor | None = None,
+        logits: ArrayLike | Tensor | None = None,
+        edges: ArrayLike | Tensor | sparse.sparray | None = None,
+        weights: ArrayLike | Tensor | PairWeights | None = None,
+        num_sweeps: int | None = None,
+    ) -> "FactorGraph":
+        """The Potts model: p(y) ∝ exp(Σᵢ logits[i, yᵢ] + coupling·Σ_(i,j) weightᵢⱼ·[yᵢ = yⱼ]).
+
+        :param coupling: a number, or (*batch). If it is positive, neighbours tend to agree.
+        :param energies: (*batch, H, W, L) unaries; with ``edges``, (*batch, V, L).
+        :param logits: the same with the opposite sign. Pass one of the two.
+        :param edges: (E, 2) pairs of neighbours, or a (V, V) matrix, sparse or not, whose entries
+            are weights. A pair that is given in both directions counts once. By default, each
+            pixel of a grid has four neighbours.
+        :param weights: (*batch, E), one for each of the pairs. On a grid, {offset: number or
+            image} as in :meth:`grid`, and these offsets are then the neighbours.
+        :param num_sweeps: the Gibbs sweeps per chain where exact inference is over its budget.
+
+        >>> chain = FactorGraph.potts(2.0, logits=torch.zeros(3, 2), edges=[[0, 1], [1, 2]])
+        >>> chain.clamp([1, -1, -1]).marginals()[:, 1]
+        tensor([1.0000, 0.8808, 0.7900])
+        """
+        event_dim = 1 if edges is not None else potts.grid_dimensions_of(weights)
+        unary = arguments.read_unaries(energies, logits, event_dim)
+        shape = unary.shape[-1 - event_dim : -1]
+        groups = potts.potts_groups(coupling, unary, shape, edges, weights)
         return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
 
     @classmethod

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_disco.fields.factors import FORBIDDEN, Factors
+from pyro_disco.fields.tables import WeightedTables
 from pyro_disco.runtime.precision import in_float64
 
 # Sums of energies up to these sizes resolve differences of about 10⁻⁴.
@@ -34,10 +35,17 @@ def lowered_graph(unary: Tensor, factors: Sequence[Factors]) -> tuple[Tensor, tu
     """The same distribution in float64, with every unary and table shifted to a minimum of 0."""
     groups = []
     for group in factors:
-        tables, _ = lowered(in_float64(group.tables.dense()), group.arity)
-        groups.append(Factors.trusted(group.variables, tables, group.index))
+        groups.append(Factors.trusted(group.variables, _lowered_tables(group), group.index))
     unary, _ = lowered(in_float64(unary), 1)
     return unary, tuple(groups)
+
+
+def _lowered_tables(group: Factors) -> Tensor | WeightedTables:
+    if not isinstance(group.tables, WeightedTables):
+        return lowered(in_float64(group.tables.dense()), group.arity)[0]
+    positive = group.tables.without_signs()
+    base, _ = lowered(in_float64(positive.base), group.arity)
+    return WeightedTables(base, positive.choice, in_float64(positive.weights))
 
 
 def finite_range(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,8 @@ from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
 from pyro_disco.fields.compiled.binary import fill_ising
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.factors import FORBIDDEN, MAX_VARIABLES
-from pyro_disco.fields.potentials import Potentials, to_numpy
+from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.stacks import Stack
 from pyro_disco.runtime.simd import aligned
 from pyro_disco.runtime.threads import num_threads, thread_map
 
@@ -46,14 +47,15 @@ def pack_numbered_pairwise(potentials: Potentials, padded: int) -> tuple[Pairwis
 def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pairwise, np.ndarray]:
     check_limits(potentials)
     fixed = potentials.fixed
-    groups = _pair_groups(potentials)
-    starts = _slot_starts([pairs for pairs, _, _ in groups], fixed)
+    stacks = _pair_stacks(potentials)
+    starts = _slot_starts([stack.variables for stack in stacks], fixed)
     neighbours = np.empty(starts[-1], np.uint32)
     rows = np.empty(starts[-1], np.uint32)
     unary = aligned((fixed.size, padded), np.inf, potentials.dtype_of_sums)
-    stacks = [tables for _, _, tables in groups]
     tables = _oriented_tables(stacks, potentials.max_labels, padded, unary.dtype)
-    packed = Pairwise(unary, starts, neighbours, rows, tables)
+    has_weights = any(stack.weights is not None for stack in stacks)
+    weights = np.empty(starts[-1], unary.dtype) if has_weights else None
+    packed = Pairwise(unary, starts, neighbours, rows, tables, weights)
     next_slot = starts.copy()
     factor_of_slot = np.empty(starts[-1] * number_factors, np.uint32)
     numbers = factor_of_slot if number_factors else None
@@ -61,10 +63,11 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
     def fill(first: int, last: int) -> None:
         _fill_unary(unary, potentials, first, last)
         first_table = first_factor = 0
-        for pairs, index, stack in groups:
+        for stack in stacks:
             fill_slots(
-                pairs,
-                index,
+                stack.variables,
+                stack.index,
+                stack.weights,
                 first_table,
                 first_factor,
                 fixed,
@@ -74,20 +77,15 @@ def _pack(potentials: Potentials, padded: int, number_factors: bool) -> tuple[Pa
                 first,
                 last,
             )
-            first_table += len(stack)
-            first_factor += len(fixed) * len(pairs)
+            first_table += len(stack.tables)
+            first_factor += len(fixed) * len(stack.variables)
 
     share_variables(fill, fixed.size)
     return packed, factor_of_slot
 
 
-def _pair_groups(potentials: Potentials) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The variables, index and tables of each group of pair factors."""
-    return [
-        (to_numpy(group.variables), to_numpy(group.index), tables)
-        for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True)
-        if group.arity == 2
-    ]
+def _pair_stacks(potentials: Potentials) -> list[Stack]:
+    return [stack for stack in potentials.stacks if stack.arity == 2]
 
 
 def _fill_unary(unary: np.ndarray, potentials: Potentials, first: int, last: int) -> None:
@@ -103,14 +101,17 @@ class UnaryWriter:
         self.graph = graph
         self._folded: list[tuple[np.ndarray, np.ndarray]] = []
         first_table = 0
-        for pairs, index, stack in _pair_groups(potentials):
+        for stack in _pair_stacks(potentials):
+            pairs, index = stack.variables, stack.index
             known = potentials.fixed[:, pairs]  # (graph, factor, side)
             graphs, factors, sides = np.nonzero((known < 0) & (known[..., ::-1] >= 0))
             owners = graphs * potentials.num_variables + pairs[factors, sides]
             rows = 2 * (first_table + index[graphs % len(index), factors]) + sides
             lines = graph.tables[rows, known[graphs, factors, 1 - sides], : potentials.max_labels]
+            if stack.weights is not None:
+                lines = lines * stack.weights[graphs % len(index), factors, None]
             self._folded.append((owners, lines))
-            first_table += len(stack)
+            first_table += len(stack.tables)
 
     def write(self, potentials: Potentials) -> None:
         unary = self.graph.unary
@@ -157,12 +158,13 @@ def shifted_tables(tables: np.ndarray) -> np.ndarray:
 
 
 def _oriented_tables(
-    stacks: list[np.ndarray], num_labels: int, padded: int, dtype: DTypeLike
+    stacks: list[Stack], num_labels: int, padded: int, dtype: DTypeLike
 ) -> np.ndarray:
     """Rows 2t and 2t + 1 hold table t as its first and its second variable see it."""
-    oriented = aligned((sum(map(len, stacks)), 2, num_labels, padded), FORBIDDEN, dtype)
+    num_tables = sum(len(stack.tables) for stack in stacks)
+    oriented = aligned((num_tables, 2, num_labels, padded), FORBIDDEN, dtype)
     first = 0
-    for stack in map(shifted_tables, stacks):
+    for stack in (shifted_tables(own.tables) for own in stacks):
         count, height, width = stack.shape
         oriented[first : first + count, 0, :width, :height] = stack.transpose(0, 2, 1)
         oriented[first : first + count, 1, :height, :width] = stack
@@ -197,9 +199,10 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
     bases = []
     values = []
     first_value = 0
-    for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
+    for group, stack in zip(potentials.factors, potentials.stacks, strict=True):
         if group.arity == 2:
             continue
+        tables = stack.tables
         padding = (0, max_arity - group.arity)
         variables = (first_variables + group.variables.numpy()).reshape(-1, group.arity)
         table_stride, *label_strides = (

@@ -20,13 +20,7 @@ from pyro_disco.fields.magnitudes import (
     lost_precision,
     lowered_graph,
 )
-
-
-def to_numpy(tensor: Tensor) -> np.ndarray:
-    """The values as a contiguous array. Integers become unsigned, which numba indexes faster."""
-    if tensor.is_floating_point():
-        return tensor.detach().cpu().double().contiguous().numpy()
-    return tensor.to("cpu", torch.int32).contiguous().numpy().view(np.uint32)
+from pyro_disco.fields.stacks import Stack, to_numpy
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +76,26 @@ class Potentials:
 
     @cached_property
     def table_arrays(self) -> list[np.ndarray]:
+        """Every entry of every table. With a weight for each factor, ``stacks`` is far smaller."""
         return [to_numpy(group.tables.dense()) for group in self.factors]
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return [Stack(group, self.max_labels) for group in self.factors]
+
+    @cached_property
+    def potts_couplings(self) -> np.ndarray | None:
+        """(B or 1, E), over all groups: what each pair gains by agreeing, if that is all it does."""
+        couplings = []
+        for stack in self.stacks:
+            own = stack.potts_couplings()
+            if own is None:
+                return None
+            couplings.append(own)
+        if not couplings:
+            return None
+        num_rows = max(map(len, couplings))
+        return np.hstack([np.broadcast_to(own, (num_rows, own.shape[1])) for own in couplings])
 
     @cached_property
     def allowed(self) -> np.ndarray:
@@ -99,11 +112,11 @@ class Potentials:
 
     @cached_property
     def has_hard_factors(self) -> bool:
-        return any((tables >= FORBIDDEN).any() for tables in self.table_arrays)
+        return any((stack.tables >= FORBIDDEN).any() for stack in self.stacks)
 
     @cached_property
     def _table_ranges(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [finite_range(tables.reshape(len(tables), -1)) for tables in self.table_arrays]
+        return [stack.ranges() for stack in self.stacks]
 
     @cached_property
     def _unary_range(self) -> tuple[np.ndarray, np.ndarray]:
@@ -180,12 +193,12 @@ class Potentials:
         labels = np.ascontiguousarray(labels)
         graphs, variables = np.ogrid[: self.num_graphs, : self.num_variables]
         totals = self.unary_array[graphs, variables, labels].sum(-1)
-        for group, tables in zip(self.factors, self.table_arrays, strict=True):
-            members = to_numpy(group.variables)
-            index = to_numpy(group.index)
-            flat_tables = tables.reshape(len(tables), -1)
-            sizes = np.array(tables.shape[1:])
-            add_factor_energies(members, index, flat_tables, sizes, labels, totals)
+        for stack in self.stacks:
+            flat_tables = stack.tables.reshape(len(stack.tables), -1)
+            sizes = np.array(stack.tables.shape[1:])
+            add_factor_energies(
+                stack.variables, stack.index, stack.weights, flat_tables, sizes, labels, totals
+            )
         return np.where(totals < FORBIDDEN, totals, np.inf)
 
     def select(self, graphs: np.ndarray) -> "Potentials":

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, lost_precision, lowered
+from pyro_disco.fields.tables import WeightedTables, weighted
 from pyro_disco.runtime.precision import in_float64
 
 
@@ -100,15 +101,25 @@ def _conditional_energies(labels: Tensor, unary: Tensor, factors: Sequence[Facto
     """(…, V, L): the energy of each label of each variable, with all the others held."""
     is_known = labels >= 0
     energies = _from_zero(unary).expand(*labels.shape, -1)
-    for group in factors:
+    for group, weights in map(_without_negative_weights, factors):
         tables = group.tables.dense()
         variables = group.variables.to(labels.device, torch.long)
         is_complete = is_known[..., variables].all(-1, keepdim=True)
         for position in range(group.arity):
             lines = _lines_along(position, tables, unary)
             chosen = lines[group.entries(labels, skip=position)] * is_complete
+            if weights is not None:
+                own_weights = weights[..., None].to(chosen.dtype)
+                chosen = weighted(own_weights, chosen).clamp(max=FORBIDDEN)
             energies = energies.index_add(-2, variables[:, position], chosen)
     return energies
+
+
+def _without_negative_weights(group: Factors) -> tuple[Factors, Tensor | None]:
+    """Lines are shifted to a minimum of 0, which only a positive weight keeps."""
+    if isinstance(group.tables, WeightedTables):
+        group = Factors.trusted(group.variables, group.tables.without_signs(), group.index)
+    return group.base_and_weights()
 
 
 def _lines_along(position: int, tables: Tensor, unary: Tensor) -> Tensor:

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+
+# Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in
+# float32.
+FORBIDDEN = 1e30
+_FEW_TABLES = 16
 
 
 class TableFamily(Protocol):
@@ -36,3 +42,53 @@ class DenseTables:
 
     def dense(self) -> Tensor:
         return self.energies
+
+
+@dataclass(eq=False)
+class WeightedTables:
+    """Table t is ``weights[t] * base[choice[t]]``. A weight of 0 lifts what a table forbids."""
+
+    base: Tensor  # (K, L, …, L)
+    choice: Tensor  # (T,), int32 on the CPU
+    weights: Tensor  # (T,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.weights), *self.base.shape[1:]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether building the dense tables is the quicker way."""
+        return len(self.weights) <= max(len(self.base), _FEW_TABLES)
+
+    def dense(self) -> Tensor:
+        chosen = self.base[self.choice]
+        weights = self.weights.reshape(-1, *[1] * (chosen.dim() - 1))
+        return weighted(weights, chosen)
+
+    def without_signs(self) -> "WeightedTables":
+        """The same tables with no negative weight. Those pick a negated base table instead."""
+        is_negative = self.weights < 0
+        if not is_negative.any():
+            return self
+        negated = torch.where(self.base < FORBIDDEN, -self.base, self.base)
+        choice = self.choice + len(self.base) * is_negative.cpu().int()
+        weights = torch.where(is_negative, -self.weights, self.weights)
+        return WeightedTables(torch.cat([self.base, negated]), choice, weights)
+
+
+def weighted(weights: Tensor, energies: Tensor) -> Tensor:
+    """Their product, without the NaN that infinite energies would give it or its gradient."""
+    weights = weights.to(energies.device)
+    is_forbidden = energies >= FORBIDDEN
+    if not is_forbidden.any():
+        return weights * energies
+    product = weights * energies.masked_fill(is_forbidden, 0)
+    return product.masked_fill(is_forbidden & (weights > 0), torch.inf)
+
+
+def stored_tensors(tables: TableFamily) -> list[Tensor]:
+    """The tensors that decide the tables, without building more than the family stores."""
+    if isinstance(tables, WeightedTables):
+        return [tables.base, tables.choice, tables.weights]
+    return [tables.dense()]

@@ -263,6 +263,32 @@ smallest = _reduction(_lesser)
 sum_of = _reduction(lambda builder, left, right: builder.fadd(left, right))
 
 
+def _shift(direction: int) -> Any:
+    """Move the lanes by a power of two, and fill up with +inf. Each power gets its own shuffle."""
+
+    def shift(typing: Any, vector: Any, distance: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            lanes, wanted = values
+            size = vector.size
+            infinite = ir.Constant(lanes.type, [math.inf] * size)
+            result = cgutils.alloca_once_value(builder, infinite)
+            for power in range(size.bit_length() - 1):
+                sources = [lane - direction * 2**power for lane in range(size)]
+                picks = [source if 0 <= source < size else size for source in sources]
+                mask = ir.Constant(ir.VectorType(_INT32, size), picks)
+                with builder.if_then(builder.icmp_signed("==", wanted, wanted.type(2**power))):
+                    builder.store(builder.shuffle_vector(lanes, infinite, mask), result)
+            return builder.load(result)
+
+        return vector(vector, types.intp), emit
+
+    return intrinsic(shift)
+
+
+shifted_up = _shift(1)
+shifted_down = _shift(-1)
+
+
 def _mask_bits(builder: Any, mask: Any) -> Any:
     size = mask.type.count
     return builder.zext(builder.bitcast(mask, ir.IntType(size)), ir.IntType(max(size, 64)))

@@ -47,9 +47,9 @@ def typical_gaps(potentials: Potentials) -> tuple[float, float]:
     unary = potentials.unary_array.reshape(-1, potentials.max_labels)
     step = 1 + sum(group.index.numel() for group in potentials.factors) // _SAMPLE_SIZE
     in_factors = [np.empty(0)]
-    for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
+    for group, stack in zip(potentials.factors, potentials.stacks, strict=True):
         used, counts = np.unique(group.index.flatten()[::step].numpy(), return_counts=True)
-        in_factors.append(_gaps(tables[used].reshape(len(used), -1)).repeat(counts))
+        in_factors.append(_gaps(stack.dense(used).reshape(len(used), -1)).repeat(counts))
     in_unaries = _gaps(unary[:: 1 + len(unary) // _SAMPLE_SIZE])
     return _median_of_positive(in_unaries), _median_of_positive(np.concatenate(in_factors))
 

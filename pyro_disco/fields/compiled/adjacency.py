@@ -5,7 +5,7 @@ Both passes touch only the variables from ``first`` to ``last``.
 
 import numpy as np
 
-from pyro_disco.fields.compiled.layout import Pairwise
+from pyro_disco.fields.compiled.layout import Pairwise, set_weight
 from pyro_disco.runtime.jit import compiled
 
 
@@ -32,6 +32,7 @@ def count_slots(
 def fill_slots(
     pairs: np.ndarray,
     index: np.ndarray,
+    weights: np.ndarray | None,
     first_table: int,
     first_factor: int,
     fixed: np.ndarray,
@@ -42,12 +43,15 @@ def fill_slots(
     last: int,
 ) -> None:
     """Give slots to the factors of free variables. Those with a fixed end join the unaries."""
-    unary, _, neighbours, rows, tables = packed
+    unary, _, neighbours, rows, tables, slot_weights = packed
     size = fixed.shape[1]
     for graph in range(first // size, (last + size - 1) // size):
         known = fixed[graph]
         table_of = index[graph % len(index)]
         for factor in range(len(pairs)):
+            weight = 1.0
+            if weights is not None:
+                weight = weights[graph % len(weights), factor]
             for side in range(2):
                 own = pairs[factor, side]
                 other = pairs[factor, 1 - side]
@@ -57,11 +61,12 @@ def fill_slots(
                 row = 2 * (first_table + table_of[factor]) + side
                 if known[other] >= 0:
                     for label in range(tables.shape[1]):
-                        unary[v, label] += tables[row, known[other], label]
+                        unary[v, label] += weight * tables[row, known[other], label]
                     continue
                 slot = next_slot[v]
                 neighbours[slot] = graph * size + other
                 rows[slot] = row
+                set_weight(slot_weights, slot, weight)
                 next_slot[v] = slot + 1
                 if factor_of_slot is not None:
                     factor_of_slot[slot] = first_factor + graph * len(pairs) + factor

@@ -19,7 +19,7 @@ _LOOK_AHEAD = 32
 @compiled
 def fill_ising(graph: Pairwise, ising: Ising, first: int, last: int) -> None:
     """Rewrite the tables of the variables from ``first`` to ``last`` as biases and couplings."""
-    unary, starts, _, rows, tables = graph
+    unary, starts, _, rows, tables, _ = graph
     bias, _, _, couplings = ising
     for v in range(first, last):
         total = np.float64(unary[v, 1]) - unary[v, 0]

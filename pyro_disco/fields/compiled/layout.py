@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyro_disco.runtime.jit import inlined
+
 
 class Pairwise(NamedTuple):
     """Unaries and pair factors. Each pair factor fills one *slot* of each of its two variables."""
@@ -16,6 +18,21 @@ class Pairwise(NamedTuple):
     neighbours: np.ndarray  # (slot,) the factor's other variable
     rows: np.ndarray  # (slot,) its table, turned towards the slot's owner
     tables: np.ndarray  # (row, neighbour's label, own padded label) of the same type
+    weights: np.ndarray | None  # (slot,) by which its table is multiplied
+
+
+@inlined
+def weight_of(weights: np.ndarray | None, slot: int) -> np.float32:
+    """Without weights, the compiler removes the multiplication by this."""
+    if weights is None:
+        return np.float32(1)
+    return weights[slot]
+
+
+@inlined
+def set_weight(weights: np.ndarray | None, slot: int, weight: float) -> None:
+    if weights is not None:
+        weights[slot] = weight
 
 
 class Ising(NamedTuple):

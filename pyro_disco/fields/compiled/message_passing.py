@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.fields.compiled.layout import Pairwise
+from pyro_disco.fields.compiled.distances import DENSE, Distances, message_by_distance
+from pyro_disco.fields.compiled.layout import Pairwise, weight_of
 from pyro_disco.runtime.jit import compiled, inlined
 from pyro_disco.runtime.simd import (
     FLOATS_PER_CACHE_LINE,
+    Vector,
     Width,
     first_true,
     full_like,
@@ -41,13 +43,13 @@ def _choose_label(
 
     Returns the energy that this settles.
     """
-    unary, starts, neighbours, rows, tables = graph
+    unary, starts, neighbours, rows, tables, weights = graph
     settled = load(unary, v * len(width), width)
     ahead = full_like(settled, 0)
     for slot in range(starts[v], starts[v + 1]):
         if neighbours[slot] < v:
             line = rows[slot] * tables.shape[1] + labels[neighbours[slot]]
-            settled = settled + load(tables, line * len(width), width)
+            settled = settled + weight_of(weights, slot) * load(tables, line * len(width), width)
         else:
             ahead = ahead + load(messages.values, messages.factors[slot] * len(width), width)
     labels[v] = first_true(settled + ahead == smallest(settled + ahead))
@@ -56,22 +58,46 @@ def _choose_label(
 
 
 @inlined
+def _dense_message(
+    tables: np.ndarray,
+    row: int,
+    next_row: int,
+    weight: float,
+    source: Vector,
+    scratch: np.ndarray,
+    width: Width,
+) -> Vector:
+    num_labels = tables.shape[1]
+    padded = len(width)
+    store(scratch, 0, source)
+    message = full_like(source, np.inf)
+    for label in range(num_labels):
+        line = load(tables, (row * num_labels + label) * padded, width)
+        message = minimum(message, scratch[label] + weight * line)
+        # Large tables outgrow the near caches.
+        for part in range(padded // FLOATS_PER_CACHE_LINE):
+            next_line = (next_row * num_labels + label) * padded
+            prefetch(tables, next_line + part * FLOATS_PER_CACHE_LINE)
+    return message
+
+
+@inlined
 def _send_messages(
     graph: Pairwise,
     messages: Messages,
+    distances: Distances | None,
     v: np.uint32,
     forward: bool,
     ahead: np.ndarray,
-    source: np.ndarray,
+    scratch: np.ndarray,
     width: Width,
 ) -> float:
     """Update v's messages to the variables ahead.
 
     Returns the constants taken out, which sum to the bound.
     """
-    unary, starts, neighbours, rows, tables = graph
+    unary, starts, neighbours, rows, tables, weights = graph
     values, factors, _ = messages
-    num_labels = tables.shape[1]
     padded = len(width)
     belief = load(unary, v * padded, width)
     num_ahead = 0
@@ -79,24 +105,24 @@ def _send_messages(
         belief = belief + load(values, factors[slot] * padded, width)
         ahead[num_ahead] = slot
         num_ahead += (neighbours[slot] > v) == forward
-    bound = np.float64(smallest(belief))
     num_behind = starts[v + 1] - starts[v] - num_ahead
-    share = (belief - bound) / max(num_ahead, num_behind, 1)  # of each chain through v
+    fraction = np.float64(1) / max(num_ahead, num_behind, 1)  # of each chain through v
+    share = belief * fraction
+    bound = (1 - num_ahead * fraction) * smallest(belief)  # the chains that end here
     for place in range(num_ahead):
         slot = ahead[place]
-        next_slot = ahead[min(place + 1, num_ahead - 1)]
-        table = (rows[slot] ^ 1) * num_labels
-        next_table = (rows[next_slot] ^ 1) * num_labels
-        store(source, 0, share - load(values, factors[slot] * padded, width))
-        message = full_like(share, np.inf)
-        for label in range(num_labels):
-            through_label = source[label] + load(tables, (table + label) * padded, width)
-            message = minimum(message, through_label)
-            # Large tables outgrow the near caches.
-            for line in range(padded // FLOATS_PER_CACHE_LINE):
-                prefetch(tables, (next_table + label) * padded + line * FLOATS_PER_CACHE_LINE)
-        store(values, factors[slot] * padded, message - smallest(message))
-        bound += smallest(message)
+        row = rows[slot] ^ 1
+        weight = weight_of(weights, slot)
+        source = share - load(values, factors[slot] * padded, width)
+        if distances is not None and distances.reach[row] != DENSE:
+            least = smallest(source)
+            message = message_by_distance(distances, row, weight, source, least)
+        else:
+            next_row = rows[ahead[min(place + 1, num_ahead - 1)]] ^ 1
+            message = _dense_message(tables, row, next_row, weight, source, scratch, width)
+            least = smallest(message)
+        store(values, factors[slot] * padded, message - least)
+        bound += least
     return bound
 
 
@@ -104,6 +130,7 @@ def _send_messages(
 def pass_messages(
     graph: Pairwise,
     messages: Messages,
+    distances: Distances | None,
     width: Width,
     is_free: np.ndarray,
     labels: np.ndarray,
@@ -127,6 +154,25 @@ def pass_messages(
                 energy = 0.0
                 if forward:
                     energy = _choose_label(graph, messages, v, labels, scratch, width)
-                bound = _send_messages(graph, messages, v, forward, slots, scratch, width)
+                bound = _send_messages(graph, messages, distances, v, forward, slots, scratch, width)
                 total += energy if forward else bound
         totals[number] += total
+
+
+@compiled
+def extrapolate(
+    values: np.ndarray,
+    earlier: np.ndarray,
+    first_factors: np.ndarray,
+    momenta: np.ndarray,
+    graphs: np.ndarray,
+) -> None:
+    """Push the messages on in the direction in which they moved since ``earlier``."""
+    for number in graphs:
+        momentum = momenta[number]
+        own = values[first_factors[number] : first_factors[number + 1]].reshape(-1)
+        before = earlier[first_factors[number] : first_factors[number + 1]].reshape(-1)
+        for place in range(len(own)):
+            present = own[place]
+            own[place] = present + momentum * (present - before[place])
+            before[place] = present

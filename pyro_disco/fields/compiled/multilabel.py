@@ -5,7 +5,7 @@ The SIMD lanes hold labels.
 
 import numpy as np
 
-from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Pairwise
+from pyro_disco.fields.compiled.layout import Blocks, HigherOrder, Pairwise, weight_of
 from pyro_disco.fields.compiled.noise import BUFFER_SIZE, fill_gumbel, open_stream
 from pyro_disco.runtime.jit import compiled, inlined
 from pyro_disco.runtime.simd import Width, first_true, load, smallest, store
@@ -45,7 +45,7 @@ def sweep_labels_in_lanes(
     first_sweep: int,
 ) -> None:
     """Draw each label as the minimum of energy − temperature·Gumbel noise, with no normalising."""
-    unary, starts, neighbours, rows, tables = graph
+    unary, starts, neighbours, rows, tables, weights = graph
     num_labels = tables.shape[1]
     padded = len(width)
     energies = np.empty(padded, unary.dtype)
@@ -68,7 +68,7 @@ def sweep_labels_in_lanes(
                     energy = energy + load(energies, 0, width)
                 for slot in range(starts[v], starts[v + 1]):
                     line = rows[slot] * num_labels + state[neighbours[slot]]
-                    energy = energy + load(tables, line * padded, width)
+                    energy = energy + weight_of(weights, slot) * load(tables, line * padded, width)
                 perturbed = energy - temperature * load(gumbel, place, width)
                 choice = first_true(perturbed == smallest(perturbed))
                 store(energies, 0, energy)

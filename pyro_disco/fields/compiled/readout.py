@@ -9,6 +9,7 @@ from pyro_disco.runtime.jit import compiled
 def add_factor_energies(
     variables: np.ndarray,
     index: np.ndarray,
+    weights: np.ndarray | None,
     tables: np.ndarray,
     sizes: np.ndarray,
     labels: np.ndarray,
@@ -16,7 +17,7 @@ def add_factor_energies(
 ) -> None:
     """Add one group's energies at ``labels`` (chain, graph, variable) to ``totals``.
 
-    The tables are flattened.
+    The tables are flattened. Only pair factors may have weights.
     """
     for chain in range(labels.shape[0]):
         for graph in range(labels.shape[1]):
@@ -26,7 +27,10 @@ def add_factor_energies(
             if len(sizes) == 2:
                 for factor in range(len(variables)):
                     entry = state[variables[factor, 0]] * sizes[1] + state[variables[factor, 1]]
-                    total += tables[table_of[factor], np.uint64(entry)]
+                    energy = tables[table_of[factor], np.uint64(entry)]
+                    if weights is not None:
+                        energy *= weights[graph % len(weights), factor]
+                    total += energy
             else:
                 for factor in range(len(variables)):
                     entry = 0

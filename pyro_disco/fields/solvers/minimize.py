@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pyro_disco.fields.chains.schedules import annealing
 from pyro_disco.fields.chains.state import BaseChains
-from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import lowered_graph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.feasibility import start_chains
-from pyro_disco.fields.solvers.trws import DEFAULT_ITERATIONS, is_open, range_of_gaps, trws
+from pyro_disco.fields.solvers.trws import DEFAULT_ITERATIONS, is_open, is_wide, range_of_gaps, trws
+from pyro_disco.fields.tables import DenseTables, WeightedTables
 
 _DEFAULT_SWEEPS = 1000
 _CHEAP_SWEEPS = 300
@@ -47,10 +48,13 @@ def by_annealing(
 
 
 def by_message_passing(
-    potentials: Potentials, num_sweeps: int | None, rng: np.random.Generator
+    potentials: Potentials,
+    num_sweeps: int | None,
+    rng: np.random.Generator,
+    may_settle: bool = False,
 ) -> Minimum:
     """At most ``num_sweeps`` iterations of TRW-S. Annealing steps in where a constraint breaks."""
-    labels, bounds = trws(potentials, num_sweeps or DEFAULT_ITERATIONS)
+    labels, bounds = trws(potentials, num_sweeps or DEFAULT_ITERATIONS, may_settle=may_settle)
     chains = start_chains(potentials, 1, rng, labels[None])
     best = _descend(chains)._replace(bounds=bounds)
     is_infeasible = np.isinf(best.energies)
@@ -63,9 +67,11 @@ def by_any_means(
     """TRW-S, and annealing too wherever that leaves a gap, as it does on frustrated graphs."""
     if not potentials.is_pairwise:
         return by_annealing(potentials, num_chains, num_sweeps, rng)
-    best = by_message_passing(potentials, None, rng)
+    may_settle = num_sweeps is None and num_chains == 1  # the user has asked for no more effort
+    best = by_message_passing(potentials, None, rng, may_settle)
     gaps = best.energies - best.bounds
-    is_unproved = is_open(potentials, gaps, best.energies - potentials.floor)
+    is_worth_more = is_wide if may_settle else is_open
+    is_unproved = is_worth_more(potentials, gaps, best.energies - potentials.floor)
     return _anneal_some(potentials, best, is_unproved, num_chains, num_sweeps or _CHEAP_SWEEPS, rng)
 
 
@@ -99,7 +105,15 @@ def _divided(potentials: Potentials, unit: float) -> Potentials:
         finite = (energies.detach() / unit).clamp(max=FORBIDDEN / 10)
         return finite.masked_fill(energies >= FORBIDDEN, torch.inf)
 
-    return replace(potentials.with_tables(divide), unary=divide(potentials.unary))
+    factors = []
+    for group in potentials.factors:
+        tables = group.tables
+        if isinstance(tables, WeightedTables):
+            tables = replace(tables, weights=tables.weights.detach() / unit)
+        else:
+            tables = DenseTables(divide(tables.dense()))
+        factors.append(Factors.trusted(group.variables, tables, group.index))
+    return replace(potentials, unary=divide(potentials.unary), factors=tuple(factors))
 
 
 def _energies(potentials: Potentials, labels: np.ndarray) -> np.ndarray:

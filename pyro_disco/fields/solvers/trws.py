@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from pyro_disco.fields.chains.schedules import typical_gaps
-from pyro_disco.fields.compiled.message_passing import Messages, pass_messages
+from pyro_disco.fields.compiled.fusion import fuse
+from pyro_disco.fields.compiled.message_passing import Messages, extrapolate, pass_messages
 from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.packing import pack_numbered_pairwise
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.solvers.table_shapes import find_distances
 from pyro_disco.runtime.precision import in_float64
 from pyro_disco.runtime.simd import aligned, padded_size, width_of
 from pyro_disco.runtime.threads import WORK_PER_CALL, share_out
@@ -21,36 +23,49 @@ DEFAULT_ITERATIONS = 300
 _TOLERANCE = 1e-6  # of the gap, relative to the energy above its trivial bound
 _PATIENCE = 20
 _LEAST_PROGRESS = 0.002  # the share of the gap that the bound must close in that many iterations
+_LARGE_GRAPH = 20_000  # variables
+_SMALL_GAP = 5e-3  # of the energy above its trivial bound
+_LEAST_FALL = 1e-5  # of the same, in half as many iterations as the patience
+_FIRST_PUSH = 6
+_MOMENTUM = 0.8
 _CAP = 1e3  # in typical energy differences
 
 
-def trws(potentials: Potentials, max_iterations: int) -> tuple[np.ndarray, np.ndarray]:
-    """The best labels of any iteration (B, V), and the bounds (B,).
+def trws(
+    potentials: Potentials, max_iterations: int, *, may_settle: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best labels that the iterations' own can be pieced into (B, V), and the bounds (B,).
 
-    The graphs must be pairwise. The labels may break hard constraints.
+    The graphs must be pairwise. The labels may break hard constraints. With ``may_settle``, a
+    large graph stops at a small gap once its labels have stopped improving.
     """
     capped = _cap_tables(potentials)
     passes = _Passes(capped)
-    best_labels = passes.labels.copy()
-    best_energies = np.full(capped.num_graphs, np.inf)
     bounds = np.full(capped.num_graphs, -np.inf)
     recent_bounds = deque([bounds], _PATIENCE + 1)
+    recent_energies = deque([passes.best_energies.copy()], _PATIENCE // 2 + 1)
     unfinished = np.arange(capped.num_graphs)
-    for _ in range(max_iterations):
+    for iteration in range(max_iterations):
+        if iteration >= _FIRST_PUSH and iteration % 2 == 0:
+            passes.push_messages_on(unfinished)
         passes.iterate(unfinished)
-        is_better = passes.energies < best_energies
-        best_labels[is_better] = passes.labels[is_better]
-        best_energies[is_better] = passes.energies[is_better]
+        energies = passes.best_energies.copy()
         bounds = np.maximum(bounds, passes.bounds)
         recent_bounds.append(bounds)
-        gaps = best_energies - bounds
+        recent_energies.append(energies)
+
+        gaps = energies - bounds
         is_rising = bounds - recent_bounds[0] > _LEAST_PROGRESS * gaps
-        unfinished = np.flatnonzero(is_open(capped, gaps, best_energies) & is_rising)
+        goes_on = is_open(capped, gaps, energies) & is_rising
+        if may_settle:
+            is_falling = recent_energies[0] - energies > _LEAST_FALL * energies
+            goes_on &= is_falling | is_wide(capped, gaps, energies)
+        unfinished = np.flatnonzero(goes_on)
         if not len(unfinished):
             break
     # Packing shifted the energies by a constant, which the gap does not see.
-    energies = capped.energies(best_labels[None])[0]
-    return best_labels, energies - np.maximum(gaps, 0) - passes.rounding_margin()
+    energies = capped.energies(passes.best_labels[None])[0]
+    return passes.best_labels, energies - np.maximum(gaps, 0) - passes.rounding_margin()
 
 
 def is_open(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -> np.ndarray:
@@ -58,6 +73,12 @@ def is_open(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -
     if potentials.needs_float64:  # a huge penalty that must be paid excuses no gap
         above_floor = np.minimum(above_floor, potentials.num_variables)
     return gaps > _TOLERANCE * above_floor
+
+
+def is_wide(potentials: Potentials, gaps: np.ndarray, above_floor: np.ndarray) -> np.ndarray:
+    """Where a gap is worth more work. On a small graph, that is any gap."""
+    is_large = potentials.num_variables >= _LARGE_GRAPH
+    return is_open(potentials, gaps / (_SMALL_GAP / _TOLERANCE if is_large else 1), above_floor)
 
 
 def range_of_gaps(potentials: Potentials) -> tuple[float, float]:
@@ -74,17 +95,27 @@ class _Passes:
         graph, factor_of_slot = pack_numbered_pairwise(potentials, padded)
         self._num_slots = len(factor_of_slot)
         self._values = aligned((self._num_slots // 2, padded), 0, graph.unary.dtype)
+        self._earlier_values: np.ndarray | None = None
+        self._earlier_bounds = np.full(potentials.num_graphs, np.inf)
+        self._first_factors = graph.starts[:: potentials.num_variables] // 2
         max_degree = int(np.diff(graph.starts).max())
         messages = Messages(self._values, factor_of_slot, max_degree)
 
         self.labels = np.maximum(potentials.fixed, 0).astype(np.uint8)
         self.energies = np.empty(potentials.num_graphs)
         self.bounds = np.empty(potentials.num_graphs)
+        self.best_labels = self.labels.copy()
+        self.best_energies = np.full(potentials.num_graphs, np.inf)
         is_free = potentials.fixed < 0
         flat_labels = self.labels.reshape(-1)
+        distances = find_distances(graph.tables)
         self._visit = partial(
-            pass_messages, graph, messages, width_of(padded), is_free, flat_labels
+            pass_messages, graph, messages, distances, width_of(padded), is_free, flat_labels
         )
+
+        flat_best = self.best_labels.reshape(-1)
+        size = potentials.num_variables
+        self._fuse = partial(fuse, graph, size, flat_best, flat_labels, self.best_energies)
 
         work = potentials.fixed.size * potentials.work_per_visit * potentials.max_labels
         num_calls = 1 + work // (4 * WORK_PER_CALL)
@@ -96,6 +127,26 @@ class _Passes:
         """A pass forwards, which labels these graphs, and one backwards, which bounds them."""
         self._pass(graphs, self.energies, forward=True)
         self._pass(graphs, self.bounds, forward=False)
+        is_first = np.isinf(self.best_energies)
+        self.best_labels[is_first] = self.labels[is_first]
+        self.best_energies[is_first] = self.energies[is_first]
+        share_out(self._fuse, graphs, self._num_slots)
+
+    def push_messages_on(self, graphs: np.ndarray) -> None:
+        """Momentum carries evidence across flat regions several times as fast.
+
+        A backward pass gives a valid bound from any messages. Where the bound fell, they rest.
+        """
+        if self._values.dtype == np.float64:  # huge energies would be blown up
+            return
+        if self._earlier_values is None:
+            self._earlier_values = self._values.copy()
+        else:
+            has_risen = self.bounds > self._earlier_bounds
+            momenta = (_MOMENTUM * has_risen).astype(np.float32)
+            arrays = self._values, self._earlier_values, self._first_factors, momenta
+            share_out(partial(extrapolate, *arrays), graphs, self._num_slots)
+        self._earlier_bounds = self.bounds.copy()
 
     def rounding_margin(self) -> float:
         """What rounding may have added to a bound where messages grew huge."""
