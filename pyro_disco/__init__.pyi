@@ -9,6 +9,7 @@ from .implicit.handler import scored as scored
 from .implicit.network import DiscoNet as DiscoNet
 from .mcmc.annealing import SimulatedAnnealing as SimulatedAnnealing
 from .mcmc.gibbs import Gibbs as Gibbs
+from .mcmc.summing.handler import marginalized as marginalized
 from .mcmc.tempering import ParallelTempering as ParallelTempering
 from .mcmc.vectorized import VectorizedMCMC as VectorizedMCMC
 from .regression.estimator import DiscoRegressor as DiscoRegressor

@@ -14,7 +14,7 @@ from pyro_disco.pyro_internals import chain_reports, has_run
 from pyro_disco.runtime.checks import as_array, warn
 
 Arrays = dict[str, np.ndarray]
-_TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps")
+_TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps", "inner_chains_mix")
 _MOST_LIKELY_CHAINS = 16
 
 

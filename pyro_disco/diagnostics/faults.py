@@ -20,6 +20,7 @@ class Faults(NamedTuple):
     drifts: bool
     is_slow: bool
     divergences: float  # the share of NUTS's steps
+    inner_chains_mix: bool = True  # those of the exchange algorithm
 
     @property
     def disagree(self) -> bool:
@@ -31,7 +32,8 @@ class Faults(NamedTuple):
 
     @property
     def converged(self) -> bool:
-        return not (self.disagree or self.drifts or self.is_slow or self.diverges)
+        has_a_fault = self.disagree or self.drifts or self.is_slow or self.diverges
+        return self.inner_chains_mix and not has_a_fault
 
 
 def find_faults(
@@ -58,4 +60,5 @@ def find_faults(
         drifts=bool(drifting(series.values, _FALSE_ALARMS).any()),
         is_slow=bool((quantities.ess < least_ess).any()),
         divergences=float(np.mean(draws.stats.get("diverging", 0.0))),
+        inner_chains_mix=bool(np.all(draws.stats.get("inner_chains_mix", True))),
     )

@@ -39,6 +39,7 @@ def _causes(faults: Faults) -> str:
         "the chains disagree": faults.disagree,
         "they move too slowly": faults.is_slow and not faults.disagree,
         "NUTS diverges": faults.diverges,
+        "the inner chains on a field do not mix": not faults.inner_chains_mix,
     }
     return "; ".join(cause for cause, holds in causes.items() if holds)
 
@@ -67,6 +68,8 @@ def _describe_burn_in(burn_in: int | None, num_warmup: int) -> str:
 
 
 def _advice(draws: Draws, faults: Faults, modes: Modes) -> str:
+    if not faults.inner_chains_mix:
+        return "keep the prior away from couplings that freeze the field, or make it smaller."
     label_sites = filter(is_labels, draws.sites.values())
     if faults.disagree and any(map(_switches_labels, label_sites)):
         return (

@@ -12,7 +12,10 @@ from pyro_disco.runtime.checks import as_integers, check_count, check_range
 
 
 def read_unaries(
-    energies: ArrayLike | Tensor | None, logits: ArrayLike | Tensor | None, event_dim: int
+    energies: ArrayLike | Tensor | None,
+    logits: ArrayLike | Tensor | None,
+    event_dim: int,
+    advice: str = "",
 ) -> Tensor:
     if energies is not None and logits is None:
         name = "energies"
@@ -30,7 +33,7 @@ def read_unaries(
         axes = "variables" if event_dim == 1 else f"{event_dim} grid axes"
         raise ValueError(
             f"{name} has shape {tuple(unary.shape)}. Give it (*batch, {axes}, labels), with at "
-            "least one variable and label."
+            f"least one variable and label.{advice}"
         )
     check_energies(name, unary, forbidding)
     return unary

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import TorchDistribution
 from scipy import sparse
 from torch import Tensor
 
 from pyro_disco.fields import arguments, batches, potts
+from pyro_disco.fields.contrastive import Contrastive
 from pyro_disco.fields.energy import energy_of
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.folding import fold_into_unaries
@@ -22,6 +23,7 @@ from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.solvers import methods
 from pyro_disco.fields.solvers.elimination_order import Plans
 from pyro_disco.fields.solvers.sampling import DEFAULT_SWEEPS
+from pyro_disco.fields.support import Labellings
 from pyro_disco.fields.uai.reading import read_evidence, read_model
 from pyro_disco.fields.uai.writing import write_files
 from pyro_disco.runtime.checks import as_integers, check_count, new_rng, warn
@@ -140,7 +142,8 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         tensor([1.0000, 0.8808, 0.7900])
         """
         event_dim = 1 if edges is not None else potts.grid_dimensions_of(weights)
-        unary = arguments.read_unaries(energies, logits, event_dim)
+        advice = "" if edges is not None else " If they are no grid, pass edges."
+        unary = arguments.read_unaries(energies, logits, event_dim, advice)
         shape = unary.shape[-1 - event_dim : -1]
         groups = potts.potts_groups(coupling, unary, shape, edges, weights)
         return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
@@ -199,8 +202,7 @@ class FactorGraph(SentToWorkers, TorchDistribution):
     @property
     def support(self) -> Any:
         """Labellings of the event shape, with integers from 0 to L − 1."""
-        labels = constraints.integer_interval(0, self.num_labels - 1)
-        return constraints.independent(labels, self.event_dim)
+        return Labellings(self.num_labels, self.event_dim)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "FactorGraph":
         """The same graphs in a larger batch. No tensor is copied.
@@ -257,6 +259,15 @@ class FactorGraph(SentToWorkers, TorchDistribution):
     def pseudolikelihood(self) -> Pseudolikelihood:
         """A stand-in for training at any size: ``log_prob`` is Σᵢ ln p(yᵢ | y₋ᵢ). −1 is unknown."""
         return Pseudolikelihood(self)
+
+    def contrastive(self, num_sweeps: int = 20) -> Contrastive:
+        """A stand-in for training at any size, whose gradient is nearly the likelihood's.
+
+        Its ``log_prob(y)`` is the energy where a chain from y ends, minus that of y. −1 is unknown.
+
+        :param num_sweeps: of that chain. More cost more time, and leave less bias.
+        """
+        return Contrastive(self, check_count("num_sweeps", num_sweeps))
 
     def log_partition(self) -> Tensor:
         """(*batch): ln Σ exp(−energy), exact and differentiable. Past the budget it raises."""

@@ -50,6 +50,9 @@ def _lowered_tables(group: Factors) -> Tensor | WeightedTables:
 
 def finite_range(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest finite energy of each row; 0 where it has none."""
+    highest = rows.max(-1, initial=-np.inf)
+    if highest.max(initial=0) < FORBIDDEN:
+        return rows.min(-1), highest
     highest = rows.max(-1, where=rows < FORBIDDEN, initial=-np.inf)
     has_any = highest > -np.inf
     lowest = rows.min(-1)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots
+from pyro_disco.fields.compiled.adjacency import count_slots, fill_slots, fill_unary
 from pyro_disco.fields.compiled.binary import fill_ising
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.factors import FORBIDDEN, MAX_VARIABLES
@@ -89,35 +89,58 @@ def _pair_stacks(potentials: Potentials) -> list[Stack]:
 
 
 def _fill_unary(unary: np.ndarray, potentials: Potentials, first: int, last: int) -> None:
-    source = potentials.unary_array.reshape(len(unary), -1)[first:last]
-    unary[first:last, : potentials.max_labels] = _from_zero(source, np.inf)
+    fill_unary(potentials.unary_array.reshape(len(unary), -1), FORBIDDEN, unary, first, last)
 
 
-class UnaryWriter:
-    """Gives a packed graph new unaries, to the last bit as packing it again would."""
+def padded_unary(potentials: Potentials, padded: int) -> np.ndarray:
+    """(variable, padded label) in float32, with nothing folded in."""
+    unary = aligned((potentials.fixed.size, padded), np.inf)
+    share_variables(functools.partial(_fill_unary, unary, potentials), len(unary))
+    return unary
 
-    def __init__(self, graph: Pairwise, potentials: Potentials) -> None:
+
+class Rewriter:
+    """A packed graph that takes new energies, to the last bit as packing it again would."""
+
+    def __init__(self, potentials: Potentials, padded: int) -> None:
         """List what fixed variables add to their free neighbours, in the order of packing."""
-        self.graph = graph
-        self._folded: list[tuple[np.ndarray, np.ndarray]] = []
+        self.graph, self._factor_of_slot = _pack(potentials, padded, number_factors=True)
+        self._written_stacks = potentials.stacks
+        self._folded: list[tuple[np.ndarray, ...]] = []
         first_table = 0
         for stack in _pair_stacks(potentials):
-            pairs, index = stack.variables, stack.index
-            known = potentials.fixed[:, pairs]  # (graph, factor, side)
+            known = potentials.fixed[:, stack.variables]  # (graph, factor, side)
             graphs, factors, sides = np.nonzero((known < 0) & (known[..., ::-1] >= 0))
-            owners = graphs * potentials.num_variables + pairs[factors, sides]
-            rows = 2 * (first_table + index[graphs % len(index), factors]) + sides
-            lines = graph.tables[rows, known[graphs, factors, 1 - sides], : potentials.max_labels]
-            if stack.weights is not None:
-                lines = lines * stack.weights[graphs % len(index), factors, None]
-            self._folded.append((owners, lines))
+            owners = graphs * potentials.num_variables + stack.variables[factors, sides]
+            places = graphs % len(stack.index) * len(stack.variables) + factors
+            rows = 2 * (first_table + stack.index.take(places)) + sides
+            self._folded.append((owners, rows, known[graphs, factors, 1 - sides], places))
             first_table += len(stack.tables)
 
     def write(self, potentials: Potentials) -> None:
-        unary = self.graph.unary
+        unary, _, _, _, tables, weights = self.graph
+        num_labels = potentials.max_labels
+        stacks = _pair_stacks(potentials)
+        if potentials.stacks is not self._written_stacks:
+            self._written_stacks = potentials.stacks
+            tables[:] = _oriented_tables(stacks, num_labels, tables.shape[-1], tables.dtype)
+            if weights is not None:
+                by_factor = [_weights_of(stack, potentials.num_graphs) for stack in stacks]
+                weights[:] = np.concatenate(by_factor)[self._factor_of_slot]
+
         share_variables(functools.partial(_fill_unary, unary, potentials), len(unary))
-        for owners, lines in self._folded:
-            np.add.at(unary[:, : potentials.max_labels], owners, lines)
+        for stack, (owners, rows, labels, places) in zip(stacks, self._folded, strict=True):
+            if not len(owners):
+                continue
+            lines = tables[rows, labels, :num_labels]
+            if stack.weights is not None:
+                lines = lines * stack.weights.take(places)[:, None]
+            np.add.at(unary[:, :num_labels], owners, lines)
+
+
+def _weights_of(stack: Stack, num_graphs: int) -> np.ndarray:
+    weights = 1.0 if stack.weights is None else stack.weights
+    return np.broadcast_to(weights, (num_graphs, len(stack.variables))).ravel()
 
 
 def check_limits(potentials: Potentials) -> None:
@@ -145,16 +168,15 @@ def _slot_starts(groups: list[np.ndarray], fixed: np.ndarray) -> np.ndarray:
     return np.cumsum(degrees, dtype=np.uint32)
 
 
-def _from_zero(rows: np.ndarray, forbidden: float) -> np.ndarray:
-    """Shift each row to a minimum of 0 while in float64, so that an offset costs no precision."""
+def shifted_tables(tables: np.ndarray) -> np.ndarray:
+    """Shift each to a minimum of 0 while in float64, so that an offset costs no precision."""
+    rows = tables.reshape(len(tables), -1)
     # NumPy reduces a short last axis slowly.
     lowest = functools.reduce(np.minimum, rows.T) if rows.shape[1] <= 8 else rows.min(1)
     shifted = rows - np.minimum(lowest, FORBIDDEN)[:, None]
-    return np.where(rows < FORBIDDEN, np.minimum(shifted, FORBIDDEN), forbidden)
-
-
-def shifted_tables(tables: np.ndarray) -> np.ndarray:
-    return _from_zero(tables.reshape(len(tables), -1), FORBIDDEN).reshape(tables.shape)
+    return np.where(rows < FORBIDDEN, np.minimum(shifted, FORBIDDEN), FORBIDDEN).reshape(
+        tables.shape
+    )
 
 
 def _oriented_tables(
@@ -189,6 +211,12 @@ def write_ising(graph: Pairwise, ising: Ising) -> None:
     share_variables(functools.partial(fill_ising, graph, ising), len(graph.unary))
 
 
+def higher_order_values(potentials: Potentials) -> np.ndarray:
+    stacks = [stack for stack in potentials.stacks if stack.arity > 2]
+    values = [shifted_tables(stack.tables).ravel() for stack in stacks]
+    return np.concatenate(values, dtype=potentials.dtype_of_sums)
+
+
 def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
     if potentials.is_pairwise:
         return None
@@ -197,7 +225,6 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
     members = []
     strides = []
     bases = []
-    values = []
     first_value = 0
     for group, stack in zip(potentials.factors, potentials.stacks, strict=True):
         if group.arity == 2:
@@ -212,7 +239,6 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         members.append(np.pad(variables, ((0, 0), padding), mode="edge"))
         strides.append(np.tile(np.pad(label_strides, padding), (len(variables), 1)))
         bases.append(first_value + index.ravel() * table_stride)
-        values.append(shifted_tables(tables).ravel().astype(potentials.dtype_of_sums))
         first_value += tables.size
     all_members = np.concatenate(members)
     all_strides = np.concatenate(strides)
@@ -224,6 +250,6 @@ def pack_higher_order(potentials: Potentials) -> HigherOrder | None:
         members=all_members,
         strides=all_strides,
         bases=np.concatenate(bases),
-        values=np.concatenate(values),
+        values=higher_order_values(potentials),
         num_labels=np.tile(potentials.num_labels, potentials.num_graphs),
     )

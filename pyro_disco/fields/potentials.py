@@ -7,11 +7,10 @@ from functools import cached_property
 from itertools import combinations
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 
-from pyro_disco.fields.compiled.readout import add_factor_energies
+from pyro_disco.fields.compiled.readout import add_factor_energies, sum_unaries
 from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import (
     MOST_IN_FLOAT32,
@@ -85,7 +84,7 @@ class Potentials:
 
     @cached_property
     def potts_couplings(self) -> np.ndarray | None:
-        """(B or 1, E), over all groups: what each pair gains by agreeing, if that is all it does."""
+        """(B or 1, E), over all groups: what each pair gains by agreeing, if it does no more."""
         couplings = []
         for stack in self.stacks:
             own = stack.potts_couplings()
@@ -96,6 +95,13 @@ class Potentials:
             return None
         num_rows = max(map(len, couplings))
         return np.hstack([np.broadcast_to(own, (num_rows, own.shape[1])) for own in couplings])
+
+    @cached_property
+    def attracts(self) -> np.ndarray:
+        """(B,): whether a graph has only Potts factors, none of which repels."""
+        couplings = self.potts_couplings
+        has_no_repulsion = False if couplings is None else couplings.min(1) >= 0
+        return np.broadcast_to(has_no_repulsion, self.num_graphs)
 
     @cached_property
     def allowed(self) -> np.ndarray:
@@ -191,8 +197,7 @@ class Potentials:
     def energies(self, labels: np.ndarray) -> np.ndarray:
         """(C, B) float64 energies of allowed labels (C, B, V), without gradients."""
         labels = np.ascontiguousarray(labels)
-        graphs, variables = np.ogrid[: self.num_graphs, : self.num_variables]
-        totals = self.unary_array[graphs, variables, labels].sum(-1)
+        totals = sum_unaries(self.unary_array, labels)
         for stack in self.stacks:
             flat_tables = stack.tables.reshape(len(stack.tables), -1)
             sizes = np.array(stack.tables.shape[1:])
@@ -209,6 +214,13 @@ class Potentials:
             index = group.index if is_shared else group.index[graphs]
             factors.append(Factors.trusted(group.variables, group.tables, index))
         return replace(self, unary=self.unary[graphs], factors=tuple(factors))
+
+    def with_unary(self, unary: Tensor) -> "Potentials":
+        """The same factors, with all that is known of them, under other unaries."""
+        changed = replace(self, unary=unary)
+        for name in ("stacks", "potts_couplings", "attracts", "has_hard_factors", "_table_ranges"):
+            vars(changed)[name] = getattr(self, name)
+        return changed
 
     def with_tables(self, change: Callable[[Tensor], Tensor]) -> "Potentials":
         """The same graphs with each group's tables changed, as dense tables without gradients."""

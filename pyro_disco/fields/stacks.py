@@ -56,6 +56,15 @@ class Stack:
         """(B or 1, E)"""
         return None if self._scales is None else self._scales[to_numpy(self._group.index)]
 
+    def packs_like(self, other: "Stack") -> bool:
+        """Whether the two differ at most in their energies and weights."""
+        return self is other or (
+            self.tables.shape == other.tables.shape
+            and (self._scales is None) == (other._scales is None)
+            and np.array_equal(self.variables, other.variables)
+            and np.array_equal(self.index, other.index)
+        )
+
     def dense(self, numbers: np.ndarray) -> np.ndarray:
         """Some of the group's own tables, with their weights."""
         if self._choice is None or self._scales is None:

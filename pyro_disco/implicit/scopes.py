@@ -38,10 +38,12 @@ def is_used_as_a_density() -> bool:
 
 def is_conditioned_without_a_guide() -> bool:
     """As in a hand-written potential function, and equally in a hand-written training loop."""
-    handlers = active_handlers()
-    is_conditioned = any(isinstance(handler, ConditionMessenger) for handler in handlers)
-    has_guide = any(isinstance(handler, ReplayMessenger | GuideMessenger) for handler in handlers)
-    return is_conditioned and not has_guide
+    is_conditioned = any(isinstance(handler, ConditionMessenger) for handler in active_handlers())
+    return is_conditioned and not is_under_a_guide()
+
+
+def is_under_a_guide() -> bool:
+    return any(isinstance(own, ReplayMessenger | GuideMessenger) for own in active_handlers())
 
 
 @contextmanager

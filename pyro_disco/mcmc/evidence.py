@@ -5,7 +5,6 @@ with the whole field at one label give every pixel's evidence. Labellings that s
 the pixels' numbers show who the owners are.
 """
 
-from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -39,40 +38,60 @@ _MOST_PROBES = 64
 
 class Evidence:
     def __init__(self, model: BoundModel, name: str) -> None:
-        self._model = model
+        self.model = model
         self._name = name
         self._owners: np.ndarray | None = None
         self._coarse_sites: set[str] = set()
 
-    @torch.no_grad()
-    def posterior(self, values: Values) -> Potentials:
-        """The field given the other values. ``constants`` (B,) holds what it leaves out."""
+    def probe(self, values: Values) -> None:
+        """Find every term under every label, given the other values. Gradients may reach them."""
         self._values = values
         self._sites = self._run_at(torch.zeros_like(values[self._name]))
         at_zero = self._terms_by_site(self._sites)
         self._sizes = {name: terms.numel() for name, terms in at_zero.items()}
-        graph = self._graph
+        self.terms_by_label = [at_zero]
         rows = [self._joined(self._sites, at_zero)]
-        for label in range(1, graph.num_labels):
-            rows.append(self._probe(torch.tensor(label).expand(graph.shape().numel())))
+        for label in range(1, self.graph.num_labels):
+            everywhere = torch.tensor(label).expand(self.graph.shape().numel())
+            sites = self._run_at(within_counts(self.graph, everywhere))
+            self.terms_by_label.append(self._terms_by_site(sites))
+            rows.append(self._joined(sites, self.terms_by_label[-1]))
         self._table = np.stack(rows)  # (label, term)
-        best = self._table.max(0)
         epsilons = [_epsilon(terms) for terms in at_zero.values()]
         self._epsilons = np.repeat(epsilons, list(self._sizes.values()))
-        self._warn_of_coarse_terms(best)
-        owners = self._find_owners()
-        owned = np.flatnonzero(owners >= 0)
+        self._best = self._table.max(0)
+        with torch.no_grad():
+            self._warn_of_coarse_terms(self._best)
+            self._find_owners()
+
+    def owners_of(self, site: str) -> np.ndarray:
+        """The flat pixel that each of a site's terms follows, or −1."""
+        assert self._owners is not None
+        ends = np.cumsum(list(self._sizes.values()))
+        end = ends[list(self._sizes).index(site)]
+        return self._owners[end - self._sizes[site] : end]
+
+    @torch.no_grad()
+    def posterior(self, values: Values) -> Potentials:
+        """The field given the other values. ``constants`` (B,) holds what it leaves out."""
+        self.probe(values)
+        assert self._owners is not None
+        graph, best = self.graph, self._best
+        bins = self._owners + 1  # the first is for terms without an owner
 
         def by_pixel(terms: np.ndarray) -> np.ndarray:
-            return np.bincount(owners[owned], terms[owned], graph.shape().numel()).astype(float)
+            return np.bincount(bins, terms, 1 + graph.shape().numel())[1:].astype(float)
 
         # Counting each term from its best label keeps a large constant from swamping the others.
         energies = np.stack([by_pixel(best - row) for row in self._table], 1)
         energies[energies >= FORBIDDEN / 2] = np.inf
+        self.energies = energies
         prior, constants = graph._potentials(with_copies=True).without_constants()
         self.constants = constants - by_pixel(best).reshape(prior.num_graphs, -1).sum(1)
-        unary = prior.unary_array + energies.reshape(prior.unary.shape)
-        posterior = replace(prior, unary=torch.from_numpy(unary))
+        # The chains divide the field's energy by its temperature, so they must not divide these.
+        beta = self.model.heat.beta_of(self._sites[self._name])
+        unary = prior.unary_array + energies.reshape(prior.unary.shape) / beta
+        posterior = prior.with_unary(torch.from_numpy(unary))
         if prior.widest > MOST_IN_FLOAT64:
             prior.check_precision(posterior.unary_array.min(-1))
         is_hopeless = (best <= -FORBIDDEN).any()
@@ -96,19 +115,19 @@ class Evidence:
             self._refuse_term(int(differs.argmax()))
         return sites
 
-    def check_at_random(self, rng: np.random.Generator) -> None:
+    def check_at_random(self, rng: np.random.Generator, num_probes: int | None = None) -> None:
         """Small fields get more tries, since a coupling may show at only a few labellings."""
-        graph = self._graph
-        num_probes = int(np.clip(4096 // graph.shape().numel(), _FEWEST_PROBES, _MOST_PROBES))
-        for _ in range(num_probes):
+        graph = self.graph
+        usual = int(np.clip(4096 // graph.shape().numel(), _FEWEST_PROBES, _MOST_PROBES))
+        for _ in range(num_probes or usual):
             labels = torch.from_numpy(rng.integers(graph.num_labels, size=graph.shape()))
             self.check(within_counts(graph, labels))
 
     def _run_at(self, labels: Tensor) -> Sites:
-        return self._model.run(self._values | {self._name: labels})
+        return self.model.run(self._values | {self._name: labels})
 
     @property
-    def _graph(self) -> FactorGraph:
+    def graph(self) -> FactorGraph:
         graph = self._sites[self._name].graph
         assert graph is not None
         return graph
@@ -141,14 +160,14 @@ class Evidence:
         ends = np.cumsum(list(self._sizes.values()))
         return list(self._sizes)[np.searchsorted(ends, term, "right")]
 
-    def _find_owners(self) -> np.ndarray:
+    def _find_owners(self) -> None:
         """Terms that no label has moved so far have none."""
         owners = np.full(self._table.shape[1], -1) if self._owners is None else self._owners
         if len(owners) != self._table.shape[1]:
             raise ValueError(
                 "model's sites or their shapes depend on its latents. MCMC needs them fixed."
             )
-        pixels = torch.arange(self._graph.shape().numel())
+        pixels = torch.arange(self.graph.shape().numel())
         for label in range(1, len(self._table)):
             unowned = np.flatnonzero(owners < 0)
             terms = unowned[_differ(self._table[0, unowned], self._table[label, unowned], 1)]
@@ -162,10 +181,9 @@ class Evidence:
         if (owners >= len(pixels)).any():
             self._refuse_term(int(owners.argmax()))
         self._owners = owners
-        return owners
 
     def _probe(self, flat_labels: Tensor) -> np.ndarray:
-        labels = within_counts(self._graph, flat_labels)
+        labels = within_counts(self.graph, flat_labels)
         return self._terms(self._run_at(labels))
 
     def _terms(self, sites: Sites) -> np.ndarray:
@@ -181,7 +199,8 @@ class Evidence:
                 f"{self._name!r}. Give every pixel a term under every label, by indexing the "
                 "parameters with the labels or by a mask."
             )
-        terms = torch.cat([terms.flatten().cpu().double() for terms in by_site.values()]).numpy()
+        flat = [terms.detach().flatten().cpu().double() for terms in by_site.values()]
+        terms = torch.cat(flat).numpy()
         if np.isnan(terms).any():
             name = next(name for name, own in by_site.items() if own.isnan().any())
             raise ValueError(

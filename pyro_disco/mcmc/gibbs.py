@@ -1,15 +1,17 @@
 """The Gibbs sampler."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
 from pyro_disco.mcmc.blocks.nuts import check_nuts_options
+from pyro_disco.mcmc.chain import JointChain
 from pyro_disco.mcmc.joint import JointRun
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
-from pyro_disco.mcmc.sites import BoundModel, Model, Values, latent_values
+from pyro_disco.mcmc.sites import BoundModel, Model, Values, has_one_field_alone
 from pyro_disco.runtime.checks import check_positive
 
 
@@ -17,17 +19,20 @@ class Gibbs(FieldKernel):
     """Gibbs sampling of latent :class:`FactorGraph` sites: Algorithm 1 of the DTF supplement.
 
     ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one
-    more sweep.
+    more sweep. Potts fields also get cluster moves, where those help.
 
     The model may have several fields, likelihoods that factorise over their pixels, and continuous
-    latents, which Pyro's NUTS updates between sweeps. With those, cooling takes the first tenth of
-    the warm-up.
+    latents, which move between sweeps. With those, cooling takes the first tenth of the warm-up.
+    A field may depend on them at any size: where exact inference would be slow, the exchange
+    algorithm moves them.
 
-    :param model: a Pyro model with at least one latent field.
+    :param model: a Pyro model with at least one field, hidden or observed.
     :param start_temperature: 1 turns the cooling off, and so keeps the influence of
         ``initial_params``.
     :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or
-        ``init_strategy``.
+        ``init_strategy``. With any but the latter, NUTS takes every step, where by default cheaper
+        jumps take most if they do as well.
+    :param cluster_moves: False changes the latent labels one at a time, as Algorithm 1 does.
 
     >>> import pyro, torch
     >>> from pyro_disco import FactorGraph
@@ -40,14 +45,18 @@ class Gibbs(FieldKernel):
     torch.Size([20, 4, 4])
     """
 
+    cluster_moves = True  # for pickles that lack it
+
     def __init__(
         self,
         model: Model,
         start_temperature: float = START_TEMPERATURE,
         *,
         nuts_options: Mapping[str, object] | None = None,
+        cluster_moves: bool = True,
     ) -> None:
         super().__init__(model)
+        self.cluster_moves = cluster_moves
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.nuts_options = dict(nuts_options or {})
         check_nuts_options(self.nuts_options)
@@ -63,8 +72,9 @@ class Gibbs(FieldKernel):
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
         sites = model.survey()
-        if len(latent_values(sites)) > 1:
+        if not has_one_field_alone(sites):
             return JointRun(
+                partial(JointChain, cluster_moves=self.cluster_moves),
                 model,
                 sites,
                 num_chains,
@@ -74,14 +84,16 @@ class Gibbs(FieldKernel):
                 self.nuts_options,
             )
         run = _GibbsRun(model, sites, num_chains, warmup_steps, starts)
-        run.schedule = cooling(self.start_temperature, 1.0, warmup_steps)
+        run.prepare(cooling(self.start_temperature, 1.0, warmup_steps), self.cluster_moves)
         return run
 
 
 class _GibbsRun(FieldRun):
-    schedule: np.ndarray
+    def prepare(self, schedule: np.ndarray, cluster_moves: bool) -> None:
+        self._schedule = schedule
+        self._chains.may_move_clusters = cluster_moves
 
     def _move(self, step: int, num_sweeps: int) -> float:
-        temperatures = sweeps_of_step(self.schedule, step, num_sweeps)
-        self._chains.sweep(temperatures)
+        temperatures = sweeps_of_step(self._schedule, step, num_sweeps)
+        self._chains.mix(temperatures)
         return temperatures[-1]

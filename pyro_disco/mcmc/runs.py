@@ -1,6 +1,7 @@
 """The state of a run, kept apart from the kernel that describes it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,14 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import BoundModel, Sites, Values, latent_fields, latent_values
+from pyro_disco.mcmc.sites import (
+    BoundModel,
+    Sites,
+    Values,
+    has_one_field_alone,
+    latent_fields,
+    latent_values,
+)
 from pyro_disco.runtime.checks import new_rng
 
 _STEPS_BETWEEN_CHECKS = 16
@@ -26,6 +34,12 @@ class Run(ABC):
 
     @abstractmethod
     def advance(self, num_sweeps: int = 1) -> None: ...
+
+    def steps(self, sweeps_by_step: Sequence[int]) -> Generator[None, None, None]:
+        """Take all the steps that are left, and pause after each. Some runs then work ahead."""
+        for num_sweeps in sweeps_by_step:
+            self.advance(num_sweeps)
+            yield
 
     @abstractmethod
     def draws(self) -> dict[str, np.ndarray]:
@@ -52,10 +66,10 @@ class FieldRun(Run):
         self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values
     ) -> None:
         latents = latent_values(sites)
-        if len(latents) > 1:
+        if not has_one_field_alone(sites):
             raise ValueError(
-                f"model has the latents {list(latents)}, but annealing and tempering take one "
-                "field alone. Use Gibbs, or fix the others with poutine.condition."
+                f"model has the latents {list(latents)}, but annealing takes one field alone. Use "
+                "Gibbs, or fix the others with poutine.condition."
             )
         ((self._name, self._graph),) = latent_fields(sites).items()
         self.fields = [self._name]

@@ -1,8 +1,8 @@
 """Run a Pyro model at given values of its latents, and read its sites."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Independent, biject_to
 
+from pyro_disco.fields.contrastive import NO_DENSITY, Contrastive
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
+from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.implicit.observations import layers_of
 from pyro_disco.implicit.scopes import AsDensity
@@ -42,8 +44,16 @@ class Site:
             inner = inner.graph
         return inner if isinstance(inner, FactorGraph) else None
 
+    @property
+    def is_scaled(self) -> bool:
+        return bool((self.scale != 1).any()) if torch.is_tensor(self.scale) else self.scale != 1
+
     def log_terms(self) -> Tensor:
         """The log density, left as many separate terms as the distribution allows."""
+        return self._log_terms
+
+    @cached_property
+    def _log_terms(self) -> Tensor:
         mask = None if self.mask is None else self.mask.to(self.value.device)
         value = self.value if mask is None else self._with_stand_ins(mask)
         terms = self.distribution.log_prob(value)
@@ -83,29 +93,51 @@ class Site:
 Sites = dict[str, Site]
 
 
+@dataclass
+class Heat:
+    """The power to which tempering raises the observed sites and the fields, but for the exempt."""
+
+    beta: float = 1.0
+    exempt: Collection[str] = ()
+
+    def applies_to(self, site: Site) -> bool:
+        return (site.graph is not None or not site.is_latent) and site.name not in self.exempt
+
+    def beta_of(self, site: Site) -> float:
+        return self.beta if self.applies_to(site) else 1.0
+
+
 @dataclass(frozen=True)
 class BoundModel:
     model: Model
     args: Any
     kwargs: Any
     init_strategy: Callable[[Any], Tensor] = NEAR_THE_PRIOR
+    heat: Heat = field(default_factory=Heat)
+    sees_outer_parameters: bool = False  # whether handlers around this run may set ``pyro.param``
 
     def run(self, values: Values, free: Values | None = None) -> Sites:
         """``free`` holds unconstrained values, which come first. Other latents get a start."""
-        recorder = _Recorder(values, free or {}, self.init_strategy)
-        with poutine.block(), recorder:
+        recorder = _Recorder(values, free or {}, self.init_strategy, self.heat)
+        hidden = _is_no_parameter if self.sees_outer_parameters else None
+        with poutine.block(hide_fn=hidden), recorder:
             self.model(*self.args, **self.kwargs)
         return recorder.sites
 
     @torch.no_grad()
     def survey(self) -> Sites:
         sites = self.run({})
-        if not latent_fields(sites):
+        has_field = any(site.graph is not None for site in sites.values())
+        if not has_field or not latent_values(sites):
             raise ValueError(
                 'model has no latent field. Give it an unobserved site such as pyro.sample("y", '
                 "FactorGraph(...)), or use NUTS for continuous models."
             )
         return sites
+
+
+def _is_no_parameter(msg: Any) -> bool:
+    return msg["type"] != "param"
 
 
 def latent_fields(sites: Sites) -> dict[str, FactorGraph]:
@@ -117,14 +149,42 @@ def latent_fields(sites: Sites) -> dict[str, FactorGraph]:
 
 
 def latent_values(sites: Sites) -> Values:
-    return {name: site.value for name, site in sites.items() if site.is_latent}
+    return {name: site.value.detach() for name, site in sites.items() if site.is_latent}
+
+
+def continuous_latents(sites: Sites) -> list[str]:
+    return [name for name, site in sites.items() if site.is_latent and site.graph is None]
+
+
+def has_one_field_alone(sites: Sites) -> bool:
+    return len(latent_fields(sites)) == 1 and not continuous_latents(sites)
+
+
+@torch.no_grad()
+def unconstrained(sites: Sites, names: Sequence[str]) -> Values:
+    free = {}
+    for name in names:
+        transform = biject_to(sites[name].distribution.support)
+        free[name] = transform.inv(sites[name].value.detach()).detach().clone()
+    return free
+
+
+def field_energy(site: Site) -> float:
+    """Of a latent field's labels, summed over its batch."""
+    assert site.graph is not None
+    potentials = site.graph._potentials(with_copies=True)
+    labels = site.value.byte().reshape(1, *potentials.unary.shape[:2])
+    return float(potentials.energies(labels.numpy(force=True)).sum())
+
+
+def same_field(first: Site, second: Site) -> bool:
+    if first.graph is None or second.graph is None:
+        return False
+    return same_energies(first.graph, second.graph)
 
 
 def same_energies(first: FactorGraph, second: FactorGraph) -> bool:
-    return same_tensors(_tensors_of(first), _tensors_of(second))
-
-
-def same_tensors(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    ours, theirs = _tensors_of(first), _tensors_of(second)
     if len(ours) != len(theirs):
         return False
     return all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
@@ -133,7 +193,7 @@ def same_tensors(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
 def _tensors_of(graph: FactorGraph) -> list[Tensor]:
     tensors = [graph._unary]
     for group in graph._factors:
-        tensors += [group.energies, group.index, group.variables]
+        tensors += [*stored_tensors(group.tables), group.index, group.variables]
     return tensors
 
 
@@ -141,9 +201,10 @@ class _Recorder(AsDensity):
     """Gives each latent its value, and keeps the sites."""
 
     def __init__(
-        self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor]
+        self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor], heat: Heat
     ) -> None:
         super().__init__()
+        self._heat = heat
         self._values = values
         self._free = free
         self._init_strategy = init_strategy
@@ -175,7 +236,11 @@ class _Recorder(AsDensity):
         if name in self.sites:
             raise ValueError(f"model has two sites named {name!r}. Give each a name of its own.")
         value = torch.as_tensor(msg["value"])
-        self.sites[name] = replace(site, value=value, log_jacobian=log_jacobian)
+        if self._heat.beta != 1:
+            scale = scale * self._heat.beta_of(site)
+        self.sites[name] = Site(
+            name, distribution, value, site.is_latent, mask, scale, log_jacobian
+        )
 
     def _starting_value(self, site: Site, msg: Any) -> Tensor:
         graph = site.graph
@@ -230,6 +295,8 @@ def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
 
 
 def _check_site(site: Site) -> None:
+    if isinstance(site.distribution, Contrastive):
+        raise ValueError(f"At site {site.name!r}: {NO_DENSITY}")
     if isinstance(site.distribution, Implicit):
         raise ValueError(
             f"The Implicit site {site.name!r} has no density. If it is observed or leads to an "
@@ -260,7 +327,7 @@ def _check_site(site: Site) -> None:
             f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known "
             "labels with graph.clamp(given) instead."
         )
-    elif site.is_latent and (torch.as_tensor(site.scale) != 1).any():
+    elif site.is_latent and site.is_scaled:
         raise ValueError(
             f"The field {site.name!r} is scaled or subsampled. Remove that, or scale its energies."
         )

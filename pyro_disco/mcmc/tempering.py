@@ -1,5 +1,6 @@
 """Parallel tempering."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,43 +8,13 @@ import numpy as np
 from pyro_disco.fields.chains.schedules import coupling_strengths
 from pyro_disco.fields.chains.state import BaseChains
 from pyro_disco.fields.solvers.feasibility import start_chains
+from pyro_disco.mcmc.joint import JointRun
 from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.ladder import Ladder, adaptation_steps
+from pyro_disco.mcmc.replicas import TemperedChain
 from pyro_disco.mcmc.runs import FieldRun, Run
-from pyro_disco.mcmc.sites import BoundModel, Model, Values
-from pyro_disco.runtime.checks import check_count, check_positive, warn
-
-_FIRST_ROUND = 16
-_LEAST_SWAP_RATE = 0.05
-
-
-class Ladder:
-    """The inverse temperatures (B, rung), from 1 downwards, and how often neighbours swap."""
-
-    def __init__(self, num_graphs: int, num_rungs: int, max_temperature: float) -> None:
-        self.betas = np.tile(np.geomspace(1, 1 / max_temperature, num_rungs), (num_graphs, 1))
-        self._forget()
-
-    @property
-    def swap_rates(self) -> np.ndarray:
-        return self._chances / max(self._num_records, 1)
-
-    def swap_chances(self, energies: np.ndarray) -> np.ndarray:
-        """(chain, B, rung − 1), from the energies (chain, B, rung). They count in the rates."""
-        chances = np.exp(np.minimum(np.diff(self.betas) * np.diff(energies), 0))
-        self._chances += chances.mean(0)
-        self._num_records += 1
-        return chances
-
-    def adapt(self) -> None:
-        """Move the inner rungs so that all pairs refuse equally often (Syed et al. 2022)."""
-        for betas, rates in zip(self.betas, self.swap_rates, strict=True):
-            barrier = np.append(0, np.cumsum(1 - rates + 1e-3))
-            betas[:] = np.interp(np.linspace(0, barrier[-1], len(betas)), barrier, betas)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._chances = np.zeros_like(self.betas[:, 1:])
-        self._num_records = 0
+from pyro_disco.mcmc.sites import BoundModel, Model, Values, has_one_field_alone
+from pyro_disco.runtime.checks import check_count, check_positive
 
 
 class ParallelTempering(FieldKernel):
@@ -52,10 +23,11 @@ class ParallelTempering(FieldKernel):
     Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the
     warm-up; its ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
 
-    :param model: a Pyro model whose only latent is a :class:`FactorGraph`.
+    :param model: a Pyro model that :class:`Gibbs` takes. With other latents beside its field, the
+        likelihood is tempered too, and each rung costs a step of that kernel.
     :param num_temperatures: the rungs of the ladder, each with a replica of every chain.
     :param max_temperature: of the hottest rung; by default, one at which the couplings hardly
-        matter.
+        matter, and with other latents the data neither.
     """
 
     def __init__(
@@ -81,7 +53,11 @@ class ParallelTempering(FieldKernel):
         :param warmup_steps: the steps before the first kept draw.
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
-        return _TemperingRun(self, model, model.survey(), num_chains, warmup_steps, starts)
+        sites = model.survey()
+        if has_one_field_alone(sites):
+            return _TemperingRun(self, model, sites, num_chains, warmup_steps, starts)
+        new_chain = partial(TemperedChain, self.num_temperatures, self.max_temperature)
+        return JointRun(new_chain, model, sites, num_chains, warmup_steps, starts, 1.0, {})
 
 
 class _TemperingRun(FieldRun):
@@ -104,15 +80,13 @@ class _TemperingRun(FieldRun):
 
     def _prepare(self, hottest: float) -> None:
         num_graphs = self._potentials.num_graphs
-        warmup_steps = self._warmup_steps
         self._ladder = Ladder(num_graphs, self._num_rungs, hottest)
         # Replicas stay in their lanes, and swap rungs. This is (chain, B, rung).
         lanes = np.arange(self._chains.num_chains).reshape(self._num_chains, 1, -1)
         self._replicas = lanes.repeat(num_graphs, 1)
         self._graphs = np.arange(num_graphs)[:, None]
         self._parity = 0
-        rounds = (warmup_steps >> halvings for halvings in range(1, warmup_steps.bit_length()))
-        self._adaptation_steps = {step for step in rounds if step >= _FIRST_ROUND}
+        self._adaptation_steps = adaptation_steps(self._warmup_steps)
 
     def _move(self, step: int, num_sweeps: int) -> float:
         if step in self._adaptation_steps:
@@ -123,7 +97,7 @@ class _TemperingRun(FieldRun):
             self._chains.sweep(temperatures)
             self._swap()
         if step + 1 == self._warmup_steps and self._adaptation_steps:
-            self._check_rates()
+            self._ladder.check_rates()
         return 1.0
 
     def _swap(self) -> None:
@@ -134,14 +108,6 @@ class _TemperingRun(FieldRun):
         accepted = self._rng.random(colder.shape) < chances[..., self._parity :: 2]
         colder[accepted], hotter[accepted] = hotter[accepted], colder[accepted]
         self._parity ^= 1
-
-    def _check_rates(self) -> None:
-        rate = self._ladder.swap_rates.min()
-        if rate < _LEAST_SWAP_RATE:
-            warn(
-                f"Some neighbouring temperatures swap only {rate:.1%} of the time, so tempering "
-                "does little. Raise num_temperatures, or lower max_temperature."
-            )
 
     def _current_labels(self) -> np.ndarray:
         return self._chains.labels_of(self._replicas[..., 0])

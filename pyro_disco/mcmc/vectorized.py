@@ -1,6 +1,7 @@
-"""A runner that keeps all its chains in one process."""
+"""A runner that drives all its chains together."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from threading import RLock
 from typing import Any
 
@@ -34,7 +35,8 @@ class VectorizedMCMC(AbstractMCMC):
     :param kernel: a :class:`Gibbs`, :class:`SimulatedAnnealing` or :class:`ParallelTempering`.
     :param num_samples: the draws to keep from each chain.
     :param warmup_steps: as in Pyro, ``num_samples`` by default.
-    :param num_chains: how many chains to run, all in this process.
+    :param num_chains: how many chains to run. With continuous latents, on Linux, they are shared
+        among ``torch.get_num_threads()`` processes.
     :param thinning: the sweeps between kept draws.
     :param initial_params: for any latent, its start: (num_chains, *site's shape), or in the
         site's shape if there is one chain.
@@ -115,11 +117,13 @@ class VectorizedMCMC(AbstractMCMC):
             for name, own in first.items()
         }
         steps = range(-self.warmup_steps, self.num_samples)
-        for step in progress_bar(steps, "Sampling", show=not self.disable_progbar):
-            run.advance(1 if step < 0 else self.thinning)
-            if step >= first_kept:
-                for name, values in run.draws().items():
-                    draws[name][:, step - first_kept] = values
+        sweeps_by_step = [1] * self.warmup_steps + [self.thinning] * self.num_samples
+        with closing(run.steps(sweeps_by_step)) as pauses:
+            for step in progress_bar(steps, "Sampling", show=not self.disable_progbar):
+                next(pauses)
+                if step >= first_kept:
+                    for name, values in run.draws().items():
+                        draws[name][:, step - first_kept] = values
         return draws
 
     @property
@@ -176,7 +180,8 @@ class VectorizedMCMC(AbstractMCMC):
         others = [name for name in self.draws if name not in fields]
         if others:
             print_summary({name: torch.from_numpy(self.draws[name]) for name in others}, prob)
-        print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
+        if fields:
+            print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in fields.items():
             _print_field(name, labels, report[name], prob)
 

@@ -6,6 +6,8 @@ import sys
 NAMES = [
     "sweeps",
     "scaling",
+    "clusters",
+    "stereo",
     "uai",
     "images",
     "draws",
@@ -15,6 +17,8 @@ NAMES = [
     "scores",
     "tables",
     "workflow",
+    "couplings",
+    "releases",
     "verdicts",
     "size",
     "ranks",

@@ -58,7 +58,7 @@ def time_segmentation(ordered):
     truth = torch.tensor(rng.integers(3, size=(SIDE // 8, SIDE // 8)).repeat(8, 0).repeat(8, 1))
     noise = torch.tensor(rng.normal(size=truth.shape), dtype=torch.float32)
     image = torch.tensor([-1.5, 0.0, 2.0])[truth] + torch.tensor([0.5, 0.4, 0.7])[truth] * noise
-    timed_run(segmentation, image, ordered, num_samples=1, warmup_steps=1, num_chains=1)  # compiles
+    timed_run(segmentation, image, ordered, num_samples=1, warmup_steps=4, num_chains=1)  # compiles
     draws, seconds = timed_run(
         segmentation, image, ordered, num_samples=500, warmup_steps=200, num_chains=4
     )
@@ -101,13 +101,24 @@ def time_disease_map(num_samples):
     }
 
 
+def time_chain(length=10**5, num_labels=4):
+    pairs = torch.arange(length).unfold(0, 2, 1)
+    table = torch.randn(num_labels, num_labels)
+    for count in (10, length):  # the first compiles
+        start = time.perf_counter()
+        factors = [Factors(pairs[: count - 1], energies=table)]
+        FactorGraph(energies=torch.randn(count, num_labels), factors=factors).marginals("exact")
+    return {"seconds": time.perf_counter() - start}
+
+
 CASES = {
+    "chain": time_chain,
     "segmentation": lambda: time_segmentation(ordered=False),
     "ordered": lambda: time_segmentation(ordered=True),
     "disease": lambda num_samples: time_disease_map(int(num_samples)),
 }
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    torch.set_num_threads(int(os.environ.get("THREADS", "1")))
     pyro.set_rng_seed(0)
     print(json.dumps(CASES[sys.argv[1]](*sys.argv[2:])))

@@ -90,3 +90,64 @@ def trws(unary, offsets, tables, index, num_iterations):
                 bound += message.min()
                 message -= message.min()
     return bound
+
+
+@numba.njit
+def _find(parents, v):
+    while parents[v] != v:
+        parents[v] = parents[parents[v]]
+        v = parents[v]
+    return v
+
+
+@numba.njit
+def swendsen_wang(side, num_labels, coupling, num_steps, seed):
+    """After each step on a square Potts field: the pairs that agree, and the largest share.
+
+    It also returns the last labels.
+    """
+    np.random.seed(seed)  # noqa: NPY002
+    labels = np.zeros(side * side, np.int64)
+    parents = np.empty(side * side, np.int64)
+    chance = 1 - np.exp(-coupling)
+    agreements = np.zeros(num_steps)
+    shares = np.empty(num_steps)
+    for step in range(-1, num_steps):
+        for v in range(len(labels)):
+            parents[v] = v
+        for row in range(side):
+            for column in range(side):
+                v = row * side + column
+                for u, exists in ((v + 1, column + 1 < side), (v + side, row + 1 < side)):
+                    if exists and labels[u] == labels[v]:
+                        agreements[step] += step >= 0
+                        if np.random.random() < chance:  # noqa: NPY002
+                            one, other = _find(parents, v), _find(parents, u)
+                            parents[max(one, other)] = min(one, other)
+        shares[step] = np.bincount(labels).max() / len(labels)
+        for v in range(len(labels)):
+            root = _find(parents, v)
+            labels[v] = np.random.randint(num_labels) if root == v else labels[root]  # noqa: NPY002
+    return agreements, shares, labels.reshape(side, side)
+
+
+@numba.njit
+def mean_agreement(logits, coupling, num_sweeps):
+    """The pairs that agree, by Gibbs sweeps from the likeliest labels, less their first tenth."""
+    height, width, num_labels = logits.shape
+    labels = np.full((height + 2, width + 2), num_labels)  # the border has a label of its own
+    labels[1:-1, 1:-1] = logits.argmax(2)
+    scores = np.zeros(num_labels + 1)
+    agreements = np.zeros(num_sweeps)
+    for sweep in range(num_sweeps):
+        for row in range(1, height + 1):
+            for column in range(1, width + 1):
+                for label in range(num_labels):
+                    noise = np.random.gumbel(0, 1)  # noqa: NPY002
+                    scores[label] = logits[row - 1, column - 1, label] + noise
+                for down, across in ((0, 1), (1, 0), (0, -1), (-1, 0)):
+                    scores[labels[row + down, column + across]] += coupling
+                label = labels[row, column] = scores[:num_labels].argmax()
+                agreements[sweep] += int(label == labels[row - 1, column])
+                agreements[sweep] += int(label == labels[row, column - 1])
+    return agreements[num_sweeps // 10 :].mean()

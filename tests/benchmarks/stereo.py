@@ -4,7 +4,6 @@ import maxflow.fastmin
 import numpy as np
 import pyro
 import skimage
-import torch
 
 from pyro_disco import FactorGraph
 from tests.benchmarks.timing import best_times, pin_to_one_core, report

@@ -16,7 +16,7 @@ def gibbs(graph, warmup_steps=100, starts=None):
         options["initial_params"] = {
             "y": torch.tensor(starts)[:, None, None].expand(-1, *graph.event_shape)
         }
-    kernel = Gibbs(field_model, start_temperature=20 if starts is None else 1)
+    kernel = Gibbs(field_model, start_temperature=20 if starts is None else 1, cluster_moves=False)
     return run_mcmc(kernel, graph, runner=VectorizedMCMC, **options)
 
 

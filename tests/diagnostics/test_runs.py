@@ -40,7 +40,9 @@ def test_a_hot_model_converges_to_one_mode():
 
 
 def test_a_cold_model_with_chains_in_both_phases_is_flagged():
-    verdict = diagnose(sample(ising(8, 0.9), warmup_steps=400, num_chains=8, runner=VectorizedMCMC))
+    kernel = Gibbs(field_model, cluster_moves=False)
+    options = {"num_samples": 400, "num_chains": 8, "runner": VectorizedMCMC}
+    verdict = diagnose(run_mcmc(kernel, ising(8, 0.9), **options))
     assert not verdict.converged
     assert verdict.num_modes == 2
 

@@ -52,7 +52,8 @@ def main():
     run(Gibbs(lambda: pyro.sample("y", large)), num_chains=1)  # torch's threads now exist
 
     starts = torch.tensor([0, 1]).reshape(2, 1, 1).expand(2, 4, 4)
-    kernel = Gibbs(lambda graph: model(large, graph), 1.0, nuts_options={"max_tree_depth": 1})
+    options = {"nuts_options": {"max_tree_depth": 1}, "cluster_moves": False}
+    kernel = Gibbs(lambda graph: model(large, graph), 1.0, **options)
     draws = run(kernel, frozen, initial_params={"frozen": starts})
     results = {"starts": draws["frozen"][:, -1, 0, 0].tolist(), "x": draws["x"].mean().item()}
     phases = draws["phases"][:, -1, :, 0, 0]

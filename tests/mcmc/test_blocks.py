@@ -10,50 +10,57 @@ import torch
 from numpy.testing import assert_array_equal
 
 from pyro_disco import FactorGraph, Factors
-from pyro_disco.fields.chains.device import DeviceChains
 from pyro_disco.fields.chains.state import Chains, random_labels
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.blocks import site_sweep
 from pyro_disco.mcmc.sites import BoundModel
-from tests.graphs import random_grid
 
 
-@pytest.mark.parametrize(("num_labels", "num_chains"), [(2, 1), (2, 8), (3, 1), (3, None)])
-def test_set_unary_equals_packing_again(num_labels, num_chains):
-    graph, _ = random_grid(0, (8, 8), num_labels, [(0, 1), (1, 0), (1, -2)])
-    given = torch.randint(-4, num_labels, (3, 8, 8)).clamp(min=-1)
-    old = graph.clamp(given)._potentials()
-    new = replace(old, unary=old.unary + 3 * torch.randn(old.unary.shape))
-    labels = random_labels(old, num_chains or 2, np.random.default_rng(0))
+@pytest.mark.parametrize("kind", ["dense", "weighted", "triples"])
+@pytest.mark.parametrize(("num_labels", "num_chains"), [(2, 1), (2, 8), (3, 1)])
+def test_set_energies_equals_packing_again(num_labels, num_chains, kind):
+    given = torch.randint(-4, num_labels, (3, 64)).clamp(min=-1)
+    arity = 3 if kind == "triples" else 2
+    variables = torch.rand(100, 64).argsort(1)[:, :arity]
+    index = torch.randint(4, (100,))
 
-    def chains_on(potentials):
-        rng = np.random.default_rng(1)
-        chains = Chains(potentials, num_chains, rng) if num_chains else DeviceChains(potentials, 2)
+    def potentials():
+        weights = torch.rand(3, 100) if kind == "weighted" else None
+        tables = torch.randn(4, *[num_labels] * arity)
+        group = Factors(variables, energies=tables, index=index, weights=weights)
+        graph = FactorGraph(energies=3 * torch.randn(64, num_labels), factors=[group])
+        return graph.clamp(given)._potentials()
+
+    old, new = potentials(), potentials()
+    labels = random_labels(old, num_chains, np.random.default_rng(0))
+
+    def chains_on(own):
+        chains = Chains(own, num_chains, np.random.default_rng(1))
         chains.labels = labels
         return chains
 
     kept = chains_on(old)
-    kept.sweep(np.ones(2))
+    for own in (potentials(), new):
+        kept.sweep(np.ones(2))
+        kept.energies()
+        assert kept.can_set_energies(own)
+        kept.set_energies(own)
     kept.labels = labels
-    kept.energies()
-    kept.set_unary(new)
     kept.reseed(np.random.default_rng(1))
     fresh = chains_on(new)
     for chains in (kept, fresh):
-        torch.manual_seed(0)
         chains.energies()
         chains.sweep(np.ones(3))
     assert_array_equal(kept.labels, fresh.labels)
     assert_array_equal(kept.energies(), fresh.energies())
-    with pytest.raises(ValueError, match="change the clamps"):
-        kept.set_unary(graph.expand((3,))._potentials(with_copies=True))
+    assert not kept.can_set_energies(replace(new, unary=torch.zeros_like(new.unary)))
 
 
 @pytest.mark.parametrize(
     ("change", "num_packings"),
     [
         (lambda table, evidence: evidence.add_(torch.rand(3, 2)), 1),
-        (lambda table, evidence: table.mul_(2), 2),
+        (lambda table, evidence: table.mul_(2), 1),
         (lambda table, evidence: evidence[0, 1].fill_(-torch.inf), 2),
         (lambda table, evidence: evidence[0, 1].fill_(-1e4), 2),
     ],

@@ -199,15 +199,9 @@ def test_a_prior_on_the_coupling_matches_quadrature():
     assert_mean(draws**2, weights @ couplings**2)
 
 
-def test_a_large_fields_coupling_needs_the_pseudolikelihood():
-    with pytest.raises(
-        ValueError, match=r"'z' depends on continuous latents.*pseudolikelihood\(\)"
-    ):
-        sample(Gibbs(unknown_coupling), 40)
-    assert (
-        sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)["coupling"].std()
-        > 0
-    )
+def test_the_pseudolikelihood_can_stand_in_for_a_large_field():
+    draws = sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)
+    assert draws["coupling"].std() > 0
 
 
 def test_two_fields_in_a_plate_match_enumeration():
@@ -330,7 +324,7 @@ def test_kernels_refuse_what_they_cannot_do():
     with pytest.raises(ValueError, match="bake the first labels"):
         Gibbs(unknown_scale, nuts_options={"jit_compile": True})
     with pytest.raises(ValueError, match=r"one field alone\. Use Gibbs"):
-        sample(ParallelTempering(unknown_scale))
+        sample(SimulatedAnnealing(unknown_scale))
 
 
 def test_masked_categories_may_be_unknown():

@@ -53,7 +53,12 @@ def test_chains_are_independent(context, monkeypatch):
         Gibbs(field_model), graph.expand((50, 400)), num_samples=1
     )  # threads exist before the fork
     mcmc = run_mcmc(
-        Gibbs(field_model), graph, num_samples=2, warmup_steps=30, num_chains=2, mp_context=context
+        Gibbs(field_model, cluster_moves=False),
+        graph,
+        num_samples=2,
+        warmup_steps=30,
+        num_chains=2,
+        mp_context=context,
     )
     assert type(mcmc.sampler).__name__ == ("_UnarySampler" if context is None else "_MultiSampler")
     phases = mcmc.get_samples(group_by_chain=True)["y"][:, -1, :, 0, 0]
@@ -62,7 +67,7 @@ def test_chains_are_independent(context, monkeypatch):
 
 def test_initial_params_start_each_chain_and_stay_unchanged():
     starts = torch.tensor([0, 1]).reshape(2, 1, 1).repeat(1, 4, 4)
-    kernel = Gibbs(field_model, start_temperature=1.0)
+    kernel = Gibbs(field_model, start_temperature=1.0, cluster_moves=False)
     mcmc = run_mcmc(
         kernel, ising(4, 5.0), num_samples=3, num_chains=2, initial_params={"y": starts}
     )
@@ -71,7 +76,7 @@ def test_initial_params_start_each_chain_and_stay_unchanged():
 
 
 def test_a_kernel_steps_from_the_state_that_it_is_handed():
-    kernel = Gibbs(field_model)
+    kernel = Gibbs(field_model, cluster_moves=False)
     kernel.setup(0, ising(4, 5.0))
     params = kernel.sample({"y": torch.ones(4, 4, dtype=torch.long)})
     assert params["y"].all()

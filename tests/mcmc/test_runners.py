@@ -61,7 +61,8 @@ def test_thinning_keeps_every_nth_sweep():
 def test_tempering_weighs_two_phases_that_gibbs_cannot_cross():
     graph = ising(5, 1.0, 0.02)
     options = {"num_samples": 2000, "warmup_steps": 300, "num_chains": 8, "thinning": 6}
-    assert not diagnose(vectorized(Gibbs(field_model), graph, **options)).converged
+    stuck = vectorized(Gibbs(field_model, cluster_moves=False), graph, **options)
+    assert not diagnose(stuck).converged
     mcmc = vectorized(ParallelTempering(field_model, num_temperatures=8), graph, **options)
     shares = mcmc.get_samples(group_by_chain=True)["y"][..., 2, 2].float().mean(1)
     assert abs(shares.mean() - graph.marginals()[2, 2, 1]) < 5 * shares.std() / np.sqrt(8) < 0.05
@@ -119,7 +120,9 @@ def test_streaming_statistics_equal_those_of_the_kept_draws(kernel):
 
 def test_summary_puts_stuck_variables_first(capsys):
     graph = ising(2, 9.0).clamp([[-1, -1], [-1, -1]])
-    vectorized(Gibbs(field_model), graph, num_samples=50, num_chains=16).summary()
+    vectorized(
+        Gibbs(field_model, cluster_moves=False), graph, num_samples=50, num_chains=16
+    ).summary()
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].split() == ["mode", "share", "n_eff", "r_hat", "90%", "set"]
     assert lines[1].strip().startswith("y[0, 0]")

@@ -50,13 +50,6 @@ class DeviceChains(BaseChains):
             variables = variables.to(self._device)
             self._colours.append(_Colour(variables, unary[:, variables], *on_device))
 
-    def reseed(self, rng: np.random.Generator) -> None:
-        """The noise is the device's own."""
-
-    def _write_unary(self, potentials: Potentials) -> None:
-        unary = _shifted_unary(potentials)
-        self._colours = [own._replace(unary=unary[:, own.variables]) for own in self._colours]
-
     @property
     def labels(self) -> np.ndarray:
         return self._state.byte().cpu().numpy()

@@ -1,17 +1,21 @@
 """The state of several Markov chains over a batch of graphs, and the sweeps that move it."""
 
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
+from pyro_disco.fields.chains.clusters import ClusterMoves, has_clusters
 from pyro_disco.fields.chains.colouring import colour_blocks, split_into_blocks
 from pyro_disco.fields.chains.sweepers import choose_sweeper
+from pyro_disco.fields.compiled.layout import Blocks
 from pyro_disco.fields.compiled.readout import tally
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.stacks import Stack
 from pyro_disco.runtime.threads import WORK_PER_CALL, share_out
 
 _SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
@@ -23,6 +27,7 @@ class BaseChains(ABC):
     potentials: Potentials
     num_chains: int
     labels: Any
+    may_move_clusters = True
 
     @abstractmethod
     def sweep(self, temperatures: np.ndarray) -> None:
@@ -32,29 +37,9 @@ class BaseChains(ABC):
     def count_labels(self, num_sweeps: int) -> np.ndarray:
         """(B, V, L): the free variables' labels, counted after each sweep at temperature 1."""
 
-    @abstractmethod
-    def _write_unary(self, potentials: Potentials) -> None: ...
-
-    @abstractmethod
-    def reseed(self, rng: np.random.Generator) -> None:
-        """Go on with the noise that new chains would take from this generator."""
-
-    def can_set_unary(self, potentials: Potentials) -> bool:
-        """Whether the clamps, the type of the sums and the device are as they were packed."""
-        own = self.potentials
-        return (
-            potentials.unary.shape == own.unary.shape
-            and potentials.unary.device == own.unary.device
-            and potentials.needs_float64 == own.needs_float64
-            and np.array_equal(potentials.fixed, own.fixed)
-        )
-
-    def set_unary(self, potentials: Potentials) -> None:
-        """Move to ``potentials``, whose factors must be the present ones, without packing them."""
-        if not self.can_set_unary(potentials):
-            raise ValueError("These unaries change the clamps or the precision. Start new chains.")
-        self.potentials = potentials
-        self._write_unary(potentials)
+    def mix(self, temperatures: np.ndarray) -> None:
+        """As :meth:`sweep` for (sweeps,), with whatever other moves help at temperature 1."""
+        self.sweep(temperatures)
 
     def labels_of(self, chains: np.ndarray) -> np.ndarray:
         """(N, B, V): for each graph, the labels of its own choice of chains, (N, B)."""
@@ -92,6 +77,9 @@ class Chains(BaseChains):
         self.raw_state = np.zeros((num_groups, potentials.fixed.size, num_lanes), np.uint8)
         self._changes = np.zeros((len(self._blocks.graphs), num_groups * num_lanes))
         self._first_blocks = np.searchsorted(self._blocks.graphs, np.arange(potentials.num_graphs))
+        self._clusters: ClusterMoves | None = None  # made on demand
+        self._has_new_energies = False
+        self._has_new_labels = False
         self.reseed(rng)
 
     def _plan_turns(self, num_groups: int) -> None:
@@ -111,13 +99,27 @@ class Chains(BaseChains):
             self._turns += np.array_split(jobs, 1 + len(jobs) // (2 * jobs_per_call))
 
     def reseed(self, rng: np.random.Generator) -> None:
+        """Go on with the noise that new chains would take from this generator."""
         self._seed = int(rng.integers(2**62))
         self._num_sweeps = 0
         self._exact_until = -1
 
-    def _write_unary(self, potentials: Potentials) -> None:
-        self._sweeper.set_unary(potentials)
-        self._sweeper.adopt(self.raw_state)
+    def can_set_energies(self, potentials: Potentials) -> bool:
+        """Whether the factors, the clamps and the type of the sums are as they were packed."""
+        own = self.potentials
+        return (
+            potentials.unary.shape == own.unary.shape
+            and len(potentials.stacks) == len(own.stacks)
+            and all(map(Stack.packs_like, potentials.stacks, own.stacks))
+            and potentials.has_hard_factors == own.has_hard_factors
+            and potentials.needs_float64 == own.needs_float64
+            and np.array_equal(potentials.fixed, own.fixed)
+        )
+
+    def set_energies(self, potentials: Potentials) -> None:
+        """Move to ``potentials`` without packing them. Ask :meth:`can_set_energies` first."""
+        self.potentials = potentials
+        self._has_new_energies = True
         self._exact_until = -1
 
     @property
@@ -131,7 +133,7 @@ class Chains(BaseChains):
         num_groups, _, num_lanes = self.raw_state.shape
         by_chain = labels[np.arange(num_groups * num_lanes) % self.num_chains]
         self.raw_state[:] = by_chain.reshape(num_groups, num_lanes, -1).transpose(0, 2, 1)
-        self._sweeper.adopt(self.raw_state)
+        self._has_new_labels = True
         self._exact_until = -1
 
     def labels_of(self, chains: np.ndarray) -> np.ndarray:
@@ -156,14 +158,81 @@ class Chains(BaseChains):
             changes = np.add.reduceat(changes, self._first_blocks)
         return self._exact_energies + changes.T[: self.num_chains]
 
+    def mix(self, temperatures: np.ndarray) -> None:
+        clusters = self._cluster_moves()
+        if clusters is None:
+            self.sweep(temperatures)
+            return
+        for temperature, run in groupby(temperatures):
+            count = len(list(run))
+            if temperature != 1:
+                self.sweep(np.full(count, temperature))
+            elif clusters.replace_sweeps:
+                self._move_clusters(clusters, count)
+            else:
+                self._alternate(clusters, count)
+
+    def mix_once(self, *, backwards: bool) -> None:
+        """One step at temperature 1, or its reverse in time."""
+        clusters = self._cluster_moves()
+        is_due = clusters is not None and clusters.is_due()
+        if not backwards:
+            self.sweep(np.ones(1))
+        if clusters and is_due:
+            self._move_clusters(clusters, 1)
+        if backwards:
+            self._sweep_in_order(np.ones(1), self._reversed_blocks, self._turns[::-1])
+
+    @cached_property
+    def _reversed_blocks(self) -> Blocks:
+        parts = np.split(self._blocks.free, self._blocks.starts[1:-1])
+        return self._blocks._replace(free=np.concatenate([part[::-1] for part in parts]))
+
+    def _cluster_moves(self) -> ClusterMoves | None:
+        if not self.may_move_clusters or not has_clusters(self.potentials):
+            return None
+        self._clusters = self._clusters or ClusterMoves(self.potentials, self.num_chains)
+        if self._clusters.potentials is not self.potentials:
+            self._clusters.set_energies(self.potentials)
+        return self._clusters
+
+    def _alternate(self, clusters: ClusterMoves, num_steps: int) -> None:
+        num_waiting = 0
+        for _ in range(num_steps):
+            num_waiting += 1
+            if clusters.is_due():
+                self.sweep(np.ones(num_waiting))
+                self._move_clusters(clusters, 1)
+                num_waiting = 0
+        if num_waiting:
+            self.sweep(np.ones(num_waiting))
+
+    def _move_clusters(self, clusters: ClusterMoves, num_moves: int) -> None:
+        changes = clusters.move(self.raw_state, num_moves, self._seed, self._num_sweeps)
+        self._changes[self._first_blocks, : self.num_chains] += changes.T
+        self._num_sweeps += num_moves
+        self._has_new_labels = True
+
     def sweep(self, temperatures: np.ndarray) -> None:
+        self._sweep_in_order(temperatures, self._blocks, self._turns)
+
+    def _sweep_in_order(
+        self, temperatures: np.ndarray, blocks: Blocks, turns: list[np.ndarray]
+    ) -> None:
+        # The sweeper hears of changes only now, since cluster moves may never need it.
+        if self._has_new_energies:
+            self._sweeper.set_energies(self.potentials)
+        if self._has_new_energies or self._has_new_labels:
+            self._sweeper.adopt(self.raw_state)
+        self._has_new_energies = self._has_new_labels = False
         for first in range(0, len(temperatures), self._sweeps_per_call):
             part = temperatures[first : first + self._sweeps_per_call]
             shape = (len(part), self.potentials.num_graphs, self._changes.shape[1])
             per_lane = np.zeros(shape, np.float32)
             per_lane[..., : self.num_chains] = part if part.ndim == 3 else part[:, None, None]
-            for jobs in self._turns:
-                share_out(partial(self._run, per_lane), jobs, self._visits_per_sweep * len(part))
+            run = partial(self._run, blocks, per_lane)
+            for jobs in turns:
+                share_out(run, jobs, self._visits_per_sweep * len(part))
             self._num_sweeps += len(part)
 
     def count_labels(self, num_sweeps: int) -> np.ndarray:
@@ -171,13 +240,13 @@ class Chains(BaseChains):
         count = partial(tally, self.raw_state, self.num_chains, counts)
         at_one = np.ones(1)
         for _ in range(num_sweeps):
-            self.sweep(at_one)
+            self.mix(at_one)
             share_out(count, self._blocks.free, self._visits_per_sweep // 32)
         return counts.reshape(self.potentials.unary.shape)
 
-    def _run(self, temperatures: np.ndarray, jobs: np.ndarray) -> None:
+    def _run(self, blocks: Blocks, temperatures: np.ndarray, jobs: np.ndarray) -> None:
         self._sweeper.sweep(
-            self._blocks,
+            blocks,
             self.raw_state,
             self._changes,
             jobs,

@@ -14,7 +14,8 @@ from pyro_disco.fields.compiled.binary import (
 from pyro_disco.fields.compiled.layout import HigherOrder, Ising, Pairwise
 from pyro_disco.fields.compiled.multilabel import sweep_labels_in_lanes
 from pyro_disco.fields.packing import (
-    UnaryWriter,
+    Rewriter,
+    higher_order_values,
     pack_higher_order,
     pack_ising,
     pack_pairwise,
@@ -34,41 +35,47 @@ class Sweeper(ABC):
     higher: HigherOrder | None = None
     num_lanes = 1
     sweep: Callable[..., None]  # takes the arguments that all the loops end with, from blocks on
-    _writer: UnaryWriter | None = None  # made on demand, since most graphs never change
+    _writer: Rewriter | None = None  # made on demand, since most graphs never change
 
     @abstractmethod
     def adopt(self, labels: np.ndarray) -> None:
-        """Note that the labels or the unaries were set from outside."""
+        """Note that the labels or the energies were set from outside."""
 
     @abstractmethod
-    def set_unary(self, potentials: Potentials) -> None:
-        """Overwrite the packed unaries."""
+    def set_energies(self, potentials: Potentials) -> None:
+        """Overwrite the packed unaries, tables and weights."""
 
 
 class LabelLaneSweeper(Sweeper):
     graph: Pairwise
 
     def __init__(self, potentials: Potentials) -> None:
-        padded = padded_size(potentials.max_labels)
-        self.graph = pack_pairwise(potentials, padded)
+        self._padded = padded_size(potentials.max_labels)
         self.higher = pack_higher_order(potentials)
-        self.sweep = partial(sweep_labels_in_lanes, self.graph, self.higher, width_of(padded))
+        self._use(pack_pairwise(potentials, self._padded))
+
+    def _use(self, graph: Pairwise) -> None:
+        self.graph = graph
+        self.sweep = partial(sweep_labels_in_lanes, graph, self.higher, width_of(self._padded))
 
     def adopt(self, labels: np.ndarray) -> None:
         """This loop keeps nothing beside the labels."""
 
-    def set_unary(self, potentials: Potentials) -> None:
+    def set_energies(self, potentials: Potentials) -> None:
         if self._writer is None:
-            self._writer = UnaryWriter(self.graph, potentials)
+            self._writer = Rewriter(potentials, self._padded)
+            self._use(self._writer.graph)
         self._writer.write(potentials)
+        if self.higher is not None:
+            self.higher.values[:] = higher_order_values(potentials)
 
 
 class IsingSweeper(Sweeper):
     graph: Ising
 
-    def set_unary(self, potentials: Potentials) -> None:
+    def set_energies(self, potentials: Potentials) -> None:
         if self._writer is None:  # the Ising form has overwritten the pairwise one
-            self._writer = UnaryWriter(pack_pairwise(potentials, padded=2), potentials)
+            self._writer = Rewriter(potentials, padded=2)
         self._writer.write(potentials)
         write_ising(self._writer.graph, self.graph)
 

@@ -1,12 +1,26 @@
 """Sort pair factors into each variable's slots.
 
-Both passes touch only the variables from ``first`` to ``last``.
+The passes touch only the variables from ``first`` to ``last``.
 """
 
 import numpy as np
 
 from pyro_disco.fields.compiled.layout import Pairwise, set_weight
 from pyro_disco.runtime.jit import compiled
+
+
+@compiled
+def fill_unary(
+    source: np.ndarray, forbidden: float, unary: np.ndarray, first: int, last: int
+) -> None:
+    """Shift each row to a minimum of 0 while in float64, so that an offset costs no precision."""
+    for v in range(np.uint64(first), np.uint64(last)):
+        lowest = forbidden
+        for label in range(source.shape[1]):
+            lowest = min(lowest, source[v, label])
+        for label in range(source.shape[1]):
+            energy = source[v, label]
+            unary[v, label] = min(energy - lowest, forbidden) if energy < forbidden else np.inf
 
 
 @compiled

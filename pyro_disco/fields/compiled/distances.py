@@ -24,7 +24,7 @@ class Distances(NamedTuple):
 
 @inlined
 def message_by_distance(
-    distances: Distances, row: int, weight: float, source: Vector, least: float
+    distances: Distances, row: int, weight: np.float32, source: Vector, least: float
 ) -> Vector:
     """min over a of source[a] + weight·cost(|a − b|), for each b. ``least`` is the least source."""
     reach = distances.reach[row]

@@ -62,7 +62,7 @@ def _dense_message(
     tables: np.ndarray,
     row: int,
     next_row: int,
-    weight: float,
+    weight: np.float32,
     source: Vector,
     scratch: np.ndarray,
     width: Width,
@@ -154,7 +154,9 @@ def pass_messages(
                 energy = 0.0
                 if forward:
                     energy = _choose_label(graph, messages, v, labels, scratch, width)
-                bound = _send_messages(graph, messages, distances, v, forward, slots, scratch, width)
+                bound = _send_messages(
+                    graph, messages, distances, v, forward, slots, scratch, width
+                )
                 total += energy if forward else bound
         totals[number] += total
 

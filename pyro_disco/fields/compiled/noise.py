@@ -56,9 +56,14 @@ def fill_flip_allowances(
 
 
 @inlined
-def fill_gumbel(buffer: np.ndarray, stream: np.uint64, position: int, needed: int) -> None:
+def fill_uniform(buffer: np.ndarray, stream: np.uint64, position: int, needed: int) -> None:
     for first in range(0, min(needed, BUFFER_SIZE), len(_WIDTH)):
         store(buffer, first, uniform(stream, position + first, _WIDTH))
+
+
+@inlined
+def fill_gumbel(buffer: np.ndarray, stream: np.uint64, position: int, needed: int) -> None:
+    fill_uniform(buffer, stream, position, needed)
     _negate_logs(buffer, needed)
     _negate_logs(buffer, needed)
 

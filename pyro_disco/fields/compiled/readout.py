@@ -6,6 +6,19 @@ from pyro_disco.runtime.jit import compiled
 
 
 @compiled
+def sum_unaries(unary: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(chain, graph), of ``unary`` (graph, variable, label) at ``labels``."""
+    totals = np.empty(labels.shape[:2])
+    for chain in range(labels.shape[0]):
+        for graph in range(labels.shape[1]):
+            total = 0.0
+            for v in range(labels.shape[2]):
+                total += unary[graph, v, labels[chain, graph, v]]
+            totals[chain, graph] = total
+    return totals
+
+
+@compiled
 def add_factor_energies(
     variables: np.ndarray,
     index: np.ndarray,

@@ -61,13 +61,17 @@ def eliminate(
             buckets[None].append(Table((), paid))
         buckets[message.bucket].append(message)
     total = torch.stack([table.energies for table in buckets[None]]).sum(0)
+    check_feasible(total)
+    potentials.check_precision(total.detach().numpy(), only_order_matters=reduce is minimum)
+    return total
+
+
+def check_feasible(total: Tensor) -> None:
     if (total >= FORBIDDEN / 2).any():
         raise InfeasibleError(
             "Every labelling has infinite energy: the +inf entries and the clamped labels "
             "contradict each other. Relax one of them."
         )
-    potentials.check_precision(total.detach().numpy(), only_order_matters=reduce is minimum)
-    return total
 
 
 def decode(

@@ -9,10 +9,13 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, reverse_cuthill_mckee
 
+from pyro_disco.fields.compiled.buckets import OVER_THE_LIMIT, list_axes
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.fields.solvers.structures import notes_on
 
 BUDGET = 250_000_000  # table entries, summed over the eliminations of one graph
-_GOOD_ENOUGH_PER_VARIABLE = 2000  # below this, the time goes on calls and not on entries
+_GOOD_ENOUGH_PER_VARIABLE = 2000  # below both, a search costs more than it could save
+_GOOD_ENOUGH = 2**20
 _FIRST_TRIAL_SIZE = 1024
 
 
@@ -27,6 +30,21 @@ Plans: TypeAlias = dict[bytes, Plan | None]
 
 def plan_elimination(potentials: Potentials, free: np.ndarray) -> Plan | None:
     """An order for the ``free`` variables, or None if none is found within the budget."""
+    notes = notes_on(potentials, free)
+    if "plan" not in notes:
+        notes["plan"] = _new_plan(potentials, free)
+    return notes["plan"]
+
+
+def axes_of_buckets(potentials: Potentials, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variables of each elimination, as places in the order, and where each one's start."""
+    adjacency = potentials.adjacency(np.ones(potentials.num_variables, bool))[order][:, order]
+    sizes = potentials.num_labels[order]
+    starts, axes, _ = list_axes(adjacency.indptr, adjacency.indices, sizes, np.inf)
+    return starts, axes
+
+
+def _new_plan(potentials: Potentials, free: np.ndarray) -> Plan | None:
     variables = np.flatnonzero(free)
     adjacency = potentials.adjacency(free)
     sizes = potentials.num_labels[variables]
@@ -55,18 +73,29 @@ def _growing_parts(adjacency: sparse.csr_array) -> Iterator[np.ndarray]:
 def _best_plan(adjacency: sparse.csr_array, sizes: np.ndarray) -> Plan | None:
     """Min-fill suits irregular graphs. On grids, the given or a banded order is often better."""
     best = None
-    for strategy in ("given", "min-fill", "banded"):
-        graph = _EliminationGraph(adjacency, sizes.tolist())
-        order: Iterable[int] = range(len(sizes))
-        if strategy == "min-fill":
-            order = graph.min_fill_order()
-        elif strategy == "banded":
-            order = reverse_cuthill_mckee(adjacency, symmetric_mode=True).tolist()
+    good_enough = min(_GOOD_ENOUGH_PER_VARIABLE * len(sizes), _GOOD_ENOUGH + 100 * len(sizes))
+    for strategy in ("given", "banded", "min-fill"):
         limit = best.cost if best else BUDGET
-        best = graph.follow(order, limit) or best
-        if best and best.cost <= _GOOD_ENOUGH_PER_VARIABLE * len(sizes):
+        if strategy == "given":
+            plan = _plan_in_order(adjacency, sizes, np.arange(len(sizes)), limit)
+        elif strategy == "banded":
+            order = reverse_cuthill_mckee(adjacency, symmetric_mode=True)
+            plan = _plan_in_order(adjacency, sizes, order, limit)
+        else:
+            graph = _EliminationGraph(adjacency, sizes.tolist())
+            plan = graph.follow(graph.min_fill_order(), limit)
+        best = plan or best
+        if best and best.cost <= good_enough:
             break
     return best
+
+
+def _plan_in_order(
+    adjacency: sparse.csr_array, sizes: np.ndarray, order: np.ndarray, limit: int
+) -> Plan | None:
+    ordered = adjacency[order][:, order]
+    _, _, cost = list_axes(ordered.indptr, ordered.indices, sizes[order], float(limit))
+    return None if cost == OVER_THE_LIMIT else Plan(order.tolist(), int(cost))
 
 
 class _EliminationGraph:

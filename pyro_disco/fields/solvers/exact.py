@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.fields.solvers.elimination import decode, eliminate, minimum, soft_minimum
+from pyro_disco.fields.solvers.elimination import decode, minimum, soft_minimum
 from pyro_disco.fields.solvers.elimination_order import Plan, Plans, plan_elimination
+from pyro_disco.fields.solvers.small_buckets import free_energy
 from pyro_disco.runtime.memory import check_fits
 
 _ENTRIES_AT_ONCE = 2**25  # of all the graphs of a batch that are eliminated together
@@ -52,10 +53,14 @@ class Exact:
                 parts.append(_Part(np.array(graphs[first : first + step]), plan))
         return cls(potentials, parts)
 
+    @property
+    def cost(self) -> int:
+        """The table entries of all the eliminations."""
+        return sum(len(graphs) * plan.cost for graphs, plan in self._parts)
+
     def log_partition(self) -> Tensor:
         """(B,)"""
-        free_energy = self._solve(partial(eliminate, reduce=soft_minimum))
-        return -free_energy - torch.from_numpy(self._constants)
+        return -self._solve(free_energy) - torch.from_numpy(self._constants)
 
     def marginals(self) -> Tensor:
         """(B, V, L)"""
@@ -86,6 +91,8 @@ class Exact:
 
     def _solve(self, solve: Callable[[Potentials, Plan], Tensor]) -> Tensor:
         """Solve each part, and put the results back in the order of the batch."""
+        if len(self._parts) == 1:
+            return solve(self._lowered, self._parts[0].plan)
         results = [solve(self._lowered.select(graphs), plan) for graphs, plan in self._parts]
         order = np.concatenate([part.graphs for part in self._parts])
         return torch.cat(results)[np.argsort(order)]
@@ -97,6 +104,6 @@ def _marginals(potentials: Potentials, plan: Plan, differentiable: bool) -> Tens
         unary = potentials.unary.cpu()
         probe = torch.zeros(unary.shape, dtype=torch.float64, device="cpu", requires_grad=True)
         probed = replace(potentials, unary=unary + probe)
-        free_energy = eliminate(probed, plan, soft_minimum)
-        (gradient,) = torch.autograd.grad(free_energy.sum(), probe, create_graph=differentiable)
+        total = free_energy(probed, plan).sum()
+        (gradient,) = torch.autograd.grad(total, probe, create_graph=differentiable)
         return gradient

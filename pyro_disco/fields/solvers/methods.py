@@ -68,7 +68,8 @@ def _over_budget(call: str, alternatives: str) -> str:
 
 NO_LOG_PROB = _over_budget(
     "log_prob",
-    "To train on it, observe graph.pseudolikelihood(); to compare labellings, use energy().",
+    "To train on it, observe graph.contrastive() or graph.pseudolikelihood(); for the posterior of "
+    "its parameters, use Gibbs; to compare labellings, use energy().",
 )
 GIBBS_STANDS_IN = (
     f"This graph is too large for exact inference, so annealed Gibbs chains of {DEFAULT_SWEEPS} "

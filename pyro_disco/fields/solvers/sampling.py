@@ -16,7 +16,7 @@ def gibbs_draws(
     chains = start_chains(potentials, num_draws, rng)
     cooling = burn_in(num_sweeps // 2)
     settling = np.ones(num_sweeps - len(cooling))
-    chains.sweep(np.append(cooling, settling))
+    chains.mix(np.append(cooling, settling))
     chains.check_precision()
     return chains.labels
 
@@ -28,7 +28,7 @@ def gibbs_marginals(
     chains = start_chains(potentials, num_chains, rng)
     cooling = burn_in(num_sweeps // 5)[:-1]
     settling = np.ones(num_sweeps // 10)
-    chains.sweep(np.append(cooling, settling))
+    chains.mix(np.append(cooling, settling))
     num_kept = num_sweeps - len(cooling) - len(settling)
     frequencies = chains.count_labels(num_kept) / (num_kept * num_chains)
     chains.check_precision()

@@ -1,0 +1,1 @@
+"""Sum latent fields out of a model, for SVI and NUTS."""

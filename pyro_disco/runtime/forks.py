@@ -1,0 +1,113 @@
+"""Run Python generators side by side, each in a forked copy of this process."""
+
+import multiprocessing
+import pickle
+import signal
+import sys
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from pyro_disco.runtime.threads import num_threads
+
+Item = TypeVar("Item")
+
+
+class _Parcel(NamedTuple):
+    item: Any
+    warnings: list[tuple[str, type[Warning], str, int]]
+    error: BaseException | None = None
+
+
+def num_forks() -> int:
+    """Forking is safe only on Linux, and while no GPU is in use."""
+    is_safe = sys.platform == "linux" and not torch.cuda.is_initialized()
+    may_have_children = not multiprocessing.current_process().daemon
+    return num_threads() if is_safe and may_have_children else 1
+
+
+def side_by_side(
+    producers: Sequence[Callable[[], Iterator[Item]]], length: int
+) -> Generator[list[Item], None, None]:
+    """The first ``length`` items of each producer, zipped. Warnings and errors are raised here."""
+    context = multiprocessing.get_context("fork")
+    readers: list[Connection] = []
+    workers = []
+    try:
+        for producer in producers:
+            reader, writer = context.Pipe(duplex=False)
+            readers.append(reader)
+            worker = context.Process(target=_work, args=(producer, writer, readers), daemon=True)
+            with warnings.catch_warnings():  # the workers use none of this process's threads
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+                worker.start()
+            workers.append(worker)
+            writer.close()
+        yield from _zipped(readers, length)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+        for reader in readers:
+            reader.close()
+
+
+def _zipped(readers: list[Connection], length: int) -> Iterator[list[Any]]:
+    """Whatever arrives is read at once, so that no worker waits for a slower one."""
+    queues: dict[Any, deque[Any]] = {reader: deque() for reader in readers}
+    seen_warnings: dict[Any, Any] = {}
+    for done in range(length):
+        while not all(queues.values()):
+            unfinished = [reader for reader in readers if done + len(queues[reader]) < length]
+            for reader in wait(unfinished):
+                parcel = _receive(reader)
+                for warning in parcel.warnings:
+                    warnings.warn_explicit(*warning, registry=seen_warnings)
+                if parcel.error is not None:
+                    raise parcel.error
+                queues[reader].append(parcel.item)
+        yield [queue.popleft() for queue in queues.values()]
+
+
+def _receive(reader: Any) -> _Parcel:
+    try:
+        return pickle.loads(reader.recv_bytes())
+    except EOFError:
+        raise RuntimeError(
+            "A chain's process died, perhaps for lack of memory. With torch.set_num_threads(1), "
+            "the chains take turns in this process."
+        ) from None
+
+
+def _work(
+    producer: Callable[[], Iterator[Any]], writer: Connection, readers: list[Connection]
+) -> None:
+    for reader in readers:  # so that a write fails once the parent is gone
+        reader.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    torch.set_num_threads(1)  # the parent's OpenMP threads are not here
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            for item in producer():
+                raised = [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
+                caught.clear()
+                writer.send_bytes(pickle.dumps(_Parcel(item, raised)))
+        except BrokenPipeError:
+            return
+        except Exception as error:
+            writer.send_bytes(pickle.dumps(_Parcel(None, [], _portable(error))))
+
+
+def _portable(error: Exception) -> Exception:
+    """The error with its traceback as a note, or a plain one if it cannot be pickled."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note("In a chain's process:\n" + "".join(traceback.format_exception(error)))
+    return copy
