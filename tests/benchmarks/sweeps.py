@@ -81,7 +81,7 @@ def against_dwave():
 
 
 def trws_against_a_plain_loop(num_iterations=20):
-    """Early stopping cannot cut so few iterations short, as the equal bounds show."""
+    """Early stopping cannot cut so few iterations short. Momentum makes our bound the higher."""
     arrays = W3.arrays()
     bounds = {}
     ours, theirs = best_times(

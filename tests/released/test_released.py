@@ -81,11 +81,17 @@ def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys
     assert arrays.keys() == old_arrays.keys()
 
 
+# Checks that a result was wrong, which now comes out right.
+CORRECTED = {"assert not diagnose(stuck).converged": "assert diagnose(stuck).converged"}
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(("release", "page", "code"), recorded("manual"))
 def test_a_released_page_runs_and_passes_its_own_checks(release, page, code, tmp_path, monkeypatch):
     current = ROOT / page if page == "README.md" else ROOT / "docs" / page
     if current.exists() and ast.dump(ast.parse(code_of_page(current))) == ast.dump(ast.parse(code)):
         pytest.skip("today's page has the same code, and test_docs.py runs it")
+    for old, new in CORRECTED.items():
+        code = code.replace(old, new)
     monkeypatch.chdir(tmp_path)
     exec(code, {})

@@ -26,6 +26,7 @@ _LEAST_PROGRESS = 0.002  # the share of the gap that the bound must close in tha
 _LARGE_GRAPH = 20_000  # variables
 _SMALL_GAP = 5e-3  # of the energy above its trivial bound
 _LEAST_FALL = 1e-5  # of the same, in half as many iterations as the patience
+_MOST_FUSED_SHARE = 0.25  # where more variables change, they form one region anyway
 _FIRST_PUSH = 6
 _MOMENTUM = 0.8
 _CAP = 1e3  # in typical energy differences
@@ -127,10 +128,15 @@ class _Passes:
         """A pass forwards, which labels these graphs, and one backwards, which bounds them."""
         self._pass(graphs, self.energies, forward=True)
         self._pass(graphs, self.bounds, forward=False)
-        is_first = np.isinf(self.best_energies)
-        self.best_labels[is_first] = self.labels[is_first]
-        self.best_energies[is_first] = self.energies[is_first]
-        share_out(self._fuse, graphs, self._num_slots)
+
+        num_changed = (self.labels[graphs] != self.best_labels[graphs]).sum(1)
+        is_close = num_changed <= _MOST_FUSED_SHARE * self.labels.shape[1]
+        can_fuse = is_close & np.isfinite(self.best_energies[graphs])
+        share_out(self._fuse, graphs[can_fuse], self._num_slots)
+        others = graphs[~can_fuse]
+        improved = others[self.energies[others] < self.best_energies[others]]
+        self.best_labels[improved] = self.labels[improved]
+        self.best_energies[improved] = self.energies[improved]
 
     def push_messages_on(self, graphs: np.ndarray) -> None:
         """Momentum carries evidence across flat regions several times as fast.
