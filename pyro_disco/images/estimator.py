@@ -141,17 +141,19 @@ class ImageEstimator(ImageReader):
         self, query: Query, solve: Callable[[Query], Iterable[np.ndarray]] | None = None
     ) -> Iterator[np.ndarray]:
         """(*shape, L) for each image, computed when it is asked for."""
-        marginals = (solve or self._own_marginals)(query)
-        if not self._spreads(query):
-            yield from marginals
-            return
-        unknown = [np.broadcast_to(np.int16(-1), own.shape) for own in query.given]
-        unaided = self._own_marginals(query._replace(given=unknown))
-        yield from map(spread_corrections, query.images, query.given, unaided, marginals)
+        clamped = solve or self._own_marginals
 
-    def _spreads(self, query: Query) -> bool:
-        """Labels on most of an image are no corrections: the rest is to be filled in."""
-        return self._experience.spreads_corrections and 0 < query.share_given < 0.5
+        def corrected(own: Query) -> Iterator[np.ndarray]:
+            unknown = [np.broadcast_to(np.int16(-1), known.shape) for known in own.given]
+            unaided = self._own_marginals(own._replace(given=unknown))
+            return map(spread_corrections, own.images, own.given, unaided, clamped(own))
+
+        return query.solve_either(self._spreads(query), corrected, clamped)
+
+    def _spreads(self, query: Query) -> np.ndarray:
+        """For each image. Labels on most of it are no corrections: the rest is to be filled in."""
+        shares = query.shares_given
+        return self._experience.spreads_corrections & (shares > 0) & (shares < 0.5)
 
     def _no_labels(self, shape: tuple[int, ...]) -> np.ndarray:
         return self._code.decode(np.empty(shape, int))

@@ -2,7 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -34,9 +35,24 @@ class Query(NamedTuple):
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
 
     @property
-    def share_given(self) -> float:
-        num_given = sum(np.count_nonzero(own >= 0) for own in self.given)
-        return int(num_given) / sum(own.size for own in self.given)
+    def shares_given(self) -> np.ndarray:
+        return np.array([np.mean(own >= 0) for own in self.given])
+
+    def solve_either(
+        self,
+        choices: np.ndarray,
+        if_true: Callable[["Query"], Iterable[Item]],
+        if_false: Callable[["Query"], Iterable[Item]],
+    ) -> Iterator[Item]:
+        """Each image's result in its own way, so that it does not depend on the other images."""
+        results = {}
+        for choice, solve in ((True, if_true), (False, if_false)):
+            images = list(compress(self.images, choices == choice))
+            given = list(compress(self.given, choices == choice))
+            if images:
+                results[choice] = iter(solve(self._replace(images=images, given=given)))
+        for choice in choices:
+            yield next(results[choice])
 
 
 class ImageReader(nn.Module, ABC):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -265,19 +266,25 @@ class DecisionTreeField(ImageEstimator):
 
     def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
         structure = self._fitted()
-        solver = marginal_solver(structure.num_labels, None, NUM_SWEEPS)
+        sweeps = marginal_solver(structure.num_labels, None, NUM_SWEEPS)
+        mean_field = mean_field_solver(structure.num_labels, structure.mean_field_share or 1.0)
         # Where most labels are given, the pairs decide the rest, and sweeps cost little.
-        if structure.mean_field_share and query.share_given < 0.5:
-            solver = mean_field_solver(structure.num_labels, structure.mean_field_share)
-        yield from self._solve(query, solver)
+        return query.solve_either(
+            bool(structure.mean_field_share) & (query.shares_given < 0.5),
+            partial(self._solve, solver=mean_field),
+            partial(self._solve, solver=sweeps),
+        )
 
     def _draws(
         self, query: Query, marginals: Iterator[np.ndarray], count: int
     ) -> Iterator[Iterable[np.ndarray]]:
-        if self._noise is not None or self._spreads(query):
-            return super()._draws(query, marginals, count)
-        swept = self._solve(query, draw_solver(max(count, 1), "auto"))
-        return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)
+        def by_sweeps(own: Query) -> Iterator[Iterable[np.ndarray]]:
+            swept = self._solve(own, draw_solver(max(count, 1), "auto"))
+            return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)
+
+        takes_noise = (self._noise is not None) | self._spreads(query)
+        by_noise = partial(super()._draws, marginals=compress(marginals, takes_noise), count=count)
+        return query.solve_either(takes_noise, by_noise, by_sweeps)
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:
         predictor = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))

@@ -109,6 +109,16 @@ def test_a_correction_fills_its_region_and_no_other(field):
     assert abs(draws.mean(0) - probabilities[..., 1])[first | second].mean() < 0.03
 
 
+def test_an_images_result_does_not_depend_on_what_is_given_in_another(field):
+    image, first, _ = two_discs()
+    stroke = np.full(image.shape, -1)
+    stroke[30:33, 18:30] = 0
+    everything = first.astype(int)
+    together = field.predict_proba([image] * 3, [everything, stroke, everything])
+    assert_allclose(together[1], field.predict_proba(image, stroke), atol=0.05)
+    assert_array_equal(together[2].argmax(-1), everything)
+
+
 def test_a_given_label_that_agrees_changes_little(field):
     image, _, _ = two_discs()
     given = np.full(image.shape, -1)
