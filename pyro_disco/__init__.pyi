@@ -16,6 +16,8 @@ from .regression.estimator import DiscoRegressor as DiscoRegressor
 from .scoring.decisions import decide as decide
 from .scoring.score import energy_score as energy_score
 from .segmentation.field import DiscoField as DiscoField
+from .simulation.calibration import check_calibration as check_calibration
+from .simulation.posterior import AmortizedPosterior as AmortizedPosterior
 from .storage import load as load
 from .storage import save as save
 from .trees.factor_types import FactorType as FactorType

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import SEEK_END, PathLike
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,21 @@ from torch import nn
 
 from pyro_disco.regression.estimator import DiscoRegressor
 from pyro_disco.regression.serialization import regressor_from_parts, regressor_to_parts
+from pyro_disco.runtime.checks import WrongNetworkError
 from pyro_disco.runtime.files import write_atomically
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.segmentation.field import DiscoField
-from pyro_disco.segmentation.serialization import (
-    WrongNetworkError,
-    disco_field_from_parts,
-    disco_field_to_parts,
-)
+from pyro_disco.segmentation.serialization import disco_field_from_parts, disco_field_to_parts
+from pyro_disco.simulation.posterior import AmortizedPosterior
+from pyro_disco.simulation.serialization import posterior_from_parts, posterior_to_parts
 from pyro_disco.trees.field import DecisionTreeField
 from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
+Network = nn.Module | Mapping[str, nn.Module] | None
+
 FORMAT_VERSION = 3
 _KINDS: dict[str, tuple[type, Callable[..., Any], Callable[..., Any]]] = {
+    "AmortizedPosterior": (AmortizedPosterior, posterior_to_parts, posterior_from_parts),
     "DecisionTreeField": (DecisionTreeField, field_to_parts, field_from_parts),
     "DiscoField": (DiscoField, disco_field_to_parts, disco_field_from_parts),
     "DiscoRegressor": (DiscoRegressor, regressor_to_parts, regressor_from_parts),
@@ -42,10 +44,14 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-def save(model: DecisionTreeField | DiscoField | DiscoRegressor, path: str | PathLike[str]) -> None:
+def save(
+    model: AmortizedPosterior | DecisionTreeField | DiscoField | DiscoRegressor,
+    path: str | PathLike[str],
+) -> None:
     """Write a fitted model as a safetensors file.
 
-    :param model: a fitted ``DiscoField``, ``DecisionTreeField`` or ``DiscoRegressor``.
+    :param model: a fitted ``DiscoField``, ``DecisionTreeField``, ``DiscoRegressor`` or
+        ``AmortizedPosterior``.
     :param path: if writing fails, a file that was already there stays whole.
     """
     for kind, (cls, to_parts, _) in _KINDS.items():
@@ -56,17 +62,17 @@ def save(model: DecisionTreeField | DiscoField | DiscoRegressor, path: str | Pat
             return
     raise TypeError(
         f"model is a {type(model).__name__}. Call save(model, path) with a DiscoField, a "
-        "DecisionTreeField or a DiscoRegressor. For a DiscoNet, use "
+        "DecisionTreeField, a DiscoRegressor or an AmortizedPosterior. For a DiscoNet, use "
         "safetensors.torch.save_file(net.state_dict(), path)."
     )
 
 
-def load(path: str | PathLike[str], *, network: nn.Module | None = None) -> Any:
+def load(path: str | PathLike[str], *, network: Network = None) -> Any:
     """Read the model that :func:`save` wrote. No code in the file is run.
 
     :param path: a file from this or any earlier release. A damaged one raises ``ValueError``.
     :param network: for a ``DiscoField`` that was given a network, a module of that architecture.
-        A copy of it gets the saved weights.
+        A copy of it gets the saved weights. Likewise the ``encoder`` of an ``AmortizedPosterior``.
     """
     with Path(path).open("rb") as file:  # for the usual errors of a wrong path
         check_fits(file.seek(0, SEEK_END), f"Loading {path}", "Use a larger machine.")
@@ -86,11 +92,9 @@ def load(path: str | PathLike[str], *, network: nn.Module | None = None) -> Any:
     )
 
 
-def _restore(
-    header: dict[str, Any], arrays: dict[str, np.ndarray], network: nn.Module | None
-) -> Any:
+def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], network: Network) -> Any:
     cls, _, from_parts = _KINDS[header["kind"]]
-    if cls is DiscoField:
+    if cls in (AmortizedPosterior, DiscoField):
         return from_parts(header["settings"], arrays, network)
     if network is not None:
         raise WrongNetworkError(f"A {cls.__name__} takes no network. Leave out network=.")

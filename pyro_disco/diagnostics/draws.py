@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
 from pyro_disco.pyro_internals import chain_reports, has_run
 from pyro_disco.runtime.checks import as_array, warn
+from pyro_disco.runtime.independent import IndependentDraws
 
 Arrays = dict[str, np.ndarray]
 _TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps", "inner_chains_mix")
@@ -87,7 +88,10 @@ def compact(values: np.ndarray) -> np.ndarray:
 
 
 def _from_mapping(source: Mapping[str, object]) -> Draws:
-    draws = Draws({name: as_array(f"source[{name!r}]", own) for name, own in source.items()})
+    sites = {name: as_array(f"source[{name!r}]", own) for name, own in source.items()}
+    if isinstance(source, IndependentDraws):
+        return Draws({name: values[None] for name, values in sites.items()})
+    draws = Draws(sites)
     if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
         warn(
             f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "

@@ -60,13 +60,15 @@ class Implicit(TorchDistribution):
 
         :param sample_shape: the leading axes of independent draws.
         """
-        noise = self._draw_noise(torch.Size(sample_shape))
+        return self._generate(self._draw_noise(torch.Size(sample_shape)), torch.Size(sample_shape))
+
+    def _generate(self, noise: Tensor, sample_shape: torch.Size) -> Tensor:
         with outside_data_plates():
             result = self.generator(noise)
         value = as_exact_tensor("generator's result", result)
         if not has_own_precision(result):
             value = narrowed(value.reshape(-1)).view(value.shape)
-        expected = self.shape(torch.Size(sample_shape))
+        expected = self.shape(sample_shape)
         if value.shape != expected:
             raise ValueError(
                 f"generator turned noise of shape {tuple(noise.shape)} into {tuple(value.shape)}, "
@@ -97,7 +99,7 @@ class Implicit(TorchDistribution):
             return (self.rsample().sum() + value.sum()) * unknown
         raise NotImplementedError(
             "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the "
-            "model in scored()."
+            "model in scored(). It cannot be a guide: for that, use AmortizedPosterior."
         )
 
     def __repr__(self) -> str:

@@ -9,26 +9,25 @@ from pyro.infer.autoguide import AutoGuide, AutoGuideList
 from pyro.poutine import Trace
 from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
-from torch import Tensor, nn
 
-from pyro_disco.implicit.density import Scored
-from pyro_disco.implicit.handler import SAMPLES_FOR_SVI, ScoreHandler, ScoreOptions
+from pyro_disco.implicit.handler import ScoredModel, ScoreHandler, run_under
 from pyro_disco.implicit.observations import is_simulated
+from pyro_disco.implicit.options import ScoreOptions
+from pyro_disco.implicit.training import check_weights_are_registered
 from pyro_disco.pyro_internals import ELBOWithOwnTraces, TracePairs, set_model_of, with_model
-from pyro_disco.runtime.checks import warn
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss
 
 
 class EnergyScoreELBO(ELBOWithOwnTraces):
     """``Trace_ELBO`` of the :func:`scored` model, whose options it takes.
 
-    :param num_samples: K, the draws that each datum is scored on.
+    :param num_samples: K, the draws that each datum is scored on. By default 8, and at least 32
+        where the automatic weight meets latents.
     :param dissimilarity: Δ, one of :mod:`pyro_disco.dissimilarities`, or a function of two
         tensors (…, *event) that returns (…).
     :param gamma: γ, the weight of the draws' diversity. The score is proper at 0.5.
-    :param weight: w. ``"auto"`` is D / (β·mean score) at each site, with D the event size, which
-        makes the posterior independent of the data's scale. It is 1 for other losses than
-        ``Euclidean``.
+    :param weight: w. ``"auto"`` scales the score so that the latents' posterior is calibrated, and
+        warns where it cannot. It is 1 for other losses than ``Euclidean``.
     :param fixed_noise: score on the same noise in every call, for a validation loss that does not
         jitter.
     :param options: those of ``Trace_ELBO``.
@@ -36,7 +35,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
 
     def __init__(
         self,
-        num_samples: int = SAMPLES_FOR_SVI,
+        num_samples: int | None = None,
         dissimilarity: Loss = EUCLIDEAN,
         gamma: float = 0.5,
         weight: float | str = "auto",
@@ -45,7 +44,9 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
         **options: object,
     ) -> None:
         super().__init__(**options)
-        score_options = ScoreOptions(num_samples, dissimilarity, gamma, weight, fixed_noise)
+        score_options = ScoreOptions(
+            num_samples, dissimilarity, gamma, weight, fixed_noise, is_for_elbo=True
+        )
         self._handler = ScoreHandler(score_options)
         self._must_check_weights = False
         self._has_stepped = False
@@ -70,7 +71,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
 
     def _own_traces(self, run: Callable[[Any], TracePairs], model: Any, guide: Any) -> TracePairs:
         _show_the_simulator(guide)
-        traces = run(self._handler(model))
+        traces = run(ScoredModel(run_under, self._handler, model))
         while True:
             with self._scoring_inside(poutine.unwrap(guide)):
                 model_trace, guide_trace = next(traces, (None, None))
@@ -79,7 +80,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
             _check_stages(model_trace, guide_trace)
             if self._must_check_weights:
                 self._must_check_weights = False
-                _check_weights(model_trace, guide_trace)
+                check_weights_are_registered(model_trace, guide_trace)
             yield model_trace, guide_trace
 
     @contextmanager
@@ -88,7 +89,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
         if not isinstance(guide, GuideMessenger):
             yield
             return
-        with with_model(guide, self._handler(guide.model)):
+        with with_model(guide, ScoredModel(run_under, self._handler, guide.model)):
             yield
         if names := self._handler.stage_names:
             raise ValueError(
@@ -124,33 +125,3 @@ def _check_stages(model_trace: Trace, guide_trace: Trace) -> None:
                 f"The guide samples {name!r}, an implicit site without a density. Leave it out, or "
                 "build an automatic guide on scored(model)."
             )
-
-
-def _check_weights(model_trace: Trace, guide_trace: Trace) -> None:
-    """SVI steps only what is in the parameter store, where an older net may hold the names."""
-    sites: list[Any] = [*model_trace.nodes.values(), *guide_trace.nodes.values()]
-    registered = _leaves([site["value"] for site in sites if site["type"] == "param"])
-    used = _leaves([site["fn"].log_density for site in sites if isinstance(site.get("fn"), Scored)])
-    if count := sum(isinstance(leaf, nn.Parameter) for leaf in used - registered):
-        warn(
-            f"SVI will not train {count} weight tensors that the score depends on. Call "
-            "pyro.module(name, net) with a name for each net, and pyro.clear_param_store() after "
-            "making a net anew. If they are meant to stay fixed, call "
-            ".requires_grad_(False).eval()."
-        )
-
-
-def _leaves(tensors: list[Any]) -> set[Tensor]:
-    """The tensors in which the gradients of these would end."""
-    tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    leaves = {t for t in tensors if t.is_leaf}
-    pending = [t.grad_fn for t in tensors]
-    visited = {None}
-    while pending:
-        node = pending.pop()
-        if node not in visited:
-            visited.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.add(node.variable)
-    return leaves

@@ -2,49 +2,49 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from pyro.distributions import Delta
 from pyro.poutine import get_mask
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import get_plates
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_disco.dissimilarities import Euclidean, Manhattan, Variogram, flatten_event
 from pyro_disco.implicit.density import Scored
+from pyro_disco.implicit.inspection import Inspector
+from pyro_disco.implicit.misfit import Misfit
 from pyro_disco.implicit.observations import (
+    NotFiniteDrawError,
     Observation,
     check_whole_events,
+    is_implicit,
     is_simulated,
     observe,
-    plate_shape,
 )
+from pyro_disco.implicit.options import SAMPLES_FOR_MCMC, ScoreOptions, order_of_spacings
+from pyro_disco.implicit.probe import Probe
+from pyro_disco.implicit.scaled import scaled_log_density
 from pyro_disco.implicit.scopes import (
+    guided_sites,
     is_conditioned_without_a_guide,
+    is_under_a_guide,
+    is_under_a_messenger_guide,
     is_used_as_a_density,
     same_noise,
 )
+from pyro_disco.implicit.sharpening import Sharpening
+from pyro_disco.implicit.simulator import SimulatorHandler
 from pyro_disco.implicit.stages import Stages
+from pyro_disco.implicit.training import trains_a_network
 from pyro_disco.implicit.weighting import AutoWeight
-from pyro_disco.pyro_internals import (
-    enumeration_dim,
-    is_deterministic,
-    mark_deterministic,
-    split_by_obs_mask,
-)
-from pyro_disco.runtime.checks import check_count, check_positive, warn
+from pyro_disco.pyro_internals import enumeration_dim, is_in_pyros_potential
+from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 from pyro_disco.scoring.digits import move
-from pyro_disco.scoring.losses import EUCLIDEAN, Loss, check_loss, prepare
+from pyro_disco.scoring.losses import EUCLIDEAN, Loss, prepare
 from pyro_disco.scoring.operands import align
-from pyro_disco.scoring.score import check_gamma, check_overflow, score
-
-SAMPLES_FOR_SVI = 8
-SAMPLES_FOR_MCMC = 64
+from pyro_disco.scoring.score import check_overflow, score
 
 
 def scored(
@@ -64,13 +64,12 @@ def scored(
 
     :param model: a Pyro model. The result takes its arguments, and suits any inference.
     :param num_samples: K, the draws that each datum is scored on. By default 8, or 64 with fixed
-        noise.
+        noise, and at least 32 and 128 where the automatic weight meets latents.
     :param dissimilarity: Δ, one of :mod:`pyro_disco.dissimilarities`, or a function of two
         tensors (…, *event) that returns (…).
     :param gamma: γ, the weight of the draws' diversity. The score is proper at 0.5.
-    :param weight: w. ``"auto"`` is D / (β·mean score) at each site, with D the event size, which
-        makes the posterior independent of the data's scale. It is 1 for other losses than
-        ``Euclidean``.
+    :param weight: w. ``"auto"`` scales the score so that the latents' posterior is calibrated, and
+        warns where it cannot. It is 1 for other losses than ``Euclidean``.
     :param fixed_noise: use the same noise in every run, so that the density is a function of the
         latents alone. By default it is fixed under Pyro's kernels and ours, which would freeze
         without it, and fresh otherwise. Pass ``True`` for a potential function of your own.
@@ -96,37 +95,34 @@ class ScoredModel(SentToWorkers, partial):
         return self if instance is None else partial(self, instance)
 
 
-def run_under(handler: Messenger, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_under(
+    handler: "ScoreHandler", model: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     use_one_thread_in_a_worker()
     with handler:
-        return model(*args, **kwargs)
+        result = model(*args, **kwargs)
+    handler.inspect(partial(model, *args, **kwargs))
+    return result
 
 
-@dataclass(frozen=True)
-class ScoreOptions:
-    num_samples: int | None
-    dissimilarity: Loss
-    gamma: float
-    weight: float | str
-    fixed_noise: bool | None
-
-    def __post_init__(self) -> None:
-        count = 2 if self.num_samples is None else check_count("num_samples", self.num_samples)
-        check_gamma(self.gamma, count)
-        check_loss(self.dissimilarity)
-        if self.weight != "auto":
-            check_positive('weight, unless "auto",', self.weight)
-
-
-class ScoreHandler(Messenger):
-    """Scores the observed implicit sites of each run, and draws the unobserved ones K times."""
+class ScoreHandler(SimulatorHandler):
+    """Scores the observed implicit sites of each run."""
 
     def __init__(self, options: ScoreOptions) -> None:
         self.options = options
         self._seed = torch.initial_seed()
         self._weights: dict[str, AutoWeight] = {}
+        self._misfits: dict[str, Misfit] = {}
+        self._sharpenings: dict[str, Sharpening] = {}
+        self._trains_a_network: dict[str, bool] = {}
         self._warnings: set[str] = set()
-        self._stages = Stages(SAMPLES_FOR_SVI)
+        self._stages = Stages(0)
+        self._inspector = Inspector()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ScoreHandler.__init__(self, state["options"])  # older pickles lack some of this
+        state.pop("_count", None)
+        vars(self).update(state)
 
     @property
     def stage_names(self) -> list[str]:
@@ -139,14 +135,17 @@ class ScoreHandler(Messenger):
             raise ValueError(
                 "JIT compilation would break the fixed noise and the automatic weight. Turn it off."
             )
+        guided = guided_sites()
+        _check_guide(guided)
         self._enumerated: dict[str, int] = {}
-        self._values: dict[str, Tensor] = {}  # of the sites that this run has drawn or scored
-        self._stages = Stages(self._count)
+        self._latents: dict[str, Tensor] = {}
+        self._sizes: dict[str, int] = {}  # of the data at each site that this handler scores
+        self._unscaled: dict[str, str] = {}  # why a site has one automatic weight for all its data
         self._scored_any = False
-        self._has_latents = False
-        self._needs_gradient = False
-        self._has_gradient = False
-        return super().__enter__()
+        super().__enter__()
+        # The latents may come later, or be sampled outside the scored part of the model.
+        self._has_latents = self._is_in_mcmc or bool(guided) or is_under_a_messenger_guide()
+        return self
 
     def _choose_noise(self) -> None:
         self._is_in_mcmc = is_used_as_a_density()
@@ -156,43 +155,39 @@ class ScoreHandler(Messenger):
         else:
             self._is_fixed = self.options.fixed_noise
             self._is_noise_in_doubt = False
-        default_count = SAMPLES_FOR_MCMC if self._is_fixed else SAMPLES_FOR_SVI
-        self._count = self.options.num_samples or default_count
 
     def __exit__(self, exc_type: Any, error: Any, traceback: Any) -> None:
         super().__exit__(exc_type, error, traceback)
-        if isinstance(error, RuntimeError | IndexError) and self._stages.names:
-            error.add_note(
-                f"The values of {self._stages.names} carry {self._count} draws on extra leading "
-                "axes. Count their axes from the right, as in z[..., group] and z.sum(-1)."
-            )
-        self._values = {}
         if exc_type is not None:
-            return
-        if not self._scored_any:
+            self._latents = {}
+        elif not self._scored_any:
             raise ValueError(
                 "model has nothing to score: it observes no Implicit site. Pass the data as obs=, "
                 "or condition the model before scoring it. For a model with only ordinary "
                 "likelihoods, use Trace_ELBO."
             )
-        if self._needs_gradient and not self._has_gradient and torch.is_grad_enabled():
-            self._warn_once(
-                "No gradient reaches the scored sites, so their data teach the model nothing. "
-                "Write the generator in differentiable torch operations, or use an inference that "
-                "needs no gradient."
-            )
+
+    def inspect(self, run_model: Callable[[], object]) -> None:
+        """After a run. Early in an inference, warn of what the score cannot learn."""
+        latents = self._latents
+        self._latents = {}
+        is_inferred = self._is_fixed or is_under_a_guide() or torch.is_grad_enabled()
+        if not (latents and self._sizes and is_inferred):
+            return
+        probe = Probe(run_model, latents, self.options.dissimilarity, sum(self._sizes.values()))
+        scaled = self._sizes.keys() - self._unscaled.keys() if self.options.is_automatic else set()
+        for message in self._inspector.findings(probe, scaled, self._unscaled, self._is_in_mcmc):
+            self._warn_once(message)
+
+    def _count(self, event_size: int) -> int:
+        return self.options.count(event_size, self._has_latents, self._is_fixed)
 
     def _pyro_sample(self, msg: Any) -> None:
         if isinstance(msg["fn"], Scored):
             self._accept_scored(msg)
-        elif site_is_subsample(msg) or is_deterministic(msg):
-            return
-        elif not is_simulated(msg):
-            self._check_ordinary(msg)
-        elif msg["is_observed"]:
-            self._score(msg)
-        else:
-            self._draw_stage(msg)
+        elif not (msg["is_observed"] or site_is_subsample(msg) or is_simulated(msg)):
+            self._latents[msg["name"]] = msg["value"]  # known once the site is done
+        super()._pyro_sample(msg)
 
     def _pyro_post_sample(self, msg: Any) -> None:
         name = msg["name"]
@@ -204,13 +199,8 @@ class ScoreHandler(Messenger):
         dim = enumeration_dim(msg)
         if dim is not None:
             self._enumerated[name] = dim
-
-        value = msg["value"]
-        if name not in self._values and isinstance(value, Tensor):
-            self._needs_gradient |= value.requires_grad
-            # Under Gibbs, the score may be there for the labels alone.
-            is_labels = not (value.is_floating_point() or site_is_subsample(msg))
-            self._has_gradient |= self._is_in_mcmc and is_labels
+        if name in self._latents:
+            self._latents[name] = msg["value"]
 
     def _accept_scored(self, msg: Any) -> None:
         if msg["fn"].recipe != self._recipe():
@@ -219,79 +209,94 @@ class ScoreHandler(Messenger):
                 "EnergyScoreELBO on the plain model, or Trace_ELBO on the scored one."
             )
         self._scored_any = True
-        self._has_gradient = True
 
-    def _check_ordinary(self, msg: Any) -> None:
-        self._has_latents |= not msg["is_observed"]
-        batch_shape = getattr(msg["fn"], "batch_shape", ())
-        if self._stages.reach(batch_shape, plate_shape(get_plates())):
-            kind = "unscored likelihood" if msg["is_observed"] else "latent variable"
-            raise ValueError(
-                f"The {kind} {msg['name']!r} depends on an unobserved implicit site "
-                f"{self._stages.names}, "
-                'which has no density. Make it part of the simulator, with infer={"score": True}.'
-            )
-
-    def _draw_stage(self, msg: Any) -> None:
-        name = msg["name"]
-        plates = plate_shape(get_plates())
-        whole, observed_part = split_by_obs_mask(name) or (None, None)
-        if observed_part in self._values:
-            raise ValueError(
-                f"obs_mask cannot impute at the implicit site {whole!r}. Hide the missing "
-                "data with poutine.mask, and draw them afterwards with Predictive."
-            )
-        with self._noise_of(name):
-            value = self._stages.add(name, msg["fn"], plates)
-        # From here on it looks like pyro.deterministic, which guides and kernels pass over.
-        point_mass = Delta(value, event_dim=value.dim(), validate_args=False)
-        msg["fn"] = point_mass.expand(plates).mask(False)
-        msg["infer"] = {"_simulated": True}
-        mark_deterministic(msg)
-        msg["value"] = self._values.setdefault(name, value)
-        msg["is_observed"] = True
-        msg["done"] = True
-
-    def _score(self, msg: Any) -> None:
+    def _observe(self, msg: Any) -> None:
         name = msg["name"]
         source = msg["fn"]
         loss = self.options.dissimilarity
-        with self._noise_of(name):
-            drawn = self._stages.draw(name, source, plate_shape(get_plates()))
-        seen = observe(name, source, prepare(loss, drawn), msg["value"], get_mask())
+        drawn = self._draw(msg)
+        try:
+            seen = observe(name, source, prepare(loss, drawn), msg["value"], get_mask())
+        except NotFiniteDrawError:
+            if not is_in_pyros_potential():
+                raise
+            self._reject(msg, drawn)
+            return
         if isinstance(loss, Variogram):
             check_whole_events(name, seen, source.event_dim)
 
-        scores = self._scores_of(name, seen, source.event_dim, drawn)
-        log_density = self._weigh(name, scores, seen, source.event_dim)
+        samples, target = align(seen.samples, seen.target, source.event_dim, loss)
+        log_density = self._log_density(
+            name, Observation(samples, target, seen.is_seen), drawn, source
+        )
         msg["fn"] = Scored(log_density, source.event_shape, self._recipe(), self._is_noise_in_doubt)
 
         self._values[name] = msg["value"]
+        self._sizes[name] = target.numel()
         self._scored_any = True
-        self._has_gradient |= scores.requires_grad
-        self._warn_of_settings(scores, source.event_shape)
+        self._warn_of_settings(len(drawn))
 
-    def _warn_of_settings(self, scores: Tensor, event_shape: torch.Size) -> None:
+    def _reject(self, msg: Any, drawn: Tensor) -> None:
+        """A leap of NUTS may land so far out that the simulator overflows. That is a divergence."""
+        source = msg["fn"]
+        totals = flatten_event(drawn.nan_to_num(0, 0, 0), source.event_dim)[0, ..., 0]
+        msg["fn"] = Scored(totals - torch.inf, source.event_shape, self._recipe(), False)
+        self._values[msg["name"]] = msg["value"]
+        self._scored_any = True
+
+    def _log_density(self, name: str, seen: Observation, drawn: Tensor, source: Any) -> Tensor:
         loss = self.options.dissimilarity
-        if scores.requires_grad and _is_piecewise_linear(loss, event_shape):
+        event_dim = source.event_dim
+        if self.options.is_automatic and self._has_latents and isinstance(loss, Euclidean):
+            if reason := self._why_not_scaled(name, drawn, source.event_shape.numel()):
+                self._unscaled[name] = reason
+            else:
+                return self._checked(name, self._scaled(name, seen, event_dim, loss), drawn)
+        scores = score(seen.samples, seen.target, event_dim, loss, self.options.gamma)
+        if scores.requires_grad and _is_piecewise_linear(loss, source.event_shape):
             scores.register_hook(_warn_of_second_derivative)
+        return self._weigh(name, self._checked(name, scores, drawn), seen, event_dim)
+
+    def _scaled(self, name: str, seen: Observation, event_dim: int, loss: Euclidean) -> Tensor:
+        highest = order_of_spacings(len(seen.samples), self._is_fixed)
+        sharpening = self._sharpenings.setdefault(name, Sharpening())
+        order = highest if self._is_fixed else sharpening.order(highest)
+        log_density = scaled_log_density(seen, event_dim, loss, order)
+        if log_density.requires_grad and not self._is_fixed:
+            sharpening.note(float(log_density.detach().mean()), highest)
+        self._misfits.setdefault(name, Misfit(name)).check(seen, log_density)
+        return log_density.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+    def _why_not_scaled(self, name: str, drawn: Tensor, event_size: int) -> str | None:
+        if reason := self.options.why_not_scaled(len(drawn), event_size):
+            return reason
+        if (drawn == drawn[0]).all():
+            return "the simulator has no noise"
+        if event_size == 1 or self._is_in_mcmc:
+            return None
+        # Only the energy score teaches a network every kind of dependence between its outputs.
+        if name not in self._trains_a_network and torch.is_grad_enabled():
+            self._trains_a_network[name] = trains_a_network(drawn, list(self._latents.values()))
+        return (
+            "it trains a network with several outputs" if self._trains_a_network.get(name) else None
+        )
+
+    def _checked(self, name: str, scores: Tensor, drawn: Tensor) -> Tensor:
+        if scores.dtype == torch.float64:  # perhaps only for the sake of the data's digits
+            scores = move(scores, torch.promote_types(drawn.dtype, torch.float32), drawn.device)
+        if not self._is_in_mcmc:  # which reads an overflow as a divergence, and carries on
+            check_overflow(f"The score at site {name!r}", scores, self.options.dissimilarity)
+        return scores
+
+    def _warn_of_settings(self, count: int) -> None:
+        loss = self.options.dissimilarity
         if fault := getattr(loss, "training_fault", None):
             self._warn_once(f"{loss} {fault}. Train on Euclidean(), and keep it for decide().")
-        if self._is_in_mcmc and (self._count < SAMPLES_FOR_MCMC or not self._is_fixed):
+        if self._is_in_mcmc and (count < SAMPLES_FOR_MCMC or not self._is_fixed):
             self._warn_once(
                 f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the "
                 "defaults."
             )
-
-    def _scores_of(self, name: str, seen: Observation, event_dim: int, drawn: Tensor) -> Tensor:
-        loss = self.options.dissimilarity
-        samples, target = align(seen.samples, seen.target, event_dim, loss)
-        scores = score(samples, target, event_dim, loss, self.options.gamma)
-        if samples.dtype == torch.float64:  # perhaps only for the sake of the data's digits
-            scores = move(scores, torch.promote_types(drawn.dtype, torch.float32), drawn.device)
-        if not self._is_in_mcmc:  # which reads an overflow as a divergence, and carries on
-            check_overflow(f"The score at site {name!r}", scores, loss)
-        return scores
 
     def _noise_of(self, name: str) -> AbstractContextManager[None]:
         return same_noise(self._seed, name) if self._is_fixed else nullcontext()
@@ -331,12 +336,22 @@ class ScoreHandler(Messenger):
             )
 
     def _recipe(self) -> tuple[Any, ...]:
-        return self._count, self.options.dissimilarity, self.options.gamma, self.options.weight
+        options = self.options
+        count = options.count(1, self._has_latents, self._is_fixed)
+        return count, options.dissimilarity, options.gamma, options.weight
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             warn(message)
+
+
+def _check_guide(sites: list[Any]) -> None:
+    if names := [site["name"] for site in sites if is_implicit(site["fn"])]:
+        raise ValueError(
+            f"The guide draws {names} from an Implicit distribution, but every ELBO needs the "
+            "guide's density. To have a network as the posterior, use AmortizedPosterior."
+        )
 
 
 def _is_piecewise_linear(loss: Loss, event_shape: torch.Size) -> bool:

@@ -16,6 +16,7 @@ from torch.nn.functional import linear, silu
 from pyro_disco.implicit.distribution import Implicit, as_shape
 from pyro_disco.implicit.observations import plate_shape
 from pyro_disco.implicit.scopes import outside_data_plates
+from pyro_disco.implicit.training import check_weights_are_loaded
 from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.runtime.precision import as_exact_tensor
 from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, is_blurred, move
@@ -88,6 +89,7 @@ class DiscoNet(PyroModule):
 
         :param x: (*batch, input_dim), or whatever the encoder reads.
         """
+        check_weights_are_loaded(self)
         with outside_data_plates():
             layers = self._read_layers()
             hidden = self._encode(x, layers[0].weight)

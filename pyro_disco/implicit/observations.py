@@ -7,13 +7,19 @@ import torch
 from pyro.distributions import ExpandedDistribution, MaskedDistribution
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
-from torch.distributions import Independent
+from torch.distributions import Independent, TransformedDistribution
 
 from pyro_disco.dissimilarities import flatten_event
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.pyro_internals import mask_of
 from pyro_disco.runtime.checks import check_finite
 from pyro_disco.runtime.precision import as_exact_tensor
+
+_WRAPPERS = (Independent, MaskedDistribution, ExpandedDistribution)
+
+
+class NotFiniteDrawError(ValueError):
+    pass
 
 
 class Observation(NamedTuple):
@@ -25,7 +31,11 @@ class Observation(NamedTuple):
 
 def is_simulated(site: Any) -> bool:
     """Whether the site is drawn from, and never asked for a density."""
-    return bool(site["infer"].get("score")) or isinstance(layers_of(site["fn"])[-1], Implicit)
+    return bool(site["infer"].get("score")) or is_implicit(site["fn"])
+
+
+def is_implicit(distribution: Any) -> bool:
+    return isinstance(_down_to_the_source(distribution)[-1], Implicit)
 
 
 def plate_shape(plates: Sequence[CondIndepStackFrame]) -> torch.Size:
@@ -46,7 +56,7 @@ def observe(
         )
     masks = [
         (mask_of(layer), layer.event_dim)
-        for layer in layers_of(source)
+        for layer in _down_to_the_source(source)
         if isinstance(layer, MaskedDistribution)
     ]
     is_seen = None
@@ -62,9 +72,12 @@ def observe(
     check_finite(
         f"obs at site {name!r}", target, "Hide them with poutine.mask, or drop those data."
     )
-    check_finite(
-        f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate."
-    )
+    try:
+        check_finite(
+            f"The draw at site {name!r}", samples, "Check the inputs, and lower the learning rate."
+        )
+    except ValueError as error:
+        raise NotFiniteDrawError(*error.args) from None
     return Observation(samples, target.expand(shape), is_seen)
 
 
@@ -100,9 +113,17 @@ def _spread_mask(name: str, mask: Tensor, event_dim: int, shape: torch.Size) -> 
         ) from None
 
 
+def _down_to_the_source(distribution: Any) -> list[Any]:
+    """The layers, through transforms too."""
+    layers = layers_of(distribution)
+    if isinstance(layers[-1], TransformedDistribution):
+        return layers + _down_to_the_source(layers[-1].base_dist)
+    return layers
+
+
 def layers_of(distribution: Any) -> list[Any]:
     """From the outside in: Pyro's wrappers, and last the distribution itself."""
     layers = [distribution]
-    while isinstance(layers[-1], Independent | MaskedDistribution | ExpandedDistribution):
+    while isinstance(layers[-1], _WRAPPERS):
         layers.append(layers[-1].base_dist)
     return layers

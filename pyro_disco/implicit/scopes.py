@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
@@ -11,6 +12,8 @@ from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
 from pyro.poutine.replay_messenger import ReplayMessenger
+from pyro.poutine.trace_messenger import TraceMessenger
+from pyro.poutine.util import site_is_subsample
 
 from pyro_disco.pyro_internals import active_handlers, is_in_pyros_potential, is_particle_plate
 
@@ -44,6 +47,23 @@ def is_conditioned_without_a_guide() -> bool:
 
 def is_under_a_guide() -> bool:
     return any(isinstance(own, ReplayMessenger | GuideMessenger) for own in active_handlers())
+
+
+def is_under_a_messenger_guide() -> bool:
+    return any(isinstance(handler, GuideMessenger) for handler in active_handlers())
+
+
+def guided_sites() -> list[Any]:
+    """The latents that a guide has drawn for this run."""
+    traces = [own.trace for own in active_handlers() if isinstance(own, ReplayMessenger)]
+    sites = [site for trace in traces if trace for _, site in trace.iter_stochastic_nodes()]
+    return [site for site in sites if not site_is_subsample(site)]
+
+
+def traced_parameters() -> list[Any]:
+    """The sites of the ``pyro.param`` calls so far, if this run is traced."""
+    traces = [own.trace for own in active_handlers() if isinstance(own, TraceMessenger)]
+    return [site for trace in traces for site in trace.nodes.values() if site["type"] == "param"]
 
 
 @contextmanager

@@ -81,5 +81,5 @@ class AutoWeight:
                 f"The draws at site {self._site!r} are anisotropic: the outputs are correlated or "
                 "differ in scale. The automatic weight then miscalibrates the posterior of latent "
                 "variables. Whiten the outputs, or pass Euclidean(weights=1 / variances) if only "
-                "their scales differ."
+                "their scales differ. For a series, use AmortizedPosterior."
             )

@@ -13,6 +13,10 @@ import torch
 from torch import Tensor
 
 
+class WrongNetworkError(Exception):
+    """A file is whole, and the caller's ``network`` does not go with it."""
+
+
 def as_array(name: str, value: Any) -> np.ndarray:
     """Real numbers as an array, which may share memory with the argument."""
     if isinstance(value, Tensor):

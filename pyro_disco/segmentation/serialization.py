@@ -14,7 +14,7 @@ from pyro_disco.images.serialization import (
     restore_draws,
     restore_experience,
 )
-from pyro_disco.runtime.checks import require
+from pyro_disco.runtime.checks import WrongNetworkError, require
 from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.field import DiscoField
 from pyro_disco.segmentation.marginals import Marginals
@@ -34,10 +34,6 @@ _OPTIONS = (
     "normalize",
 )
 _NETWORK = "network."
-
-
-class WrongNetworkError(Exception):
-    """The file is whole, and the caller's ``network`` does not go with it."""
 
 
 def disco_field_to_parts(field: DiscoField) -> tuple[dict[str, Any], Arrays]:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from pyro_disco.runtime.muon import Muon
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.segmentation.crops import Crops
 from pyro_disco.segmentation.distortions import Distortion, exposed, zoomed
-from pyro_disco.segmentation.muon import Muon
 from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
 from pyro_disco.segmentation.unet import UNet
 

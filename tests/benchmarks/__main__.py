@@ -17,6 +17,8 @@ NAMES = [
     "scores",
     "tables",
     "workflow",
+    "posteriors",
+    "amortized",
     "couplings",
     "releases",
     "verdicts",

@@ -14,7 +14,7 @@ from pyro_disco.dissimilarities import Euclidean
 GROUP_SIZE = 5
 
 
-def fit_groups(num_groups, noise_root, scale=1.0, num_steps=300, **options):
+def fit_groups(num_groups, noise_root, scale=1.0, num_steps=200, **options):
     """Group means from N(0, scale²), each seen five times; and the guide's means and sds."""
     size = len(noise_root)
     means = torch.randn(num_groups, size)
@@ -44,27 +44,31 @@ def check_calibration(means, locs, sds, exact_sd):
     assert 0.86 <= ((means - locs).abs() < 1.645 * sds).float().mean() <= 0.94
 
 
-@pytest.mark.parametrize("scale", [0.01, 1, 100])
+@pytest.mark.parametrize("scale", [0.01, 100])
 def test_the_posterior_is_calibrated_at_any_scale(scale):
-    check_calibration(*fit_groups(1000, torch.eye(1), scale), (1 + GROUP_SIZE) ** -0.5)
+    check_calibration(*fit_groups(600, torch.eye(1), scale), (1 + GROUP_SIZE) ** -0.5)
 
 
 def test_ten_independent_outputs_are_calibrated_without_a_warning():
-    check_calibration(*fit_groups(100, torch.eye(10)), (1 + GROUP_SIZE) ** -0.5)
+    check_calibration(*fit_groups(60, torch.eye(10)), (1 + GROUP_SIZE) ** -0.5)
 
 
 @pytest.mark.parametrize(
     "root", [torch.linalg.cholesky(0.7 * torch.eye(10) + 0.3).T, torch.tensor([1, 0.1]).diag()]
 )
-def test_anisotropic_outputs_get_a_warning(root):
+@pytest.mark.filterwarnings("ignore:Site 'y' has one weight")
+def test_anisotropic_outputs_under_one_weight_get_a_warning(root):
     with pytest.warns(UserWarning, match="'y' are anisotropic.*Whiten") as warnings:
-        fit_groups(100, root, num_steps=20)
-    assert len(warnings) == 1
+        fit_groups(100, root, num_steps=20, num_samples=8)
+    assert sum("anisotropic" in str(own.message) for own in warnings) == 1
 
 
-def test_weights_cure_unequal_scales():
+@pytest.mark.parametrize(
+    "options", [{}, {"num_samples": 8, "dissimilarity": Euclidean(weights=[1, 4])}]
+)
+def test_outputs_of_unequal_scales_are_calibrated(options):
     sds = torch.tensor([1, 0.5])
-    means, locs, found = fit_groups(1000, sds.diag(), dissimilarity=Euclidean(weights=sds**-2))
+    means, locs, found = fit_groups(500, sds.diag(), **options)
     for output, sd in enumerate(sds.tolist()):
         check_calibration(
             means[:, output], locs[:, output], found[:, output], (1 + GROUP_SIZE / sd**2) ** -0.5

@@ -15,8 +15,11 @@ from pyro.optim import Adam
 from torch.testing import assert_close
 
 from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score, scored
-from pyro_disco.dissimilarities import FrameWithin, Hamming, MaxJointError, Variogram
+from pyro_disco.dissimilarities import Euclidean, FrameWithin, Hamming, MaxJointError, Variogram
 from tests.implicit.test_training import no_guide, regression
+
+# The data of `stacked` share a stage. test_inspection.py looks at this warning.
+pytestmark = pytest.mark.filterwarnings("ignore:The data at site 'y' depend on each other")
 
 
 def shifted(loc, scale=1.0):
@@ -303,7 +306,7 @@ def test_a_nets_sampled_weights_are_shared_by_the_data(particles):
 
     guide, y = autoguide.AutoNormal(model), 4 + torch.randn(50)
     svi = SVI(model, guide, Adam({"lr": 0.1}), EnergyScoreELBO(**particles))
-    for _ in range(100):
+    for _ in range(200):
         svi.step(y)
     assert guide.median()["layers.1.weight"].shape == (1, 4)
     draws = Predictive(model, guide=guide, num_samples=20, parallel=bool(particles))()["y"]
@@ -358,7 +361,7 @@ def test_noise_is_joined_where_it_is_asked_for():
 
 
 def test_a_laplace_approximation_of_kinks_warns():
-    guide = autoguide.AutoLaplaceApproximation(scored(location))
+    guide = autoguide.AutoLaplaceApproximation(scored(location, weight=1))
     guide(torch.randn(5))
     with pytest.warns(UserWarning, match="Hessian"):
         guide.laplace_approximation(torch.randn(5))
@@ -370,7 +373,7 @@ def test_jit_is_refused():
         pyro.infer.NUTS(scored(location), jit_compile=True).setup(1, torch.randn(5))
 
 
-def test_the_automatic_weight_refuses_enumerated_values():
+def test_one_automatic_weight_refuses_enumerated_values():
     def marked():
         loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
         with pyro.plate("data", 3):
@@ -378,7 +381,7 @@ def test_the_automatic_weight_refuses_enumerated_values():
             pyro.sample("y", dist.Normal(loc * z, 1.0), obs=torch.zeros(3), infer={"score": True})
 
     with pytest.raises(ValueError, match=r"enumerated \['z'\].*a number as weight"):
-        pyro.infer.NUTS(scored(marked)).setup(1)
+        pyro.infer.NUTS(scored(marked, dissimilarity=Euclidean(beta=0.5))).setup(1)
 
 
 def test_a_variogram_refuses_hidden_coordinates():

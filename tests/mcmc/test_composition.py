@@ -109,6 +109,7 @@ LIKELIHOODS = {
         "x", dist.Uniform(MEANS[z] - 1.5, MEANS[z] + 1.5, False), obs=IMAGE
     ),
     "factor": lambda z: pyro.factor("x", z * IMAGE),
+    "scaled score": scored(per_pixel_implicit, fixed_noise=True),
     "scored": lambda z: scored(per_pixel_implicit, weight=2, fixed_noise=True)(z),
 }
 
@@ -297,7 +298,7 @@ def subsampled(z):
         (lambda z: pyro.factor("faint", z + 0.001 * z.roll(1)), "'faint' couples"),
         (lambda z: pyro.factor("edges", 1.0 * (z[1:] != z[:-1])), "'edges' couples"),
         (lambda z: pyro.factor("noisy", z * torch.rand(3, 3)), "'noisy' couples"),
-        (scored(per_pixel_implicit), "'x' couples .* a number as weight"),
+        (scored(per_pixel_implicit, gamma=0.25), "'x' couples .* a number as weight"),
         (
             lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE * torch.nan),
             "site 'x' is NaN",

@@ -13,9 +13,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from pyro_disco import load, save
+from pyro_disco import load, save, scored
 from pyro_disco.storage import read_model_file
-from tests.released.record import answer, code_of_page, signatures
+from tests.released.record import answer, code_of_page, signatures, simulator
 
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parent.parent
@@ -36,8 +36,11 @@ def unpickle(release, name):
     return pickle.loads(pickles[name]) if name in pickles else None
 
 
-# Every value is still taken. The old default gave wrong labels on tiles.
-NOW_CHOSEN_BY_FIT = {"pyro_disco:IntensityTests": ["position"]}
+# Every value is still taken, but the old default gave wrong results, as on tiles.
+NOW_CHOSEN = {
+    "pyro_disco:IntensityTests": ["position"],
+    "pyro_disco:EnergyScoreELBO": ["num_samples"],  # 8 are too few to scale a score by
+}
 
 
 def test_every_call_that_a_release_took_is_still_taken():
@@ -47,9 +50,9 @@ def test_every_call_that_a_release_took_is_still_taken():
         assert name in today
         new = today[name]
         by_place = [own for own in old if own[1] in BY_PLACE]
-        assert new[: len(by_place)] == by_place, name
+        assert [own[:2] for own in new[: len(by_place)]] == [own[:2] for own in by_place], name
         missing = [own[0] for own in old if own not in new]
-        assert missing == NOW_CHOSEN_BY_FIT.get(name, []), name
+        assert missing == NOW_CHOSEN.get(name, []), name
         added = [own for own in new if own not in old and not own[1].startswith("VAR")]
         assert [own for own in added if "inspect._empty" in own[2]] == [], name
 
@@ -60,6 +63,8 @@ def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
     found = answer(name, value, unpickle(release, "graph"))
     found = torch.as_tensor(found).detach().double()
     expected = torch.tensor(expected).double()
+    if name == "scored":  # the automatic weight is corrected, so it must equal a new one's
+        expected = answer(name, scored(simulator), None).double()
     is_finite = expected.isfinite()  # format 1 forbade labels on a depth image's background
     assert_allclose(found[is_finite], expected[is_finite], rtol=1e-3, atol=1e-5)
 

@@ -248,7 +248,7 @@ def test_the_network_trains_on_an_accelerator(monkeypatch):
         if not torch.cuda.is_available():
             monkeypatch.setattr("pyro_disco.segmentation.training.training_device", lambda: device)
         monkeypatch.setattr(
-            "pyro_disco.segmentation.muon.orthogonalised",
+            "pyro_disco.runtime.muon.orthogonalised",
             lambda matrix: places.add(matrix.device.type) or matrix,
         )
         field = DiscoField(random_state=0, num_steps=3).fit(IMAGES[:4], LABELS[:4])

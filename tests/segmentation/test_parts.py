@@ -8,9 +8,9 @@ from torch.nn.functional import pixel_shuffle
 from pyro_disco.images.folds import Tile
 from pyro_disco.images.patches import whole
 from pyro_disco.images.training_set import Example
+from pyro_disco.runtime.muon import orthogonalised
 from pyro_disco.segmentation.blend import fit_blend
 from pyro_disco.segmentation.crops import Crops
-from pyro_disco.segmentation.muon import orthogonalised
 from pyro_disco.segmentation.symmetries import all_moves
 from pyro_disco.segmentation.training import Changes, Trainer
 from pyro_disco.segmentation.unet import UNet

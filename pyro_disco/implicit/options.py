@@ -1,0 +1,61 @@
+"""The options of a scored model, and the numbers of draws that follow from them."""
+
+from dataclasses import dataclass
+
+from pyro_disco.dissimilarities import Euclidean
+from pyro_disco.runtime.checks import check_count, check_positive
+from pyro_disco.scoring.losses import Loss, check_loss
+from pyro_disco.scoring.score import check_gamma
+
+SAMPLES_FOR_SVI = 8
+SAMPLES_FOR_MCMC = 64
+LARGEST_SCALED_EVENT = 32
+_LEAST_SCALED_SAMPLES = 16
+_HIGHEST_ORDER = 32
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    num_samples: int | None
+    dissimilarity: Loss
+    gamma: float
+    weight: float | str
+    fixed_noise: bool | None
+    is_for_elbo: bool = False  # whose fixed noise is for a validation loss, and not for MCMC
+
+    def __post_init__(self) -> None:
+        count = 2 if self.num_samples is None else check_count("num_samples", self.num_samples)
+        check_gamma(self.gamma, count)
+        check_loss(self.dissimilarity)
+        if self.weight != "auto":
+            check_positive('weight, unless "auto",', self.weight)
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.weight == "auto" and isinstance(self.dissimilarity, Euclidean)
+
+    def count(self, event_size: int, has_latents: bool, is_fixed: bool) -> int:
+        """K. The errors of fixed noise do not average out, so it takes more draws."""
+        if self.num_samples is not None:
+            return self.num_samples
+        scaled = max(128, 24 * event_size) if is_fixed else max(32, 3 * event_size)
+        if has_latents and self.is_automatic and not self.why_not_scaled(scaled, event_size):
+            return scaled
+        return SAMPLES_FOR_MCMC if is_fixed and not self.is_for_elbo else SAMPLES_FOR_SVI
+
+    def why_not_scaled(self, count: int, event_size: int) -> str | None:
+        """What keeps the automatic weight from scaling each datum's score."""
+        if getattr(self.dissimilarity, "beta", None) != 1 or self.gamma != 0.5:
+            return "beta and gamma are not the defaults"
+        if event_size > LARGEST_SCALED_EVENT:
+            return f"an event has more than {LARGEST_SCALED_EVENT} numbers"
+        least = max(_LEAST_SCALED_SAMPLES, 3 * event_size)
+        if count < least:
+            return f"num_samples is under {least}"
+        return None
+
+
+def order_of_spacings(count: int, is_fixed: bool) -> int:
+    """A higher one follows the density more closely, and leaves more of the draws' noise."""
+    order = count // 8 if is_fixed else count // 2
+    return min(order, _HIGHEST_ORDER)

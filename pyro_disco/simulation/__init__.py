@@ -1,0 +1,1 @@
+"""Inference and checks that need only draws from a model."""

@@ -1,0 +1,128 @@
+"""Fit a posterior network to simulations, and choose its generator on held-out ones."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pyro_disco.simulation.descent import Task, descend
+from pyro_disco.simulation.encoders import Inputs
+from pyro_disco.simulation.generators import log_distance_score
+from pyro_disco.simulation.latents import Codes, Latent, encode
+from pyro_disco.simulation.layout import Group, find_groups
+from pyro_disco.simulation.network import PosteriorNetwork, rows_per_simulation
+from pyro_disco.simulation.runs import Site
+from pyro_disco.simulation.scaling import Scaling
+from pyro_disco.simulation.simulations import Simulations
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 2000
+_SIMULATIONS_PER_STEP = 6
+_LEAST_STEPS = 300
+_LARGEST_BATCH = 256
+_SMALLEST_BATCH = 48
+_LEAST_BATCHES = 16  # in the simulations
+_ROWS_IN_A_BATCH = 30_000
+_DRAWS_FOR_CHOOSING = 16
+_STANDARD_ERRORS = 2
+
+
+class Fit(NamedTuple):
+    network: PosteriorNetwork
+    features: Tensor  # of all simulations; the held-out ones come first
+    statistics: Tensor
+    num_held_out: int
+    scores: dict[str, float]  # of each generator that was tried
+
+
+def fit_network(
+    simulations: Simulations,
+    latents: list[Latent],
+    sites: dict[str, Site],
+    own_encoders: Mapping[str, nn.Module],
+    generator: str,
+    num_steps: int | None,
+) -> Fit:
+    data = simulations.data
+    codes = encode(latents, simulations.latents)
+    groups = _groups(data, sites, codes, own_encoders)
+    network = PosteriorNetwork(latents, groups, deepcopy(dict(own_encoders))).eval()
+    network.fit_scales(codes, data)
+    inputs = network.prepare(data)
+    num_features = network.all_features([own.take(torch.arange(2)) for own in inputs]).shape[1]
+    network.build(num_features, "disco" if generator == "disco" else "flow")
+
+    scaled = network.scaled(codes)
+    split = _Split(len(simulations), inputs)
+    num_steps = num_steps or max(len(simulations) // _SIMULATIONS_PER_STEP, _LEAST_STEPS)
+    descend(network, _whole_task(inputs, scaled, split), num_steps)
+    features = network.all_features(inputs)
+    scores = {}
+    if network.generator is not None:
+        scores = _choose(network, features, scaled, split, num_steps if generator == "auto" else 0)
+    statistics = torch.cat([own.statistics for own in inputs], 1)
+    return Fit(network, features, statistics, len(split.held_out), scores)
+
+
+class _Split:
+    def __init__(self, count: int, inputs: list[Inputs]) -> None:
+        self._count = count
+        self.held_out = torch.arange(min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT))
+        affordable = min(_ROWS_IN_A_BATCH // rows_per_simulation(inputs), count // _LEAST_BATCHES)
+        self._batch_size = min(max(affordable, _SMALLEST_BATCH), _LARGEST_BATCH)
+
+    def batch(self) -> Tensor:
+        return torch.randint(len(self.held_out), self._count, (self._batch_size,))
+
+
+def _groups(
+    data: dict[str, Tensor], sites: dict[str, Site], codes: Codes, own_encoders: Mapping[str, Any]
+) -> list[Group]:
+    latents = torch.cat([codes.numbers, codes.categories], 1)
+    scaling = Scaling(latents.shape[1])
+    scaling.fit(latents)
+    others = {name: values for name, values in data.items() if name not in own_encoders}
+    own = [Group("own", {name: None}, 1, data[name][0].numel()) for name in own_encoders]
+    return own + find_groups(others, sites, scaling(latents))
+
+
+def _whole_task(inputs: list[Inputs], scaled: Codes, split: _Split) -> Task[PosteriorNetwork]:
+    def batch_loss(network: PosteriorNetwork) -> Tensor:
+        index = split.batch()
+        features = network.features([own.take(index) for own in inputs])
+        return network.loss(features, scaled.take(index))
+
+    def held_out_loss(network: PosteriorNetwork) -> Tensor:
+        features = network.all_features([own.take(split.held_out) for own in inputs])
+        return network.loss(features, scaled.take(split.held_out))
+
+    return Task("Fitting", batch_loss, held_out_loss)
+
+
+@torch.no_grad()
+def _choose(
+    network: PosteriorNetwork, features: Tensor, scaled: Codes, split: _Split, num_steps: int
+) -> dict[str, float]:
+    """A DISCO Net on the flow's context takes its place, if it scores clearly better."""
+    context = network.joined(network.trunk(features), scaled.categories)
+
+    def held_out_scores(generator: Any) -> Tensor:
+        draws = generator.sample(context[split.held_out].repeat(_DRAWS_FOR_CHOOSING, 1))
+        by_simulation = draws.unflatten(0, (_DRAWS_FOR_CHOOSING, -1))
+        return log_distance_score(by_simulation, scaled.numbers[split.held_out])
+
+    def batch_loss(generator: Any) -> Tensor:
+        index = split.batch()
+        return generator.loss(scaled.numbers[index], context[index])
+
+    scores = {network.generator_name: held_out_scores(network.generator)}
+    if num_steps:
+        rival = network.new_generator("disco")
+        descend(rival, Task("Trying a DISCO Net", batch_loss, held_out_scores), num_steps // 2 + 1)
+        scores["disco"] = held_out_scores(rival)
+        gains = scores["flow"] - scores["disco"]
+        if gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
+            network.use("disco", rival)
+    return {name: float(own.mean()) for name, own in scores.items()}

@@ -1,0 +1,38 @@
+"""Bring numbers of any size and tail to the scale that a network likes."""
+
+import torch
+from torch import Tensor, nn
+
+_LINEAR_RANGE = 3.0  # in units of the spread
+_MOST_ROWS = 20_000
+
+
+class Scaling(nn.Module):
+    """Of the last axis. It is linear in the bulk, logarithmic in the tails, and has an inverse."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(size, dtype=torch.float64))
+
+    def fit(self, values: Tensor) -> None:
+        rows = values.flatten(0, -2)
+        if len(rows) > _MOST_ROWS:
+            rows = rows[torch.randint(len(rows), (_MOST_ROWS,))]
+        rows = rows.double()
+        self.centre = rows.median(0).values
+        distances = (rows - self.centre).abs()
+        # Those that differ from the centre, since most counts may be 0.
+        typical = distances.masked_fill(distances == 0, torch.nan).nanmedian(0).values
+        self.spread = 1.5 * typical.nan_to_num(1)
+
+    def forward(self, values: Tensor) -> Tensor:
+        standard = (values.double() - self.centre) / self.spread
+        return (_LINEAR_RANGE * (standard / _LINEAR_RANGE).asinh()).float()
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        standard = _LINEAR_RANGE * (scaled.double() / _LINEAR_RANGE).sinh()
+        return self.centre + self.spread * standard

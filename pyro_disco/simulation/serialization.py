@@ -1,0 +1,143 @@
+"""A fitted ``AmortizedPosterior`` as settings and arrays."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_disco.runtime.checks import WrongNetworkError, require
+from pyro_disco.simulation.latents import Latent
+from pyro_disco.simulation.layout import Group
+from pyro_disco.simulation.network import PosteriorNetwork
+from pyro_disco.simulation.novelty import Novelty
+from pyro_disco.simulation.posterior import AmortizedPosterior
+from pyro_disco.simulation.report import CalibrationReport
+from pyro_disco.simulation.supports import Support
+
+Arrays = dict[str, np.ndarray]
+
+
+def posterior_to_parts(posterior: AmortizedPosterior) -> tuple[dict[str, Any], Arrays]:
+    posterior.check_is_fitted()
+    if posterior._bounded:
+        raise ValueError(
+            f"Other sites set the bounds of {posterior._bounded}, so sampling needs the model, "
+            "which a file cannot hold. Pickle the posterior, or sample a share from Uniform(0, 1) "
+            "and compute the value from it."
+        )
+    network = posterior._network
+    report = posterior.validation_
+    settings = {
+        "latents": [_latent_settings(latent) for latent in network.latents],
+        "groups": [_group_settings(encoder.group) for encoder in network.encoders],
+        "num_features": network.num_features,
+        "generator": network.generator_name,
+        "shapes": posterior._shapes,
+        "scores": posterior.scores_,
+        "num_failed": posterior.num_failed_,
+        "coverage": report.coverage,
+        "narrowing": report.narrowing,
+        "verdicts": report.verdicts,
+    }
+    state = network.state_dict(prefix="network.")
+    state |= {f"novelty.{name}": own for name, own in posterior._novelty._asdict().items()}
+    ranks = {f"ranks.{name}": own for name, own in report.ranks.items()}
+    return settings, {name: tensor.numpy() for name, tensor in state.items()} | ranks
+
+
+def posterior_from_parts(
+    settings: dict[str, Any], arrays: Arrays, encoder: Any = None
+) -> AmortizedPosterior:
+    latents = [_latent_from(own) for own in settings["latents"]]
+    groups = [_group_from(own) for own in settings["groups"]]
+    encoders = _own_encoders(groups, encoder)
+    state = _part(arrays, "network.")
+    with torch.random.fork_rng([]):  # new layers draw their weights
+        network = PosteriorNetwork(latents, groups, deepcopy(encoders))
+        network.is_free = state["is_free"]
+        network.build(settings["num_features"], settings["generator"])
+    try:
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        require(encoders, "network")
+        raise WrongNetworkError(f"network is not like the saved encoder. {error}") from None
+
+    names = [latent.name for latent in latents]
+    posterior = AmortizedPosterior(_no_model, list(settings["shapes"]), latents=names)
+    posterior._network = network.eval()
+    posterior._novelty = Novelty(**_part(arrays, "novelty."))
+    posterior._shapes = {name: tuple(shape) for name, shape in settings["shapes"].items()}
+    posterior._bounded = []
+    posterior._simulator = None
+    posterior.scores_ = settings["scores"]
+    posterior.num_failed_ = settings["num_failed"]
+    ranks = {name: arrays[f"ranks.{name}"] for name in names}
+    figures = settings["coverage"], settings["narrowing"], settings["verdicts"]
+    posterior.validation_ = CalibrationReport(ranks, *figures)
+    return posterior
+
+
+def _no_model(*args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "A loaded posterior has no model. To fit again, make a new AmortizedPosterior."
+    )
+
+
+def _own_encoders(groups: list[Group], encoder: Any) -> dict[str, nn.Module]:
+    names = [name for group in groups if group.kind == "own" for name in group.axes]
+    if isinstance(encoder, nn.Module) and not isinstance(encoder, nn.ModuleDict):
+        encoder = dict.fromkeys(names[:1] or [""], encoder)
+    encoders = dict(encoder or {})
+    if encoders.keys() != set(names):
+        raise WrongNetworkError(
+            f"The posterior has your own encoders for the sites {names}. Pass modules of the same "
+            "architecture for exactly these, as network={site: module}."
+        )
+    return encoders
+
+
+def _part(arrays: Arrays, prefix: str) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(prefix): torch.from_numpy(array)
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
+
+
+def _latent_settings(latent: Latent) -> dict[str, Any]:
+    support = latent.support
+    tensors = {"lower": support.lower, "upper": support.upper, "categories": latent.categories}
+    return {
+        "name": latent.name,
+        "shape": latent.shape,
+        "dtype": str(latent.dtype).removeprefix("torch."),
+        "kind": support.kind,
+    } | {name: None if own is None else own.tolist() for name, own in tensors.items()}
+
+
+def _latent_from(settings: dict[str, Any]) -> Latent:
+    lower, upper, categories = (
+        None if settings[name] is None else torch.tensor(settings[name], dtype=torch.float64)
+        for name in ("lower", "upper", "categories")
+    )
+    dtype = getattr(torch, settings["dtype"])
+    require(isinstance(dtype, torch.dtype), "type of a latent")
+    support = Support(settings["kind"], lower, upper)
+    return Latent(settings["name"], tuple(settings["shape"]), dtype, support, categories)
+
+
+def _group_settings(group: Group) -> dict[str, Any]:
+    return {
+        "kind": group.kind,
+        "axes": group.axes,
+        "length": group.length,
+        "num_channels": group.num_channels,
+        "has_positions": group.has_positions,
+    }
+
+
+def _group_from(settings: dict[str, Any]) -> Group:
+    keys = "kind", "axes", "length", "num_channels", "has_positions"
+    return Group(*(settings[key] for key in keys))

@@ -1,0 +1,112 @@
+"""Amortised posteriors: C2ST beside sbi's NPE, and coverage where a score cannot work."""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyro
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.model_selection import cross_val_score
+
+from pyro_disco import AmortizedPosterior, check_calibration
+from tests import simulators
+
+NUM_SIMULATIONS = 10_000
+
+
+def c2st(draws, reference):
+    points = np.concatenate([draws, reference])
+    is_reference = np.arange(len(points)) >= len(draws)
+    classifier = HistGradientBoostingClassifier(max_iter=60)
+    return cross_val_score(classifier, points, is_reference, cv=3).mean()
+
+
+def fit_ours(task, generator="auto"):
+    posterior = AmortizedPosterior(simulators.task_model, ["x"], generator=generator)
+    posterior.fit(task, num_simulations=NUM_SIMULATIONS)
+    print(f"    {posterior.generator_}, {posterior.scores_}, {posterior.validation_.coverage}")
+    return lambda x, count: posterior.sample({"x": x}, count)["theta"]
+
+
+def fit_sbi(task):
+    from sbi.inference import NPE
+
+    prior, simulator = simulators.TASKS[task]
+    theta = prior.sample((NUM_SIMULATIONS,))
+    # It writes logs where it runs.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with contextlib.redirect_stdout(io.StringIO()):
+            inference = NPE(prior, show_progress_bars=False)
+            inference.append_simulations(theta, simulator(theta)).train()
+        posterior = inference.build_posterior()
+    return lambda x, count: posterior.sample((count,), x=x, show_progress_bars=False)
+
+
+def accuracy(fit):
+    if not os.environ.get("PYRO_DISCO_DATA"):
+        print("  Skipped: PYRO_DISCO_DATA does not name the evaluation data.")
+        return
+    for task in simulators.TASKS:
+        start = time.process_time()
+        sample = fit(task)
+        seconds = time.process_time() - start
+        with np.load(Path(os.environ["PYRO_DISCO_DATA"], "simulators", f"{task}.npz")) as file:
+            pairs = zip(torch.tensor(file["observed"]).float(), file["posterior"], strict=True)
+            scores = [c2st(sample(x, len(own)).numpy(), own) for x, own in pairs]
+        print(f"  {task}: C2ST {np.mean(scores):.3f} {np.round(scores, 2)}, {seconds:.0f} CPU s")
+
+
+def coverage():
+    for model in (
+        simulators.poisson_counts,
+        simulators.hidden_autoregression,
+        simulators.moving_average,
+    ):
+        start = time.process_time()
+        posterior = AmortizedPosterior(model, ["y"]).fit(num_simulations=NUM_SIMULATIONS)
+        print(f"  {model.__name__}: {posterior.encoders_}, {time.process_time() - start:.0f} CPU s")
+        print(
+            check_calibration(model, lambda data, own=posterior: own.sample(data, 99), ["y"], 500)
+        )
+
+
+def checker():
+    """How often check_calibration objects to normal posteriors of known fault."""
+
+    def model():
+        loc = pyro.sample("loc", simulators.STANDARD)
+        locs = pyro.sample("locs", simulators.STANDARD.expand([5]).to_event(1))
+        pyro.sample("x", pyro.distributions.Normal(loc, 1.0))
+        pyro.sample("xs", pyro.distributions.Normal(locs, 1.0).to_event(1))
+
+    for width, shift, count in [(1, 0, 1000), (0.7, 0, 200), (1.4, 0, 200), (1, 0.5, 200)]:
+
+        def infer(data, width=width, shift=shift):
+            loc = data["x"] / 2 + (shift + width * torch.randn(99)) / 2**0.5
+            return {"loc": loc, "locs": data["xs"] / 2 + torch.randn(99, 5) / 2**0.5}
+
+        flagged = [not check_calibration(model, infer, ["x", "xs"]) for _ in range(count)]
+        print(f"  sd × {width}, off by {shift} sd: {np.mean(flagged):.1%} of {count} are flagged")
+
+
+PARTS = {
+    "ours": lambda: accuracy(fit_ours),
+    "disco": lambda: accuracy(lambda task: fit_ours(task, "disco")),
+    "sbi": lambda: accuracy(fit_sbi),
+    "coverage": coverage,
+    "checker": checker,
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    sys.stdout.reconfigure(line_buffering=True)
+    for part in sys.argv[1:] or PARTS:
+        print(part)
+        pyro.set_rng_seed(0)
+        PARTS[part]()

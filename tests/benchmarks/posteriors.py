@@ -1,0 +1,165 @@
+"""How often the 90% intervals of scored likelihoods hold, with the automatic weight."""
+
+import sys
+import time
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer import MCMC, NUTS, SVI, Predictive
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, init_to_median
+from pyro.optim import ClippedAdam
+
+from pyro_disco import EnergyScoreELBO, Implicit, scored
+from tests.simulators import STANDARD, g_and_k_quantile
+
+ROOT = torch.linalg.cholesky(0.4 * torch.eye(10) + 0.6).T * torch.logspace(-0.5, 0.5, 10)
+G_AND_K = torch.tensor([3.0, 1.0, 2.0, 0.5])
+
+# Each model has `count` independent problems, so that one fit gives many intervals.
+
+
+def groups(count, y=None):
+    noise = torch.tensor([10.0, 1.0]).repeat(count // 2)
+    with pyro.plate("groups", count):
+        loc = pyro.sample("loc", dist.Normal(0.0, 5.0))
+        log_scale = pyro.sample("log_scale", dist.Normal(noise.log(), 0.5))
+        with pyro.plate("data", 12):
+            pyro.sample("y", Implicit(lambda z: loc + log_scale.exp() * z, STANDARD), obs=y)
+
+
+def regression(count, y=None):
+    x = torch.linspace(-1, 1, 30)[:, None]
+    with pyro.plate("problems", count):
+        intercept = pyro.sample("intercept", STANDARD)
+        slope = pyro.sample("slope", STANDARD)
+        growth = pyro.sample("growth", dist.Normal(1.5, 0.5))
+        with pyro.plate("data", len(x)):
+            mean = intercept + slope * x
+            pyro.sample("y", Implicit(lambda z: mean + (growth * x).exp() * z, STANDARD), obs=y)
+
+
+def correlated(count, y=None):
+    noise = STANDARD.expand([10]).to_event(1)
+    with pyro.plate("problems", count):
+        mean = pyro.sample("mean", noise)
+        with pyro.plate("data", 20):
+            pyro.sample("y", Implicit(lambda z: mean + z @ ROOT, noise, 10), obs=y)
+
+
+def g_and_k(y):
+    theta = pyro.sample("theta", dist.Uniform(torch.zeros(4), 10.0).to_event(1))
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", Implicit(lambda z: g_and_k_quantile(z, *theta), STANDARD), obs=y)
+
+
+def by_svi(model, args, make_guide=AutoNormal, num_steps=500, rate=0.15):
+    pyro.clear_param_store()
+    guide = make_guide(model, init_loc_fn=init_to_median)
+    optimizer = ClippedAdam({"lr": rate, "lrd": 0.05 ** (1 / num_steps)})
+    svi = SVI(model, guide, optimizer, EnergyScoreELBO())
+    for _ in range(num_steps):
+        svi.step(*args)
+    with torch.no_grad():
+        draws = [guide(*args) for _ in range(400)]
+    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
+
+
+def guide_by_problem(model, init_loc_fn):
+    """A full covariance within each problem, and none between them."""
+    shapes = {"intercept": 1, "slope": 1, "growth": 1} if model is regression else {"mean": 10}
+    size = sum(shapes.values())
+
+    def guide(count, y):
+        loc = pyro.param("locs", torch.zeros(count, size))
+        scales = pyro.param("log_scales", torch.full((count, size, 1), -1.0)).exp()
+        lower = pyro.param("lower", torch.zeros(count, size, size)).tril(-1) + torch.eye(size)
+        with pyro.plate("problems", count):
+            normal = dist.MultivariateNormal(loc, scale_tril=scales * lower)
+            joint = pyro.sample("joint", normal, infer={"is_auxiliary": True})
+            parts = [part.squeeze(-1) for part in joint.split(list(shapes.values()), -1)]
+            return {
+                name: pyro.sample(name, dist.Delta(part, event_dim=part.dim() - 1))
+                for name, part in zip(shapes, parts, strict=True)
+            }
+
+    return guide
+
+
+def by_blocked_svi(model, args):
+    return by_svi(model, args, guide_by_problem, num_steps=1000, rate=0.08)
+
+
+def by_joint_svi(model, args):
+    return by_svi(model, args, AutoMultivariateNormal, num_steps=800, rate=0.05)
+
+
+def by_nuts(model, args):
+    pyro.set_rng_seed(int(torch.randint(2**31, ())))  # which sets the fixed noise
+    kernel = NUTS(scored(model), max_tree_depth=4, init_strategy=init_to_median)
+    mcmc = MCMC(kernel, 200, warmup_steps=150, disable_progbar=True)
+    mcmc.run(*args)
+    return mcmc.get_samples()
+
+
+def covers(draws, truth):
+    low, high = draws.quantile(torch.tensor([0.05, 0.95]), dim=0)
+    return ((low <= truth) & (truth <= high)).float().numpy()
+
+
+def report(model, infer, count, num_fits):
+    start = time.process_time()
+    hits = {}
+    for _ in range(num_fits):
+        truth = {name: own[0] for name, own in Predictive(model, num_samples=1)(count).items()}
+        for name, draws in infer(model, (count, truth["y"])).items():
+            own = covers(draws, truth[name].reshape(draws.shape[1:]))
+            parts = {"noisy ": own[::2], "quiet ": own[1::2]} if model is groups else {"": own}
+            for kind, part in parts.items():
+                hits.setdefault(kind + name, []).extend(part.ravel())
+    figures = ", ".join(f"{name} {np.mean(own):.1%} of {len(own)}" for name, own in hits.items())
+    print(f"  {model.__name__}: {figures}; {time.process_time() - start:.0f} s")
+
+
+def exact_sds_of_g_and_k(size):
+    """By the Fisher information of the true density, which is φ(z) / Q′(z)."""
+    z = STANDARD.icdf((torch.arange(20_000).double() + 0.5) / 20_000).requires_grad_()
+    theta = G_AND_K.double()[:, None].repeat(1, len(z)).requires_grad_()
+    total = g_and_k_quantile(z, *theta).sum()
+    slope, by_theta = torch.autograd.grad(total, [z, theta], create_graph=True)
+    along, direct = torch.autograd.grad((-(z**2) / 2 - slope.log()).sum(), [z, theta])
+    scores = (direct - along * by_theta / slope).detach()
+    return (size * scores.cov()).inverse().diagonal().sqrt().numpy()
+
+
+def shapes(num_runs=100, size=1000):
+    hits, sds = [], []
+    for _ in range(num_runs):
+        draws = by_joint_svi(g_and_k, (g_and_k_quantile(torch.randn(size), *G_AND_K),))["theta"]
+        hits.append(covers(draws, G_AND_K))
+        sds.append(draws.std(0).numpy())
+    ratios = np.mean(sds, 0) / exact_sds_of_g_and_k(size)
+    print(f"  A, B, g, k: cover {np.mean(hits, 0).round(2)}; sd over the exact {ratios.round(2)}")
+
+
+def under_svi():
+    report(groups, by_svi, 800, 1)
+    report(regression, by_blocked_svi, 600, 1)
+    report(correlated, by_blocked_svi, 40, 1)
+
+
+def under_nuts():
+    report(groups, by_nuts, 40, 10)
+    report(regression, by_nuts, 20, 7)
+
+
+PARTS = {"svi": under_svi, "g-and-k": shapes, "nuts": under_nuts}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    sys.stdout.reconfigure(line_buffering=True)
+    for part in sys.argv[1:] or PARTS:
+        print(part)
+        pyro.set_rng_seed(0)
+        PARTS[part]()
