@@ -72,7 +72,7 @@ class AmortizedPosterior:
         self.generator = generator
         self.num_steps = None if num_steps is None else check_count("num_steps", num_steps)
 
-    def fit(self, *args: Any, num_simulations: int = 10_000, **kwargs: Any) -> "AmortizedPosterior":
+    def fit(self, *args: object, num_simulations: int = 10_000, **kwargs: object) -> "AmortizedPosterior":
         """Simulate, and train. The result holds for these arguments of the model only.
 
         :param args: for the model. Any data among them are replaced by simulated ones.
@@ -129,7 +129,7 @@ class AmortizedPosterior:
         :param data: {site: values} of one data set, with the shapes that were simulated.
         :param num_samples: how many.
         """
-        self.check_is_fitted()
+        self._check_is_fitted()
         check_count("num_samples", num_samples)
         values = self._read(data)
         inputs = self._network.prepare({name: own[None] for name, own in values.items()})
@@ -149,7 +149,7 @@ class AmortizedPosterior:
             check_finite(f"The posterior of {name!r}", own, "Check the units of the data.")
         return IndependentDraws(draws)
 
-    def check_is_fitted(self) -> None:
+    def _check_is_fitted(self) -> None:
         if not hasattr(self, "_network"):
             raise ValueError("This AmortizedPosterior is not fitted. Call fit() first.")
 

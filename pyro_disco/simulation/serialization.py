@@ -20,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def posterior_to_parts(posterior: AmortizedPosterior) -> tuple[dict[str, Any], Arrays]:
-    posterior.check_is_fitted()
+    posterior._check_is_fitted()
     if posterior._bounded:
         raise ValueError(
             f"Other sites set the bounds of {posterior._bounded}, so sampling needs the model, "

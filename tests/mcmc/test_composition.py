@@ -22,6 +22,7 @@ from pyro_disco import (
     VectorizedMCMC,
     scored,
 )
+from pyro_disco.implicit.scopes import AsDensity
 from pyro_disco.mcmc.evidence import Evidence
 from pyro_disco.mcmc.sites import BoundModel, latent_values
 from tests.graphs import ising, run_mcmc
@@ -109,7 +110,7 @@ LIKELIHOODS = {
         "x", dist.Uniform(MEANS[z] - 1.5, MEANS[z] + 1.5, False), obs=IMAGE
     ),
     "factor": lambda z: pyro.factor("x", z * IMAGE),
-    "scaled score": scored(per_pixel_implicit, fixed_noise=True),
+    "scaled score": lambda z: scored(per_pixel_implicit, fixed_noise=True)(z),
     "scored": lambda z: scored(per_pixel_implicit, weight=2, fixed_noise=True)(z),
 }
 
@@ -130,7 +131,8 @@ def test_the_evidence_gives_the_models_own_log_density(name):
         evidence = Evidence(bound, "z")
         potentials = evidence.posterior(latent_values(bound.survey()))
         states = STATES[::37]
-        traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
+        with AsDensity():
+            traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
         expected = [-trace.log_prob_sum(lambda name, site: name == "x").item() for trace in traces]
     energies = potentials.energies(states.view(-1, 1, 9).byte().numpy()) + evidence.constants
     np.testing.assert_allclose(energies[:, 0], expected, rtol=1e-5)
