@@ -4,10 +4,13 @@ import multiprocessing
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any, cast
 
 from pyro.distributions import MaskedDistribution
-from pyro.infer import Trace_ELBO
+from pyro.infer import NUTS, Trace_ELBO
+from pyro.infer.autoguide import init_to_value
 from pyro.infer.enum import _config_fn
 from pyro.infer.mcmc.api import AbstractMCMC
 from pyro.poutine import Trace
@@ -116,6 +119,53 @@ class ELBOWithOwnTraces(Trace_ELBO):
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> TracePairs:
         pyros_traces = super()._get_traces
         return self._own_traces(lambda own: pyros_traces(own, guide, args, kwargs), model, guide)
+
+
+# Kernels
+
+
+class RecordingNUTS(NUTS):
+    """A NUTS that gives the statistics of each step, under ArviZ's names."""
+
+    _leaves: list[tuple[float, float, bool]]  # the energy, the chance, and whether it diverged
+
+    @classmethod
+    def like(cls, kernel: NUTS, starts: dict[str, Tensor]) -> "RecordingNUTS":
+        """With the kernel's settings, and a state of its own. ``starts`` are constrained."""
+        copy = cls.__new__(cls)
+        vars(copy).update(vars(kernel), potential_fn=None)
+        copy._adapter = deepcopy(kernel._adapter)
+        copy._reset()
+        if starts:
+            copy._init_strategy = partial(
+                init_to_value, values=starts, fallback=copy._init_strategy
+            )
+        return copy
+
+    def sample_with_statistics(self, params: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        self._leaves = []
+        step_size = float(self.step_size)
+        moved = self.sample(params)
+        energies, chances, divergences = zip(*self._leaves, strict=True)
+        return moved, {
+            "lp": -float(self._potential_energy_last.detach()),
+            "energy": energies[0],
+            "diverging": any(divergences),
+            "step_size": step_size,
+            "n_steps": len(chances),
+            "tree_depth": len(chances).bit_length(),
+            "reached_max_treedepth": len(chances) >= 2**self._max_tree_depth - 1,
+            "acceptance_rate": sum(chances) / len(chances),
+        }
+
+    def _build_basetree(self, *arguments: Any) -> Any:
+        leaf = super()._build_basetree(*arguments)
+        energy = float(arguments[-1].detach())
+        self._leaves.append((energy, float(leaf.sum_accept_probs.detach()), bool(leaf.diverging)))
+        return leaf
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prototype_trace": None}
 
 
 # Runners

@@ -1,57 +1,81 @@
 """Hand draws to ArviZ, in the container of whichever version is installed."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pyro.infer import SVI
 from torch import Tensor
 
 from pyro_disco.diagnostics.draws import Arrays, Draws, Source, is_run, read_draws
 from pyro_disco.diagnostics.library import import_arviz
+from pyro_disco.diagnostics.likelihood import pointwise_log_likelihood
+from pyro_disco.diagnostics.log_density import with_log_density
 from pyro_disco.diagnostics.model_sites import Dims, read_model
-from pyro_disco.runtime.checks import as_array
+from pyro_disco.diagnostics.replay import draw_from_guide, replay_of
+from pyro_disco.runtime.checks import as_array, check_count, warn
 
 Data: TypeAlias = Mapping[str, ArrayLike | Tensor] | ArrayLike | Tensor
+_LOW_BFMI = 0.3
+_FEWEST_FOR_BFMI = 50  # draws
 
 
 def to_arviz(
-    source: Source | ArrayLike | Tensor | None = None,
+    source: Source | SVI | Callable[..., object] | ArrayLike | Tensor | None = None,
     *,
     posterior_predictive: Data | None = None,
     prior_predictive: Data | None = None,
     observed_data: Data | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, ArrayLike] | None = None,
+    log_likelihood: bool = False,
+    model: Callable[..., object] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    num_samples: int = 1000,
 ) -> Any:
     """The draws as ArviZ's ``InferenceData`` (0.23) or ``DataTree`` (1.x).
 
-    A run brings its statistics, those of its warm-up, its model's observed data, and dimensions
-    named after plates.
+    A run brings its statistics, those of its warm-up, its model's observed data and deterministic
+    sites, and dimensions named after plates.
 
     :param source: a finished MCMC, an ArviZ object, or {name: array of shape (chain, draw, ...)}. A
-        bare array, as from ``DiscoRegressor.sample``, is taken as ``posterior_predictive``.
+        bare array, as from ``DiscoRegressor.sample``, is taken as ``posterior_predictive``. An
+        ``SVI`` or a fitted guide is drawn from.
     :param posterior_predictive: {name: array of shape (draw, ...)}, as ``Predictive`` gives it. A
         bare array is named ``"y"``.
     :param prior_predictive: the same, for draws from the prior.
     :param observed_data: {name: array without an axis of draws}. A bare array is named ``"y"``.
     :param dims: for any site, the names of its axes after chain and draw.
     :param coords: for any of those names, a label for each place along its axis.
+    :param log_likelihood: add each datum's, for ``az.loo`` and ``az.compare``. Below a hidden
+        field, the datum's own label is summed out.
+    :param model: if the source does not know its own, as plain draws and a hand-written guide do
+        not.
+    :param args: for the guide and the model. A run knows its own.
+    :param kwargs: likewise.
+    :param num_samples: the draws to take from a guide.
 
     >>> to_arviz(np.zeros((100, 7)), observed_data=np.zeros(7)).posterior_predictive["y"].shape
     (1, 100, 7)
     """
     if hasattr(source, "groups"):
-        extras = (posterior_predictive, prior_predictive, observed_data, dims, coords)
-        if any(extra is not None for extra in extras):
+        extras = (posterior_predictive, prior_predictive, observed_data, dims, coords, model)
+        if log_likelihood or any(extra is not None for extra in extras):
             raise ValueError(
                 "source is already an ArviZ object. Pass the run itself to add data or dimensions."
             )
         return source
     predictions: object = posterior_predictive
+    kwargs = kwargs or {}
+    if isinstance(source, SVI) or callable(source):
+        model = model or getattr(source, "model", None)
+        source = draw_from_guide(source, check_count("num_samples", num_samples), args, kwargs)
     if is_run(source):
-        draws = read_draws(source)
+        draws = with_log_density(source, read_draws(source))
     elif source is not None and predictions is not None:
         raise ValueError(
             "A bare array as source is taken as posterior_predictive. Name it, as in {'x': draws}."
@@ -60,15 +84,47 @@ def to_arviz(
         draws = Draws({})
         predictions = predictions if source is None else source
 
-    observed, model_dims = read_model(source, draws)
-    observed |= _named("observed_data", observed_data)
+    replay = replay_of(source, draws, model, args, kwargs)
+    of_model, derived, model_dims = read_model(replay)
+    given = _named("observed_data", observed_data)
+    observed = of_model | given
+    derived = {name: values for name, values in derived.items() if name not in given}
+    draws = replace(draws, sites=draws.sites | derived, derived=frozenset(derived))
     groups = _groups(draws, predictions, prior_predictive, observed)
+    if log_likelihood:
+        groups["log_likelihood"] = pointwise_log_likelihood(replay, of_model)
     all_dims = {name: axes for name, axes in model_dims.items() if _has_one_shape(name, groups)}
     all_dims |= {name: list(axes) for name, axes in (dims or {}).items()}
     data = _build(groups, all_dims, dict(coords or {}))
     if draws.sites:
-        data.posterior.attrs["draws_are_posterior"] = int(draws.is_posterior)
+        _mark(data, draws)
+    if "temperature" in draws.stats:
+        _explain_the_energy(data, draws.stats["energy"])
     return data
+
+
+def _mark(data: Any, draws: Draws) -> None:
+    """What ``diagnose`` knows of a run, in the types that netCDF takes."""
+    data.posterior.attrs["draws_are_posterior"] = int(draws.is_posterior)
+    data.posterior.attrs["draws_are_independent"] = int(draws.is_independent)
+    data.posterior.attrs["draws_are_tempered"] = int(draws.is_tempered)
+    data.posterior.attrs["num_momenta"] = draws.num_momenta
+    for name in draws.fields:
+        data.posterior[name].attrs["is_field"] = 1
+    for name in draws.derived:
+        data.posterior[name].attrs["is_derived"] = 1
+
+
+def _explain_the_energy(data: Any, energy: np.ndarray) -> None:
+    data.sample_stats["energy"].attrs["long_name"] = "minus the log density; not a Hamiltonian"
+    if energy.shape[1] < _FEWEST_FOR_BFMI:
+        return
+    is_low = np.square(np.diff(energy)).mean(1) < _LOW_BFMI * energy.var(1)
+    if is_low.any() and data.posterior.attrs["draws_are_posterior"]:
+        warn(
+            "az.bfmi and az.plot_energy will blame NUTS for this run, wrongly: sample_stats.energy "
+            "is the field's energy, not a Hamiltonian. It moves slowly; see diagnose(run)."
+        )
 
 
 def _groups(draws: Draws, posterior: object, prior: object, observed: Arrays) -> dict[str, Arrays]:
@@ -141,7 +197,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 def _has_one_shape(name: str, groups: dict[str, Arrays]) -> bool:
     shapes = set()
     for group, arrays in groups.items():
-        if name in arrays:
+        if name in arrays and group != "log_likelihood":  # which may lack the event's axes
             num_leading = 0 if group == "observed_data" else 2
             shapes.add(arrays[name].shape[num_leading:])
     return len(shapes) == 1

@@ -15,7 +15,11 @@ from pyro_disco.runtime.checks import as_array, warn
 from pyro_disco.runtime.independent import IndependentDraws
 
 Arrays = dict[str, np.ndarray]
-_TRACES = ("energy", "temperature", "diverging", "step_size", "n_steps", "inner_chains_mix")
+_TRACES = (
+    *("energy", "temperature", "inner_chains_mix"),
+    *("lp", "diverging", "step_size", "n_steps", "tree_depth", "reached_max_treedepth"),
+    "acceptance_rate",
+)
 _MOST_LIKELY_CHAINS = 16
 
 
@@ -38,6 +42,16 @@ class Draws:
     warmup_stats: Arrays = field(default_factory=dict)
     is_posterior: bool = True
     warmup_sites: Arrays = field(default_factory=dict)
+    is_independent: bool = False  # they come from a fitted approximation, and from no chain
+    is_tempered: bool = False
+    fields: frozenset[str] = frozenset()  # the sites that are known to be labels, and no counts
+    derived: frozenset[str] = frozenset()  # functions of the others
+    num_momenta: int = 0  # of HMC, where its energies are not known
+
+    @property
+    def has_hamiltonian(self) -> bool:
+        """The field kernels, which record a temperature, mean minus the log density by energy."""
+        return "energy" in self.stats and "temperature" not in self.stats
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +104,7 @@ def compact(values: np.ndarray) -> np.ndarray:
 def _from_mapping(source: Mapping[str, object]) -> Draws:
     sites = {name: as_array(f"source[{name!r}]", own) for name, own in source.items()}
     if isinstance(source, IndependentDraws):
-        return Draws({name: values[None] for name, values in sites.items()})
+        return Draws({name: values[None] for name, values in sites.items()}, is_independent=True)
     draws = Draws(sites)
     if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
         warn(
@@ -118,8 +132,12 @@ def _from_mcmc(mcmc: Any) -> Draws:
     if "divergences" in reports[0] and "diverging" not in stats:  # Pyro's own HMC or NUTS
         steps = np.arange(mcmc.num_samples)
         stats["diverging"] = np.stack([np.isin(steps, report["divergences"]) for report in reports])
+    sites = {name: as_array(name, values) for name, values in samples.items()}
+    has_fields = "temperature" in stats
     return Draws(
-        sites={name: as_array(name, values) for name, values in samples.items()},
+        sites=sites,
+        is_tempered="swap_rates" in reports[0],
+        fields=frozenset(name for name, own in sites.items() if has_fields and is_labels(own)),
         stats=stats,
         warmup_stats={name: trace[:, :num_warmup] for name, trace in traces.items() if num_warmup},
         is_posterior=getattr(mcmc.kernel, "draws_are_posterior", True),
@@ -145,13 +163,22 @@ def _from_arviz(data: Any) -> Draws:
             for name, values in variables.items()
         }
 
-    is_posterior = bool(data.posterior.attrs.get("draws_are_posterior", 1))
+    def marked(attribute: str) -> frozenset[str]:
+        variables = data.posterior.data_vars.items()
+        return frozenset(name for name, values in variables if values.attrs.get(attribute))
+
+    attributes = data.posterior.attrs
     return Draws(
         read("posterior"),
         read("sample_stats"),
         read("warmup_sample_stats"),
-        is_posterior,
+        bool(attributes.get("draws_are_posterior", 1)),
         read("warmup_posterior"),
+        is_independent=bool(attributes.get("draws_are_independent", 0)),
+        is_tempered=bool(attributes.get("draws_are_tempered", 0)),
+        fields=marked("is_field"),
+        derived=marked("is_derived"),
+        num_momenta=int(attributes.get("num_momenta", 0)),
     )
 
 
@@ -164,7 +191,7 @@ def _check(draws: Draws) -> None:
                 f"source[{name!r}] has shape {values.shape}. Every site needs the same leading "
                 "(chain, draw) axes, as get_samples(group_by_chain=True) gives them."
             )
-        if not is_labels(values) and not np.isfinite(values).all():
+        if name not in draws.derived and not is_labels(values) and not np.isfinite(values).all():
             raise ValueError(
                 f"source[{name!r}] holds NaN or infinite draws. Find what broke in the sampler."
             )

@@ -50,7 +50,7 @@ def find_faults(
     site_ends = np.cumsum(list(series.sizes.values()), dtype=int)
     *by_site, in_totals = np.split(is_bad_series, site_ends)
     for name, is_bad in zip(series.sizes, by_site, strict=True):
-        places[name] = is_bad.reshape(places[name].shape)
+        places[name] |= is_bad.reshape(places[name].shape)
 
     num_chains, num_draws = draws.shape
     least_ess = min(LEAST_ESS, num_chains * num_draws / 8) / 2

@@ -1,50 +1,75 @@
-"""Read the observed data and the names of axes from the model of a run."""
+"""Read the observed data, the derived values and the names of axes from the model of a run."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from pyro import poutine
-from pyro.poutine.util import site_is_subsample
+from pyro.distributions import Delta
 
-from pyro_disco.diagnostics.draws import Arrays, Draws, is_labels
-from pyro_disco.pyro_internals import is_deterministic, model_arguments
-from pyro_disco.runtime.checks import as_array
+from pyro_disco.diagnostics.draws import Arrays, is_frozen, is_labels
+from pyro_disco.diagnostics.replay import Replay, Values
+from pyro_disco.implicit.observations import layers_of
+from pyro_disco.pyro_internals import is_deterministic
+from pyro_disco.runtime.checks import as_array, warn
 
 Dims = dict[str, list[str]]
 _GRID_AXES = {2: ("row", "column"), 3: ("slice", "row", "column")}
 
 
-def read_model(source: object, draws: Draws) -> tuple[Arrays, Dims]:
-    """From one run of the model at one of the draws. Both are empty if there is no model."""
-    kernel = getattr(source, "kernel", None)
-    if getattr(kernel, "model", None) is None:
-        return {}, {}
-    sites = _sites_at_a_draw(source)
-    observed = {}
+class ModelSites(NamedTuple):
+    observed: Arrays
+    derived: Arrays  # (chain, draw, ...)
+    dims: Dims
+
+
+def read_model(replay: Replay | None) -> ModelSites:
+    if replay is None:
+        return ModelSites({}, {}, {})
+    sites = replay.sites(replay.values(0, 0))
+    known = {name: site for name, site in sites.items() if _has_a_known_value(site)}
+    others = {name: site for name, site in known.items() if name not in replay.draws.sites}
+    computed = [name for name, site in others.items() if _is_computed(site)]
+    derived = _derive(replay, _follow_from_the_draws(computed, sites))
+    for name in list(derived):
+        if not is_deterministic(sites[name]) and is_frozen(derived[name]):  # reparameterised data
+            del derived[name]
+            computed.remove(name)
+
+    observed = {
+        name: as_array(name, site["value"]) for name, site in others.items() if name not in computed
+    }
     dims = {}
-    for name, site in sites.items():
+    for name, site in known.items():
         value = as_array(name, site["value"])
-        if name not in draws.sites:
-            observed[name] = value
         if value.ndim:
             dims[name] = _axis_names(site, value, taken={*sites, "chain", "draw"})
-    return observed, dims
+    return ModelSites(observed, derived, dims)
 
 
-def _sites_at_a_draw(mcmc: Any) -> dict[str, Any]:
-    with poutine.block(), torch.no_grad(), torch.random.fork_rng([]):
-        draw = {name: values[0] for name, values in mcmc.get_samples(1).items()}
-        model = poutine.condition(mcmc.kernel.model, draw)
-        args, kwargs = model_arguments(mcmc)
-        trace = poutine.trace(model).get_trace(*args, **kwargs)
-    return {name: site for name, site in trace.nodes.items() if _is_datum_or_latent(site)}
+def _has_a_known_value(site: Any) -> bool:
+    return site["is_observed"] and not site["infer"].get("_simulated")
 
 
-def _is_datum_or_latent(site: Any) -> bool:
-    if site["type"] != "sample" or not site["is_observed"] or site_is_subsample(site):
-        return False
-    return not is_deterministic(site) and not site["infer"].get("is_auxiliary")
+def _is_computed(site: Any) -> bool:
+    """By ``pyro.deterministic``, or by a reparameteriser in the place of a latent."""
+    return is_deterministic(site) or isinstance(layers_of(site["fn"])[-1], Delta)
+
+
+def _follow_from_the_draws(computed: list[str], sites: dict[str, Any]) -> list[str]:
+    """After a latent without draws, such as an enumerated one, a value may be the prior's."""
+    names = list(sites)
+    unknown = [name for name in names if not _has_a_known_value(sites[name])]
+    before = names[: names.index(unknown[0])] if unknown else names
+    if left_out := [name for name in computed if name not in before]:
+        warn(f"{left_out} are left out, since they come after {unknown[0]!r}, which has no draws.")
+    return [name for name in computed if name in before]
+
+
+def _derive(replay: Replay, names: list[str]) -> Arrays:
+    def read(values: Values) -> Arrays:
+        sites = replay.sites(values)
+        return {name: as_array(name, sites[name]["value"]) for name in names}
+
+    return replay.at_each_draw(read, "The deterministic sites") if names else {}
 
 
 def _axis_names(site: Any, value: np.ndarray, taken: set[str]) -> list[str]:

@@ -9,13 +9,15 @@ from pyro_disco.mcmc.label_statistics import IndicatorStatistics, distinct_label
 
 _ENERGY_ROUNDING = 1e-3
 _MOST_LABELS = 32
+_FEWEST_COUNT_VALUES = 12
+_MOST_COUNTS = 2000  # in one site; a larger one is tested by its sum
 
 
 class Series(NamedTuple):
     """A run's real numbers: the continuous sites, then the energy, then the labels' summaries."""
 
     values: np.ndarray  # (chain, draw, series)
-    sizes: dict[str, int]  # of the continuous sites
+    sizes: dict[str, int]  # of the continuous sites, and of those that may be counts
     num_reported: int  # all but the summaries, which the user has never seen
 
 
@@ -23,7 +25,7 @@ def gather_series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> Ser
     parts = []
     sizes = {}
     for name, values in draws.sites.items():
-        if name not in by_label:
+        if name not in by_label or _may_be_counts(name, draws):
             parts.append(values.reshape(*draws.shape, -1))
             sizes[name] = parts[-1].shape[2]
     if "energy" in draws.stats:
@@ -31,6 +33,14 @@ def gather_series(draws: Draws, by_label: dict[str, IndicatorStatistics]) -> Ser
     num_reported = sum(part.shape[2] for part in parts)
     parts += [label_summaries(draws.sites[name], found) for name, found in by_label.items()]
     return Series(np.concatenate(parts, 2, dtype=np.float64), sizes, num_reported)
+
+
+def _may_be_counts(name: str, draws: Draws) -> bool:
+    """A shift of counts with many values changes the share of no single value much."""
+    flat = draws.sites[name].reshape(np.prod(draws.shape), -1)
+    if name in draws.fields or flat.shape[1] > _MOST_COUNTS:
+        return False
+    return bool((np.diff(np.sort(flat, 0), axis=0) != 0).sum(0).max() >= _FEWEST_COUNT_VALUES)
 
 
 def label_summaries(labels: np.ndarray, statistics: IndicatorStatistics) -> np.ndarray:
@@ -48,6 +58,8 @@ def label_summaries(labels: np.ndarray, statistics: IndicatorStatistics) -> np.n
         (flat == usual).sum(2, np.uint32),
         (flat[..., 1:] == flat[..., :-1]).sum(2, np.uint32),
     ]
+    if len(present) > _MOST_LABELS:
+        counts.append(flat.sum(2))
     return np.stack(counts, 2).astype(np.float64)
 
 

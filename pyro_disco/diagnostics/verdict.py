@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pyro_disco.diagnostics.advice import advise
 from pyro_disco.diagnostics.agreement import Quantities
 from pyro_disco.diagnostics.burn_in import date_burn_in
 from pyro_disco.diagnostics.draws import (
@@ -17,8 +18,10 @@ from pyro_disco.diagnostics.draws import (
     read_draws,
 )
 from pyro_disco.diagnostics.faults import find_faults
-from pyro_disco.diagnostics.findings import describe
+from pyro_disco.diagnostics.findings import complaints, headline, remarks
+from pyro_disco.diagnostics.log_density import with_log_density
 from pyro_disco.diagnostics.modes import most_modes
+from pyro_disco.diagnostics.standards import Check, apply_standards
 from pyro_disco.diagnostics.summaries import gather_series
 from pyro_disco.mcmc.label_statistics import IndicatorStatistics, indicator_statistics
 
@@ -30,6 +33,7 @@ class Diagnosis:
     """What :func:`diagnose` found. Printing it gives the findings.
 
     :param converged: whether the chains have burnt in, agree, move fast enough and seldom diverge.
+        That may hold for a run that is too short to use.
     :param burn_in: the steps needed, counted from the first that the source has an energy or a draw
         for. None if the drift did not end.
     :param r_hat: the worst R-hat.
@@ -37,6 +41,9 @@ class Diagnosis:
     :param num_modes: as :func:`find_modes` counts them.
     :param findings: the verdict in sentences, the headline first.
     :param disagreement: for each site, a mask in its shape, true where the chains disagree.
+    :param usable: whether it has converged, and meets the usual standards for R-hat, bulk and tail
+        ESS, divergences, tree depth and E-BFMI.
+    :param checks: each of those standards that applies, with what was found and where.
     """
 
     converged: bool
@@ -46,30 +53,46 @@ class Diagnosis:
     num_modes: int
     findings: tuple[str, ...]
     disagreement: Arrays
+    usable: bool = False
+    checks: tuple[Check, ...] = ()
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)
 
     def _repr_html_(self) -> str:
-        headline, *rest = map(html.escape, self.findings)
-        items = "".join(f"<li>{line}</li>" for line in rest)
-        return f"<p><strong>{headline}</strong></p><ul>{items}</ul>"
+        first, *rest = self.findings
+        titles = tuple(f"{check.title}:" for check in self.checks)
+        items = [f"<li>{html.escape(line)}</li>" for line in rest if not line.startswith(titles)]
+        head = "".join(f"<th>{title}</th>" for title in ("Check", "Found", "Needed", "Worst", ""))
+        table = f"<table><tr>{head}</tr>{''.join(map(_row, self.checks))}</table>"
+        lead = f"<p><strong>{html.escape(first)}</strong></p>"
+        return f"{lead}{table if self.checks else ''}<ul>{''.join(items)}</ul>"
+
+
+def _row(check: Check) -> str:
+    texts = (check.title, check.found, check.needed, check.where)
+    cells = [*map(html.escape, texts), "passes" if check.passes else "<strong>fails</strong>"]
+    return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
 def diagnose(source: Source) -> Diagnosis:
-    """Say whether a run has burnt in, whether its chains agree, and what to try next.
+    """Say whether a run's draws can be used and, if not, why, where, and what to try next.
 
-    It also counts the modes that they found. Fewer than 1% of good runs are called unconverged,
-    however many pixels they have.
+    It also counts the modes that they found. About 1% of good runs that are long enough are called
+    unusable, however many pixels or parameters they have.
 
     :param source: a finished MCMC, an ArviZ object, or {name: array of shape (chain, draw, ...)}.
-        Integers are labels.
+        Integers are labels, and are tested as numbers too if they take many values.
 
-    >>> diagnose({"y": np.random.default_rng(0).integers(3, size=(4, 200, 8, 8))}).converged
+    >>> diagnose({"y": np.random.default_rng(0).integers(3, size=(4, 200, 8, 8))}).usable
     True
     """
-    draws = read_draws(source)
-    draws = replace(draws, sites={name: compact(values) for name, values in draws.sites.items()})
+    return diagnose_draws(with_log_density(source, read_draws(source)))
+
+
+def diagnose_draws(draws: Draws) -> Diagnosis:
+    sites = {name: compact(own) for name, own in draws.sites.items() if name not in draws.derived}
+    draws = replace(draws, sites=sites or draws.sites)
     if reason := _why_undecidable(draws):
         return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",), {})
 
@@ -79,17 +102,28 @@ def diagnose(source: Source) -> Diagnosis:
     quantities = Quantities.of_series(series.values)
 
     faults = find_faults(draws, by_label, series, quantities)
+    standards = apply_standards(draws, series, quantities)
+    is_usable = faults.converged and not standards.fails()
     r_hat, ess = _worst(quantities, series.num_reported, by_label)
     modes = most_modes(draws, by_label)
     burn_in = date_burn_in(draws, series.values, faults.drifts)
+
+    findings = [headline(faults, standards), *complaints(standards)]
+    findings += remarks(draws, faults, modes, burn_in, is_usable)
+    if is_usable:
+        findings.append(f"Worst R-hat {r_hat:.3f}; least effective sample size {ess:.0f}.")
+    else:
+        findings.append(f"Next: {advise(draws, faults, standards, modes, burn_in)}")
     return Diagnosis(
         converged=faults.converged,
         burn_in=burn_in,
         r_hat=r_hat,
         ess=ess,
         num_modes=len(modes.weights),
-        findings=tuple(describe(draws, faults, modes, burn_in, r_hat, ess)),
+        findings=tuple(findings),
         disagreement=faults.places,
+        usable=is_usable,
+        checks=tuple(standards.checks.values()),
     )
 
 
@@ -98,6 +132,11 @@ def _why_undecidable(draws: Draws) -> str | None:
     if not draws.is_posterior:
         return (
             "annealing keeps the best state it has seen, which is no posterior. Sample with Gibbs."
+        )
+    if draws.is_independent:
+        return (
+            "these are independent draws from a fitted approximation, so there is no chain to "
+            "test. Measure the approximation with check_calibration."
         )
     if num_chains < 2:
         return "one chain cannot show what it missed. Run with num_chains=4."

@@ -76,6 +76,13 @@ class Pseudolikelihood(TorchDistribution):
         return self.graph._beside_unaries(terms.sum(-1))
 
 
+def conditional_log_probs(graph: Graph, value: ArrayLike | Tensor) -> tuple[Tensor, Tensor]:
+    """(…, V, L): each label of each variable, given all the others. And the labels, (…, V)."""
+    labels = _fill_in_clamps(graph._flat_labels("value", value, lowest=-1), graph._unary)
+    energies = _precise_conditional_energies(labels, graph._unary, graph._factors)
+    return (-energies).log_softmax(-1), labels.to(energies.device).expand(energies.shape[:-1])
+
+
 def _fill_in_clamps(labels: Tensor, unary: Tensor) -> Tensor:
     allowed = unary < FORBIDDEN
     is_clamped = allowed.sum(-1) == 1

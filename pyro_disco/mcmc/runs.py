@@ -41,6 +41,9 @@ class Run(ABC):
             self.advance(num_sweeps)
             yield
 
+    def forget_after(self, num_steps: int) -> None:  # noqa: B027
+        """Drop the traces of a step that was interrupted."""
+
     @abstractmethod
     def draws(self) -> dict[str, np.ndarray]:
         """The current draws, with labels as uint8. They may change at the next step."""
@@ -107,6 +110,10 @@ class FieldRun(Run):
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
         self._energies.append(energies + self._constants)
         self._check_evidence(step)
+
+    def forget_after(self, num_steps: int) -> None:
+        del self._temperatures[num_steps:]
+        del self._energies[num_steps:]
 
     def _check_evidence(self, step: int) -> None:
         """Likely labellings may show a coupling that random ones hid. The chains take turns."""

@@ -1,7 +1,7 @@
 """A runner that drives all its chains together."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from threading import RLock
 from typing import Any
 
@@ -10,29 +10,36 @@ import pyro
 import torch
 from numpy.typing import ArrayLike
 from pyro import poutine
+from pyro.infer import NUTS
 from pyro.infer.mcmc.api import AbstractMCMC
 from pyro.infer.mcmc.util import print_summary, select_samples
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from pyro_disco.mcmc.kept_draws import KEEP_FEWER
+from pyro_disco.mcmc.collection import Collection
 from pyro_disco.mcmc.kernel import FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
+from pyro_disco.mcmc.plain_nuts import NutsRun
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel
-from pyro_disco.pyro_internals import chain_reports, set_chain_reports, set_model_arguments
+from pyro_disco.pyro_internals import (
+    chain_reports,
+    model_arguments,
+    set_chain_reports,
+    set_model_arguments,
+)
 from pyro_disco.runtime.checks import as_tensor, check_count
 from pyro_disco.runtime.memory import check_fits
-from pyro_disco.runtime.progress import progress_bar
 
 _ROWS_IN_SUMMARY = 10
 _PYROS_HANDLERS = RLock()  # Pyro has one stack of them for all threads
 
 
 class VectorizedMCMC(AbstractMCMC):
-    """Pyro's ``MCMC`` for the field kernels, with chains in SIMD lanes, and a byte per label.
+    """Like Pyro's ``MCMC``, with chains in SIMD lanes, a byte per label, and :meth:`extend`.
 
-    :param kernel: a :class:`Gibbs`, :class:`SimulatedAnnealing` or :class:`ParallelTempering`.
+    :param kernel: a :class:`Gibbs`, :class:`SimulatedAnnealing` or :class:`ParallelTempering`; or
+        Pyro's ``NUTS``, whose statistics are then all kept.
     :param num_samples: the draws to keep from each chain.
     :param warmup_steps: as in Pyro, ``num_samples`` by default.
     :param num_chains: how many chains to run. With continuous latents, on Linux, they are shared
@@ -52,9 +59,11 @@ class VectorizedMCMC(AbstractMCMC):
     torch.Size([16, 100, 5])
     """
 
+    _collection: Collection | None = None
+
     def __init__(
         self,
-        kernel: FieldKernel,
+        kernel: FieldKernel | NUTS,
         num_samples: int,
         *,
         warmup_steps: int | None = None,
@@ -64,10 +73,10 @@ class VectorizedMCMC(AbstractMCMC):
         disable_progbar: bool = False,
         save_warmup: bool = False,
     ) -> None:
-        if not isinstance(kernel, FieldKernel):
+        if not isinstance(kernel, FieldKernel) and type(kernel) is not NUTS:
             raise TypeError(
-                "kernel must be Gibbs, SimulatedAnnealing or ParallelTempering. Run others under "
-                "Pyro's MCMC."
+                "kernel must be Gibbs, SimulatedAnnealing, ParallelTempering or NUTS. Run others "
+                "under Pyro's MCMC."
             )
         super().__init__(kernel, check_count("num_chains", num_chains), {})
         self.num_samples = check_count("num_samples", num_samples)
@@ -95,43 +104,64 @@ class VectorizedMCMC(AbstractMCMC):
         }
         if self.num_chains == 1:
             starts = {name: value[None] for name, value in starts.items()}
-        # Pyro's MCMC turns validation off too, since NUTS steps out of bounds.
-        with _PYROS_HANDLERS, poutine.block(), pyro.validation_enabled(False):
-            run = self.kernel.start(model, self.num_chains, self.warmup_steps, starts)
-            draws = self._collect(run)
-        split = self.warmup_steps if self.save_warmup else 0
-        self._draws = {name: values[:, split:] for name, values in draws.items()}
-        self._warmup_draws = {name: values[:, :split] for name, values in draws.items() if split}
+        with _in_private():
+            if isinstance(self.kernel, NUTS):
+                run: Run = NutsRun(self.kernel, model, self.num_chains, self.warmup_steps, starts)
+            else:
+                run = self.kernel.start(model, self.num_chains, self.warmup_steps, starts)
+            collection = Collection(run, self.warmup_steps, self.save_warmup)
+            self._go_on(collection, self.num_samples, args, kwargs)
+
+    def extend(self, num_samples: int) -> None:
+        """Go on from where the chains stopped, by themselves or by Ctrl-C, with their adaptation.
+
+        :param num_samples: the draws to add to each chain.
+        """
+        check_count("num_samples", num_samples)
+        collection = self._collection
+        if collection is None:
+            raise ValueError(
+                "There are no chains to extend. Call run() first; a pickle or a copy holds only "
+                "the draws."
+            )
+        with _in_private():
+            self._go_on(collection, num_samples, *model_arguments(self))
+        self.num_samples = collection.num_kept
+
+    def _go_on(self, collection: Collection, num_samples: int, args: Any, kwargs: Any) -> None:
+        try:
+            collection.add(num_samples, self.thinning, show_progress=not self.disable_progbar)
+        except KeyboardInterrupt as interrupt:
+            self._keep(collection, args, kwargs)
+            interrupt.add_note(f"{collection.num_kept} draws a chain are kept. extend() goes on.")
+            raise
+        except Exception:
+            if collection is self._collection:  # its chains are in doubt, but its draws are not
+                self._collection = None
+            raise
+        self._keep(collection, args, kwargs)
+
+    def _keep(self, collection: Collection, args: Any, kwargs: Any) -> None:
+        run = collection.run
+        self._collection = collection
+        self._warmup_draws, self._draws = collection.split()
         self._devices = run.devices
         set_chain_reports(self, [run.report(chain) for chain in range(self.num_chains)])
         set_model_arguments(self, args, kwargs)
 
-    def _collect(self, run: Run) -> dict[str, np.ndarray]:
-        first_kept = -self.warmup_steps if self.save_warmup else 0
-        count = self.num_samples - first_kept
-        first = run.draws()
-        bytes_per_step = sum(values.nbytes for values in first.values())
-        check_fits(count * bytes_per_step, "The kept draws", KEEP_FEWER)
-        draws = {
-            name: np.empty((self.num_chains, count, *own.shape[1:]), own.dtype)
-            for name, own in first.items()
-        }
-        steps = range(-self.warmup_steps, self.num_samples)
-        sweeps_by_step = [1] * self.warmup_steps + [self.thinning] * self.num_samples
-        with closing(run.steps(sweeps_by_step)) as pauses:
-            for step in progress_bar(steps, "Sampling", show=not self.disable_progbar):
-                next(pauses)
-                if step >= first_kept:
-                    for name, values in run.draws().items():
-                        draws[name][:, step - first_kept] = values
-        return draws
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_collection": None}
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
         """The stored draws (chain, draw, ...), with labels as uint8."""
         if not self._draws:
-            raise ValueError("There are no draws yet. Call run() first.")
+            raise ValueError("There are no draws yet. Call run(), or extend() if it was stopped.")
         return self._draws
+
+    @property
+    def _num_kept(self) -> int:
+        return next(iter(self.draws.values())).shape[1]
 
     def get_samples(
         self, num_samples: int | None = None, group_by_chain: bool = False
@@ -142,7 +172,7 @@ class VectorizedMCMC(AbstractMCMC):
         :param group_by_chain: return (chain, draw, *site's shape).
         """
         stored = {name: torch.from_numpy(values) for name, values in self.draws.items()}
-        count = num_samples or self.num_chains * self.num_samples
+        count = num_samples or self.num_chains * self._num_kept
         values_per_draw = sum(values[0, 0].numel() for values in stored.values())
         remedy = "Pass num_samples, or read the bytes in .draws."
         check_fits(8 * count * values_per_draw, "The samples as int64", remedy)
@@ -158,9 +188,9 @@ class VectorizedMCMC(AbstractMCMC):
 
         Both are taken over the variable's labels, and are NaN if it never changes.
         """
-        if self.num_samples < 4:
+        if self._num_kept < 4:
             raise ValueError(
-                f"R-hat needs at least 4 draws a chain, and num_samples is {self.num_samples}. "
+                f"R-hat needs at least 4 draws a chain, and num_samples is {self._num_kept}. "
                 "Keep more."
             )
         by_site = {name: _site_statistics(values) for name, values in self.draws.items()}
@@ -184,6 +214,13 @@ class VectorizedMCMC(AbstractMCMC):
             print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in fields.items():
             _print_field(name, labels, report[name], prob)
+
+
+@contextmanager
+def _in_private() -> Iterator[None]:
+    # Pyro's MCMC turns validation off too, since NUTS steps out of bounds.
+    with _PYROS_HANDLERS, poutine.block(), pyro.validation_enabled(False):
+        yield
 
 
 def _print_field(name: str, labels: np.ndarray, statistics: dict[str, Tensor], prob: float) -> None:

@@ -12,10 +12,12 @@ from scipy.special import entr
 from torch import Tensor
 
 from pyro_disco.diagnostics.draws import Draws, Source, is_labels, is_run, read_draws
+from pyro_disco.diagnostics.log_density import with_log_density
 from pyro_disco.diagnostics.modes import Modes, find_modes
-from pyro_disco.diagnostics.verdict import diagnose
+from pyro_disco.diagnostics.verdict import diagnose, diagnose_draws
 from pyro_disco.mcmc.label_statistics import distinct_labels, label_statistics
 from pyro_disco.plots.canvas import axes_or_new, show_map
+from pyro_disco.plots.parameters import plot_r_hat_of_parameters
 from pyro_disco.runtime.checks import as_array
 
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
@@ -24,17 +26,20 @@ _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 def plot_burn_in(source: Source, *, ax: Axes | None = None) -> Axes:
     """Each chain's energy, with the temperature, the warm-up, and the end of the burn-in.
 
-    :param source: the finished run of a field kernel, or an ArviZ object made from one.
+    A run without a field shows minus its log density.
+
+    :param source: a finished MCMC, or an ArviZ object made from one.
     :param ax: the matplotlib axes to draw on; by default new ones.
     """
-    draws = read_draws(source)
-    if "energy" not in draws.stats:
+    draws = with_log_density(source, read_draws(source))
+    if not {"energy", "lp"} & draws.stats.keys():
         raise ValueError(
-            "source has no energies. Pass the run of a field kernel, or use ArviZ's plot_trace."
+            "source has no energies or log densities. Pass the run itself, or use ArviZ's "
+            "plot_trace."
         )
-    energies = _with_warmup(draws, "energy")
+    energies = -_with_warmup(draws, "lp") if "lp" in draws.stats else _with_warmup(draws, "energy")
     num_warmup = energies.shape[1] - draws.shape[1]
-    burn_in = diagnose(source).burn_in
+    burn_in = diagnose_draws(draws).burn_in
 
     ax = axes_or_new(ax, (7, 3.6))
     ax.plot(energies.T, linewidth=0.8)
@@ -113,12 +118,16 @@ def plot_entropy(
 def plot_r_hat(source: Source, *, site: str | None = None, ax: Axes | None = None) -> Axes:
     """Each pixel's worst R-hat over its labels, outlined where the chains disagree.
 
-    Grey pixels never change.
+    Grey pixels never change. Without a label image, it shows the worst parameters.
 
-    :param source: a finished MCMC, an ArviZ object, or {name: labels (chain, draw, H, W)}.
+    :param source: a finished MCMC, an ArviZ object, or {name: array (chain, draw, ...)}.
     :param site: the name of the site to show, if several hold labels.
     :param ax: the matplotlib axes to draw on; by default new ones.
     """
+    draws = read_draws(source)
+    chosen = {name: own for name, own in draws.sites.items() if site in (None, name)}
+    if chosen and not any(is_labels(own) and own.ndim > 3 for own in chosen.values()):
+        return plot_r_hat_of_parameters(chosen, ax)
     name, labels = _label_images(source, site)
     r_hat, _ = label_statistics(labels)
     ticks = [1, 1.1, 1.2, 1.5, 2]
@@ -190,9 +199,16 @@ def _gallery(images: np.ndarray, titles: list[str], ax: Axes | None) -> Axes:
 
 def _label_images(source: object, site: str | None) -> tuple[str, np.ndarray]:
     """A site's name and its labels (chain, draw, H, W)."""
+    draws = read_draws(source)
+    labelled = [name for name, values in draws.sites.items() if is_labels(values)]
     fields = {
-        name: values for name, values in read_draws(source).sites.items() if is_labels(values)
+        name: draws.sites[name] for name in labelled if name == site or name not in draws.derived
     }
+    if not fields:
+        raise ValueError(
+            "This plot needs a site of integer labels (chain, draw, H, W), and source has none. For "
+            "continuous sites, use plot_r_hat, plot_modes or ArviZ's plots."
+        )
     if site not in fields and (site is not None or len(fields) != 1):
         raise ValueError(
             f"Pass site= as one of source's sites with integer labels, which are {list(fields)}."

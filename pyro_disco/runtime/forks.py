@@ -8,20 +8,27 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from pyro_disco.runtime.threads import num_threads
 
-Item = TypeVar("Item")
+_SECONDS_TO_STOP = 2.0
+
+
+class Job(NamedTuple):
+    items: Callable[[], Iterator[Any]]
+    state: Callable[[], Any]  # once it has stopped
 
 
 class _Parcel(NamedTuple):
     item: Any
     warnings: list[tuple[str, type[Warning], str, int]]
     error: BaseException | None = None
+    is_state: bool = False
 
 
 def num_forks() -> int:
@@ -32,29 +39,42 @@ def num_forks() -> int:
 
 
 def side_by_side(
-    producers: Sequence[Callable[[], Iterator[Item]]], length: int
-) -> Generator[list[Item], None, None]:
-    """The first ``length`` items of each producer, zipped. Warnings and errors are raised here."""
+    jobs: Sequence[Job], length: int, take_state: Callable[[Any], None]
+) -> Generator[list[Any], None, None]:
+    """The first ``length`` items of each job, zipped. Warnings and errors are raised here.
+
+    However it ends, ``take_state`` gets the state of each job that can still give it.
+    """
     context = multiprocessing.get_context("fork")
+    must_stop = context.RawValue("b", 0)
     readers: list[Connection] = []
     workers = []
+    states: dict[Any, Any] = {}
     try:
-        for producer in producers:
+        for job in jobs:
             reader, writer = context.Pipe(duplex=False)
             readers.append(reader)
-            worker = context.Process(target=_work, args=(producer, writer, readers), daemon=True)
+            arguments = (job, writer, readers, must_stop)
+            worker = context.Process(target=_work, args=arguments, daemon=True)
             with warnings.catch_warnings():  # the workers use none of this process's threads
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
                 worker.start()
             workers.append(worker)
             writer.close()
         yield from _zipped(readers, length)
+        states = _last_states(readers, patience=None)
+    except (KeyboardInterrupt, GeneratorExit):
+        must_stop.value = 1
+        states = _last_states(readers, _SECONDS_TO_STOP)
+        raise
     finally:
         for worker in workers:
             worker.kill()
             worker.join()
         for reader in readers:
             reader.close()
+        for state in states.values():
+            take_state(state)
 
 
 def _zipped(readers: list[Connection], length: int) -> Iterator[list[Any]]:
@@ -74,6 +94,21 @@ def _zipped(readers: list[Connection], length: int) -> Iterator[list[Any]]:
         yield [queue.popleft() for queue in queues.values()]
 
 
+def _last_states(readers: list[Connection], patience: float | None) -> dict[Any, Any]:
+    """Items that nobody has asked for are dropped."""
+    states: dict[Any, Any] = {}
+    # An interrupt may have cut a message in two, and a worker may have died.
+    with suppress(pickle.UnpicklingError, RuntimeError, OSError):
+        while waiting := [reader for reader in readers if reader not in states]:
+            ready = wait(waiting, patience)
+            if not ready:
+                break
+            for reader in ready:
+                if (parcel := _receive(reader)).is_state:
+                    states[reader] = parcel.item
+    return states
+
+
 def _receive(reader: Any) -> _Parcel:
     try:
         return pickle.loads(reader.recv_bytes())
@@ -84,19 +119,20 @@ def _receive(reader: Any) -> _Parcel:
         ) from None
 
 
-def _work(
-    producer: Callable[[], Iterator[Any]], writer: Connection, readers: list[Connection]
-) -> None:
+def _work(job: Job, writer: Connection, readers: list[Connection], must_stop: Any) -> None:
     for reader in readers:  # so that a write fails once the parent is gone
         reader.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     torch.set_num_threads(1)  # the parent's OpenMP threads are not here
     with warnings.catch_warnings(record=True) as caught:
         try:
-            for item in producer():
+            for item in job.items():
                 raised = [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
                 caught.clear()
                 writer.send_bytes(pickle.dumps(_Parcel(item, raised)))
+                if must_stop.value:
+                    break
+            writer.send_bytes(pickle.dumps(_Parcel(job.state(), [], is_state=True)))
         except BrokenPipeError:
             return
         except Exception as error:

@@ -72,7 +72,9 @@ class AmortizedPosterior:
         self.generator = generator
         self.num_steps = None if num_steps is None else check_count("num_steps", num_steps)
 
-    def fit(self, *args: object, num_simulations: int = 10_000, **kwargs: object) -> "AmortizedPosterior":
+    def fit(
+        self, *args: object, num_simulations: int = 10_000, **kwargs: object
+    ) -> "AmortizedPosterior":
         """Simulate, and train. The result holds for these arguments of the model only.
 
         :param args: for the model. Any data among them are replaced by simulated ones.

@@ -56,6 +56,9 @@ def test_a_run_brings_its_groups_and_dimensions(data):
         "diverging",
         "step_size",
         "n_steps",
+        "tree_depth",
+        "reached_max_treedepth",
+        "acceptance_rate",
     }
     assert data.warmup_sample_stats["energy"].shape == (2, 6)
     assert data.posterior_predictive["x"].sel(images="left").shape == (2, 20, 3, 3)

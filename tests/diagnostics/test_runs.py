@@ -35,7 +35,7 @@ def test_a_hot_model_converges_to_one_mode():
     assert verdict.converged
     assert verdict.num_modes == 1
     assert 25 < verdict.burn_in < 70
-    assert repr(verdict).startswith("Converged")
+    assert repr(verdict).startswith("Usable")
     assert repr(diagnose(to_arviz(mcmc))) == repr(verdict)
 
 

@@ -24,7 +24,8 @@ def rng():
 def test_the_verdict_is_right(name, rng):
     verdict = diagnose((BAD_RUNS | GOOD_RUNS)[name](rng))
     assert verdict.converged == (name in GOOD_RUNS)
-    assert verdict.findings[-1].startswith("Next: ") == (name in BAD_RUNS)
+    assert verdict.findings[-1].startswith("Next: ") != verdict.usable
+    assert verdict.converged or not verdict.usable
     assert verdict.findings[0] in verdict._repr_html_()
 
 

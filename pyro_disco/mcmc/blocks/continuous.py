@@ -116,7 +116,14 @@ class ContinuousBlock:
 
     def _without_nuts(self) -> Statistics:
         step_size = self._nuts.step_size if self._nuts else 1.0
-        return {"diverging": False, "step_size": step_size, "n_steps": 1}
+        return {
+            "diverging": False,
+            "step_size": step_size,
+            "n_steps": 1,
+            "tree_depth": 0,
+            "reached_max_treedepth": False,
+            "acceptance_rate": np.nan,
+        }
 
     def _try_jumps(self, jump: NewtonJump, sites: Sites) -> Sites:
         """Keep them if they are accepted while the labels stand still."""

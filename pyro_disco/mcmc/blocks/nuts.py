@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.infer import NUTS
 from torch import Tensor
 
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.conditional import Conditional
 from pyro_disco.mcmc.sites import Sites, Values
+from pyro_disco.pyro_internals import RecordingNUTS
 
 _WHITENED = "whitened"
 _WHITENED_STEP_SIZE = 0.5  # stable until the sd is a quarter of the usual one
@@ -33,10 +33,9 @@ class Nuts:
         self, density: Conditional, sites: Sites, num_adapting: int, options: dict[str, Any]
     ) -> None:
         self._density = density
-        self._nuts = NUTS(potential_fn=self._potential, **options)
+        self._nuts = RecordingNUTS(potential_fn=self._potential, **options)
         self._steps_to_adapt = num_adapting
         self._num_evaluations = 0
-        self._num_divergences = 0
         self._nuts.initial_params = self._parameters(density.hold(sites))
         with torch.enable_grad():
             self._nuts.setup(num_adapting)
@@ -50,16 +49,9 @@ class Nuts:
         self._num_evaluations = 0
         self._nuts.clear_cache()  # the labels have changed the potential
         with torch.enable_grad():
-            moved = self._nuts.sample(start)
+            moved, statistics = self._nuts.sample_with_statistics(start)
         self._steps_to_adapt -= 1
-
-        divergences_before = self._num_divergences
-        self._num_divergences = len(self.report().get("divergences", ()))
-        statistics = {
-            "diverging": self._num_divergences > divergences_before,
-            "step_size": self.step_size,
-            "n_steps": self._num_evaluations - 1,
-        }
+        del statistics["lp"], statistics["energy"]  # their zero moves with the labels
         with torch.no_grad():
             free = self._free({name: value.detach() for name, value in moved.items()})
             return self._density.run(free), statistics

@@ -1,0 +1,124 @@
+"""Run the model of a finished inference again, at its draws."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import SVI
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyro_disco.diagnostics.draws import Arrays, Draws, is_labels
+from pyro_disco.implicit.scopes import AsDensity
+from pyro_disco.pyro_internals import model_arguments
+from pyro_disco.runtime.independent import IndependentDraws
+from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.progress import progress_bar
+
+Values = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Replay:
+    model: Callable[..., object]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    draws: Draws
+    devices: dict[str, torch.device]
+
+    def values(self, chain: int, draw: int) -> Values:
+        values = {}
+        for name, own in self.draws.sites.items():
+            dtype = torch.long if is_labels(own) and own.dtype != bool else None
+            values[name] = torch.tensor(
+                own[chain, draw], dtype=dtype, device=self.devices.get(name)
+            )
+        return values
+
+    def sites(self, values: Values) -> dict[str, Any]:
+        """Pyro's sample sites. A latent that has no draws is left unobserved."""
+        with in_private(), AsDensity():
+            traced = poutine.trace(poutine.condition(self.model, values))
+            nodes = traced.get_trace(*self.args, **self.kwargs).nodes
+        return {name: site for name, site in nodes.items() if _is_variable(site)}
+
+    def at_each_draw(self, read: Callable[[Values], Arrays], title: str) -> Arrays:
+        """What ``read`` gives, as (chain, draw, ...)."""
+        shape = self.draws.shape
+        results: Arrays = {}
+        for chain, draw in progress_bar(list(np.ndindex(shape)), title, delay=1):
+            found = read(self.values(chain, draw))
+            if not results:
+                num_bytes = int(np.prod(shape)) * sum(own.nbytes for own in found.values())
+                check_fits(num_bytes, title, "Keep fewer draws.")
+                results = {
+                    name: np.empty(shape + own.shape, own.dtype) for name, own in found.items()
+                }
+            for name, own in results.items():
+                own[chain, draw] = found[name]
+        return results
+
+
+@contextmanager
+def in_private() -> Iterator[None]:
+    with (
+        poutine.block(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        pyro.validation_enabled(False),
+    ):
+        yield
+
+
+def replay_of(
+    source: Any, draws: Draws, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Replay | None:
+    """None if no model is known."""
+    devices = {}
+    if hasattr(source, "kernel"):
+        model = model or getattr(source.kernel, "model", None)
+        if not args and not kwargs:
+            args, kwargs = model_arguments(source)
+        with torch.random.fork_rng([]):
+            source = source.get_samples(1)
+    if isinstance(source, Mapping):
+        devices = {name: own.device for name, own in source.items() if isinstance(own, Tensor)}
+    return None if model is None or not draws.sites else Replay(model, args, kwargs, draws, devices)
+
+
+def draw_from_guide(
+    source: Any, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> IndependentDraws:
+    guide = source.guide if isinstance(source, SVI) else source
+    if getattr(guide, "prototype_trace", ()) is None:
+        raise ValueError("source is a guide that has never run. Fit it with SVI first.")
+    draws = []
+    with poutine.block(), torch.no_grad():
+        for _ in range(count):
+            nodes = poutine.trace(guide).get_trace(*args, **kwargs).nodes
+            draws.append({name: site["value"] for name, site in nodes.items() if _is_drawn(site)})
+    return IndependentDraws({name: torch.stack([own[name] for own in draws]) for name in draws[0]})
+
+
+def _is_variable(site: Any) -> bool:
+    if site["type"] != "sample":
+        return False
+    return not site_is_subsample(site) and not site["infer"].get("is_auxiliary")
+
+
+def _is_drawn(site: Any) -> bool:
+    if (
+        site["type"] == "sample"
+        and site_is_subsample(site)
+        and len(site["value"]) < site["fn"].size
+    ):
+        raise ValueError(
+            f"The guide subsamples the plate {site['name']!r}. Pass args under which it sees all "
+            "the data."
+        )
+    return _is_variable(site) and not site["is_observed"]

@@ -1,0 +1,128 @@
+"""Runs that go on, and Pyro's NUTS under our runner."""
+
+import os
+import pickle
+import signal
+import sys
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from pyro.infer import NUTS
+
+from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC
+from pyro_disco.mcmc import collection
+from tests.graphs import ising
+
+IMAGE = torch.linspace(-1, 2, 36).view(6, 6)
+
+
+def field():
+    pyro.sample("z", ising(6, 0.4))
+
+
+def hidden():
+    scale = pyro.sample("scale", dist.LogNormal(0.0, 0.3))
+    z = pyro.sample("z", ising(6, 0.4))
+    pyro.sample("x", dist.Normal(1.0 * z, scale).to_event(2), obs=IMAGE)
+
+
+def coupled():
+    coupling = pyro.sample("coupling", dist.Uniform(0.0, 0.8))
+    labels = torch.arange(400).view(20, 20) // 7 % 3
+    pyro.sample("z", FactorGraph.potts(coupling, logits=torch.zeros(20, 20, 3)), obs=labels)
+
+
+def plain():
+    pyro.sample("scale", dist.LogNormal(torch.zeros(2), 0.5).to_event(1))
+
+
+KERNELS = {
+    "field": lambda: Gibbs(field),
+    "tempered": lambda: ParallelTempering(field, 4),
+    "hidden": lambda: Gibbs(hidden),
+    "coupled": lambda: Gibbs(coupled),
+    "nuts": lambda: NUTS(plain),
+}
+
+
+def runner(name, num_samples, **options):
+    pyro.set_rng_seed(1)
+    options = {"warmup_steps": 40, "num_chains": 2, "disable_progbar": True} | options
+    return VectorizedMCMC(KERNELS[name](), num_samples, **options)
+
+
+@pytest.mark.parametrize("num_threads", [1, 2])
+@pytest.mark.parametrize("name", KERNELS)
+def test_two_halves_equal_one_run(name, num_threads):
+    torch.set_num_threads(num_threads)
+    whole = runner(name, 40, thinning=2)
+    whole.run()
+    halves = runner(name, 12, thinning=2)
+    halves.run()
+    torch.rand(5)
+    halves.extend(25)
+    halves.extend(3)
+    assert halves.num_samples == 40
+    for site, draws in whole.draws.items():
+        assert_array_equal(halves.draws[site], draws)
+    assert_array_equal(*(own.diagnostics()["energy"]["chain 1"] for own in (whole, halves)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+@pytest.mark.parametrize("num_steps", [10, 50])
+@pytest.mark.parametrize(("name", "num_threads"), [("field", 1), ("hidden", 1), ("nuts", 2)])
+def test_ctrl_c_keeps_the_draws_so_far(name, num_threads, num_steps, monkeypatch):
+    torch.set_num_threads(num_threads)
+    store = collection.Collection._store
+
+    def interrupted(self):
+        if self._num_steps == num_steps:
+            os.kill(os.getpid(), signal.SIGINT)
+        store(self)
+
+    mcmc = runner(name, 100_000, save_warmup=True)
+    with monkeypatch.context() as patches:
+        patches.setattr(collection.Collection, "_store", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            mcmc.run()
+    num_kept = max(num_steps - 40, 0)
+    if num_kept:
+        assert all(len(draws) == 2 * num_kept for draws in mcmc.get_samples().values())
+    mcmc.extend(7)
+    assert all(draws.shape[:2] == (2, num_kept + 7) for draws in mcmc.draws.values())
+    assert len(mcmc.diagnostics()["energy"]["chain 0"]) == 40 + num_kept + 7
+
+
+def test_a_pickle_keeps_the_draws_but_not_the_chains():
+    mcmc = runner("field", 5)
+    mcmc.run()
+    copy = pickle.loads(pickle.dumps(mcmc))
+    assert_array_equal(copy.draws["z"], mcmc.draws["z"])
+    with pytest.raises(ValueError, match="no chains to extend"):
+        copy.extend(5)
+
+
+def test_nuts_gives_the_posterior_and_its_statistics():
+    mcmc = runner("nuts", 300, warmup_steps=100)
+    mcmc.run()
+    logs = np.log(mcmc.draws["scale"])
+    assert_allclose([logs.mean(), logs.std()], [0, 0.5], atol=0.06)
+    traces = {name: own["chain 0"] for name, own in mcmc.diagnostics().items() if name != "scale"}
+    expected = dist.Normal(0.0, 0.5).log_prob(torch.tensor(logs[0])).sum(1)
+    assert_allclose(traces["lp"][100:], expected, atol=1e-4)
+    kinetic = traces["energy"][101:] + traces["lp"][100:-1]
+    assert kinetic.mean() == pytest.approx(1, abs=0.2)  # a half for each number
+    assert (traces["n_steps"] < 2 ** traces["tree_depth"]).all()
+    assert 0.7 < traces["acceptance_rate"][100:].mean() < 1
+
+
+def test_nuts_starts_at_constrained_values():
+    starts = {"scale": torch.tensor([[3.0, 3.0], [0.2, 0.2]])}
+    kernel = NUTS(plain, step_size=1e-4, adapt_step_size=False, max_tree_depth=1)
+    mcmc = VectorizedMCMC(kernel, 1, warmup_steps=0, num_chains=2, initial_params=starts)
+    mcmc.run()
+    assert_allclose(mcmc.draws["scale"][:, 0], starts["scale"], rtol=0.01)
