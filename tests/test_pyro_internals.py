@@ -130,6 +130,25 @@ def test_every_loss_reads_our_traces(method):
     assert seen
 
 
+def test_recording_changes_no_step_of_nuts():
+    model, seen = watching(lambda: True)
+    plain = NUTS(model, adapt_step_size=False, step_size=0.3)
+    recording = internals.RecordingNUTS.like(plain, {})
+
+    pyro.set_rng_seed(0)
+    plain.setup(0)
+    expected = plain.sample(plain.initial_params)
+    pyro.set_rng_seed(0)
+    recording.setup(0)
+    seen.clear()
+    moved, statistics = recording.sample_with_statistics(recording.initial_params)
+
+    assert moved == expected
+    assert statistics["n_steps"] == len(seen)
+    assert statistics["lp"] == pytest.approx(float(dist.Normal(0.0, 1.0).log_prob(moved["x"])))
+    assert statistics["step_size"] == 0.3
+
+
 def test_a_runner_keeps_its_arguments_and_reports():
     mcmc = MCMC(RandomWalkKernel(normal), 2, disable_progbar=True)
     assert not internals.has_run(mcmc)

@@ -63,7 +63,7 @@ def _on_geometry(draws: Draws, standards: Standards) -> str | None:
     if is_struggling and "diverging" in draws.stats and (funnel := find_funnel(draws)):
         return (
             f"{funnel.scale} sets the spread of {funnel.site!r}, which makes a funnel. Use the "
-            f"non-centred form: poutine.reparam(model, {{{funnel.site!r}: LocScaleReparam(0)}})."
+            f"non-centred form: poutine.reparam(model, {{{funnel.site!r}: LocScaleReparam(0.0)}})."
         )
     where = "in nuts_options" if "temperature" in draws.stats else "to NUTS"
     if standards.fails("divergences"):

@@ -206,8 +206,8 @@ def _label_images(source: object, site: str | None) -> tuple[str, np.ndarray]:
     }
     if not fields:
         raise ValueError(
-            "This plot needs a site of integer labels (chain, draw, H, W), and source has none. For "
-            "continuous sites, use plot_r_hat, plot_modes or ArviZ's plots."
+            "This plot needs a site of integer labels (chain, draw, H, W), and source has none. "
+            "For continuous sites, use plot_r_hat, plot_modes or ArviZ's plots."
         )
     if site not in fields and (site is not None or len(fields) != 1):
         raise ValueError(

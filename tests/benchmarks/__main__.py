@@ -22,6 +22,7 @@ NAMES = [
     "couplings",
     "releases",
     "verdicts",
+    "usability",
     "size",
     "ranks",
     "devices",

@@ -92,7 +92,7 @@ def by_blocked_svi(model, args):
 
 
 def by_joint_svi(model, args):
-    return by_svi(model, args, AutoMultivariateNormal, num_steps=800, rate=0.05)
+    return by_svi(model, args, AutoMultivariateNormal, num_steps=1600, rate=0.05)
 
 
 def by_nuts(model, args):

@@ -49,7 +49,7 @@ def test_a_short_run_has_converged_and_is_not_usable(rng):
 
 
 def test_many_good_parameters_are_usable(rng):
-    verdict = diagnose({"x": rng.normal(size=(4, 250, 200))})
+    verdict = diagnose({"x": autoregressive(rng, 0.05, 400)})
     assert verdict.r_hat > 1.01
     assert verdict.usable
 

@@ -89,7 +89,7 @@ def test_every_plot_works_without_a_field_or_says_what_it_needs(run):
 
 
 def test_a_reparameterised_latent_is_in_the_posterior():
-    model = poutine.reparam(ordinary, {"loc": LocScaleReparam(0)})
+    model = poutine.reparam(ordinary, {"loc": LocScaleReparam(0.0)})
     data = to_arviz(short(NUTS(model, max_tree_depth=2), Y), log_likelihood=True)
     expected = data.posterior["loc_decentered"] * data.posterior["scale"]
     assert_allclose(data.posterior["loc"], expected, atol=1e-5)
@@ -189,8 +189,9 @@ def test_loo_prefers_a_field_for_a_patchy_image():
 
 
 def test_a_fields_energy_is_not_taken_for_a_hamiltonian():
-    kernel = Gibbs(field_model, cluster_moves=False)
-    mcmc = short(kernel, ising(32, 0.44), runner=VectorizedMCMC, num_samples=400)
+    kernel = Gibbs(field_model, start_temperature=1, cluster_moves=False)
+    options = {"num_samples": 200, "warmup_steps": 0, "num_chains": 2}
+    mcmc = run_mcmc(kernel, ising(64, 0.6), runner=VectorizedMCMC, **options)
     with pytest.warns(UserWarning, match="az.bfmi .* not a Hamiltonian"):
         data = to_arviz(mcmc)
     assert "not a Hamiltonian" in data.sample_stats["energy"].attrs["long_name"]
