@@ -73,6 +73,15 @@ def test_two_halves_equal_one_run(name, num_threads):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+@pytest.fixture
+def _ctrl_c_works():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c_works")
 @pytest.mark.parametrize("num_steps", [10, 50])
 @pytest.mark.parametrize(("name", "num_threads"), [("field", 1), ("hidden", 1), ("nuts", 2)])
 def test_ctrl_c_keeps_the_draws_so_far(name, num_threads, num_steps, monkeypatch):
