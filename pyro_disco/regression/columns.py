@@ -1,21 +1,23 @@
 """Read tables as people have them into one matrix of floats, with NaN for what is missing."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
-from typing import Any
 
 import numpy as np
-from sklearn.utils import check_array
-from torch import Tensor
 
-from pyro_disco.runtime.checks import as_array, warn
+from pyro_disco.regression.cells import as_keys, as_number, as_numbers, warn_of_lost_digits
+from pyro_disco.regression.traits import Traits, check_range, has_too_many_new, traits_of_numbers
+from pyro_disco.runtime.checks import warn
 
-_MOST_CATEGORIES = 128
+_MOST_CATEGORIES = 10_000
 _FEWEST_OF_A_CATEGORY = 2
-_FEWEST_STEPS = 100  # of float64 across a column's range
-_MISSING_SIGNS = {"", "?", "-", "na", "n/a", "none", "null"}
-_SECOND = np.timedelta64(1, "s")
+_MOST_CODES = 128  # text that has more values, all of them numbers, holds measurements
+_DATE_LIKE = re.compile(
+    r"\d{1,4}/\d\d?/\d{1,4}|\d\d?[-.]\d\d?[-.]\d{4}|(19|20)\d\d[-./]\d\d?\b"
+    r"|(?=.*\d\d).*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)",
+    re.IGNORECASE,
+)
 RARE = -1  # the code of categories that are too rare to learn from, or new
 
 
@@ -26,6 +28,7 @@ class Columns:
     categories: list[list[str | None] | None]
     had_rare: list[bool]
     had_missing: list[bool]
+    traits: list[Traits] | None = None  # formats 1 and 2 have none
 
     @classmethod
     def learn(
@@ -34,38 +37,50 @@ class Columns:
         categories: list[list[str | None] | None] = []
         had_rare = []
         had_missing = []
+        traits = []
         for name, column, is_marked in zip(names, columns, is_categorical, strict=True):
-            numbers = None if is_marked else _as_numbers(column)
-            if numbers is None:
-                counts = Counter(_as_keys(column))
+            numbers = None if is_marked else as_numbers(column)
+            if numbers is None or _are_codes(name, column):
+                counts = Counter(as_keys(column))
                 common = _commonest(counts)
-                _check_categories(name, counts, common, is_marked)
+                if numbers is None:
+                    _check_text(name, counts, is_marked)
                 categories.append(common)
                 had_rare.append(len(common) < len(counts))
                 had_missing.append(False)
+                traits.append(Traits(rare_share=_rare_share(name, counts, common)))
             else:
                 warn_of_lost_digits(f"Column {name} of X", column)
+                own = traits_of_numbers(name, column, numbers)
                 categories.append(None)
                 had_rare.append(False)
-                had_missing.append(bool(np.isnan(numbers).any()))
-        return cls(names, categories, had_rare, had_missing)
+                had_missing.append(bool(own.strays or np.isnan(numbers).any()))
+                traits.append(own)
+        return cls(names, categories, had_rare, had_missing, traits)
 
-    def read(self, columns: list[np.ndarray]) -> np.ndarray:
+    def traits_of(self, number: int) -> Traits:
+        return self.traits[number] if self.traits else Traits()
+
+    def read(self, columns: list[np.ndarray], checks_ranges: bool = True) -> np.ndarray:
         """(row, column) float64, in which categories are their codes."""
         matrix = np.empty((len(columns[0]), len(columns)))
         for number, (column, categories) in enumerate(zip(columns, self.categories, strict=True)):
-            if categories is None:
-                matrix[:, number] = self._numbers(number, column)
-            else:
+            if categories is not None:
                 matrix[:, number] = self._codes(number, column)
+                continue
+            matrix[:, number] = self._numbers(number, column)
+            if checks_ranges:
+                check_range(self.names[number], self.traits_of(number), column, matrix[:, number])
         return matrix
 
     def _numbers(self, number: int, column: np.ndarray) -> np.ndarray:
         name = self.names[number]
-        values = _as_numbers(column)
+        traits = self.traits_of(number)
+        values = as_numbers(column)
         if values is None:
+            kind = "dates" if traits.is_date else "numbers"
             raise ValueError(
-                f"Column {name} of X held numbers in training, but now holds text. Convert it."
+                f"Column {name} of X held {kind} in training, but now holds text. Convert it."
             )
         if np.isinf(values).any():
             raise ValueError(
@@ -77,103 +92,47 @@ class Columns:
                 f"Column {name} of X has missing values, but had none in training. A typical value "
                 "stands in for them."
             )
+        for stray in traits.strays:  # it may have passed through float32
+            values = np.where(np.isclose(values, stray, rtol=1e-7, atol=0), np.nan, values)
         return values
 
     def _codes(self, number: int, column: np.ndarray) -> list[int]:
-        codes = {key: code for code, key in enumerate(self.categories[number] or ())}
-        keys = _as_keys(column)
-        new = set(keys) - codes.keys()
-        if new and not self.had_rare[number]:
+        code_of = {key: code for code, key in enumerate(self.categories[number] or ())}
+        keys = as_keys(column)
+        codes = [code_of.get(key, RARE) for key in keys]
+        new = set(keys) - code_of.keys()
+        is_expected = self.had_rare[number] and not has_too_many_new(
+            self.traits_of(number), codes.count(RARE), len(codes)
+        )
+        if new and not is_expected:
             examples = sorted(map(str, new))[:5]
             warn(
                 f"Column {self.names[number]} of X has the categories {examples}, which training "
                 "did not. They are treated as no category in particular."
             )
-        return [codes.get(key, RARE) for key in keys]
+        return codes
 
 
-def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.ndarray], list[bool]]:
-    """The columns' names, their values, and whether their dtype marks them as categorical."""
-    if hasattr(table, "columns") and table.shape[1] and table.shape[0] >= min_rows:
-        return _split_frame(table)
-    if isinstance(table, Tensor):
-        table = as_array("X", table)
-    elif np.ma.isMaskedArray(table):
-        table = np.where(np.ma.getmaskarray(table), np.nan, table)
-    elif isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
-        table = np.array(table, object)  # else numbers and None would turn to text
-    matrix = check_array(
-        table, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows, input_name="X"
-    )
-    names = [str(number) for number in range(matrix.shape[1])]
-    return names, list(matrix.T), [False] * len(names)
-
-
-def _split_frame(frame: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
-    if hasattr(frame, "iloc"):  # by place, since pandas lets names repeat
-        series = [frame.iloc[:, number] for number in range(len(frame.columns))]
+def _are_codes(name: str, column: np.ndarray) -> bool:
+    """Whether text that reads as numbers is categories, since it tells "3.1" from "3.10"."""
+    if column.dtype.kind not in "OUT":
+        return False
+    texts = sorted({value.strip() for value in column.tolist() if isinstance(value, str)})
+    spellings: dict[float, list[str]] = {}
+    for text in texts:
+        number = as_number(text)
+        if number is not None and text.replace(".", "", 1).isdigit():
+            spellings.setdefault(number, []).append(text)
+    clash = next((own for own in spellings.values() if len(own) > 1), None)
+    if clash is None:
+        return False
+    are_codes = len(texts) <= _MOST_CODES
+    if are_codes:
+        reading = "It is read as categories. If they are one number, convert the column to floats."
     else:
-        series = [frame[name] for name in frame.columns]
-    names = [repr(name) for name in frame.columns]
-    values = [_values_of(column) for column in series]
-    is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
-    return names, values, is_categorical
-
-
-def warn_of_lost_digits(what: str, values: np.ndarray) -> None:
-    """Integers and times may vary in digits that float64 lacks, as nanoseconds since 1970 do."""
-    if values.dtype.kind in "mM":
-        values = values[~np.isnat(values)].astype(np.int64)
-    if values.dtype.kind not in "iu" or not values.size:
-        return
-    least = int(values.min())
-    most = int(values.max())
-    step = np.spacing(float(max(-least, most)))
-    if step > 1 and 0 < most - least < _FEWEST_STEPS * step:
-        warn(f"{what} varies in digits that float64 cannot resolve. Subtract an offset from it.")
-
-
-def _values_of(series: Any) -> np.ndarray:
-    if getattr(series.dtype, "tz", None) is not None:
-        series = series.dt.tz_convert(None)
-    return series.to_numpy()
-
-
-def _as_numbers(column: np.ndarray) -> np.ndarray | None:
-    if column.dtype.kind in "mM":
-        return (column - np.zeros((), column.dtype)) / _SECOND
-    if column.dtype.kind == "c":
-        raise ValueError(
-            "Complex data not supported. Split each such column into its real and imaginary parts."
-        )
-    try:
-        return column.astype(np.float64, copy=False)
-    except (ValueError, TypeError):
-        numbers = list(map(_as_number, column.tolist()))
-        return None if None in numbers else np.array(numbers)
-
-
-def _as_number(value: Any) -> float | None:
-    """Times are in seconds. Text that is neither a number nor a sign for "missing" gives None."""
-    if _is_missing(value) or (isinstance(value, str) and value.strip().lower() in _MISSING_SIGNS):
-        return np.nan
-    value = getattr(value, "start_time", value)  # of a period
-    if isinstance(value, datetime) and value.tzinfo:
-        return value.timestamp()
-    if isinstance(value, timedelta):
-        return float(np.timedelta64(value) / _SECOND)
-    if isinstance(value, date):
-        return float((np.datetime64(value) - np.datetime64(0, "s")) / _SECOND)
-    try:
-        return float(value)
-    except (ValueError, TypeError):
-        return None
-
-
-def _is_missing(value: Any) -> bool:
-    if type(value).__name__ in ("NoneType", "NAType", "NaTType"):
-        return True
-    return isinstance(value, float) and value != value
+        reading = "They are read as one number. If they differ, make the column categorical."
+    warn(f"Column {name} of X holds both {clash[0]!r} and {clash[1]!r}. {reading}")
+    return are_codes
 
 
 def _commonest(counts: Counter[str | None]) -> list[str | None]:
@@ -181,31 +140,30 @@ def _commonest(counts: Counter[str | None]) -> list[str | None]:
     return [key for key in ranked[:_MOST_CATEGORIES] if counts[key] >= _FEWEST_OF_A_CATEGORY]
 
 
-def _check_categories(
-    name: str, counts: Counter[str | None], common: list[str | None], is_marked: bool
-) -> None:
-    texts = [key for key in counts if _as_number(key) is None]
-    if not is_marked and len(counts) > 10 * len(texts) + 10:
+def _check_text(name: str, counts: Counter[str | None], is_marked: bool) -> None:
+    if is_marked:
+        return
+    dates = [key for key in counts if key and _DATE_LIKE.match(key.strip())]
+    if len(dates) > len(counts) / 2:
+        odd = next((key for key in counts if as_number(key) is None), dates[0])
+        warn(
+            f"Column {name} of X seems to hold dates, but {odd!r} is not written as 2024-12-31. It "
+            "is read as categories. Convert it, as by pandas.to_datetime with format=."
+        )
+        return
+    texts = [key for key in counts if as_number(key) is None]
+    if len(counts) > 10 * len(texts) + 10:
         raise ValueError(
             f"Column {name} of X holds numbers, and the text {texts[:3]}. Replace that with NaN, "
             "or make the column categorical."
         )
-    if sum(counts[key] for key in common) < counts.total() / 2:
+
+
+def _rare_share(name: str, counts: Counter[str | None], common: list[str | None]) -> float:
+    share = 1 - sum(counts[key] for key in common) / counts.total()
+    if share > 0.5:
         warn(
             f"Most categories in column {name} of X are too rare to learn from. Drop it, group "
             "them, or use numbers."
         )
-
-
-def _as_keys(column: np.ndarray) -> list[str | None]:
-    return [_as_key(value) for value in column.tolist()]
-
-
-def _as_key(value: Any) -> str | None:
-    """Text that is the same for 1, 1.0 and True."""
-    if _is_missing(value):
-        return None
-    is_whole_float = isinstance(value, float) and value.is_integer()
-    if is_whole_float or isinstance(value, int | np.integer | np.bool_):
-        return str(int(value))
-    return str(value)
+    return share

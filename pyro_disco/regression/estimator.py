@@ -2,28 +2,37 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import Tags, check_consistent_length
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.regression.arguments import Seed, new_generator, read_targets, read_weights
-from pyro_disco.regression.columns import Columns, split_columns
+from pyro_disco.regression.arguments import Seed, new_generator
 from pyro_disco.regression.fitting import fit_predictor
+from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.predictor import VALUES_AT_ONCE
+from pyro_disco.regression.summaries import (
+    DRAWS_FOR_MEAN,
+    draws_to_resolve,
+    exact_mean,
+    has_exact_mean,
+    quantiles,
+    sampled_mean,
+)
+from pyro_disco.regression.support import Support, Wanted
+from pyro_disco.regression.table import read_table
 from pyro_disco.runtime.checks import as_array, check_count
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.precision import float64_device
 
-_DRAWS_FOR_QUANTILES = 1024
-_DRAWS_FOR_MEAN = 256
 _COST_OF_A_ROW = 32  # in draws: what the networks take to read it
 
 
@@ -33,6 +42,9 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
     :param random_state: an integer, with which equal calls give equal results; a NumPy generator;
         or None, which follows ``pyro.set_rng_seed``.
     :param num_steps: of training. By default 1,700, and up to 6,800 on large tables.
+    :param support: the values that y can take: ``"auto"``, ``"real"``, ``"positive"``, ``"whole"``,
+        ``"count"``, a pair ``(low, high)``, or a ``range`` of whole numbers. For several outputs,
+        also a list of those, or a dict by column. :attr:`support_` tells what was inferred.
 
     >>> x = np.linspace(0, 1, 100)[:, None]
     >>> regressor = DiscoRegressor(random_state=0, num_steps=50).fit(x, 3 * x[:, 0])
@@ -40,15 +52,33 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
     ((200, 7), (2, 7))
     """
 
-    def __init__(self, random_state: Seed = None, *, num_steps: int | None = None) -> None:
+    # For regressors that were saved without them.
+    support: Wanted = "auto"
+    _num_rows = 0
+
+    def __init__(
+        self, random_state: Seed = None, *, num_steps: int | None = None, support: Wanted = "auto"
+    ) -> None:
         self.random_state = random_state
         self.num_steps = num_steps
+        self.support = support
+
+    @property
+    def support_(self) -> Support | list[Support]:
+        """What the draws keep to, with ``low``, ``high`` and ``is_whole``. A list if y is 2-D."""
+        check_is_fitted(self)
+        outcomes = self._predictor.outcomes
+        bounded = [Support(*ends) for ends in self._predictor.bounds.T.tolist()]
+        supports = outcomes.supports if outcomes else bounded
+        return supports if self.output_shape_ else supports[0]
 
     def fit(
         self,
         X: ArrayLike | Tensor,
         y: ArrayLike | Tensor,
         sample_weight: ArrayLike | Tensor | None = None,
+        *,
+        groups: ArrayLike | Tensor | None = None,
     ) -> Self:
         """Learn the distribution of y given X. A fit that fails leaves an earlier one as it was.
 
@@ -56,28 +86,11 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
             text, categories and dates.
         :param y: (row,) or (row, output), finite.
         :param sample_weight: (row,), none negative. Training draws rows in proportion to it.
+        :param groups: (row,) labels, such as a patient or a month. Whole groups are then held out,
+            so that the intervals hold for new ones.
         """
         num_steps = None if self.num_steps is None else check_count("num_steps", self.num_steps)
-        names, values, is_categorical = split_columns(X)
-        targets = read_targets(y)
-        weights = read_weights(sample_weight, len(targets))
-        check_consistent_length(values[0], targets)
-
-        is_used = weights > 0
-        num_rows = np.count_nonzero(is_used)
-        if num_rows < 2:
-            raise ValueError(
-                f"X has {num_rows} sample with a weight above zero. Uncertainty needs at least 2."
-            )
-        if not is_used.all():
-            values = [column[is_used] for column in values]
-            targets = targets[is_used]
-            weights = weights[is_used]
-
-        columns = Columns.learn(names, values, is_categorical)
-        matrix = torch.from_numpy(columns.read(values))
-        outputs = torch.from_numpy(targets.reshape(num_rows, -1))
-        shares = torch.from_numpy(weights / weights.max())
+        table = read_table(X, y, sample_weight, groups, self.support)
         generator = new_generator(self.random_state)
         with (
             # Its operations are small, and threads that share busy cores slow them tenfold.
@@ -87,12 +100,13 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            predictor = fit_predictor(columns, matrix, outputs, shares, num_steps, generator)
+            predictor = fit_predictor(table, num_steps, generator)
 
-        self._match_features(X, len(values), reset=True)
-        self._columns = columns
+        self._match_features(X, table.matrix.shape[1], reset=True)
+        self._columns = table.columns
+        self._num_rows = len(table.matrix)
         self._predictor = predictor
-        self.output_shape_ = targets.shape[1:]
+        self.output_shape_ = table.output_shape
         return self
 
     def sample(
@@ -130,14 +144,11 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         """
         matrix = self._read(X)
         predictor = self._predictor
-        if predictor.has_exact_mean:
-            return self._by_blocks(lambda rows: predictor.mean(rows)[None], matrix, num_draws=0)[0]
-        noise = predictor.even_noise(_DRAWS_FOR_MEAN)
-
-        def mean(rows: Tensor) -> Tensor:
-            return predictor.draw(rows, noise).mean(0, keepdim=True)
-
-        return self._by_blocks(mean, matrix, len(noise))[0]
+        if has_exact_mean(predictor):
+            return self._by_blocks(lambda rows: exact_mean(predictor, rows)[None], matrix, 0)[0]
+        noise = predictor.even_noise(DRAWS_FOR_MEAN)
+        mean_of = partial(sampled_mean, predictor, noise)
+        return self._by_blocks(lambda rows: mean_of(rows)[None], matrix, len(noise))[0]
 
     def predict_quantiles(self, X: ArrayLike | Tensor, q: ArrayLike | Tensor) -> np.ndarray:
         """Each output's quantiles, ``(*q.shape, row, *y.shape[1:])``, as from ``np.quantile``.
@@ -149,13 +160,9 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         levels = as_array("q", q)
         if not ((levels >= 0) & (levels <= 1)).all():
             raise ValueError(f"q must lie between 0 and 1, as in [0.05, 0.95], not {q!r}.")
-        noise = self._predictor.even_noise(_DRAWS_FOR_QUANTILES)
-
-        def quantiles(rows: Tensor) -> Tensor:
-            draws = self._predictor.draw(rows, noise).numpy()
-            return torch.from_numpy(np.quantile(draws, levels.ravel(), 0, method="hazen"))
-
-        found = self._by_blocks(quantiles, matrix, len(noise))
+        noise = self._predictor.even_noise(draws_to_resolve(levels, self._num_rows))
+        quantiles_of = partial(quantiles, self._predictor, noise, levels.ravel())
+        found = self._by_blocks(quantiles_of, matrix, len(noise))
         return found.reshape(levels.shape + found.shape[1:])
 
     def distribution(self, X: ArrayLike | Tensor) -> Implicit:
@@ -174,11 +181,12 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
 
     def _read_with_gradient(self, X: Tensor) -> Tensor:
         rows = X.reshape(-1, X.shape[-1])
-        coded = self._read(rows).view(X.shape)
+        # A latent may roam far while its chain warms up.
+        coded = self._read(rows, checks_ranges=not X.requires_grad).view(X.shape)
         is_numeric = torch.tensor([own is None for own in self._columns.categories])
-        return X.cpu().double().where(is_numeric, coded)
+        return X.cpu().double().where(is_numeric & ~coded.isnan(), coded)
 
-    def _read(self, X: Any) -> Tensor:
+    def _read(self, X: Any, checks_ranges: bool = True) -> Tensor:
         """(row, column) float64, with the columns in the order of training."""
         check_is_fitted(self)
         names, values, _ = split_columns(X, min_rows=0)
@@ -194,7 +202,7 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
                     f"X has the columns {names}, but training had {known}. Pass the same ones."
                 )
         self._match_features(X, len(values), reset=False)
-        return torch.from_numpy(self._columns.read(values))
+        return torch.from_numpy(self._columns.read(values, checks_ranges))
 
     def _match_features(self, X: object, num_columns: int, reset: bool) -> None:
         """Have scikit-learn record, or check, the columns' number and names."""

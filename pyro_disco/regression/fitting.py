@@ -1,85 +1,127 @@
-"""The whole of a regressor's fit: scales, smoother, members, calibration."""
+"""The whole of a regressor's fit: scales, trees, smoother, members, calibration."""
 
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_disco.regression.boosting import boost
 from pyro_disco.regression.calibration import HeldOut
-from pyro_disco.regression.columns import Columns
-from pyro_disco.regression.members import NUM_MEMBERS
+from pyro_disco.regression.folds import Folds, folds_of_groups, folds_of_rows, held_out_places
+from pyro_disco.regression.matching import match_frequencies
+from pyro_disco.regression.order import warn_if_neighbours_leak
+from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.predictor import Predictor
 from pyro_disco.regression.rows import Rows
 from pyro_disco.regression.smoother import MOST_ANCHORS
+from pyro_disco.regression.support import has_many_ties, infer_support
+from pyro_disco.regression.table import Table
 from pyro_disco.regression.training import train
 
 _NUM_STEPS = 1700
 _BATCH_SIZE = 128
 # Past this many rows training grows, and the smoother has too small a share of them to help.
 _MUCH_DATA = 20_000
-_MOST_HELD_OUT = 400
+_FEWEST_FOR_TREES = 500
+_MOST_BOOSTED = 4  # outputs
 _ROWS_AT_ONCE = 2**16
+_FARTHEST_FOR_TREES = 20  # sds
 
 
-def fit_predictor(
-    columns: Columns,
-    matrix: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    num_steps: int | None,
-    generator: torch.Generator,
-) -> Predictor:
-    """From a matrix (row, column), targets (row, output) and weights (row,)."""
-    num_rows = len(matrix)
-    num_anchors = min(num_rows, MOST_ANCHORS) if num_rows <= _MUCH_DATA else 0
-    predictor = Predictor(columns, targets.shape[1], num_anchors)
-    predictor.inputs.learn(matrix)
-    predictor.targets.learn(targets)
-    predictor.bounds = _bounds(targets)
-    data = _standardised(predictor, matrix, targets, weights)
+def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generator) -> Predictor:
+    num_rows, num_outputs = table.targets.shape
+    # The smoother would follow each group's own level, which a new group does not share.
+    has_smoother = num_rows <= _MUCH_DATA and table.groups is None
+    num_anchors = min(num_rows, MOST_ANCHORS) if has_smoother else 0
+    has_trees = num_rows >= _FEWEST_FOR_TREES and num_outputs <= _MOST_BOOSTED
+    outcomes = Outcomes(num_outputs)
+    predictor = Predictor(table.columns, num_outputs, num_anchors, outcomes)
+    _learn_scales(predictor, outcomes, table)
+    data = _standardised(predictor, table)
 
     order = torch.randperm(num_rows, generator=generator)
-    places = _held_out_places(num_rows, end=num_anchors or num_rows)
-    is_bound = predictor.bounds.isfinite()
-    bounds = predictor.targets(predictor.bounds).where(is_bound, predictor.bounds).float()
-    held_out = HeldOut(order[places], data, bounds, predictor.members.noise_size, generator)
+    places = held_out_places(num_rows, end=num_anchors or num_rows)
+    if table.groups is None:
+        warn_if_neighbours_leak(data.inputs.numpy(), data.targets[:, 0].numpy())
+        folds = folds_of_rows(order, places)
+    else:
+        folds = folds_of_groups(order, table.groups)
 
     smoothed = None
     if num_anchors:
         anchors = order[:num_anchors]  # they include every held-out row
         inputs = data.expand(data.inputs[anchors])
         smoothed = predictor.smoother.learn(
-            inputs, data.targets[anchors], weights[anchors], places, generator
+            inputs, data.targets[anchors], data.weights[anchors], places, generator
         ).float()
 
+    boosted = None
+    if has_trees:
+        opinions = _learn_trees(predictor, data, folds, generator)
+        boosted = opinions[folds.held_out]
+        # Members lean on trees that they read. That pays only if the trees have seen more.
+        if num_rows > MOST_ANCHORS or predictor.inputs.leaves_categories_out:
+            predictor.feed_opinions_to_members()
+            data = data._replace(opinions=opinions)
+
+    is_bound = predictor.bounds.isfinite()
+    bounds = predictor.to_standard(predictor.bounds).where(is_bound, predictor.bounds).float()
+    conform = partial(_conform, predictor)
+    held_out = HeldOut(folds, data, bounds, conform, predictor.members.noise_size, generator)
     growth = min(max(num_rows / _MUCH_DATA, 1), 16) ** 0.5
     num_steps = num_steps or int(_NUM_STEPS * growth)
     batch_size = int(_BATCH_SIZE * growth)
     train(predictor.members, data, held_out, num_steps, batch_size, generator)
 
-    correction, extra_noise = held_out.calibrate(predictor.members, smoothed)
+    correction, extra_noise = held_out.calibrate(predictor.members, smoothed, boosted)
     predictor.extra_noise = extra_noise
     predictor.stretch.fill_(correction.stretch)
     # That share suits a single member. Averaging members halves the error that is theirs alone.
     predictor.smoother_share.fill_(correction.smoother_share / (2 - correction.smoother_share))
-    return predictor.double().requires_grad_(False)
+    predictor.trees_share.fill_(correction.trees_share / (2 - correction.trees_share))
+    predictor.double().requires_grad_(False)
+    match_frequencies(predictor, outcomes, table, generator)
+    return predictor
 
 
-def _bounds(targets: Tensor) -> Tensor:
-    """Many ties at an extreme, as with zeros or censoring, show that nothing lies beyond it."""
-    extremes = torch.stack([targets.amin(0), targets.amax(0)])
-    num_ties = (targets == extremes[:, None]).sum(1)
-    is_bound = num_ties >= max(0.03 * len(targets), 5)
-    return extremes.where(is_bound, extremes.new_tensor([[-torch.inf], [torch.inf]]))
+def _learn_scales(predictor: Predictor, outcomes: Outcomes, table: Table) -> None:
+    rows = table.rows_in_proportion()
+    predictor.inputs.learn(table.matrix[rows])
+    targets = table.targets[rows]
+    for output, given in enumerate(table.supports):
+        support = given or infer_support(table.targets[:, output].numpy())
+        values = targets[:, output].numpy()
+        outcomes.learn(output, values, support, is_inferred=given is None)
+        low = support.low if has_many_ties(values, support.low) else -np.inf
+        high = support.high if has_many_ties(values, support.high) else np.inf
+        predictor.bounds[:, output] = targets.new_tensor([low, high])
+    predictor.targets.learn(outcomes(targets), is_light=outcomes.is_logarithmic)
 
 
-def _standardised(predictor: Predictor, matrix: Tensor, targets: Tensor, weights: Tensor) -> Rows:
-    blocks = [predictor.inputs.compact(rows).float() for rows in matrix.split(_ROWS_AT_ONCE)]
-    standard_targets = predictor.targets(targets).float()
-    return Rows(torch.cat(blocks), standard_targets, weights, predictor.inputs.expand)
+def _standardised(predictor: Predictor, table: Table) -> Rows:
+    blocks = [predictor.inputs.compact(rows).float() for rows in table.matrix.split(_ROWS_AT_ONCE)]
+    targets = predictor.to_standard(table.targets).float()
+    no_opinions = targets[:, :0]
+    return Rows(torch.cat(blocks), no_opinions, targets, table.weights, predictor.inputs.expand)
 
 
-def _held_out_places(num_rows: int, end: int) -> Tensor:
-    """(member, row): the last places before ``end``, where the smoother predicts most cheaply."""
-    small_share = min(num_rows // NUM_MEMBERS, 40)
-    size = min(max(num_rows // 10, small_share, 1), _MOST_HELD_OUT)
-    from_the_end = torch.arange(NUM_MEMBERS * size).view(NUM_MEMBERS, size) % num_rows
-    return end - 1 - from_the_end
+def _conform(predictor: Predictor, standard: Tensor) -> Tensor:
+    return predictor.to_standard(predictor.from_standard(standard.double())).float()
+
+
+def _learn_trees(
+    predictor: Predictor, data: Rows, folds: Folds, generator: torch.Generator
+) -> Tensor:
+    """Return each row's opinions, from trees that did not see it."""
+    rng = np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
+    compact = data.inputs.numpy()
+    num_categorical = predictor.inputs.num_categorical
+    opinions = []
+    for target in data.targets.clamp(-_FARTHEST_FOR_TREES, _FARTHEST_FOR_TREES).T.double().numpy():
+        forests, predictions = boost(
+            compact, num_categorical, target, data.weights.numpy(), folds.of_rows.numpy(), rng
+        )
+        predictor.opinions.append(forests)
+        opinions.append(torch.from_numpy(predictions).float())
+    return torch.stack(opinions, 1)

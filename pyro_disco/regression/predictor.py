@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from pyro.distributions import Normal
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.regression.columns import Columns
+from pyro_disco.regression.forests import Forest, consult
 from pyro_disco.regression.members import NUM_MEMBERS, Encoded, Members
+from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.scaling import Inputs, Scaling
 from pyro_disco.regression.smoother import Smoother
 from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, move
@@ -21,12 +24,22 @@ VALUES_AT_ONCE = 2**15  # drawn together. Each takes up to a kilobyte on its way
 
 class Predictor(nn.Module):
     smoother_share: Tensor  # how far the draws move from the members' mean to the smoother's
+    trees_share: Tensor  # and then to the trees'
+    reads_opinions = False  # whether the members get the trees' predictions as inputs
     stretch: Tensor  # of a member's draws about its mean
     extra_noise: Tensor  # (output,) standard deviations
     bounds: Tensor  # (2, output), finite where many targets lie on their least or greatest value
 
-    def __init__(self, columns: Columns, num_outputs: int, num_anchors: int) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        num_outputs: int,
+        num_anchors: int,
+        outcomes: Outcomes | None,  # formats 1 and 2 have none
+    ) -> None:
         super().__init__()
+        self.outcomes = outcomes
+        self.opinions: list[list[Forest]] = []  # for each, the forests of its folds
         self.inputs = Inputs(columns)
         self.targets = Scaling(num_outputs)
         self.members = Members(self.inputs.size, self.inputs.num_numeric, num_outputs)
@@ -36,6 +49,7 @@ class Predictor(nn.Module):
         self.noise_size = 2 + self.members.noise_size + num_outputs
         shapes = {
             "smoother_share": (1,),
+            "trees_share": (1,),
             "stretch": (1,),
             "extra_noise": (num_outputs,),
             "bounds": (2, num_outputs),
@@ -43,9 +57,30 @@ class Predictor(nn.Module):
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
+    def feed_opinions_to_members(self) -> None:
+        count = self.num_outputs
+        self.members = Members(count + self.inputs.size, count + self.inputs.num_numeric, count)
+        self.reads_opinions = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "opinions" not in state:  # a pickle from before there were either
+            self.outcomes = None
+            self.opinions = []
+
+    def to_standard(self, targets: Tensor) -> Tensor:
+        return self.targets(self.outcomes(targets) if self.outcomes else targets)
+
+    def from_standard(self, standard: Tensor) -> Tensor:
+        """Values within the supports."""
+        values = self.targets.inverse(standard)
+        if self.outcomes is None:
+            return values.clamp(*self.bounds)
+        return self.outcomes.conform(self.outcomes.inverse(values))
+
     def forward(self, matrix: Tensor, event_shape: tuple[int, ...], like: Tensor) -> Implicit:
         """Of a matrix (*batch, column). Noise and draws take the dtype and device of ``like``."""
-        encoded, means, centres = self._encode(matrix.reshape(-1, matrix.shape[-1]))
+        encoded, means, centres = self.encode(matrix.reshape(-1, matrix.shape[-1]))
         rows = torch.arange(means.shape[-1]).view(matrix.shape[:-1])
         standard = Normal(like.new_zeros(()), 1.0, validate_args=False)
         noise = standard.expand((*rows.shape, self.noise_size)).to_event(1)
@@ -62,7 +97,12 @@ class Predictor(nn.Module):
         """(draw, row, output), from noise (draw, row or 1, noise_size)."""
         if not len(matrix):
             return noise.new_empty(len(noise), 0, self.num_outputs)
-        return self._draw(*self._encode(matrix), noise)
+        return self._draw(*self.encode(matrix), noise)
+
+    def draw_freely(self, matrix: Tensor, noise: Tensor) -> Tensor:
+        """The same, before the draws are moved into their supports."""
+        values = self.targets.inverse(self._draw_standard(*self.encode(matrix), noise))
+        return self.outcomes.inverse(values) if self.outcomes else values
 
     def draw_blocks(self, count: int, num_rows: int) -> Iterator[slice]:
         """Slices of the draws that are small enough to work out at once."""
@@ -71,11 +111,6 @@ class Predictor(nn.Module):
         if count * num_rows * self.num_outputs <= VALUES_AT_ONCE:
             step = count
         return (slice(first, first + step) for first in range(0, count, step))
-
-    @property
-    def has_exact_mean(self) -> bool:
-        """Bounds and heavy tails make the mean a matter of sampling."""
-        return not (self.targets.is_heavy.any() or self.bounds.isfinite().any())
 
     def fits_in(self, dtype: torch.dtype) -> bool:
         """Whether this type resolves the targets to a ten-thousandth of their spread."""
@@ -89,15 +124,13 @@ class Predictor(nn.Module):
         is_held = (median == 0) | is_ordinary
         return bool(torch.where(spread > 0, is_fine_enough & is_in_range, is_held).all())
 
-    def mean(self, matrix: Tensor) -> Tensor:
-        """(row, output), if :attr:`has_exact_mean`."""
-        _, _, centres = self._encode(matrix)
-        return self.targets.inverse(centres.mean((0, 1)).T)
-
-    def _encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
+    def encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
         """The members' state, their means, and the centres that their draws are moved to."""
-        inputs = self.inputs.expand(self.inputs.compact(matrix))
-        encoded = self.members(inputs.T.expand(NUM_MEMBERS, -1, -1))
+        compact = self.inputs.compact(matrix)
+        inputs = self.inputs.expand(compact)
+        opinions = consult(self.opinions, compact, self.inputs.num_numeric)
+        features = torch.cat([opinions, inputs], 1) if self.reads_opinions else inputs
+        encoded = self.members(features.T.expand(NUM_MEMBERS, -1, -1))
         means = self.members.means(encoded)
         # Beyond a bound, draws may lie anywhere, so there the members' means are not comparable.
         is_bounded = self.bounds.isfinite().any(0)
@@ -105,20 +138,31 @@ class Predictor(nn.Module):
         centres = means.mean(0).lerp(means, kept[:, None])
         if self.smoother_share > 0:
             centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
+        if self.opinions:
+            centres = centres.lerp(opinions.T, self.trees_share)
+        if self.outcomes and not matrix.requires_grad:
+            middles = self.targets.inverse(centres.mean((0, 1)).T)
+            self.outcomes.check_centres(self.outcomes.inverse(middles), self.targets.spread)
         return encoded, means, centres
 
+    def split_noise(self, noise: Tensor) -> tuple[Tensor, ...]:
+        """The choice of member, the extra noise and the member's own, each (part, draw, row)."""
+        return noise.permute(2, 0, 1).split([1, self.num_outputs, 1 + self.members.noise_size])
+
     def _draw(self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor) -> Tensor:
-        sizes = [1, self.num_outputs, 1 + self.members.noise_size]
-        pick, extra, own = noise.permute(2, 0, 1).split(sizes)
+        return self.from_standard(self._draw_standard(encoded, means, centres, noise))
+
+    def _draw_standard(
+        self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor
+    ) -> Tensor:
+        pick, extra, own = self.split_noise(noise)
         deviations = self.members.draw(encoded, own) - means
         draws = centres + self.stretch * deviations
 
         uniform = torch.special.ndtr(pick)
         members = (uniform * NUM_MEMBERS).long().clamp(max=NUM_MEMBERS - 1)
         chosen = draws.take_along_dim(members[:, :, None], 0)[0].mT
-        standard = chosen + self.extra_noise * extra.permute(1, 2, 0)
-        low, high = self.bounds
-        return self.targets.inverse(standard).clamp(low, high)
+        return chosen + self.extra_noise * extra.permute(1, 2, 0)
 
     def _generate(
         self,

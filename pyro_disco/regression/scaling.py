@@ -9,6 +9,7 @@ from pyro_disco.regression.columns import Columns
 _KNEE = 4.0  # the spreads from the median at which a heavy tail's scale turns logarithmic
 _HEAVY = 5.0
 _MOST_ROWS = 100_000
+_MOST_INDICATORS = 128  # of a column. The trees read all its categories
 
 
 class Scaling(nn.Module):
@@ -26,19 +27,21 @@ class Scaling(nn.Module):
             dtype = torch.bool if name == "is_heavy" else torch.float64
             self.register_buffer(name, torch.ones(size, dtype=dtype))
 
-    def learn(self, values: Tensor) -> None:
+    def learn(self, values: Tensor, is_light: Tensor | None = None) -> None:
+        """The tails of the columns that are known to be light are left as they are."""
         for number, column in enumerate(values.T):
             known = column[~column.isnan()]
-            self._learn_column(number, known if len(known) else column.new_zeros(1))
+            may_be_heavy = is_light is None or not is_light[number]
+            self._learn_column(number, known if len(known) else column.new_zeros(1), may_be_heavy)
 
-    def _learn_column(self, number: int, column: Tensor) -> None:
+    def _learn_column(self, number: int, column: Tensor, may_be_heavy: bool) -> None:
         some = column[:: 1 + len(column) // _MOST_ROWS]
         low, median, high = some.quantile(some.new_tensor([0.1, 0.5, 0.9]))
         distances = (column - median).abs()
         farthest = distances.max()
         has_bulk = high - low > 1e-9 * farthest  # and is not nearly all ties
         spread = (high - low) / 2.56 if has_bulk else distances.mean() * 4
-        is_heavy = farthest > _HEAVY * spread
+        is_heavy = (farthest > _HEAVY * spread) & may_be_heavy
         scaled = _draw_in((column - median) / spread, is_heavy) if farthest > 0 else column * 0
 
         self.median[number] = median
@@ -66,6 +69,8 @@ def _draw_in(scaled: Tensor, is_heavy: Tensor) -> Tensor:
 class Inputs(nn.Module):
     """From a table's matrix to the networks' inputs, in two steps, to keep no one-hot matrix."""
 
+    _cycles: tuple[tuple[int, float], ...] = ()  # a column of dates, and a period in it
+
     def __init__(self, columns: Columns) -> None:
         super().__init__()
         self._numeric = [number for number, own in enumerate(columns.categories) if own is None]
@@ -73,23 +78,46 @@ class Inputs(nn.Module):
         self._categorical = [
             number for number, own in enumerate(columns.categories) if own is not None
         ]
-        self.num_numeric = len(self._numeric)
-        self._first_code = len(self._numeric) + len(self._flagged)
+        self._cycles = tuple(
+            (number, period)
+            for number in self._numeric
+            for period in columns.traits_of(number).periods
+        )
+        self.num_numeric = len(self._numeric) + 2 * len(self._cycles)
+        self._first_code = self.num_numeric + len(self._flagged)
 
         indicators: list[tuple[int, int]] = []  # a compact column, and a code in it
         sizes = [len(own) for own in columns.categories if own is not None]
+        self.leaves_categories_out = max(sizes, default=0) > _MOST_INDICATORS
         for place, size in enumerate(sizes, self._first_code):
-            indicators += [(place, code) for code in range(size)]
+            indicators += [(place, code) for code in range(min(size, _MOST_INDICATORS))]
         self._indicators = np.array(indicators)
         self.size = max(self._first_code + len(indicators), 1)
         self.scaling = Scaling(self.num_numeric)
 
+    @property
+    def num_categorical(self) -> int:
+        return len(self._categorical)
+
+    @property
+    def num_compact(self) -> int:
+        return self._first_code + self.num_categorical
+
     def learn(self, matrix: Tensor) -> None:
-        self.scaling.learn(matrix[:, self._numeric])
+        self.scaling.learn(self._numbers(matrix))
+
+    def _numbers(self, matrix: Tensor) -> Tensor:
+        """With each date's place in its day, week and year, as a point on a circle."""
+        parts = [matrix[:, self._numeric]]
+        for number, period in self._cycles:
+            # The turn by 1 keeps midnight and noon from a sine that is only rounding.
+            angle = 1 + 2 * torch.pi * (matrix[:, number] % period) / period
+            parts.append(torch.stack([angle.cos(), angle.sin()], 1))
+        return torch.cat(parts, 1) if self._cycles else parts[0]
 
     def compact(self, matrix: Tensor) -> Tensor:
         """The standardised numbers, flags for the missing ones, and the categories' codes."""
-        numbers = matrix[:, self._numeric]
+        numbers = self._numbers(matrix)
         filled = numbers.where(~numbers.isnan(), self.scaling.median)
         flags = matrix[:, self._flagged].isnan()
         codes = matrix[:, self._categorical]

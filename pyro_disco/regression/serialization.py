@@ -1,6 +1,7 @@
 """A fitted regressor as plain settings and arrays. The keys here are those of saved files."""
 
 import numbers
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,39 @@ from torch import Tensor
 
 from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.estimator import DiscoRegressor
+from pyro_disco.regression.forest_arrays import TableShape, forests_from_arrays, forests_to_arrays
+from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.predictor import Predictor
+from pyro_disco.regression.support import Support, Wanted
+from pyro_disco.regression.traits import Traits
 from pyro_disco.runtime.checks import check_count
 
 
 def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     check_is_fitted(regressor)
     seed = regressor.random_state
-    settings = {
+    settings: dict[str, Any] = {
         "random_state": seed if isinstance(seed, numbers.Integral) else None,
         "num_steps": regressor.num_steps,
         "columns": _column_settings(regressor._columns),
         "feature_names": list(getattr(regressor, "feature_names_in_", ())),
         "output_shape": regressor.output_shape_,
     }
-    tensors = _tensors_by_key(regressor._predictor)
-    return settings, {key: tensor.detach().numpy() for key, tensor in tensors.items()}
+    predictor = regressor._predictor
+    if predictor.outcomes:
+        settings |= {
+            "support": _support_settings(regressor),
+            "num_rows": regressor._num_rows,
+            "traits": [own._asdict() for own in regressor._columns.traits or ()],
+            "reads_opinions": predictor.reads_opinions,
+            "num_forests": [len(own) for own in predictor.opinions],
+        }
+    arrays = {key: own.detach().numpy() for key, own in _tensors_by_key(predictor).items()}
+    return settings, arrays | forests_to_arrays(predictor.opinions)
 
 
 def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> DiscoRegressor:
-    columns = _read_columns(settings["columns"])
+    columns = _read_columns(settings["columns"], settings.get("traits"))
     feature_names = settings["feature_names"]
     _check_types(columns, feature_names)
     output_shape = tuple(check_count("output_shape", size) for size in settings["output_shape"])
@@ -38,13 +52,45 @@ def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]
         raise ValueError("its columns or outputs do not add up")
 
     regressor = DiscoRegressor(settings["random_state"], num_steps=settings["num_steps"])
+    regressor.support = _read_support(settings.get("support", "auto"))
+    regressor._num_rows = check_count("num_rows", settings.get("num_rows", 0), 0)
     regressor._columns = columns
-    regressor._predictor = _read_predictor(columns, arrays)
+    regressor._predictor = _read_predictor(columns, arrays, settings)
     regressor.output_shape_ = output_shape
     regressor.n_features_in_ = len(columns.names)
     if feature_names:
         regressor.feature_names_in_ = np.array(feature_names, object)
     return regressor
+
+
+def _support_settings(regressor: DiscoRegressor) -> str | list[Any]:
+    """A word as it is. Any other form becomes a list with an entry for each output."""
+    outcomes = regressor._predictor.outcomes
+    if isinstance(regressor.support, str) or outcomes is None:
+        return str(regressor.support)
+    pairs = zip(outcomes.supports, outcomes.is_inferred, strict=True)
+    return ["auto" if is_inferred else astuple(own) for own, is_inferred in pairs]
+
+
+def _read_support(settings: str | list[Any]) -> Wanted:
+    if isinstance(settings, str):
+        return settings
+    return [own if isinstance(own, str) else Support(*own) for own in settings]
+
+
+def _read_traits(settings: dict[str, Any]) -> Traits:
+    periods = tuple(map(float, settings["periods"]))
+    if not all(period > 0 for period in periods):
+        raise ValueError("its dates have wrong periods")
+    return Traits(
+        is_date=bool(settings["is_date"]),
+        periods=periods,
+        strays=tuple(map(float, settings["strays"])),
+        low=float(settings["low"]),
+        high=float(settings["high"]),
+        reach=float(settings["reach"]),
+        rare_share=float(settings["rare_share"]),
+    )
 
 
 def _column_settings(columns: Columns) -> dict[str, list[Any]]:
@@ -56,12 +102,15 @@ def _column_settings(columns: Columns) -> dict[str, list[Any]]:
     }
 
 
-def _read_columns(settings: dict[str, Any]) -> Columns:
+def _read_columns(settings: dict[str, Any], traits: list[Any] | None) -> Columns:
+    if traits is not None and len(traits) != len(settings["names"]):
+        raise ValueError("its columns do not add up")
     columns = Columns(
         names=settings["names"],
         categories=settings["categories"],
         had_rare=settings["had_rare"],
         had_missing=settings["had_missing"],
+        traits=None if traits is None else list(map(_read_traits, traits)),
     )
     if settings.keys() != _column_settings(columns).keys():
         raise ValueError("its columns are described with unknown keys")
@@ -84,6 +133,15 @@ def _tensors_by_key(predictor: Predictor) -> dict[str, Tensor]:
         "smoother.log_rates": smoother.log_rates,
         "smoother.log_variances": smoother.log_variances,
     }
+    if outcomes := predictor.outcomes:
+        tensors["outcomes.limits"] = outcomes.limits
+        tensors["outcomes.margins"] = outcomes.margins
+        tensors["outcomes.is_whole"] = outcomes.is_whole
+        tensors["outcomes.is_inferred"] = outcomes.is_inferred
+        tensors["outcomes.offsets"] = outcomes.offsets
+        tensors["outcomes.tops"] = outcomes.tops
+        tensors["outcomes.knots"] = outcomes.knots
+        tensors["trees_share"] = predictor.trees_share
     scalings = {"inputs.scaling": predictor.inputs.scaling, "targets": predictor.targets}
     for prefix, scaling in scalings.items():
         tensors[f"{prefix}.median"] = scaling.median
@@ -106,23 +164,40 @@ def _tensors_by_key(predictor: Predictor) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_predictor(columns: Columns, arrays: dict[str, np.ndarray]) -> Predictor:
+def _read_predictor(
+    columns: Columns, arrays: dict[str, np.ndarray], settings: dict[str, Any]
+) -> Predictor:
     num_outputs = len(arrays["extra_noise"])
     num_anchors = len(arrays["smoother.anchors"])
+    num_forests = settings.get("num_forests", [])
+    if len(num_forests) not in (0, num_outputs):
+        raise ValueError("its trees and outputs do not add up")
+
+    def empty() -> Predictor:
+        outcomes = Outcomes(num_outputs) if columns.traits else None
+        predictor = Predictor(columns, num_outputs, num_anchors, outcomes)
+        if settings.get("reads_opinions") and num_forests:
+            predictor.feed_opinions_to_members()
+        return predictor.double()
+
     with torch.device("meta"):  # nothing is allocated until the shapes are known to agree
-        expected = Predictor(columns, num_outputs, num_anchors).double()
+        expected = empty()
     for key, tensor in _tensors_by_key(expected).items():
         _check_array(key, torch.from_numpy(arrays[key]), tensor)
 
     with torch.device("cpu"):
-        predictor = Predictor(columns, num_outputs, num_anchors).double().requires_grad_(False)
+        predictor = empty().requires_grad_(False)
     for key, tensor in _tensors_by_key(predictor).items():
         tensor.copy_(torch.from_numpy(arrays[key]))
+    most_categories = max((len(own or ()) for own in columns.categories), default=0)
+    inputs = predictor.inputs
+    shape = TableShape(inputs.num_compact, inputs.num_categorical, most_categories)
+    predictor.opinions = forests_from_arrays(arrays, num_forests, shape)
     return predictor
 
 
 def _check_array(key: str, found: Tensor, expected: Tensor) -> None:
-    is_valid = ~found.isnan() if key == "bounds" else found.isfinite()
+    is_valid = ~found.isnan() if key in ("bounds", "outcomes.limits") else found.isfinite()
     if found.shape != expected.shape or found.dtype != expected.dtype or not is_valid.all():
         raise ValueError(f"its array {key} is wrong")
 

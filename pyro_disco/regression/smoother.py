@@ -11,6 +11,7 @@ from torch import Tensor, nn
 MOST_ANCHORS = 5000
 _ROWS_PER_STEP = 200
 _FEW_ROWS = 600
+_FEW_INPUTS = 32  # many rows in few inputs show fine detail, whose rates take longer to reach
 _NUM_STEPS = 64
 _PRIOR_SD = 2.0  # of the log rates
 _LEAST_NOISE = 1e-6
@@ -112,13 +113,15 @@ class Smoother(nn.Module):
         prior_mean = self.log_rates.clone()
         learned = [self.log_rates.requires_grad_(), self.log_variances.requires_grad_()]
         optimizer = torch.optim.Adam(learned, betas=(0.8, 0.9))
-        for step in range(_NUM_STEPS):
+        has_detail = len(self.anchors) >= _FEW_ROWS and self.anchors.shape[1] <= _FEW_INPUTS
+        num_steps = 2 * _NUM_STEPS if has_detail else _NUM_STEPS
+        for step in range(num_steps):
             rows = self._some_rows(among, step % 8 > 0, generator)
             misfit = self._surrogate_loss(rows, targets, noise)
             penalty = (self.log_rates - prior_mean).square().sum() / (2 * _PRIOR_SD**2)
             optimizer.zero_grad()
             (misfit + penalty).backward()
-            optimizer.param_groups[0]["lr"] = 0.25 * (1 - step / _NUM_STEPS)
+            optimizer.param_groups[0]["lr"] = 0.25 * (1 - step / num_steps)
             optimizer.step()
         self.log_rates = self.log_rates.detach()
         self.log_variances = self.log_variances.detach()

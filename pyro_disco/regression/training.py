@@ -39,7 +39,7 @@ def train(
     weights: list[Tensor] = list(learner.parameters())
     averaged_weights: list[Tensor] = list(average.parameters())
     optimizer = _new_optimizer(weights)
-    batches = _batches(data, held_out.rows, batch_size, generator)
+    batches = _batches(data, held_out.is_unseen, batch_size, generator)
     checkpoints = _checkpoints(num_steps)
 
     best_score = math.inf
@@ -141,11 +141,11 @@ def _branch_starts(targets: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tens
 
 
 def _batches(
-    data: Rows, held_out: Tensor, size: int, generator: torch.Generator
+    data: Rows, is_unseen: Tensor, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each member's inputs and targets, of rows drawn by their weights."""
-    weights = data.weights.expand(NUM_MEMBERS, -1).scatter(1, held_out, 0)
-    totals = weights.cumsum(1)
+    data = data.expanded_if_small()
+    totals = data.weights.where(~is_unseen, 0).cumsum(1)
     last_row = totals.shape[1] - 1
     shape = (NUM_MEMBERS, _BATCHES_AT_ONCE * size)
     while True:

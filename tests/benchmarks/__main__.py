@@ -16,6 +16,7 @@ NAMES = [
     "learning",
     "scores",
     "tables",
+    "everyday",
     "workflow",
     "posteriors",
     "amortized",

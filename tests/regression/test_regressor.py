@@ -18,10 +18,12 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
 from pyro_disco.regression import smoother
-from pyro_disco.regression.columns import Columns, split_columns
+from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.fitting import fit_predictor
+from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.serialization import regressor_to_parts
 from pyro_disco.storage import read_model_file, write_model_file
+from tests.regression.fits import fit
 
 EXCEPTIONS = {
     "check_sample_weight_equivalence_on_dense_data": (
@@ -29,22 +31,6 @@ EXCEPTIONS = {
         "repetition only in distribution."
     )
 }
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _short_kernel_fit():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(smoother, "_NUM_STEPS", 4)
-        yield
-
-
-def fit(x, y, num_steps=100, **options):
-    return DiscoRegressor(0, num_steps=num_steps).fit(x, y, **options)
 
 
 def messy_table(rng, count):
@@ -107,9 +93,9 @@ def test_a_fit_takes_one_thread_and_leaves_other_threads_theirs(rng, monkeypatch
 def test_every_tensor_has_a_key_in_the_file(messy):
     _, arrays = regressor_to_parts(messy)
     state = messy._predictor.state_dict()
-    assert arrays.keys() == state.keys()
-    for key, array in arrays.items():
-        assert_array_equal(array, state[key])
+    assert {key for key in arrays if not key.startswith("forest.")} == state.keys()
+    for key, tensor in state.items():
+        assert_array_equal(arrays[key], tensor)
 
 
 def test_the_smoother_leaves_each_row_out_as_a_refit_would():
@@ -204,7 +190,7 @@ def test_the_scale_of_the_data_changes_nothing(rng):
             expected,
             atol=1e-3,
         )
-        assert regressor.distribution(x).sample().dtype == torch.float64
+        assert regressor.distribution(offset + scale * x).sample().dtype == torch.float64
 
 
 def test_a_constant_target_is_given_back(rng):

@@ -1,0 +1,1 @@
+"""The regressor's compiled loops."""

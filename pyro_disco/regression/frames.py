@@ -1,0 +1,43 @@
+"""Take a DataFrame, an array or a tensor apart into its columns."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+from torch import Tensor
+
+from pyro_disco.runtime.checks import as_array
+
+
+def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.ndarray], list[bool]]:
+    """The columns' names, their values, and whether their dtype marks them as categorical."""
+    if hasattr(table, "columns") and table.shape[1] and table.shape[0] >= min_rows:
+        return _split_frame(table)
+    if isinstance(table, Tensor):
+        table = as_array("X", table)
+    elif np.ma.isMaskedArray(table):
+        table = np.where(np.ma.getmaskarray(table), np.nan, table)
+    elif isinstance(table, list | tuple) and np.asarray(table).dtype.kind == "U":
+        table = np.array(table, object)  # else numbers and None would turn to text
+    matrix = check_array(
+        table, dtype=None, ensure_all_finite=False, ensure_min_samples=min_rows, input_name="X"
+    )
+    names = [str(number) for number in range(matrix.shape[1])]
+    return names, list(matrix.T), [False] * len(names)
+
+
+def _split_frame(frame: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
+    if hasattr(frame, "iloc"):  # by place, since pandas lets names repeat
+        series = [frame.iloc[:, number] for number in range(len(frame.columns))]
+    else:
+        series = [frame[name] for name in frame.columns]
+    names = [repr(name) for name in frame.columns]
+    values = [_values_of(column) for column in series]
+    is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
+    return names, values, is_categorical
+
+
+def _values_of(series: Any) -> np.ndarray:
+    if getattr(series.dtype, "tz", None) is not None:
+        series = series.dt.tz_convert(None)
+    return series.to_numpy()

@@ -1,0 +1,101 @@
+"""Bend an output's scale so that, over all rows, its draws take values as often as its targets do.
+
+The score hardly feels a long tail, which carries the mean, or how counts share their mass.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_disco.regression.outcomes import NUM_KNOTS, Outcomes
+from pyro_disco.regression.predictor import VALUES_AT_ONCE, Predictor
+from pyro_disco.regression.support import Support
+from pyro_disco.regression.table import Table
+
+_MOST_ROWS = 20_000
+_NUM_DRAWS = 200_000
+_MOST_DRAWS_A_ROW = 100
+# Of the draws' variance. Where the inputs explain more, a bend would move well-predicted rows.
+_LEAST_NOISE = 0.3
+_FEWEST_IN_A_BIN = 15
+_MOST_TIED_VALUES = 16
+_LEAST_SHARE_OF_TIES = 0.01
+_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # among the targets above the tied ones
+_SLOPES = (0.5, 3.0)  # of the tail
+
+
+def match_frequencies(
+    predictor: Predictor, outcomes: Outcomes, table: Table, generator: torch.Generator
+) -> None:
+    """Set the knots of the outputs that are skewed, heavy-tailed or tied, and mostly noise."""
+    has_ties = predictor.bounds.isfinite().any(0)
+    is_uneven = outcomes.is_logarithmic | predictor.targets.is_heavy | has_ties
+    if not is_uneven.any():
+        return
+    rows = torch.arange(len(table.targets))[table.rows_in_proportion()]
+    rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
+    draws = _free_draws(predictor, table.matrix[rows], generator)
+    bounded = outcomes.bound(draws)
+    is_noisy = bounded.var(0).mean(0) > _LEAST_NOISE * bounded.var((0, 1))
+    for output in (is_uneven & is_noisy).nonzero()[:, 0].tolist():
+        targets = table.targets[rows, output].numpy()
+        knots = _knots(draws[..., output].numpy(), targets, outcomes.supports[output])
+        if knots is not None:
+            outcomes.knots[output] = torch.from_numpy(knots)
+
+
+def _free_draws(predictor: Predictor, matrix: Tensor, generator: torch.Generator) -> Tensor:
+    count = min(_NUM_DRAWS // len(matrix), _MOST_DRAWS_A_ROW)
+    blocks = []
+    for rows in matrix.split(VALUES_AT_ONCE // (count * predictor.num_outputs) + 1):
+        shape = (count, len(rows), predictor.noise_size)
+        noise = torch.randn(shape, generator=generator, dtype=torch.float64)
+        blocks.append(predictor.draw_freely(rows, noise))
+    return torch.cat(blocks, 1)
+
+
+def _knots(draws: np.ndarray, targets: np.ndarray, support: Support) -> np.ndarray | None:
+    """(2, NUM_KNOTS), from the draws' scale to the targets'. None if the data are too few."""
+    levels, ends = _landmarks(targets, support.is_whole)
+    starts = np.quantile(draws, levels)
+    is_kept = np.diff(starts, prepend=-np.inf) > 0
+    starts = starts[is_kept]
+    ends = ends[is_kept]
+    if not len(starts):
+        return None
+    slope = _slope_of_the_tail(draws - starts[-1], targets - ends[-1], support)
+
+    # Outer knots carry the first and the last slope on.
+    step = np.ptp(targets)
+    above = step * np.arange(1, NUM_KNOTS - len(starts))
+    starts = np.r_[starts[0] - step, starts, starts[-1] + above]
+    ends = np.r_[ends[0] - step, ends, ends[-1] + slope * above]
+    return np.stack([starts, ends])
+
+
+def _landmarks(targets: np.ndarray, is_whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Shares of the targets, and the value that each share lies below."""
+    values, counts = np.unique(targets, return_counts=True)
+    totals = counts.cumsum()
+    fewest = max(_FEWEST_IN_A_BIN, _LEAST_SHARE_OF_TIES * len(targets))
+    tied = np.argsort(-counts, kind="stable")[:_MOST_TIED_VALUES]
+    tied = tied[counts[tied] >= fewest]
+    half = 0.5 * is_whole
+    marks = {(totals[place] - counts[place], values[place] - half) for place in tied}
+    marks |= {(totals[place], values[place] + half) for place in tied}
+
+    start = totals[tied].max(initial=0)
+    for level in _LEVELS:
+        place = np.searchsorted(totals, start + level * (len(targets) - start))
+        if totals[place] - start >= _FEWEST_IN_A_BIN <= len(targets) - totals[place]:
+            marks.add((totals[place], values[place] + half))
+    inner = [mark for mark in sorted(marks) if 0 < mark[0] < len(targets)]
+    below, ends = np.reshape(inner, (-1, 2)).T
+    return below / len(targets), ends
+
+
+def _slope_of_the_tail(draws: np.ndarray, targets: np.ndarray, support: Support) -> float:
+    """That which gives the draws above 0 the mean of the targets there."""
+    if np.isfinite(support.high) or draws.max() <= 0:
+        return 1.0
+    return float(np.clip(targets.clip(min=0).mean() / draws.clip(min=0).mean(), *_SLOPES))

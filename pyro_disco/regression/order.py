@@ -1,0 +1,50 @@
+"""Notice rows that come in groups or in time order. Held out one by one, they flatter a fit."""
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import SplineTransformer
+
+from pyro_disco.runtime.checks import warn
+
+_FEWEST_ROWS = 200
+_MOST_ROWS = 5000
+_NUM_BLOCKS = 25
+_NUM_FOLDS = 3
+_LEAST_RATIO = 1.3
+_LEAST_EXCESS = 0.1  # in the target's mean deviations
+
+
+def warn_if_neighbours_leak(compact: np.ndarray, target: np.ndarray) -> None:
+    compact = compact[:_MOST_ROWS]
+    target = target[:_MOST_ROWS]
+    if len(target) < _FEWEST_ROWS or not _has_an_order(compact):
+        return
+    places = np.arange(len(target))
+    scattered = np.random.default_rng(0).permutation(places)
+    by_rows = _held_out_error(compact, target, scattered)
+    by_blocks = _held_out_error(compact, target, places * _NUM_BLOCKS // len(target))
+    least_excess = _LEAST_EXCESS * abs(target - np.median(target)).mean()
+    if by_blocks > max(_LEAST_RATIO * by_rows, by_rows + least_excess):
+        warn(
+            "Neighbouring rows are alike, as in groups or a time series: held out in blocks, they "
+            f"are predicted {by_blocks / by_rows:.1f} times worse than one by one. The intervals "
+            "will be too narrow for new groups or later times. Pass groups=, such as each row's "
+            "subject or month. If new rows will be like these, shuffle them."
+        )
+
+
+def _has_an_order(compact: np.ndarray) -> bool:
+    """In shuffled rows, the mean square of a step is twice the variance."""
+    return bool((np.square(np.diff(compact, axis=0)).mean(0) < compact.var(0)).any())
+
+
+def _held_out_error(compact: np.ndarray, target: np.ndarray, blocks: np.ndarray) -> float:
+    """Splines bridge the gaps of a smooth table that is only sorted, where trees do not."""
+    trees = HistGradientBoostingRegressor(learning_rate=0.3, max_iter=30, min_samples_leaf=5)
+    splines = make_pipeline(SplineTransformer(n_knots=12, extrapolation="linear"), Ridge(0.01))
+    folds = PredefinedSplit(blocks % _NUM_FOLDS)
+    guesses = [cross_val_predict(model, compact, target, cv=folds) for model in (trees, splines)]
+    return float(min(abs(own - target).mean() for own in guesses))
