@@ -291,3 +291,13 @@ def test_a_file_of_format_1_gives_the_same_draws_from_the_same_noise():
     kept = np.load(folder / "regressor.npz")
     source = load(folder / "regressor.safetensors").distribution(kept["x"])
     assert_allclose(source.generator(torch.from_numpy(kept["noise"])), kept["draws"], atol=1e-5)
+
+
+def test_a_file_of_format_3_gives_the_same_draws_and_means():
+    folder = Path(__file__).parents[1] / "format_3"
+    kept = np.load(folder / "regressor.npz")
+    table = pd.DataFrame({name: kept[name] for name in ("size", "kind", "day")})
+    regressor = load(folder / "regressor.safetensors")
+    draws = regressor.distribution(table).generator(torch.from_numpy(kept["noise"]))
+    assert_array_equal(draws, kept["draws"])
+    assert_allclose(regressor.predict(table), kept["mean"], rtol=1e-3)
