@@ -72,7 +72,6 @@ def test_two_halves_equal_one_run(name, num_threads):
     assert_array_equal(*(own.diagnostics()["energy"]["chain 1"] for own in (whole, halves)))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
 @pytest.fixture
 def _ctrl_c_works():
     """A shell's background job starts with SIGINT ignored."""
@@ -81,6 +80,7 @@ def _ctrl_c_works():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
 @pytest.mark.usefixtures("_ctrl_c_works")
 @pytest.mark.parametrize("num_steps", [10, 50])
 @pytest.mark.parametrize(("name", "num_threads"), [("field", 1), ("hidden", 1), ("nuts", 2)])
