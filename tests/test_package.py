@@ -30,6 +30,9 @@ assert set(sys.modules) - modules <= {"pyro_disco", "lazy_loader", *ours}
 assert state() == before
 from pyro_disco import DiscoNet, EnergyScoreELBO
 assert not {"arviz", "matplotlib", "numba", "sklearn"} & set(sys.modules)
+assert state()[:2] == before[:2]
+import sklearn.preprocessing  # it imports rich, which takes a number from Python's generator
+before = state()
 from pyro_disco import *
 assert state()[:2] == before[:2]
 load("tests/format_1/intensity.safetensors")

@@ -27,8 +27,8 @@ class Collection:
     def add(self, num_samples: int, thinning: int, show_progress: bool) -> None:
         """Finish the warm-up, and draw. If this is interrupted, the whole steps stay."""
         steps_to_warm = max(self._warmup_steps - self._num_steps, 0)
+        self._make_room(self._num_steps + steps_to_warm + num_samples - self._first_stored)
         sweeps_by_step = [1] * steps_to_warm + [thinning] * num_samples
-        self._make_room(self._num_steps + len(sweeps_by_step) - self._first_stored)
         try:
             with closing(self.run.steps(sweeps_by_step)) as pauses:
                 for _ in progress_bar(

@@ -131,7 +131,7 @@ def test_summary_puts_stuck_variables_first(capsys):
 
 def test_misuse_of_the_vectorized_runner_is_explained():
     with pytest.raises(TypeError, match="Run others under Pyro's MCMC"):
-        VectorizedMCMC(pyro.infer.NUTS(field_model), 10)
+        VectorizedMCMC(pyro.infer.RandomWalkKernel(field_model), 10)
     with pytest.raises(ValueError, match=r"Call run\(\) first"):
         VectorizedMCMC(Gibbs(field_model), 10).get_samples()
     with pytest.raises(MemoryError, match=r"10,000.0 GB.*thinning"):
