@@ -42,8 +42,9 @@ test-package:
 docs: .venv/dev-installed
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
 
+# Threads that spin while they wait stall each other when another job shares the cores.
 notebooks: .venv/notebooks-installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace --timeout 300 notebooks/*.ipynb
+	OMP_WAIT_POLICY=passive PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace --timeout 300 notebooks/*.ipynb
 
 # ONLY picks benchmarks by name, as in `make bench ONLY=sweeps`.
 bench: .venv/bench-installed

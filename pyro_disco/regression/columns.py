@@ -15,7 +15,8 @@ _FEWEST_OF_A_CATEGORY = 2
 _MOST_CODES = 128  # text that has more values, all of them numbers, holds measurements
 _DATE_LIKE = re.compile(
     r"\d{1,4}/\d\d?/\d{1,4}|\d\d?[-.]\d\d?[-.]\d{4}|(19|20)\d\d[-./]\d\d?\b"
-    r"|(?=.*\d\d).*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)",
+    r"|(?=.*\d\d).*(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(r?uary|ch|il|e|y|ust|t|t?ember|ober)?(?![a-z])",
     re.IGNORECASE,
 )
 RARE = -1  # the code of categories that are too rare to learn from, or new

@@ -21,7 +21,7 @@ _FEWEST_IN_A_BIN = 15
 _MOST_TIED_VALUES = 16
 _LEAST_SHARE_OF_TIES = 0.01
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # among the targets above the tied ones
-_SLOPES = (0.5, 3.0)  # of the tail
+_SLOPES = (0.5, 3.0)  # of a tail
 
 
 def match_frequencies(
@@ -57,19 +57,19 @@ def _free_draws(predictor: Predictor, matrix: Tensor, generator: torch.Generator
 def _knots(draws: np.ndarray, targets: np.ndarray, support: Support) -> np.ndarray | None:
     """(2, NUM_KNOTS), from the draws' scale to the targets'. None if the data are too few."""
     levels, ends = _landmarks(targets, support.is_whole)
-    starts = np.quantile(draws, levels)
-    is_kept = np.diff(starts, prepend=-np.inf) > 0
-    starts = starts[is_kept]
-    ends = ends[is_kept]
-    if not len(starts):
+    if not len(levels):
         return None
-    slope = _slope_of_the_tail(draws - starts[-1], targets - ends[-1], support)
-
-    # Outer knots carry the first and the last slope on.
+    # Across a gap between tied values, two knots have one level. The map must still rise.
     step = np.ptp(targets)
+    nudge = max(1e-9 * step, 2 * np.spacing(abs(draws).max()))
+    starts = np.quantile(draws, levels) + nudge * np.arange(len(levels))
+    low_slope = _slope_of_a_tail(starts[0] - draws, ends[0] - targets, support.low)
+    slope = _slope_of_a_tail(draws - starts[-1], targets - ends[-1], support.high)
+
+    # Outer knots carry those slopes on.
     above = step * np.arange(1, NUM_KNOTS - len(starts))
     starts = np.r_[starts[0] - step, starts, starts[-1] + above]
-    ends = np.r_[ends[0] - step, ends, ends[-1] + slope * above]
+    ends = np.r_[ends[0] - low_slope * step, ends, ends[-1] + slope * above]
     return np.stack([starts, ends])
 
 
@@ -94,8 +94,8 @@ def _landmarks(targets: np.ndarray, is_whole: bool) -> tuple[np.ndarray, np.ndar
     return below / len(targets), ends
 
 
-def _slope_of_the_tail(draws: np.ndarray, targets: np.ndarray, support: Support) -> float:
+def _slope_of_a_tail(draws: np.ndarray, targets: np.ndarray, limit: float) -> float:
     """That which gives the draws above 0 the mean of the targets there."""
-    if np.isfinite(support.high) or draws.max() <= 0:
+    if np.isfinite(limit) or draws.max() <= 0:
         return 1.0
     return float(np.clip(targets.clip(min=0).mean() / draws.clip(min=0).mean(), *_SLOPES))

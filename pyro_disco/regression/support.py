@@ -90,7 +90,10 @@ def check_support(name: object, support: Support, values: np.ndarray) -> None:
 def infer_support(values: np.ndarray) -> Support:
     least = float(values.min())
     most = float(values.max())
+    is_whole = bool((values % 1 == 0).all())
     low = 0 if least >= 0 else -math.inf
+    if is_whole and least > 0:  # as with prices
+        low = 1
     high = 0 if most <= 0 else math.inf
     if least >= 0 and 0.5 <= most <= 1:  # a share
         high = 1
@@ -101,7 +104,7 @@ def infer_support(values: np.ndarray) -> Support:
         low = least
     if has_many_ties(values, most):
         high = most
-    return Support(low, high, is_whole=bool((values % 1 == 0).all()))
+    return Support(low, high, is_whole)
 
 
 def has_many_ties(values: np.ndarray, end: float) -> bool:

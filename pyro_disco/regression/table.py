@@ -18,6 +18,9 @@ from pyro_disco.regression.arguments import (
 from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.support import Support, Wanted, check_support, read_supports
+from pyro_disco.runtime.checks import warn
+
+_MOST_OF_ONE_ROW = 0.9  # of the weight
 
 
 class Table(NamedTuple):
@@ -57,6 +60,11 @@ def read_table(
     if is_used.sum() < 2:
         raise ValueError(
             f"X has {is_used.sum()} sample with a weight above zero. Uncertainty needs at least 2."
+        )
+    if weights.max() > _MOST_OF_ONE_ROW * weights.sum():
+        warn(
+            "One row has nearly all of sample_weight, so the intervals will be far too narrow. "
+            "Even the weights out."
         )
     is_used[np.flatnonzero(is_used)] = ~find_mistaken_rows(outputs[is_used], names)
     if not is_used.all():

@@ -119,3 +119,14 @@ def test_rows_of_little_weight_set_no_scale(rng):
     order = rng.permutation(400)
     regressor = fit(x[order], np.sin(x[order, 0]), 200, sample_weight=weights[order])
     assert np.std(regressor.predict(x[:200]) - np.sin(x[:200, 0])) < 0.1
+
+
+def test_one_row_with_all_the_weight_is_reported():
+    with pytest.warns(UserWarning, match="One row has nearly all of sample_weight"):
+        fit(np.eye(3), [0.1, 0.2, 0.3], 1, sample_weight=[1, 1e-6, 1e-6])
+
+
+def test_addresses_are_not_taken_for_dates():
+    table = pd.DataFrame({"street": ["12 Market St", "30 Mayfair", "Decatur 10"] * 20})
+    y = np.arange(60) % 3
+    assert_allclose(fit(table, y).predict(table), y, atol=0.2)

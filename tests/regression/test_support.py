@@ -124,3 +124,18 @@ def test_far_quantiles_are_resolved_or_reported(rng):
     assert_allclose(found.mean(1), stats.norm.ppf(levels), rtol=0.2)
     with pytest.warns(UserWarning, match="too few to tell such rare values"):
         regressor.predict_quantiles(x[:1], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda rng: 5 * rng.poisson(2, 450), lambda rng: -rng.lognormal(0, 1.5, 450)],
+    ids=["steps of five", "a long lower tail"],
+)
+def test_uneven_targets_keep_their_mean(rng, make):
+    x, y = rng.uniform(size=(450, 1)), make(rng)
+    assert fit(x, y, 60).sample(x, 200).mean() == pytest.approx(y.mean(), rel=0.05)
+
+
+def test_a_price_is_never_nothing(rng):
+    x = rng.uniform(size=(200, 1))
+    assert fit(x, rng.integers(1, 10_000, 200), 30).sample(x, 100).min() == 1
