@@ -25,6 +25,7 @@ _BATCH_SIZE = 128
 _MUCH_DATA = 20_000
 _FEWEST_FOR_TREES = 500
 _MOST_BOOSTED = 4  # outputs
+_MOST_LAG = 1.25  # the trees' error over the smoother's
 _ROWS_AT_ONCE = 2**16
 _FARTHEST_FOR_TREES = 20  # sds
 
@@ -60,8 +61,9 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
     if has_trees:
         opinions = _learn_trees(predictor, data, folds, generator)
         boosted = opinions[folds.held_out]
-        # Members lean on trees that they read. That pays only if the trees have seen more.
-        if num_rows > MOST_ANCHORS or predictor.inputs.leaves_categories_out:
+        # Members lean on trees that they read. That pays only if the trees know more.
+        have_seen_more = num_rows > MOST_ANCHORS or predictor.inputs.leaves_categories_out
+        if have_seen_more and _trees_keep_up(boosted, smoothed, data.targets[folds.held_out]):
             predictor.feed_opinions_to_members()
             data = data._replace(opinions=opinions)
 
@@ -83,6 +85,12 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
     predictor.double().requires_grad_(False)
     match_frequencies(predictor, outcomes, table, generator)
     return predictor
+
+
+def _trees_keep_up(boosted: Tensor, smoothed: Tensor | None, targets: Tensor) -> bool:
+    if smoothed is None:
+        return True
+    return bool((boosted - targets).norm() < _MOST_LAG * (smoothed - targets).norm())
 
 
 def _learn_scales(predictor: Predictor, outcomes: Outcomes, table: Table) -> None:
