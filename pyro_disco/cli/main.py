@@ -51,6 +51,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="a trial of under a minute",
     )
     scale.add_argument(
+        "--long",
+        dest="scale",
+        action="store_const",
+        const="long",
+        help="hand-pose with more epochs and three seeds, in about an hour",
+    )
+    scale.add_argument(
         "--paper", dest="scale", action="store_const", const="paper", help="the full protocol"
     )
     reproduce.add_argument(
@@ -150,6 +157,8 @@ def _reproduce(options: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     start = time.perf_counter()
     if any(place.is_file() for place in (folder, *folder.parents)):
         parser.error(f"--output: {folder} is a file, or lies in one. Name a folder.")
+    if options.scale == "long" and options.name != "hand-pose":
+        parser.error(f"--long is only for hand-pose. For more of {options.name}, use --paper.")
 
     import pyro
 

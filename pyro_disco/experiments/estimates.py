@@ -1,6 +1,7 @@
 """Means with standard errors over independent units, such as images."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,19 @@ class Estimate:
         blocks = np.arange(len(values)) * min(num_blocks or len(values), len(values)) // len(values)
         return cls.ratio(np.bincount(blocks, values), np.bincount(blocks))
 
+    @classmethod
+    def over_runs(cls, runs: Sequence["Estimate"]) -> "Estimate":
+        """The mean of several training runs on the same test units.
+
+        Each run is one more unit, so the standard error counts the variation between them too.
+        """
+        if len(runs) == 1:
+            return runs[0]
+        values = np.array([run.value for run in runs])
+        of_test_units = np.mean([run.influences for run in runs], 0)
+        of_runs = (values - values.mean()) / math.sqrt(len(runs) * (len(runs) - 1))
+        return cls(float(values.mean()), np.concatenate([of_test_units, of_runs]))
+
     @property
     def stderr(self) -> float:
         count = len(self.influences)
@@ -43,7 +57,11 @@ class Estimate:
         )
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.influences - other.influences)
+        count = max(len(self.influences), len(other.influences))  # one may have more runs
+        own, others = (
+            np.pad(part.influences, (0, count - len(part.influences))) for part in (self, other)
+        )
+        return Estimate(self.value - other.value, own - others)
 
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} ± {self.stderr:{spec}}"

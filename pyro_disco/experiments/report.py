@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from pyro_disco.experiments.estimates import Estimate
 from pyro_disco.runtime.files import write_atomically
 
-Scale = Literal["quick", "default", "paper"]
+Scale = Literal["quick", "default", "long", "paper"]
 Cell = Estimate | float | int | str | None
 Rows = Mapping[str, Mapping[str, Cell]]
 _CLEAR = 2  # standard errors

@@ -12,6 +12,7 @@ from pyro_disco.experiments.hands.networks import Encoder, disco_net, initialise
 from pyro_disco.experiments.hands.training import (
     Schedule,
     disco_learner,
+    encode,
     gan_learner,
     train,
     validation_loss,
@@ -52,12 +53,22 @@ def test_training_lowers_the_validation_loss_or_reports_divergence():
     assert bad.final_loss == math.inf
 
 
-@pytest.mark.parametrize("is_fixed", [False, True])
-def test_a_cgan_keeps_its_convolutions_only_if_asked(is_fixed):
+def test_a_cgan_tunes_a_copy_of_the_convolutions():
     encoder = Encoder()
-    generator, step = gan_learner(encoder, is_fixed, 1e-2, False)
+    before = encoder.layers[0].weight.clone()
+    generator, step = gan_learner(encoder, 1e-2, False)
     step(FRAMES)
-    assert torch.equal(generator.encoder.layers[0].weight, encoder.layers[0].weight) == is_fixed
+    assert torch.equal(encoder.layers[0].weight, before)
+    assert not torch.equal(generator.encoder.layers[0].weight, before)
+
+
+def test_a_cgan_trained_on_features_works_on_crops_behind_their_encoder():
+    encoder = Encoder()
+    features = encode(Split(FRAMES, FRAMES, FRAMES, ""), encoder)
+    learner = partial(gan_learner, torch.nn.Identity())
+    trial = train("", learner, 1e-3, 0, features, Schedule(4, 2, 1))
+    trial.network.encoder = encoder
+    assert validation_loss(trial.network, FRAMES) == pytest.approx(trial.final_loss)
 
 
 def test_each_method_decides_as_the_supplement_says():

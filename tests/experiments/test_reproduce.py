@@ -98,6 +98,23 @@ def test_a_finding_is_judged_by_its_standard_error(margins, verdict, tmp_path):
     )
 
 
+def test_the_standard_error_over_runs_counts_both_test_units_and_seeds():
+    rng = np.random.default_rng(0)
+    margins = []
+    for _ in range(1000):
+        scores = rng.normal(0, 4, 20) + rng.normal(0, 1.5, (3, 1))
+        mean = Estimate.over_runs([Estimate.mean(run) for run in scores])
+        margins.append(mean - Estimate.mean(np.zeros(20)))
+    variance = np.mean([margin.stderr**2 for margin in margins])
+    assert variance == pytest.approx(4**2 / 20 + 1.5**2 / 3, 0.06)
+
+
+def test_only_hand_pose_has_a_long_run(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["reproduce", "snakes", "--long"])
+    assert "use --paper" in capsys.readouterr().err
+
+
 def test_the_standard_error_of_a_ratio_agrees_with_the_bootstrap():
     rng = np.random.default_rng(0)
     counts = rng.integers(10, 400, 200)

@@ -1,6 +1,7 @@
 """Estimate hand poses from depth: section 3 of the supplement to DISCO Nets."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -24,6 +25,7 @@ from pyro_disco.experiments.hands.training import (
     Trial,
     base_learner,
     disco_learner,
+    encode,
     gan_learner,
     train,
 )
@@ -39,18 +41,22 @@ class Sizes(NamedTuple):
     batch_size: int
     epochs: float
     cgan_epochs: float
+    fixed_cgan_epochs: float
     values_of_C: tuple[float, ...]
     seeds: int
     initial_convolutions: str
 
 
 _PAPER_START = "N(0, 0.01²)"
+_WARM_START = "scaled by fan-in"
 SIZES = {
-    "quick": Sizes(32, 4, 8, 2, 16, 1, 1, (1e-3,), 1, _PAPER_START),
-    "default": Sizes(5777, 100, 600, 100, 32, 6, 3, (1e-4, 1e-3), 1, "scaled by fan-in"),
-    "paper": Sizes(None, None, None, None, 256, 400, 400, (1e-4, 1e-3, 1e-2), 3, _PAPER_START),
+    "quick": Sizes(32, 4, 8, 2, 16, 1, 1, 1, (1e-3,), 1, _PAPER_START),
+    "default": Sizes(5777, 100, 600, 100, 32, 6, 3, 3, (1e-4, 1e-3), 1, _WARM_START),
+    "long": Sizes(5777, 100, 600, 100, 32, 20, 20, 100, (1e-3,), 3, _WARM_START),
+    "paper": Sizes(None, None, None, None, 256, 400, 400, 400, (1e-4, 1e-3, 1e-2), 3, _PAPER_START),
 }
 _DISCOS = {f"DISCO γ={gamma:g}": gamma for gamma in (0, 0.25, 0.5)}
+_FIXED_CGAN = "cGAN init, fixed"
 _VARIANCES = (1, 5, 10)  # of BASE's noise, in mm²
 _TEST_DRAWS = 100
 _DRAWS_FOR_MODES = 1000
@@ -63,19 +69,19 @@ def run(report: Report, data: Path | None) -> None:
     split = _find_frames(data, sizes[:3], np.random.default_rng(report.seed))
     report.start(split.description, split.is_original, **report.against(sizes, SIZES["paper"]))
     report.details["frames"] = [len(part) for part in (split.train, split.validation, split.test)]
-    best = _train_all(report, split, sizes)
+    trials = _train_all(report, split, sizes)
     pyro.set_rng_seed(report.seed)
-    working = {
-        name: trial.network for name, trial in best.items() if math.isfinite(trial.final_loss)
-    }
-    scores = {
-        row: own
-        for name, network in working.items()
-        for row, own in _score(name, network, split.test).items()
-    }
+    working = {name: own for name, own in trials.items() if math.isfinite(_mean_loss(own))}
+    by_seed: dict[str, list[Scores]] = defaultdict(list)
+    for name, own_trials in working.items():
+        for trial in own_trials:
+            for row, own in _score(name, trial.network, split.test).items():
+                by_seed[row].append(own)
+    report.details["scores of each seed"] = by_seed
+    scores = {row: _over_seeds(own) for row, own in by_seed.items()}
     for method in METHODS:
         rows: dict[str, dict[str, Cell]] = {name: dict(own[method]) for name, own in scores.items()}
-        rows |= {name: {"ProbLoss": "diverged"} for name in best if name not in working}
+        rows |= {name: {"ProbLoss": "diverged"} for name in trials if name not in working}
         report.table(
             f"Under {method}: ProbLoss, MeJEE and MaJEE in mm, and FF(80 mm) in %",
             rows,
@@ -83,7 +89,7 @@ def run(report: Report, data: Path | None) -> None:
         )
     _judge(report, scores)
 
-    discos = {name: working[name] for name in _DISCOS if name in working}
+    discos = {name: _best(working[name]).network for name in _DISCOS if name in working}
     frames = split.test[evenly(np.arange(len(split.test)), sizes.frames_for_modes)]
     shares = {
         name: count_bimodal(
@@ -115,16 +121,20 @@ def _find_frames(
     )
 
 
-def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
-    """Each model's trial of the least final validation loss.
+def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, list[Trial]]:
+    """Each model's trials, one for each seed, under the C of the least validation loss.
 
     As in the paper, the cGANs get one seed.
     """
-    best: dict[str, Trial] = {}
+    chosen: dict[str, list[Trial]] = {}
     curves: dict[str, Curves] = report.details.setdefault("validation curves", {})
 
     def search(
-        name: str, learner: Callable[[float, bool], Learner], epochs: float, num_seeds: int
+        name: str,
+        learner: Callable[[float, bool], Learner],
+        epochs: float,
+        num_seeds: int = 1,
+        data: Split = split,
     ) -> None:
         schedule = Schedule(
             sizes.batch_size,
@@ -132,29 +142,46 @@ def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, Trial]:
             max(int(epochs) // 2, min(int(epochs), 3)),
             sizes.initial_convolutions != _PAPER_START,
         )
-        for decay, seed in product(sizes.values_of_C, range(report.seed, report.seed + num_seeds)):
-            trial = train(name, learner, decay, seed, split, schedule)
-            curves.setdefault(name, {})[f"C={decay:g}, seed {seed}"] = trial.curve
-            best[name] = min(best.get(name, trial), trial, key=lambda own: own.final_loss)
-            report.write()
+        for decay in sizes.values_of_C:
+            trials = []
+            for seed in range(report.seed, report.seed + num_seeds):
+                trials.append(train(name, learner, decay, seed, data, schedule))
+                curves.setdefault(name, {})[f"C={decay:g}, seed {seed}"] = trials[-1].curve
+                report.write()
+            chosen[name] = min(chosen.get(name, trials), trials, key=_mean_loss)
 
     search("BASE", base_learner, sizes.epochs, sizes.seeds)
     for name, gamma in _DISCOS.items():
         search(name, partial(disco_learner, gamma), sizes.epochs, sizes.seeds)
-    encoder = min((best[name] for name in _DISCOS), key=lambda own: own.final_loss).network.encoder
-    for name, start in {
-        "cGAN": (None, False),
-        "cGAN init": (encoder, False),
-        "cGAN init, fixed": (encoder, True),
-    }.items():
-        search(name, partial(gan_learner, *start), sizes.cgan_epochs, 1)
+    encoder = _best([trial for name in _DISCOS for trial in chosen[name]]).network.encoder
+    assert isinstance(encoder, torch.nn.Module)
+    search("cGAN", partial(gan_learner, None), sizes.cgan_epochs)
+    search("cGAN init", partial(gan_learner, encoder), sizes.cgan_epochs)
+    on_features = partial(gan_learner, torch.nn.Identity())
+    search(_FIXED_CGAN, on_features, sizes.fixed_cgan_epochs, data=encode(split, encoder))
+    chosen[_FIXED_CGAN][0].network.encoder = encoder
     rows: dict[str, dict[str, Cell]] = {
-        name: {"C": f"{trial.decay:g}", "Seed": trial.seed, "Validation loss, mm": trial.final_loss}
-        for name, trial in best.items()
+        name: {"C": f"{trials[0].decay:g}", "Validation loss, mm": _mean_loss(trials)}
+        for name, trials in chosen.items()
     }
     report.table("The settings of the least validation loss", rows)
     report.figure("validation", draw_curves(curves))
-    return best
+    return chosen
+
+
+def _mean_loss(trials: list[Trial]) -> float:
+    return float(np.mean([trial.final_loss for trial in trials]))
+
+
+def _best(trials: list[Trial]) -> Trial:
+    return min(trials, key=lambda trial: trial.final_loss)
+
+
+def _over_seeds(runs: list[Scores]) -> Scores:
+    return {
+        method: {name: Estimate.over_runs([run[method][name] for run in runs]) for name in row}
+        for method, row in runs[0].items()
+    }
 
 
 def _score(name: str, network: torch.nn.Module, test: Frames) -> dict[str, Scores]:
@@ -173,9 +200,7 @@ def _score(name: str, network: torch.nn.Module, test: Frames) -> dict[str, Score
 
 
 def _judge(report: Report, scores: dict[str, Scores]) -> None:
-    for rival, metric in product(
-        ("BASE σ=10", "DISCO γ=0", "cGAN init, fixed"), ("ProbLoss", "MeJEE")
-    ):
+    for rival, metric in product(("BASE σ=10", "DISCO γ=0", _FIXED_CGAN), ("ProbLoss", "MeJEE")):
         if rival in scores and "DISCO γ=0.5" in scores:
             margin = scores[rival]["MEU"][metric] - scores["DISCO γ=0.5"]["MEU"][metric]
             report.finding(f"DISCO γ=0.5 has a lower {metric} than {rival}", margin)

@@ -3,8 +3,9 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyro
 import torch
@@ -82,17 +83,16 @@ def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
     return network, step
 
 
-def gan_learner(encoder: Any, is_fixed: bool, decay: float, warm: bool) -> Learner:
-    """Both networks' convolutions start from ``encoder``, if there is one.
+def gan_learner(encoder: nn.Module | None, decay: float, warm: bool) -> Learner:
+    """Both networks start from a copy of ``encoder``, if there is one.
 
     The generator's loss is non-saturating.
     """
     generator = initialise(disco_net(), warm)
     critic = initialise(Discriminator(), warm)
     if encoder is not None:
-        generator.encoder, critic.encoder = (
-            copy.deepcopy(encoder).requires_grad_(not is_fixed).eval() for _ in range(2)
-        )
+        generator.encoder = copy.deepcopy(encoder)
+        critic.encoder = copy.deepcopy(encoder)
     generator_optimizer = _sgd(generator, decay)
     critic_optimizer = _sgd(critic, decay)
 
@@ -105,6 +105,15 @@ def gan_learner(encoder: Any, is_fixed: bool, decay: float, warm: bool) -> Learn
         return loss + float(fakes.detach().abs().max())
 
     return generator, step
+
+
+@torch.no_grad()
+def encode(split: Split, encoder: nn.Module) -> Split:
+    """With features in place of the crops to learn from, so that a fixed encoder runs only once."""
+    return split._replace(
+        train=replace(split.train, crops=encoder(split.train.crops)),
+        validation=replace(split.validation, crops=encoder(split.validation.crops)),
+    )
 
 
 def train(
@@ -163,8 +172,6 @@ def _sgd(network: nn.Module, decay: float) -> torch.optim.Optimizer:
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     optimizer.zero_grad()
-    loss.backward(
-        inputs=[weights for weights in optimizer.param_groups[0]["params"] if weights.requires_grad]
-    )
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
     return float(loss.detach())
