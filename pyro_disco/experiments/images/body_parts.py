@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from pyro_disco import DecisionTreeField, DepthTests, FactorGraph, FactorType
 from pyro_disco.experiments.estimates import Estimate
 from pyro_disco.experiments.images.bodies import render_bodies
-from pyro_disco.experiments.images.histograms import HistogramField, Step
+from pyro_disco.experiments.images.histograms import HistogramField
 from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
 from pyro_disco.experiments.report import Report
 from pyro_disco.experiments.sources import DataError, find_file, unrecognised
@@ -38,7 +38,7 @@ _ONE = [(0, 1), (1, 0)]
 _FIVE = [(0, 5), (5, 0), (5, 5), (5, -5)]
 _TWENTY = [(0, 20), (20, 0)]
 FULL = "+1,5,20"
-STRUCTURES: dict[str, list[Step]] = {
+STRUCTURES: dict[str, list[tuple[int, int]]] = {
     "unary": [],
     "+1": _ONE,
     "+1,20": _ONE + _TWENTY,
@@ -64,12 +64,18 @@ def run(report: Report, data: Path | None) -> None:
     report.start(source, False, **report.against(sizes, SIZES["paper"]))
     for count in dict.fromkeys(min(count, len(pool)) for count in sizes.training_images):
         train = pool.at_most(count)
-        outcomes = _run_forests(train, validation, test, sizes, report.seed)
-        solve = partial(_fit_and_solve, train, sizes, report.seed)
-        scale = _choose_scale(train, validation, sizes, report.seed)
+        fit = partial(_fit, train, sizes, report.seed)
+        scale = _choose_scale(fit, validation, sizes)
         report.details[f"pairwise prior scale, {count} images"] = scale
-        outcomes |= {f"DTF {name}": solve(test, name, 6, scale) for name in STRUCTURES}
-        by_depth = {depth: solve(test, FULL, depth, scale) for depth in sizes.pair_depths[:-1]}
+        outcomes = {}
+        for name in STRUCTURES:
+            field = fit(name, 6, scale)
+            outcomes[f"Forest {name}"] = _solve_forest(field, train, validation, sizes, test)
+            outcomes[f"DTF {name}"] = _solve_field(field, sizes, test)
+        by_depth = {
+            depth: _solve_field(fit(FULL, depth, scale), sizes, test)
+            for depth in sizes.pair_depths[:-1]
+        }
         _report(report, count, test, outcomes, by_depth | {6: outcomes[f"DTF {FULL}"]})
 
 
@@ -97,46 +103,30 @@ def _find_bodies(
     return path.name, pool, validation.at_most(num_validation), test.at_most(sizes.test_images)
 
 
-def _run_forests(
-    train: Labelled, validation: Labelled, test: Labelled, sizes: Sizes, seed: int
-) -> dict[str, Outcome]:
-    """The paper chose the pairwise weight on its test images. Here the validation images do."""
-    model = HistogramField(
-        train, STRUCTURES[FULL], min(sizes.tests_per_node, 20), min(sizes.tests_per_node, 500), seed
-    )
-
-    def solve(part: Labelled, steps: list[Step], weight: float) -> Outcome:
-        return _solve(
-            part, lambda image: model.graph(image, steps, weight), np.asarray, sizes.iterations
-        )
-
-    def tune(steps: list[Step]) -> float:
-        return validation.best(
-            _HISTOGRAM_WEIGHTS, lambda weight: solve(validation, steps, weight).labels
-        )
-
-    return {
-        f"Forest {name}": solve(test, steps, tune(steps) if steps else 0)
-        for name, steps in STRUCTURES.items()
-    }
-
-
-def _choose_scale(train: Labelled, validation: Labelled, sizes: Sizes, seed: int) -> float:
-    return validation.best(
-        sizes.pair_priors,
-        lambda own: _fit_and_solve(train, sizes, seed, validation, FULL, 6, own).labels,
-    )
-
-
-def _fit_and_solve(
-    train: Labelled,
-    sizes: Sizes,
-    seed: int,
-    part: Labelled,
-    structure: str,
-    depth: int,
-    scale: float,
+def _solve_forest(
+    field: DecisionTreeField, train: Labelled, validation: Labelled, sizes: Sizes, test: Labelled
 ) -> Outcome:
+    """The paper chose the pairwise weight on its test images. Here the validation images do."""
+    model = HistogramField(field, train)
+
+    def solve(part: Labelled, weight: float) -> Outcome:
+        return _solve(part, partial(model.graph, weight=weight), field.decode, sizes.iterations)
+
+    weights = _HISTOGRAM_WEIGHTS if len(field.factor_types_) > 1 else (0.0,)
+    return solve(test, validation.best(weights, lambda own: solve(validation, own).labels))
+
+
+def _choose_scale(
+    fit: Callable[[str, int, float], DecisionTreeField], validation: Labelled, sizes: Sizes
+) -> float:
+    return validation.best(
+        sizes.pair_priors, lambda own: _solve_field(fit(FULL, 6, own), sizes, validation).labels
+    )
+
+
+def _fit(
+    train: Labelled, sizes: Sizes, seed: int, structure: str, depth: int, scale: float
+) -> DecisionTreeField:
     """The seed gives all the fields the same unary trees."""
     unary = FactorType([(0, 0)], 4, 16 if len(train) <= 30 else 20, 1.0)
     kinds = [
@@ -154,8 +144,10 @@ def _fit_and_solve(
         subsample=float(share),
         memory_gb=16,
     )
-    train.fit(field)
+    return train.fit(field)
 
+
+def _solve_field(field: DecisionTreeField, sizes: Sizes, part: Labelled) -> Outcome:
     @torch.no_grad()
     def graph_of(image: np.ndarray) -> FactorGraph:
         return field(image, given=np.where(image > 0, -1, field.classes_[0]))
