@@ -156,7 +156,7 @@ class VectorizedMCMC(AbstractMCMC):
     def draws(self) -> dict[str, np.ndarray]:
         """The stored draws (chain, draw, ...), with labels as uint8."""
         if not self._draws:
-            raise ValueError("There are no draws yet. Call run(), or extend() if it was stopped.")
+            raise ValueError("There are no draws. Call run() first, or extend() if it was stopped.")
         return self._draws
 
     @property
