@@ -1,6 +1,5 @@
 """Complete occluded characters: sections 2.2 and 3.3 of the supplement to Decision Tree Fields."""
 
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,35 +12,43 @@ from pyro_disco import (
     CategoryTests,
     DecisionTreeField,
     FactorGraph,
-    FactorType,
     Gibbs,
     SimulatedAnnealing,
     VectorizedMCMC,
 )
 from pyro_disco.experiments.estimates import Estimate
-from pyro_disco.experiments.images.character_data import BOX_SIDES, HIDDEN, find_characters
+from pyro_disco.experiments.images.character_data import (
+    BOX_SIDES,
+    HIDDEN,
+    find_characters,
+    occlude,
+    random_boxes,
+)
+from pyro_disco.experiments.images.character_fields import Design, changes_to, choose_scales
 from pyro_disco.experiments.images.forest import PixelForest, look_around
-from pyro_disco.experiments.images.labelled import Images, Labelled, gallery
-from pyro_disco.experiments.report import Cell, Report
+from pyro_disco.experiments.images.labelled import Labelled, gallery
+from pyro_disco.experiments.report import Report
 
 
 class Sizes(NamedTuple):
     training_images: int
     test_images: int
     tests_per_node: int
+    tests_per_node_on_validation: int
     pair_priors: tuple[float, ...]
+    unary_priors: tuple[float, ...]
     exported_problems: int
 
 
+_PAIR_PRIORS = (0.1, 0.03, 0.01, 0.001)
+_UNARY_PRIORS = (1.0, 0.3, 0.1)
 SIZES = {
-    "quick": Sizes(12, 4, 10, (0.1,), 1),
-    "default": Sizes(300, 100, 100, (0.1, 0.01, 0.001), 10),
-    "paper": Sizes(300, 100, 2000, (0.1, 0.01, 0.001), 100),
+    "quick": Sizes(12, 4, 10, 5, (0.1,), (1.0,), 1),
+    "default": Sizes(300, 100, 2000, 100, _PAIR_PRIORS, _UNARY_PRIORS, 10),
+    "paper": Sizes(300, 100, 2000, 2000, _PAIR_PRIORS, _UNARY_PRIORS, 100),
 }
-# Those of the authors' program. Each pair of pixels is joined once.
-_NEAR = product(range(-2, 3), repeat=2)
-_FAR = product(range(-9, 10, 3), repeat=2)
-OFFSETS = [(down, across) for down, across in (*_NEAR, *_FAR) if (down, across) > (0, 0)]
+_BOXES_TO_VALIDATE = 4
+_FOREST_TREES = 50
 _PAPER = "DTF, paper's settings"
 _OURS = "DTF, our defaults"
 _PUBLISHED = {"Annealing < TRW-S": 59, "Truth < TRW-S": 15, "Truth < annealing": 2}
@@ -58,21 +65,26 @@ def run(report: Report, data: Path | None) -> None:
     characters = find_characters(data)
     sizes = SIZES[report.scale]
     report.start(characters.description, False, **report.against(sizes, SIZES["paper"]))
-    accuracies: dict[str, dict[str, Cell]] = {}
+    accuracies: dict[str, dict[str, Estimate]] = {}
     orders: dict[str, dict[str, Estimate]] = {}
     for size in BOX_SIDES:
-        train, test = characters.occluded(size, np.random.default_rng(report.seed))
+        rng = np.random.default_rng(report.seed)
+        train, test = characters.occluded(size, rng)
         train = train.at_most(sizes.training_images)
         test = test.at_most(sizes.test_images)
+        fitted, validation = _hold_out(train, size, rng)
+        design = Design(sizes.tests_per_node_on_validation)
+        design = choose_scales(design, sizes.unary_priors, sizes.pair_priors, fitted, validation)
+        report.details[f"prior scales, {size}"] = design.unary_scale, design.pair_scale
+        if size == "small":
+            _report_changes(report, changes_to(design, sizes.tests_per_node), fitted, validation)
         fields = {
-            _PAPER: _fit_as_the_paper(train, sizes),
+            _PAPER: design._replace(tests_per_node=sizes.tests_per_node).fit(train),
             _OURS: train.fit(DecisionTreeField(features=CategoryTests())),
         }
-        report.details[f"pairwise prior scale, {size}"] = (
-            fields[_PAPER].factor_types_[1].prior_scale
-        )
         predictions = {
-            "Forest": PixelForest(_describe, train, 50, 100_000, report.seed).predict(test)
+            "Forest": _fit_forest(train, _FOREST_TREES, report.seed).predict(test),
+            "One tree": _fit_forest(train, 1, report.seed).predict(test),
         }
         for name, field in fields.items():
             solutions = [
@@ -105,6 +117,9 @@ def run(report: Report, data: Path | None) -> None:
         digits=0,
     )
     for size in BOX_SIDES:
+        column = f"{size.title()} box"
+        margin = accuracies[f"{_PAPER}: MPM"][column] - accuracies["Forest"][column]
+        report.finding(f"The DTF beats the forest, {size} box", margin)
         order = orders[f"{_PAPER}: {size} box"]
         report.finding(
             f"Annealing beats TRW-S more often than not, {size} box",
@@ -112,26 +127,27 @@ def run(report: Report, data: Path | None) -> None:
         )
 
 
-def _fit_as_the_paper(train: Labelled, sizes: Sizes) -> DecisionTreeField:
-    def fit(part: Labelled, scale: float) -> DecisionTreeField:
-        pairs = [FactorType([(0, 0), step], 1, 6, scale) for step in OFFSETS]
-        features = CategoryTests(
-            max_offset=80, radii=[0], position=False, num_tests=sizes.tests_per_node
-        )
-        kinds = [FactorType([(0, 0)], 1, 15, 1.0), *pairs]
-        return part.fit(
-            DecisionTreeField(kinds, features, objective="pseudolikelihood", subsample=0.5)
-        )
-
+def _hold_out(train: Labelled, size: str, rng: np.random.Generator) -> tuple[Labelled, Labelled]:
+    """One box says little, so each held-out character gets several."""
     fitted, held_out = train.hold_out()
-    return fit(
-        train,
-        held_out.best(sizes.pair_priors, lambda scale: _predict(fit(fitted, scale), held_out)),
-    )
+    inks = list(held_out.labels) * _BOXES_TO_VALIDATE
+    return fitted, occlude(inks, random_boxes(inks, size, rng))
 
 
-def _predict(field: DecisionTreeField, part: Labelled) -> Images:
-    return field.predict(part.images, part.given)
+def _report_changes(
+    report: Report, designs: dict[str, Design], fitted: Labelled, validation: Labelled
+) -> None:
+    forest = _fit_forest(fitted, _FOREST_TREES, report.seed)
+    baseline = validation.accuracy(forest.predict(validation))
+    rows = {}
+    for name, design in designs.items():
+        accuracy = validation.accuracy(design.predict(fitted, validation))
+        rows[name] = {"Accuracy": accuracy, "Over the forest": accuracy - baseline}
+    report.table("Changes to the paper's field, on small boxes of validation images, in %", rows)
+
+
+def _fit_forest(train: Labelled, num_trees: int, seed: int) -> PixelForest:
+    return PixelForest(_describe, train, num_trees, 100_000, seed)
 
 
 def _describe(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
