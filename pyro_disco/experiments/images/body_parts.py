@@ -45,7 +45,7 @@ STRUCTURES: dict[str, list[tuple[int, int]]] = {
     FULL: _ONE + _FIVE + _TWENTY,
 }
 _PUBLISHED = {"Forest": (19.79, 20.91, 20.79, 23.39), "DTF": (21.36, 23.71, 25.72, 27.35)}
-_HISTOGRAM_WEIGHTS = (0.02, 0.06, 0.2, 0.6)
+_HISTOGRAM_WEIGHTS = (0.02, 0.06, 0.2, 0.6, 2.0)
 _PIXELS_PER_IMAGE = 2000
 _EXPECTED = (
     "an .npz file with depths x_train and x_test, 0 on the background, and labels y_train and "

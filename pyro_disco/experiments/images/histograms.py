@@ -13,10 +13,14 @@ _LEAST_CHANCE = 1e-3
 
 
 class HistogramField:
-    """The unary trees vote as a random forest. A pair's energy is minus its log frequency."""
+    """The unary trees vote as a random forest. A pair's energy is minus its log frequency.
+
+    The histograms count the same share of the pixels as the field's tables were fitted on.
+    """
 
     def __init__(self, field: DecisionTreeField, train: Labelled) -> None:
         self._field = field
+        rng = np.random.default_rng(field.random_state)
         size = len(field.classes_)
         counts = [
             np.zeros((len(forest.tests), *[size] * arity_of(forest)))
@@ -24,9 +28,10 @@ class HistogramField:
         ]
         for image, truth in zip(train.images, train.labels, strict=True):
             labels = np.asarray(field.encode(truth))[image > 0]
+            is_drawn = rng.random(len(labels)) < (field.subsample or 1)
             for own, (members, leaves) in zip(counts, self._factors(image), strict=True):
-                is_known = (labels[members] >= 0).all(1)
-                np.add.at(own, (leaves[is_known], *labels[members[is_known]].T), 1)
+                is_counted = (labels[members] >= 0).all(1) & is_drawn[members].any(1)
+                np.add.at(own, (leaves[is_counted], *labels[members[is_counted]].T), 1)
         unary, *pairs = counts
         self._votes = unary / unary.sum(1, keepdims=True).clip(min=1)
         smoothed = [own + _PRIOR_COUNT for own in pairs]
