@@ -9,7 +9,7 @@ def test_the_quick_demo_prints_its_table_and_saves_its_figure(tmp_path, capsys):
     main(["demo", "--quick", "--output", str(tmp_path / "figure.png")])
     printed = capsys.readouterr().out
     assert all(
-        part in printed for part in ("Random forest", "DISCO Net", "Decision Tree Field", "R-hat")
+        part in printed for part in ("Random forest", "DISCO Net", "Decision Tree Field", "Usable")
     )
     assert imread(tmp_path / "figure.png").std() > 0.1
 
