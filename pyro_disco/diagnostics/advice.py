@@ -46,7 +46,8 @@ def _on_symmetry(draws: Draws) -> str | None:
     if name := site_with_swapped_entries(draws):
         return (
             f"the chains hold the entries of {name!r} in different orders. Put them in order: wrap "
-            "their prior, as one event, in TransformedDistribution(prior, OrderedTransform())."
+            "their prior, as one event, in TransformedDistribution(prior, OrderedTransform()). "
+            "That prior is then one of the first entry and of the logarithms of the gaps."
         )
     for name, values in draws.sites.items():
         if is_labels(values) and switches_labels(values):

@@ -184,10 +184,20 @@ def _predictive(argument: str, data: object, observed: Arrays, draws: Draws) -> 
         shape = values.shape[1:]
         if name in observed and _long_axes(shape) == _long_axes(observed[name].shape):
             shape = observed[name].shape  # without the axes that Predictive pads with
+            _warn_of_copies(f"{argument}[{name!r}]", values.reshape(-1, *shape), observed[name])
         fits = bool(draws.sites) and len(values) == np.prod(draws.shape)
         by_chain = draws.shape if fits else (1, len(values))
         results[name] = values.reshape(*by_chain, *shape)
     return results
+
+
+def _warn_of_copies(title: str, replicas: np.ndarray, observed: np.ndarray) -> None:
+    """Predictive returns ``obs=`` as it is, and such a check always passes."""
+    if replicas.size and (replicas == observed).all():
+        warn(
+            f"Every draw of {title} equals the observed data, so it checks nothing. Call "
+            "Predictive without the data, so that the model gets obs=None."
+        )
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

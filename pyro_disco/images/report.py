@@ -78,7 +78,7 @@ class Report:
             return f"No image was held out, so the intervals are unchecked. {self.note}".strip()
         return (
             f"The intervals were checked on {self._witnesses}: too few to know whether they hold. "
-            "Label more images, and check them with evaluate()."
+            "Fit again on about 20 labelled images, or pass more to evaluate() in Python."
         )
 
     def failure(self, of_counts: bool = False) -> str:

@@ -125,7 +125,8 @@ def read_groups(groups: ArrayLike | Tensor, is_used: np.ndarray) -> Tensor:
     labels = as_array("groups", groups) if isinstance(groups, Tensor) else np.asarray(groups)
     if labels.shape != is_used.shape:
         raise ValueError(
-            f"groups has the shape {labels.shape}. Give one label for each of {len(is_used)} rows."
+            f"groups has the shape {labels.shape}. Give one label for each of {len(is_used)} rows, "
+            "as in groups=frame['patient']."
         )
     keys = as_keys(labels[is_used])
     if None in keys:

@@ -8,7 +8,8 @@ from pyro_disco.regression.support import Support
 from pyro_disco.runtime.checks import warn
 
 NUM_KNOTS = 48
-_LEAST_GAIN = 0.1  # of the logarithm, in nats a row
+_LEAST_GAIN = 0.03  # of the logarithm, in nats a row; a log-normal with σ = 0.25 gains as much
+_CLEAR_OF_THE_LIMIT = 0.25  # the least height, over that of the lowest tenth
 _MARGIN = 0.05  # in spreads
 _FAR = 0.25  # likewise
 
@@ -41,7 +42,7 @@ class Outcomes(nn.Module):
                 self.margins[end, output] = _margin(abs(values - limit))
         if np.isfinite(support.low):
             heights = values - support.low
-            self.offsets[output] = _best_offset(heights[heights > 0])
+            self.offsets[output] = _best_offset(heights)
             self.tops[output] = 2 * heights.max()
 
     @property
@@ -138,12 +139,15 @@ def _margin(distances: np.ndarray) -> float:
 
 def _best_offset(heights: np.ndarray) -> float:
     """That under which the heights are most nearly normal, or 0 if no logarithm gains much."""
+    nearest = heights.min()
+    heights = heights[heights > 0]
     if len(heights) < 10 or not np.ptp(heights):
         return 0.0
-    # A smaller offset would spend the networks on telling apart values near 0.
     least = np.quantile(heights, 0.1)
     heights = heights / least
-    offsets = 2.0 ** np.arange(10)
+    # Where there are values near 0, a small offset would spend the networks on telling them apart.
+    first_power = -3 if nearest > _CLEAR_OF_THE_LIMIT * least else 0
+    offsets = 2.0 ** np.arange(first_power, 10)
     misfits = [
         np.log(np.log(heights + offset).std()) + np.log(heights + offset).mean()
         for offset in offsets

@@ -46,6 +46,13 @@ def data(request):
     return result
 
 
+def test_replicas_that_are_the_data_get_a_warning():
+    replicas = Predictive(model, num_samples=3)(IMAGES)
+    observed = {name: own[0].squeeze() for name, own in replicas.items() if (own == IMAGES).all()}
+    with pytest.warns(UserWarning, match="equals the observed data.*obs=None"):
+        to_arviz(None, posterior_predictive=replicas, observed_data=observed)
+
+
 def test_a_run_brings_its_groups_and_dimensions(data):
     assert type(data).__name__ == ("InferenceData" if IS_OLD else "DataTree")
     assert data.posterior["z"].dims == ("chain", "draw", "images", "z_row", "z_column")

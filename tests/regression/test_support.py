@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.base import clone
 
-from pyro_disco import load, save
+from pyro_disco import DiscoRegressor, load, save
 from tests.regression.fits import fit
 
 
@@ -134,6 +134,19 @@ def test_far_quantiles_are_resolved_or_reported(rng):
 def test_uneven_targets_keep_their_mean(rng, make):
     x, y = rng.uniform(size=(450, 1)), make(rng)
     assert fit(x, y, 60).sample(x, 200).mean() == pytest.approx(y.mean(), rel=0.05)
+
+
+def test_mildly_skewed_prices_of_new_groups_get_the_true_lower_bounds():
+    rng = np.random.default_rng(2)
+    street = np.repeat(np.arange(40), 10)
+    x = np.column_stack([rng.uniform(40, 160, 400), rng.uniform(0, 20, 40)[street]])
+    level = 12 + 0.7 * np.log(x[:, 0] / 100) - 0.02 * x[:, 1]
+    price = np.exp(level + rng.normal(0, 0.25, 40)[street] + rng.normal(0, 0.15, 400)).round(-2)
+    regressor = DiscoRegressor(random_state=0, num_steps=300).fit(x, price, groups=street)
+    true_bounds = np.exp(level - 1.645 * np.hypot(0.25, 0.15))
+    ratios = regressor.predict_quantiles(x, [0.05])[0] / true_bounds
+    assert ratios.min() > 0.6
+    assert 0.8 < np.median(ratios) < 1.2
 
 
 def test_a_price_is_never_nothing(rng):
