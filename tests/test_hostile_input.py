@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -250,6 +251,19 @@ def mutate_array(array, rng):
     return array
 
 
+def use(model, case):
+    """On the inputs that were stored beside the model."""
+    if "series" in case:
+        draws = model.sample({name: case[name] for name in ("rows", "series", "single")}, 3)
+        assert all(len(own) == 3 for own in draws.values())
+        return
+    if "day" in case:
+        inputs = pd.DataFrame({name: case[name] for name in ("size", "kind", "day")})
+    else:
+        inputs = next(case[name] for name in ("images", "image", "x") if name in case)
+    assert len(model.predict(inputs)) == len(inputs)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
 def test_fuzzed_model_files_with_valid_checksums_are_refused_or_usable(tmp_path):
@@ -271,7 +285,6 @@ def test_fuzzed_model_files_with_valid_checksums_are_refused_or_usable(tmp_path)
             outcomes.add("refused")
             continue
         with clear_errors():
-            inputs = case["images" if isinstance(model, DecisionTreeField) else "x"]
-            assert len(model.predict(inputs)) == len(inputs)
+            use(model, case)
             outcomes.add("read")
     assert outcomes == {"refused", "read"}

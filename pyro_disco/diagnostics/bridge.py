@@ -59,7 +59,7 @@ def to_arviz(
     :param kwargs: likewise.
     :param num_samples: the draws to take from a guide.
 
-    >>> to_arviz(np.zeros((100, 7)), observed_data=np.zeros(7)).posterior_predictive["y"].shape
+    >>> to_arviz(np.ones((100, 7)), observed_data=np.zeros(7)).posterior_predictive["y"].shape
     (1, 100, 7)
     """
     if hasattr(source, "groups"):

@@ -18,6 +18,7 @@ from pyro_disco.mcmc.sites import BoundModel
 from pyro_disco.runtime.checks import as_array, warn
 
 _NEGLIGIBLE = 700  # below a datum's best label, in nats
+_TIE_BREAKER = 1e-10
 _NO_LIKELIHOOD = (
     "are scored, and have no likelihood. Compare such models on held-out data, by the mean of "
     "energy_score(Predictive(...)[site], data, event_dim=...)."
@@ -43,7 +44,14 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
                 )
         return found
 
-    return replay.at_each_draw(read, "The log likelihood")
+    by_site = replay.at_each_draw(read, "The log likelihood")
+    return {name: _without_ties(terms) for name, terms in by_site.items()}
+
+
+def _without_ties(terms: np.ndarray) -> np.ndarray:
+    """Labels and masks give a datum the same value at many draws, which ArviZ 1.x refuses."""
+    jitter = np.random.default_rng(0).uniform(0, _TIE_BREAKER, terms.shape)
+    return terms - jitter * (1 + abs(terms))
 
 
 def _names_with_a_likelihood(sites: dict[str, Any], observed: Collection[str]) -> list[str]:
