@@ -25,8 +25,9 @@ def delay(work, moment):
 
 
 def cases(side):
+    num_images = max(side // 256 + 1, 5)  # enough for all 8 labels, for which loops are compiled
     images, labels = (
-        [make(seed, max(side // 4, 128)) for seed in range(side // 256 + 1)]
+        [make(seed, max(side // 4, 128)) for seed in range(num_images)]
         for make in (picture, regions)
     )
     wide = IntensityTests(num_tests=side), [FactorType([(0, 0), (0, 1)], 4, 20)]
