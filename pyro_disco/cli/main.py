@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         dest="scale",
         action="store_const",
         const="long",
-        help="hand-pose with more epochs and three seeds, in about an hour",
+        help="hand-pose with more epochs and three seeds, in over an hour",
     )
     scale.add_argument(
         "--paper", dest="scale", action="store_const", const="paper", help="the full protocol"

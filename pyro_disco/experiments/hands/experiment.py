@@ -87,7 +87,7 @@ def run(report: Report, data: Path | None) -> None:
             rows,
             published.METRICS[method],
         )
-    _judge(report, scores)
+    _judge(report, scores, trials[_FIXED_CGAN][0])
 
     discos = {name: _best(working[name]).network for name in _DISCOS if name in working}
     frames = split.test[evenly(np.arange(len(split.test)), sizes.frames_for_modes)]
@@ -199,8 +199,13 @@ def _score(name: str, network: torch.nn.Module, test: Frames) -> dict[str, Score
     }
 
 
-def _judge(report: Report, scores: dict[str, Scores]) -> None:
-    for rival, metric in product(("BASE σ=10", "DISCO γ=0", _FIXED_CGAN), ("ProbLoss", "MeJEE")):
+def _judge(report: Report, scores: dict[str, Scores], cgan: Trial) -> None:
+    rivals = ["BASE σ=10", "DISCO γ=0"]
+    if cgan.has_learnt:
+        rivals.append(_FIXED_CGAN)
+    else:
+        print(f"\n- The validation loss of {_FIXED_CGAN} did not fall, so it is no fair rival.")
+    for rival, metric in product(rivals, ("ProbLoss", "MeJEE")):
         if rival in scores and "DISCO γ=0.5" in scores:
             margin = scores[rival]["MEU"][metric] - scores["DISCO γ=0.5"]["MEU"][metric]
             report.finding(f"DISCO γ=0.5 has a lower {metric} than {rival}", margin)

@@ -47,6 +47,10 @@ class Trial(NamedTuple):
     def final_loss(self) -> float:
         return self.curve[-1][1]
 
+    @property
+    def has_learnt(self) -> bool:
+        return self.final_loss < self.curve[0][1]
+
 
 Learner = tuple[
     nn.Module, Callable[[Frames], float]
