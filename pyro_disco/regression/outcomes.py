@@ -9,6 +9,7 @@ from pyro_disco.runtime.checks import warn
 
 NUM_KNOTS = 48
 _LEAST_GAIN = 0.03  # of the logarithm, in nats a row; a log-normal with σ = 0.25 gains as much
+_LEAST_SKEW = 0.5  # a target with two even modes gains too, but has no long tail
 _CLEAR_OF_THE_LIMIT = 0.25  # the least height, over that of the lowest tenth
 _MARGIN = 0.05  # in spreads
 _FAR = 0.25  # likewise
@@ -142,6 +143,9 @@ def _best_offset(heights: np.ndarray) -> float:
     nearest = heights.min()
     heights = heights[heights > 0]
     if len(heights) < 10 or not np.ptp(heights):
+        return 0.0
+    deviations = (heights - heights.mean()) / np.ptp(heights)
+    if np.mean(deviations**3) < _LEAST_SKEW * deviations.std() ** 3:
         return 0.0
     least = np.quantile(heights, 0.1)
     heights = heights / least
