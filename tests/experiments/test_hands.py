@@ -51,7 +51,8 @@ def test_training_lowers_the_validation_loss_or_reports_divergence():
     )
     assert good.final_loss < 0.7 * good.curve[0][1]
     assert bad.final_loss == math.inf
-    assert good.has_learnt and not bad.has_learnt
+    assert good.has_learnt
+    assert not bad.has_learnt
 
 
 def test_a_cgan_tunes_a_copy_of_the_convolutions():

@@ -75,7 +75,7 @@ class Discriminator(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = Encoder()
+        self.encoder: nn.Module = Encoder()
         self.head = _head(NUM_FEATURES + _POSE_SIZE, 1)
 
     def forward(self, features: Tensor, poses: Tensor) -> Tensor:
