@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pyro_disco.images.layout import MOST_COLOURS
 from pyro_disco.images.no_data import is_in_bulk
 from pyro_disco.runtime.checks import warn
 
 _PERCENTILES = (1, 50, 99.5)  # an image's dark, middle and bright levels
 _SAMPLE_SIZE = 20_000
-_MOST_COLOURS = 4
 _MOST_NAMES = 3
 
 
@@ -60,7 +60,7 @@ class UsualLevels:
         num_channels = image.shape[-1]
         is_off = self._is_off(image)
         # Among many feature maps, a few are off by chance.
-        if is_off.any(0).mean() <= (0.25 if num_channels > _MOST_COLOURS else 0):
+        if is_off.any(0).mean() <= (0.25 if num_channels > MOST_COLOURS else 0):
             return ""
         if num_channels > 1 and not self._is_off(image[..., ::-1]).any():
             return "Its channels seem to be in reverse order, as BGR for RGB. Reverse them."
@@ -111,6 +111,6 @@ def _levels(values: np.ndarray) -> np.ndarray:
 
 def _levels_with_tints(image: np.ndarray) -> np.ndarray:
     sample = _sample(image)
-    if 1 < sample.shape[1] <= _MOST_COLOURS:
+    if 1 < sample.shape[1] <= MOST_COLOURS:
         sample = np.hstack([sample, sample - sample.mean(1, keepdims=True)])
     return levels_of(sample)

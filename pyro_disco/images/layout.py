@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+MOST_COLOURS = 4  # more channels are taken for feature maps
+
 
 class Layout(NamedTuple):
     num_axes: int  # 2 for images, 3 for volumes

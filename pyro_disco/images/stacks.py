@@ -9,9 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_disco.images.files import ImageFiles, has_pages, is_path, open_all
-from pyro_disco.images.layout import Layout
-
-_MOST_COLOURS = 4
+from pyro_disco.images.layout import MOST_COLOURS, Layout
 
 
 class LazySequence(Protocol):
@@ -103,7 +101,7 @@ def _split_file(name: str, file: Any, layout: Layout) -> Entries:
 
 def _ends_in_channels(shape: tuple[int, ...], layout: Layout) -> bool:
     """(H, W, 3) is a colour image rather than a stack of very narrow ones."""
-    is_colour = layout.num_axes == 2 and shape[-1] <= _MOST_COLOURS < shape[-2] / 2
+    is_colour = layout.num_axes == 2 and shape[-1] <= MOST_COLOURS < shape[-2] / 2
     return shape[-1] == 1 or is_colour
 
 

@@ -8,12 +8,11 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy.ndimage import correlate1d
 
+from pyro_disco.images.layout import MOST_COLOURS
 from pyro_disco.images.no_data import filled, is_in_bulk, lacks_data
 from pyro_disco.runtime.checks import warn
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
 from pyro_disco.trees.features.planes import Bank
-
-_MOST_COLOURS = 4  # more channels are taken for feature maps
 
 OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
 _SUSPICIOUS_RATIO = 20
@@ -64,7 +63,7 @@ class IntensityTests(FeatureTests):
         value_range = list(_range_of(np.array([_range_of(image) for image in images])))
         # The floor keeps rare spikes in a nearly constant channel within the planes' range.
         scales = [max(bulk.std(), np.ptp(bulk) / 100) or np.ptp(value_range) or 1 for bulk in bulks]
-        radii = (0, 1, 3, 7) if len(sample) <= _MOST_COLOURS else (0, 2)
+        radii = (0, 1, 3, 7) if len(sample) <= MOST_COLOURS else (0, 2)
         return self._with_scales(images, radii).with_measurements(
             means=[float(bulk.mean()) for bulk in bulks],
             scales=list(map(float, scales)),
