@@ -73,6 +73,13 @@ def test_a_cgan_trained_on_features_works_on_crops_behind_their_encoder():
     assert validation_loss(trial.network, FRAMES) == pytest.approx(trial.final_loss)
 
 
+def test_a_cgan_under_adam_finds_the_pose():
+    features = encode(Split(FRAMES, FRAMES, FRAMES, ""), Encoder())
+    learner = partial(gan_learner, torch.nn.Identity(), with_adam=True)
+    trial = train("", learner, 1e-3, 0, features, Schedule(4, 40, 20))
+    assert min(loss for _, loss in trial.curve) < 0.5 * trial.curve[0][1]
+
+
 def test_each_method_decides_as_the_supplement_says():
     draws = torch.tensor([0.0, 10, 200]).view(3, 1, 1, 1) * torch.tensor([1.0, 0, 0]).expand(
         2, 14, 3

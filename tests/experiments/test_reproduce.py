@@ -38,7 +38,7 @@ def test_hand_pose_runs_every_model_on_files_in_nyus_format(reproduce, tmp_path)
     write_nyu(tmp_path / "nyu")
     results, (settings, meu, mean, _, modes) = reproduce("hand-pose", "--data", tmp_path / "nyu")
     assert results["data"] == "NYU Hand Pose"
-    assert (len(settings), len(meu), len(modes)) == (7, 9, 3)
+    assert (len(settings), len(meu), len(modes)) == (8, 10, 3)
     assert mean["BASE σ=1"]["MeJEE"] == mean["BASE σ=10"]["MeJEE"]
     assert meu["BASE σ=10"]["ProbLoss"]["value"] < meu["BASE σ=1"]["ProbLoss"]["value"]
 

@@ -57,6 +57,7 @@ SIZES = {
 }
 _DISCOS = {f"DISCO γ={gamma:g}": gamma for gamma in (0, 0.25, 0.5)}
 _FIXED_CGAN = "cGAN init, fixed"
+_ADAM_CGAN = "cGAN init, fixed, Adam"
 _VARIANCES = (1, 5, 10)  # of BASE's noise, in mm²
 _TEST_DRAWS = 100
 _DRAWS_FOR_MODES = 1000
@@ -87,7 +88,7 @@ def run(report: Report, data: Path | None) -> None:
             rows,
             published.METRICS[method],
         )
-    _judge(report, scores, trials[_FIXED_CGAN][0])
+    _judge(report, scores, trials)
 
     discos = {name: _best(working[name]).network for name in _DISCOS if name in working}
     frames = split.test[evenly(np.arange(len(split.test)), sizes.frames_for_modes)]
@@ -124,7 +125,7 @@ def _find_frames(
 def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, list[Trial]]:
     """Each model's trials, one for each seed, under the C of the least validation loss.
 
-    As in the paper, the cGANs get one seed.
+    As in the paper, its own three cGANs get one seed.
     """
     chosen: dict[str, list[Trial]] = {}
     curves: dict[str, Curves] = report.details.setdefault("validation curves", {})
@@ -158,8 +159,12 @@ def _train_all(report: Report, split: Split, sizes: Sizes) -> dict[str, list[Tri
     search("cGAN", partial(gan_learner, None), sizes.cgan_epochs)
     search("cGAN init", partial(gan_learner, encoder), sizes.cgan_epochs)
     on_features = partial(gan_learner, torch.nn.Identity())
-    search(_FIXED_CGAN, on_features, sizes.fixed_cgan_epochs, data=encode(split, encoder))
-    chosen[_FIXED_CGAN][0].network.encoder = encoder
+    features = encode(split, encoder)
+    search(_FIXED_CGAN, on_features, sizes.fixed_cgan_epochs, data=features)
+    with_adam = partial(on_features, with_adam=True)
+    search(_ADAM_CGAN, with_adam, sizes.cgan_epochs, sizes.seeds, features)
+    for trial in chosen[_FIXED_CGAN] + chosen[_ADAM_CGAN]:
+        trial.network.encoder = encoder
     rows: dict[str, dict[str, Cell]] = {
         name: {"C": f"{trials[0].decay:g}", "Validation loss, mm": _mean_loss(trials)}
         for name, trials in chosen.items()
@@ -199,12 +204,13 @@ def _score(name: str, network: torch.nn.Module, test: Frames) -> dict[str, Score
     }
 
 
-def _judge(report: Report, scores: dict[str, Scores], cgan: Trial) -> None:
+def _judge(report: Report, scores: dict[str, Scores], trials: dict[str, list[Trial]]) -> None:
     rivals = ["BASE σ=10", "DISCO γ=0"]
-    if cgan.has_learnt:
-        rivals.append(_FIXED_CGAN)
-    else:
-        print(f"\n- The validation loss of {_FIXED_CGAN} did not fall, so it is no fair rival.")
+    for name in (_FIXED_CGAN, _ADAM_CGAN):
+        if all(trial.has_learnt for trial in trials[name]):
+            rivals.append(name)
+        else:
+            print(f"\n- The validation loss of {name} did not fall, so it is no fair rival.")
     for rival, metric in product(rivals, ("ProbLoss", "MeJEE")):
         if rival in scores and "DISCO γ=0.5" in scores:
             margin = scores[rival]["MEU"][metric] - scores["DISCO γ=0.5"]["MEU"][metric]

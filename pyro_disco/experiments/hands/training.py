@@ -87,18 +87,22 @@ def disco_learner(gamma: float, decay: float, warm: bool) -> Learner:
     return network, step
 
 
-def gan_learner(encoder: nn.Module | None, decay: float, warm: bool) -> Learner:
+def gan_learner(
+    encoder: nn.Module | None, decay: float, warm: bool, with_adam: bool = False
+) -> Learner:
     """Both networks start from a copy of ``encoder``, if there is one.
 
-    The generator's loss is non-saturating.
+    The generator's loss is non-saturating. Under the paper's momentum the two networks chase each
+    other in circles, so ``with_adam`` has none.
     """
     generator = initialise(disco_net(), warm)
     critic = initialise(Discriminator(), warm)
     if encoder is not None:
         generator.encoder = copy.deepcopy(encoder)
         critic.encoder = copy.deepcopy(encoder)
-    generator_optimizer = _sgd(generator, decay)
-    critic_optimizer = _sgd(critic, decay)
+    make_optimizer = _adam if with_adam else _sgd
+    generator_optimizer = make_optimizer(generator, decay)
+    critic_optimizer = make_optimizer(critic, decay)
 
     def step(batch: Frames) -> float:
         fakes = generator(batch.crops).rsample()
@@ -171,6 +175,12 @@ def _batches(frames: Frames, size: int) -> Iterator[Frames]:
 def _sgd(network: nn.Module, decay: float) -> torch.optim.Optimizer:
     return torch.optim.SGD(
         network.parameters(), lr=0.01, momentum=0.9, weight_decay=decay, fused=True
+    )
+
+
+def _adam(network: nn.Module, decay: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(
+        network.parameters(), lr=1e-4, betas=(0.0, 0.999), weight_decay=decay, fused=True
     )
 
 
