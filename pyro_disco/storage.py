@@ -40,7 +40,7 @@ _SIGNS_OF_DAMAGE = (
     LookupError,
     ArithmeticError,
     AttributeError,
-    RecursionError,
+    RuntimeError,  # torch's, for an impossible size
 )
 
 

@@ -14,6 +14,7 @@ from pyro_disco.simulation.network import PosteriorNetwork
 from pyro_disco.simulation.novelty import Novelty
 from pyro_disco.simulation.posterior import AmortizedPosterior
 from pyro_disco.simulation.report import CalibrationReport
+from pyro_disco.simulation.scaling import Scaling
 from pyro_disco.simulation.supports import Support
 
 Arrays = dict[str, np.ndarray]
@@ -52,23 +53,29 @@ def posterior_from_parts(
 ) -> AmortizedPosterior:
     latents = [_latent_from(own) for own in settings["latents"]]
     groups = [_group_from(own) for own in settings["groups"]]
+    shapes = {name: tuple(shape) for name, shape in settings["shapes"].items()}
+    _check_groups(groups, shapes)
     encoders = _own_encoders(groups, encoder)
     state = _part(arrays, "network.")
     with torch.random.fork_rng([]):  # new layers draw their weights
         network = PosteriorNetwork(latents, groups, deepcopy(encoders))
-        network.is_free = state["is_free"]
+        is_free = state["is_free"]
+        require(is_free.dtype == torch.bool and is_free.shape == network.is_free.shape, "is_free")
+        network.is_free = is_free
         network.build(settings["num_features"], settings["generator"])
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
         require(encoders, "network")
         raise WrongNetworkError(f"network is not like the saved encoder. {error}") from None
+    spreads = [own.spread for own in network.modules() if isinstance(own, Scaling)]
+    require(all((spread > 0).all() for spread in spreads), "scaling")
 
     names = [latent.name for latent in latents]
-    posterior = AmortizedPosterior(_no_model, list(settings["shapes"]), latents=names)
+    posterior = AmortizedPosterior(_no_model, list(shapes), latents=names)
     posterior._network = network.eval()
-    posterior._novelty = Novelty(**_part(arrays, "novelty."))
-    posterior._shapes = {name: tuple(shape) for name, shape in settings["shapes"].items()}
+    posterior._novelty = _novelty_from(_part(arrays, "novelty."), network)
+    posterior._shapes = shapes
     posterior._bounded = []
     posterior._simulator = None
     posterior.scores_ = settings["scores"]
@@ -83,6 +90,13 @@ def _no_model(*args: Any, **kwargs: Any) -> None:
     raise ValueError(
         "A loaded posterior has no model. To fit again, make a new AmortizedPosterior."
     )
+
+
+def _check_groups(groups: list[Group], shapes: dict[str, tuple[int, ...]]) -> None:
+    blank = {name: torch.empty(1, *shape, device="meta") for name, shape in shapes.items()}
+    for group in groups:
+        expected = (1, group.length, group.num_channels)
+        require(group.rows(blank).shape == expected, "layout of the data")
 
 
 def _own_encoders(groups: list[Group], encoder: Any) -> dict[str, nn.Module]:
@@ -104,6 +118,14 @@ def _part(arrays: Arrays, prefix: str) -> dict[str, Tensor]:
         for name, array in arrays.items()
         if name.startswith(prefix)
     }
+
+
+def _novelty_from(tensors: dict[str, Tensor], network: PosteriorNetwork) -> Novelty:
+    novelty = Novelty(**{name: own.float() for name, own in tensors.items()})
+    size = sum(len(encoder.scaling.centre) for encoder in network.encoders)
+    expected = [(size,), (size,), (size, size), (len(novelty.references), size), (1,)]
+    require([own.shape for own in novelty] == expected, "record of the simulations")
+    return novelty
 
 
 def _latent_settings(latent: Latent) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pyro.distributions.transforms import OrderedTransform
 from torch import nn
 
 from pyro_disco import AmortizedPosterior, check_calibration, load, save, to_arviz
+from pyro_disco.storage import read_model_file, write_model_file
 from tests import simulators
 from tests.simulators import STANDARD
 
@@ -114,6 +115,22 @@ def test_a_file_of_format_3_gives_the_posterior_that_it_gave():
         mean, sd = expected[name].tolist()
         assert float(draws.float().mean()) == pytest.approx(mean, abs=0.04 * sd)
         assert float(draws.float().std()) == pytest.approx(sd, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("network.is_free", lambda array: array.astype(float)),
+        ("network._encoders.0.scaling.spread", np.zeros_like),
+        ("novelty.lowest", lambda array: array[:-1]),
+        ("novelty.whitening", lambda array: array[None]),
+    ],
+)
+def test_a_file_whose_parts_do_not_fit_together_is_refused(name, spoil, tmp_path):
+    header, parts = read_model_file(Path(__file__).parents[1] / "format_3/posterior.safetensors")
+    write_model_file(tmp_path / "file", header, parts | {name: spoil(parts[name])})
+    with pytest.raises(ValueError, match=r"damaged.*inconsistent"):
+        load(tmp_path / "file")
 
 
 def test_discrete_and_continuous_latents_get_their_joint_posterior():
