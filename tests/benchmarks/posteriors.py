@@ -150,8 +150,8 @@ def under_svi():
 
 
 def under_nuts():
-    report(groups, by_nuts, 40, 10)
-    report(regression, by_nuts, 20, 7)
+    report(groups, by_nuts, 80, 10)
+    report(regression, by_nuts, 40, 10)
 
 
 PARTS = {"svi": under_svi, "g-and-k": shapes, "nuts": under_nuts}
