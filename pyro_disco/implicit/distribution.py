@@ -102,9 +102,40 @@ class Implicit(TorchDistribution):
             "model in scored(). It cannot be a guide: for that, use AmortizedPosterior."
         )
 
+    def cdf(self, value: Tensor) -> Tensor:
+        """Raise, and say how to estimate it from draws.
+
+        :param value: (…, *batch, *event).
+        """
+        raise _no_formula("cdf", "(draws <= value).double().mean(0)")
+
+    def icdf(self, value: Tensor) -> Tensor:
+        """Raise, and say how to estimate it from draws.
+
+        :param value: probabilities.
+        """
+        raise _no_formula("icdf", "draws.quantile(value, dim=0)")
+
+    @property
+    def mean(self) -> Tensor:
+        """Raise, and say how to estimate it from draws."""
+        raise _no_formula("mean", "draws.mean(0)")
+
+    @property
+    def variance(self) -> Tensor:
+        """Raise, and say how to estimate it from draws."""
+        raise _no_formula("variance", "draws.var(0)")
+
     def __repr__(self) -> str:
         batch_shape = tuple(self.batch_shape)
         return f"Implicit(batch_shape={batch_shape}, event_shape={tuple(self.event_shape)})"
+
+
+def _no_formula(name: str, estimate: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"An Implicit distribution has no formula for its {name}. Take draws with "
+        f".sample((1000,)), and estimate it as {estimate}."
+    )
 
 
 def as_shape(shape: Sequence[int] | int) -> torch.Size:

@@ -46,6 +46,20 @@ def test_trace_elbo_points_to_the_right_objective():
 
 
 @pytest.mark.parametrize(
+    ("ask", "advice"),
+    [
+        (lambda noisy: noisy.cdf(torch.tensor(1.0)), "draws <= value"),
+        (lambda noisy: noisy.icdf(torch.tensor(0.9)), "draws.quantile"),
+        (lambda noisy: noisy.mean, "draws.mean"),
+        (lambda noisy: noisy.stddev, "draws.var"),
+    ],
+)
+def test_a_missing_formula_points_to_draws(ask, advice):
+    with pytest.raises(NotImplementedError, match=advice):
+        ask(Implicit(torch.exp, dist.Normal(0.0, 1.0)))
+
+
+@pytest.mark.parametrize(
     ("x", "y", "message"),
     [
         (torch.zeros(3, 1), None, "nothing to score.*obs="),
