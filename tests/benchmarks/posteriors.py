@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pyro
@@ -95,9 +96,9 @@ def by_joint_svi(model, args):
     return by_svi(model, args, AutoMultivariateNormal, num_steps=1600, rate=0.05)
 
 
-def by_nuts(model, args):
+def by_nuts(model, args, depth=4):
     pyro.set_rng_seed(int(torch.randint(2**31, ())))  # which sets the fixed noise
-    kernel = NUTS(scored(model), max_tree_depth=4, init_strategy=init_to_median)
+    kernel = NUTS(scored(model), max_tree_depth=depth, init_strategy=init_to_median)
     mcmc = MCMC(kernel, 200, warmup_steps=150, disable_progbar=True)
     mcmc.run(*args)
     return mcmc.get_samples()
@@ -149,12 +150,21 @@ def under_svi():
     report(correlated, by_blocked_svi, 40, 1)
 
 
-def under_nuts():
+def groups_under_nuts():
     report(groups, by_nuts, 80, 10)
-    report(regression, by_nuts, 40, 10)
 
 
-PARTS = {"svi": under_svi, "g-and-k": shapes, "nuts": under_nuts}
+def regression_under_nuts():
+    """A depth of 4 gives 30 effective draws, with which even the exact likelihood covers 85%."""
+    report(regression, partial(by_nuts, depth=5), 40, 10)
+
+
+PARTS = {
+    "svi": under_svi,
+    "g-and-k": shapes,
+    "nuts-groups": groups_under_nuts,
+    "nuts-regression": regression_under_nuts,
+}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
