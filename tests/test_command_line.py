@@ -14,7 +14,7 @@ from pyro_disco import load, save
 from pyro_disco.cli import predict
 from pyro_disco.cli.folders import pair_up
 from pyro_disco.cli.main import main
-from tests.distributed.test_ranks import torchrun
+from tests.distributed.launch import torchrun
 from tests.trees.toys import blocks, cubes, quick_field, volume_field
 
 IMAGES, LABELS = blocks(6, channels=1, noise=20)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pyro_disco import DecisionTreeField, DiscoNet, EnergyScoreELBO
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task
-from tests.distributed.test_ranks import torchrun
+from tests.distributed.launch import torchrun
 
 
 class Regression(PyroModule):

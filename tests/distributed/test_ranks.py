@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 
@@ -8,31 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from tests.distributed import worker
+from tests.distributed.launch import LOOPBACK, free_port, torchrun
 from tests.trees.toys import blocks, quick_field
-
-LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    "OMP_NUM_THREADS": "1",
-}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-def torchrun(num_ranks, module, *arguments):
-    launcher = ["torch.distributed.run", f"--nproc-per-node={num_ranks}", "--master-addr=127.0.0.1"]
-    command = [
-        sys.executable,
-        "-m",
-        *launcher,
-        f"--master-port={free_port()}",
-        "-m",
-        module,
-        *map(str, arguments),
-    ]
-    subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=1200)
 
 
 @pytest.fixture(scope="module")
