@@ -81,7 +81,6 @@ class FieldRun(Run):
         self._num_chains = num_chains
         self._warmup_steps = warmup_steps
         self._rng = new_rng()
-        self._energies: list[np.ndarray] = []
         self._temperatures: list[float] = []
 
         is_last_site = list(sites)[-1] == self._name
@@ -94,6 +93,7 @@ class FieldRun(Run):
         self._potentials, self._constants = potentials.without_constants()
         if self._evidence:
             self._constants = self._constants + self._evidence.constants
+        self._energies = np.empty((0, num_chains, self._potentials.num_graphs))
 
         labels = self._read_labels(starts) if starts else None
         self._chains = self._start_chains(labels)
@@ -108,12 +108,22 @@ class FieldRun(Run):
         energies = self._current_energies()
         if step >= self._warmup_steps:
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
-        self._energies.append(energies + self._constants)
+        self._record_energies(step, energies + self._constants)
         self._check_evidence(step)
 
     def forget_after(self, num_steps: int) -> None:
         del self._temperatures[num_steps:]
-        del self._energies[num_steps:]
+
+    def _record_energies(self, step: int, energies: np.ndarray) -> None:
+        """In one array that doubles.
+
+        A small array for each step would land where the last draw was freed, and keep malloc from
+        using that room for the next. A run that keeps no draws would then grow by one a step.
+        """
+        if step >= len(self._energies):
+            room = np.full((step + 1, *energies.shape), np.nan)
+            self._energies = np.concatenate([self._energies, room])
+        self._energies[step] = energies
 
     def _check_evidence(self, step: int) -> None:
         """Likely labellings may show a coupling that random ones hid. The chains take turns."""
@@ -130,14 +140,16 @@ class FieldRun(Run):
         self._adopt(self._read_labels(values))
 
     def report(self, chain: int) -> dict[str, Any]:
-        energies = np.array([energies[chain] for energies in self._energies])
+        num_steps = len(self._temperatures)
+        energies = self._energies[:num_steps, chain].copy()
         return {
             "energy": energies.reshape(-1, *self._graph.batch_shape),
             "temperature": np.array(self._temperatures),
         }
 
     def logging(self) -> dict[str, str]:
-        return {"energy": f"{sum(self._energies[-1][0].tolist()):.6g}"}
+        last_step = len(self._temperatures) - 1
+        return {"energy": f"{sum(self._energies[last_step, 0].tolist()):.6g}"}
 
     def _start_chains(self, labels: np.ndarray | None) -> BaseChains:
         return start_chains(
