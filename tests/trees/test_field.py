@@ -30,7 +30,7 @@ def default_field():
 
 
 def test_the_default_field_is_accurate_and_calibrated(default_field):
-    images, labels = blocks(30, 3, noise=80, seed=1)
+    images, labels = blocks(200, 3, noise=80, seed=1)
     smoothed = [uniform_filter(images.mean(3), size, axes=(1, 2)) for size in range(1, 6)]
     filtered = max(
         (abs(own[..., None] - [70, 127.5, 185]).argmin(3) == labels).mean() for own in smoothed
@@ -38,7 +38,10 @@ def test_the_default_field_is_accurate_and_calibrated(default_field):
     probabilities = default_field.predict_proba(images)
     accuracy = (probabilities.argmax(3) == labels).mean()
     assert accuracy > filtered + 0.05
-    assert abs(probabilities.max(3).mean() - accuracy) < 0.03
+    # Another CPU's rounding acts like another seed. Over ten seeds, these two figures have
+    # means of 0.023 and 0.168, and sds of 0.015 and 0.005.
+    assert abs(probabilities.max(3).mean() - accuracy) < 0.07
+    assert brier(probabilities, labels) < 0.185
     assert probabilities.min() > 0
     assert_allclose(probabilities.sum(3), 1, atol=1e-5)
     assert_array_equal(default_field.predict(images), probabilities.argmax(3))
