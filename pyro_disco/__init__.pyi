@@ -13,6 +13,7 @@ from .mcmc.summing.handler import marginalized as marginalized
 from .mcmc.tempering import ParallelTempering as ParallelTempering
 from .mcmc.vectorized import VectorizedMCMC as VectorizedMCMC
 from .regression.estimator import DiscoRegressor as DiscoRegressor
+from .runtime.checks import PyroDiscoWarning as PyroDiscoWarning
 from .scoring.decisions import decide as decide
 from .scoring.score import energy_score as energy_score
 from .segmentation.field import DiscoField as DiscoField

@@ -26,7 +26,7 @@ from pyro_disco.trees.serialization import field_from_parts, field_to_parts
 
 Network = nn.Module | Mapping[str, nn.Module] | None
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KINDS: dict[str, tuple[type, Callable[..., Any], Callable[..., Any]]] = {
     "AmortizedPosterior": (AmortizedPosterior, posterior_to_parts, posterior_from_parts),
     "DecisionTreeField": (DecisionTreeField, field_to_parts, field_from_parts),

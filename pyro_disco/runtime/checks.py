@@ -13,6 +13,10 @@ import torch
 from torch import Tensor
 
 
+class PyroDiscoWarning(UserWarning):
+    """Every warning of this package. The input was read exactly, and the answer may be weak."""
+
+
 class WrongNetworkError(Exception):
     """A file is whole, and the caller's ``network`` does not go with it."""
 
@@ -126,4 +130,4 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame = frame.f_back
         level = level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, PyroDiscoWarning, stacklevel=level)
