@@ -9,6 +9,7 @@ from types import ModuleType
 MOVED: dict[str, dict[str, str]] = {
     "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
     "fields.exact": {"InfeasibleError": "fields.solvers.errors"},
+    "images.labels": {"LabelCode": "images.io.labels"},
     "implicit.regression": {},
     "implicit.regression.columns": {"Columns": "regression.columns"},
     "implicit.regression.estimator": {"DiscoRegressor": "regression.estimator"},
@@ -24,7 +25,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "implicit.regression.smoother": {"Smoother": "regression.smoother"},
     "trees.boosting": {"Ensemble": "trees.model.stages"},
-    "trees.labels": {"LabelCode": "images.labels"},
+    "trees.labels": {"LabelCode": "images.io.labels"},
     "trees.model": {"Structure": "trees.model.structure"},
     "trees.planes": {"Bank": "trees.features.planes"},
 }

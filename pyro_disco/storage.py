@@ -92,6 +92,14 @@ def load(path: str | PathLike[str], *, network: Network = None) -> Any:
     )
 
 
+def is_model_file(path: str | PathLike[str]) -> bool:
+    try:
+        with safe_open(path, "numpy") as file:
+            return "pyro_disco" in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
 def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], network: Network) -> Any:
     cls, _, from_parts = _KINDS[header["kind"]]
     if cls in (AmortizedPosterior, DiscoField):

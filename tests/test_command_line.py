@@ -1,7 +1,10 @@
 """From folders of images and masks to a table."""
 
 import csv
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +94,10 @@ def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
     [
         ("fit images nowhere -o new", "nowhere does not exist"),
         ("fit images masks -o images/Cell0.tif", "one of the inputs"),
+        ("fit images masks -o notes.txt", "is no model"),
+        ("fit masks images -o new", "give the images first"),
+        ("fit images masks -o new --classes 0 7", "holds 200"),
+        ("predict model images -o out --channels a b", "takes 1 channels"),
         ("fit images masks -o no/new", "does not exist"),
         ("predict model images -o images/../images", "holds the images"),
         ("predict model images -o out --table model", "one of the inputs"),
@@ -99,7 +106,9 @@ def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
     ],
 )
 def test_mistakes_get_a_message(arguments, message, capsys):
+    Path("notes.txt").write_text("mine")
     assert run(arguments) == 2
+    assert Path("notes.txt").read_text() == "mine"
     assert message in capsys.readouterr().err
 
 
@@ -171,6 +180,103 @@ def test_edited_results_and_those_of_another_folder_stay(capsys):
     out, err = capsys.readouterr()
     assert "results for another Cell0.tif" in err
     assert "1 of 2 files" in out
+
+
+def test_a_table_loses_neither_a_note_nor_another_folders_rows(capsys):
+    write(Path("later"), {"new.png": IMAGES[0]})
+    for images in ("images", "later", "images/Cell2.tif"):
+        assert run(f"predict model {images} -o out --table t.csv") == 0
+    assert len(read_table("t.csv")) == 14
+    table = Path("t.csv").read_bytes()
+    assert run("predict model later -o elsewhere --table t.csv") == 2
+    save(quick_field(random_state=1).fit(IMAGES, MASKS), "other")
+    assert run("predict other later -o out --table t.csv") == 2
+    assert "another model's rows" in capsys.readouterr().err
+    write(Path("later"), {"Cell0.tif": IMAGES[3]})
+    assert run("predict model later -o out --table t.csv") == 1
+    assert sorted(Path("t.csv").read_bytes().splitlines()) == sorted(table.splitlines())
+    Path("t.csv").write_bytes(table + b"Cell2.tif is out of focus")
+    assert run("predict model images -o out --table t.csv") == 2
+    assert Path("t.csv").read_bytes().endswith(b"out of focus")
+
+
+def test_a_file_is_known_by_its_content_and_not_by_its_size_and_time():
+    run("predict model images/Cell0.tif -o out")
+    before = Path("images/Cell0.tif").stat()
+    for folder in ("plate2", "images"):
+        write(Path(folder), {"Cell0.tif": IMAGES[1]})
+        os.utime(f"{folder}/Cell0.tif", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run("predict model plate2 -o out") == 1
+    assert run("predict model images/Cell0.tif -o out") == 0
+    assert_array_equal(Image.open("out/Cell0_mask.png"), load("model").predict(IMAGES[1]))
+
+
+def test_what_is_left_out_is_named_and_sub_folders_can_be_labelled(capsys):
+    write(Path("images/day2"), {"Cell0.tif": IMAGES[1]})
+    write(Path("images"), {"Cell1_manual.png": IMAGES[1]})
+    Path("images/scan.czi").touch()
+    assert run("predict model images -o images/out") == 0
+    err = capsys.readouterr().err
+    assert all(name in err for name in ("day2", "--recursive", "Cell1_manual.png", "scan.czi"))
+    assert run("predict model images -o images/out --recursive --table t.csv") == 0
+    assert [row["file"] for row in read_table("t.csv")[10::2]] == ["Cell5.tif", "day2/Cell0.tif"]
+    expected = load("model").predict(IMAGES[1])
+    assert_array_equal(Image.open("images/out/day2/Cell0_mask.png"), expected)
+
+
+def test_a_second_run_on_a_folder_is_refused_while_the_first_lasts(capsys):
+    Path("out/.pyro-disco").mkdir(parents=True)
+    holder = (
+        "import filelock; x = filelock.FileLock('out/.pyro-disco/lock').acquire(); input('\\n')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder], **pipes) as first:
+        first.stdout.readline()
+        assert run("predict model images -o out") == 2
+        first.kill()
+    assert "Another run" in capsys.readouterr().err
+    assert run("predict model images -o out") == 0
+
+
+def test_pairing_looks_at_each_file_a_few_times():
+    class Counted(type(Path())):
+        looks = 0
+
+        def __hash__(self):
+            Counted.looks += 1
+            return super().__hash__()
+
+    files = [Counted(f"{n}{end}.png") for n in range(200) for end in ("", "_mask")]
+    assert len(pair_up(files, files).pairs) == 200
+    assert Counted.looks < 20 * len(files)
+
+
+def test_a_written_mask_overlays_its_image_and_keeps_its_holes():
+    image = IMAGES[0, :, :12].copy()
+    image[:3] = 0
+    tifffile.imwrite("a.tif", image, extratags=[(274, "H", 1, 6), (42113, "s", 0, "0")])
+    assert run("predict model a.tif -o out --probabilities") == 0
+    stored = tifffile.imread("out/a_mask.tif")
+    assert (stored == np.where(image, MASKS[0, :, :12].astype(int), -1)).mean() > 0.97
+    assert tifffile.imread("out/a_probabilities.tif").shape == (2, 16, 12)
+    assert load("model").evaluate("a.tif", "out/a_mask.tif").accuracy == 1
+
+
+def test_classes_and_channels_can_be_named():
+    for n, (image, mask) in enumerate(zip(IMAGES, MASKS, strict=True)):
+        Path(f"masks/cell{n}_Mask.PNG").unlink()
+        Image.fromarray(np.dstack([mask, 0 * mask, 0 * mask])).save(
+            f"masks/cell{n}.jpg", subsampling=0
+        )
+        metadata = {"axes": "CYX", "Channel": {"Name": ["DAPI", "GFP"]}}
+        tifffile.imwrite(f"images/Cell{n}.tif", [image, ~image], ome=True, metadata=metadata)
+    assert run("fit images masks -o model --method trees") == 2
+    assert run("fit images masks -o model --method trees --classes #000000 #c80000") == 0
+    metadata = {"axes": "CYX", "Channel": {"Name": ["FITC", "Hoechst"]}}
+    tifffile.imwrite("a.tif", [~IMAGES[0], IMAGES[0]], ome=True, metadata=metadata)
+    assert run("predict model a.tif -o out") == 1
+    assert run("predict model a.tif -o out --channels Hoechst FITC") == 0
+    assert (np.array(Image.open("out/a_mask.png"))[..., 0] == MASKS[0]).mean() > 0.97
 
 
 def test_objects_become_one_class_and_unknown_pixels_stay_unknown():

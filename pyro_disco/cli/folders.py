@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pyro_disco.images.files import TIFF_SUFFIXES
-
-_SUFFIXES = (*TIFF_SUFFIXES, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
+_TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
+_SUFFIXES = (*_TIFFS, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
 _OF_MASKS = "(cp_)?masks?|labels?|seg|(simple )?segmentation|annotations?|gt|manual"
 _OF_IMAGES = "images?|img|raw|rgb"
 
@@ -18,20 +17,39 @@ class Pairing(NamedTuple):
     unpaired: list[Path]
 
 
-def list_images(place: Path) -> list[Path]:
-    """The file itself, or those in the folder. Frame 2 comes before frame 10."""
+class Listing(NamedTuple):
+    images: list[Path]
+    folders: list[Path]  # that were not looked into
+    others: list[Path]  # files that are no images
+
+
+def list_images(place: Path, enters: Callable[[Path], bool] = lambda folder: False) -> Listing:
+    """The file itself, or those in the folder that are not hidden. Frame 2 precedes frame 10."""
     if place.is_file():
-        return [place]
+        return Listing([place], [], [])
     if not place.is_dir():
         raise ValueError(f"{place} does not exist. Name a folder of images, or one file.")
-    files = [
-        path
-        for path in place.iterdir()
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
-    ]
-    if not files:
-        raise ValueError(f"{place} holds no image. It must end in one of {', '.join(_SUFFIXES)}.")
-    return sorted(files, key=_natural_order)
+    listing = Listing([], [], [])
+    folders = [place]
+    seen = {place.resolve()}  # links may lead in a circle
+    for folder in folders:
+        for path in sorted(folder.iterdir(), key=_natural_order):
+            if path.name.startswith("."):
+                continue
+            if not path.is_dir():
+                is_image = path.suffix.lower() in _SUFFIXES
+                (listing.images if is_image else listing.others).append(path)
+            elif enters(path) and path.resolve() not in seen:
+                seen.add(path.resolve())
+                folders.append(path)
+            else:
+                listing.folders.append(path)
+    if not listing.images:
+        within = " Name one of its sub-folders, or predict with --recursive." * bool(
+            listing.folders
+        )
+        raise ValueError(f"{place} holds no file that ends in {', '.join(_SUFFIXES)}.{within}")
+    return listing
 
 
 def stem_of(path: Path) -> str:
@@ -42,7 +60,7 @@ def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
     """Names that are equal pair first, and then those that differ by a usual word."""
     if [path.resolve() for path in images] == [path.resolve() for path in masks]:  # one folder
         masks = [path for path in images if _without(_OF_MASKS)(path) != comparable(path)]
-        images = [path for path in images if path not in set(masks)]
+        images = [path for path in images if _without(_OF_MASKS)(path) == comparable(path)]
     mask_of: dict[Path, Path] = {}
     for image_key, mask_key in [
         (comparable, comparable),
@@ -63,11 +81,15 @@ def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
     return Pairing(pairs, [path for path in (*images, *masks) if path not in paired])
 
 
-def without_masks(paths: Sequence[Path]) -> list[Path]:
-    """A folder may hold masks beside their images."""
-    names = set(map(comparable, paths))
+def masks_among(paths: Sequence[Path]) -> list[Path]:
+    """Files that are named as the mask of an image beside them."""
+    names = {(path.parent, comparable(path)) for path in paths}
     bare = _without(_OF_MASKS)
-    return [path for path in paths if bare(path) == comparable(path) or bare(path) not in names]
+    return [
+        path
+        for path in paths
+        if bare(path) != comparable(path) and (path.parent, bare(path)) in names
+    ]
 
 
 def comparable(path: Path) -> str:

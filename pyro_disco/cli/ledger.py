@@ -1,4 +1,4 @@
-"""Remember, in the output folder, which files were written for an image and from what.
+"""Remember, in the output folder, which files were written and from what.
 
 So a second run skips what is finished, and replaces only files that a run wrote.
 """
@@ -6,40 +6,68 @@ So a second run skips what is finished, and replaces only files that a run wrote
 import hashlib
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyro_disco.runtime.files import write_atomically
+from filelock import FileLock, Timeout
 
-_FOLDER = ".pyro-disco"
+from pyro_disco.runtime.files import check_writable, write_atomically
+
+FOLDER = ".pyro-disco"
+
+
+class Source(NamedTuple):
+    """An image file."""
+
+    name: str  # from the folder that the user named, as in "plate1/a.tif"
+    folder: str
+    digest: str
+
+    @classmethod
+    def of(cls, name: str, path: Path) -> "Source":
+        return cls(name, str(path.parent.resolve()), digest_of(path))
 
 
 class Ledger:
-    def __init__(self, folder: Path, model: Path) -> None:
-        self._folder = folder
-        self._model = _digest(model)
-        (folder / _FOLDER).mkdir(parents=True, exist_ok=True)
+    """:param recipe: all that decides the results beside the image, such as the model's digest."""
 
-    def finished(self, image: Path) -> dict[str, Any] | None:
+    def __init__(self, folder: Path, recipe: str) -> None:
+        self._folder = folder
+        self._recipe = recipe
+        (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            lock = FileLock(self._folder / FOLDER / "lock").acquire(blocking=False)
+        except Timeout:
+            raise ValueError(
+                f"Another run is writing to {self._folder}. Wait for it, or use another folder."
+            ) from None
+        with lock:
+            yield
+
+    def finished(self, image: Source) -> dict[str, Any] | None:
         """The entry, if this model has labelled the image as it is now, and the files are there."""
-        entry = self._read(image)
-        if entry.get("source") != self._source(image):
+        entry = self._read(image.name)
+        if entry.get("source") != [self._recipe, image.digest]:
             return None
-        are_there = all((self._folder / name).exists() for name in entry["files"])
+        are_there = all(self._beside(image, name).exists() for name in entry["files"])
         return entry if are_there else None
 
-    def write(self, image: Path, files: dict[Path, bytes], **results: Any) -> dict[str, Any]:
-        earlier = self._read(image)
-        folder = str(image.parent.resolve())
-        has_only_moved = earlier.get("source", [])[1:] == self._source(image)[1:]
-        if earlier.get("folder", folder) != folder and not has_only_moved:
+    def write(self, image: Source, files: dict[Path, bytes], **results: Any) -> dict[str, Any]:
+        earlier = self._read(image.name)
+        has_only_moved = earlier.get("source", [])[1:] == [image.digest]
+        if earlier.get("folder", image.folder) != image.folder and not has_only_moved:
             raise ValueError(
                 f"{self._folder} has results for another {image.name}, in {earlier['folder']}. "
                 "Use another folder."
             )
         known = earlier.get("digests", [])
         for path in files:
-            if os.path.lexists(path) and _digest(path) not in known:
+            if os.path.lexists(path) and digest_of(path) not in known:
                 raise ValueError(
                     f"{path} is not from this command, or was edited. Use another folder."
                 )
@@ -47,37 +75,67 @@ class Ledger:
         digests = [hashlib.sha256(data).hexdigest() for data in files.values()]
         # The claim comes first, so that an interrupt leaves no file that looks like a stranger's.
         old_names = earlier.get("files", [])
-        self._write(image, {"folder": folder, "files": old_names, "digests": known + digests})
+        claim = {"folder": image.folder, "files": old_names, "digests": known + digests}
+        self._write(image.name, claim)
         for path, data in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, data)
         for name in set(old_names) - set(names):
-            stale = self._folder / Path(name).name  # it would pass for this model's
-            if stale.exists() and _digest(stale) in known:
+            stale = self._beside(image, name)  # it would pass for this model's
+            if stale.exists() and digest_of(stale) in known:
                 stale.unlink()
         entry = {
-            "source": self._source(image),
-            "folder": folder,
+            "source": [self._recipe, image.digest],
+            "folder": image.folder,
             "files": names,
             "digests": digests,
         }
-        self._write(image, entry | results)
+        self._write(image.name, entry | results)
         return entry | results
 
-    def _source(self, image: Path) -> list[Any]:
-        status = image.stat()
-        return [self._model, status.st_size, status.st_mtime_ns]
+    def rows_to_keep(self, table: Path, images: Mapping[str, Path]) -> dict[str, list[Any]]:
+        """By image, the table's rows for other images than these. Raises if any would be lost."""
+        check_writable(table)
+        if not table.exists() or not table.stat().st_size:
+            return {}
+        record = self._read(f"/{digest_of(table)}")  # no image's name starts so
+        if not record:
+            raise ValueError(
+                f"{table} was edited, or is not from this command with -o {self._folder}. Name "
+                "another file, or delete it first."
+            )
+        folders = {name: self._read(name).get("folder") for name in record["rows"]}
+        kept = {
+            name: rows
+            for name, rows in record["rows"].items()
+            if name not in images or str(images[name].parent.resolve()) != folders[name]
+        }
+        if kept and record["recipe"] != self._recipe:
+            raise ValueError(
+                f"{table} has another model's rows for {len(kept)} other files, such as "
+                f"{next(iter(kept))}. Name another file, or delete it first."
+            )
+        return kept
 
-    def _read(self, image: Path) -> dict[str, Any]:
-        path = self._path(image)
+    def write_table(self, table: Path, data: bytes, rows: dict[str, list[Any]]) -> None:
+        digest = hashlib.sha256(data).hexdigest()
+        self._write(f"/{digest}", {"recipe": self._recipe, "rows": rows})
+        write_atomically(table, data)
+
+    def _beside(self, image: Source, name: str) -> Path:
+        return (self._folder / image.name).with_name(Path(name).name)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self._path(name)
         return json.loads(path.read_bytes()) if path.exists() else {}
 
-    def _write(self, image: Path, entry: dict[str, Any]) -> None:
-        write_atomically(self._path(image), json.dumps(entry).encode())
+    def _write(self, name: str, entry: dict[str, Any]) -> None:
+        write_atomically(self._path(name), json.dumps(entry).encode())
 
-    def _path(self, image: Path) -> Path:
-        return self._folder / _FOLDER / hashlib.sha256(os.fsencode(image.name)).hexdigest()
+    def _path(self, name: str) -> Path:
+        return self._folder / FOLDER / hashlib.sha256(os.fsencode(name)).hexdigest()
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -93,6 +94,13 @@ def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         help="the value of unlabelled pixels; 0 for strokes on black",
     )
     fit.add_argument(
+        "--classes",
+        type=_class,
+        nargs="+",
+        metavar="VALUE",
+        help="the masks' classes, as in 0 255 or '#000000' '#ff0000', where those are in doubt",
+    )
+    fit.add_argument(
         "--objects", action="store_true", help="read every value but 0 as one class of objects"
     )
     fit.add_argument("--volumes", action="store_true", help="read a file's pages as one volume")
@@ -116,6 +124,13 @@ def _add_predict(commands: argparse._SubParsersAction) -> None:
     predict.add_argument(
         "--table", type=Path, help="a CSV file for areas and counts, with their 90%% intervals"
     )
+    predict.add_argument("--recursive", action="store_true", help="label sub-folders too")
+    predict.add_argument(
+        "--channels",
+        nargs="+",
+        metavar="NAME",
+        help="what these files call the model's channels, in the order of training",
+    )
     predict.set_defaults(run=_on_folders)
 
 
@@ -132,7 +147,13 @@ def _on_folders(options: argparse.Namespace, parser: argparse.ArgumentParser) ->
 
 
 def _label(text: str) -> int:
-    return int(text, 16 if text.lower().startswith("0x") else 10)
+    text = text.lower().replace("#", "0x")
+    return int(text, 16 if text.startswith("0x") else 10)
+
+
+def _class(text: str) -> int | list[int]:
+    is_colour = re.fullmatch("(#|0x)[0-9a-f]{6}", text, re.IGNORECASE)
+    return list(bytes.fromhex(text[-6:])) if is_colour else _label(text)
 
 
 def _seed(text: str) -> int:

@@ -10,9 +10,10 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from pyro_disco.images.labels import LabelCode
-from pyro_disco.images.masks import unpack_colours
-from pyro_disco.runtime.files import check_writable, write_atomically
+from pyro_disco.images.io.image import Header, as_stored
+from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.masks import unpack_colours
+from pyro_disco.images.io.tiff import NO_DATA_TAG, ORIENTATION_TAG
 
 COLUMNS = (
     "file",
@@ -29,18 +30,22 @@ COLUMNS = (
 _STARTS_OF_FORMULAS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def mask_file(start: Path, masks: np.ndarray, code: LabelCode) -> dict[Path, bytes]:
+def mask_file(start: Path, masks: np.ndarray, code: LabelCode, source: Header) -> dict[Path, bytes]:
     """The file for ``masks`` (page, *shape) or (page, *shape, 3): a PNG if that can hold them."""
+    has_holes = bool((masks == code.ignore_label).any()) and code.ignore_label < 0
     if masks.dtype != bool:
         narrowest = np.result_type(*map(np.min_scalar_type, (int(masks.min()), int(masks.max()))))
         masks = masks.astype(narrowest)
-    is_one_image = masks.shape[0] == 1 and masks.ndim - code.is_colour == 3
-    if not is_one_image or masks.dtype not in (bool, np.uint8, np.uint16):
+    is_volume = masks.ndim - code.is_colour == 4
+    is_plain = len(masks) == 1 and not is_volume and not _orientation_tags(source)
+    if not is_plain or masks.dtype not in (bool, np.uint8, np.uint16):
+        axes = "I" + "Z" * is_volume + "YX" + "S" * code.is_colour
+        if len(masks) == 1:
+            masks, axes = masks[0], axes[1:]
         photometric = "rgb" if code.is_colour else "minisblack"
+        tags = [(NO_DATA_TAG, "s", 0, str(code.ignore_label))] * has_holes
         return {
-            Path(f"{start}_mask.tif"): _tiff(
-                masks[0] if len(masks) == 1 else masks, photometric=photometric
-            )
+            Path(f"{start}_mask.tif"): _tiff(masks, axes, source, tags, photometric=photometric)
         }
     image = Image.fromarray(masks[0])
     if code.palette and masks.dtype == np.uint8:
@@ -53,11 +58,11 @@ def mask_file(start: Path, masks: np.ndarray, code: LabelCode) -> dict[Path, byt
     return {Path(f"{start}_mask.png"): buffer.getvalue()}
 
 
-def probabilities_file(start: Path, probabilities: np.ndarray) -> dict[Path, bytes]:
+def probabilities_file(start: Path, probabilities: np.ndarray, source: Header) -> dict[Path, bytes]:
     """The file for (page, *shape, L): an ImageJ stack with a channel for each class."""
     axes = "TCYX" if probabilities.ndim == 4 else "TZCYX"
     stack = np.moveaxis(probabilities, -1, -3).astype(np.float32)
-    return {Path(f"{start}_probabilities.tif"): _tiff(stack, imagej=True, metadata={"axes": axes})}
+    return {Path(f"{start}_probabilities.tif"): _tiff(stack, axes, source, [], imagej=True)}
 
 
 def class_names(code: LabelCode) -> list[Any]:
@@ -66,20 +71,11 @@ def class_names(code: LabelCode) -> list[Any]:
     return code.classes.astype(int).tolist()
 
 
-def check_table(path: Path) -> None:
-    check_writable(path)
-    if path.exists():
-        with open(path, "rb") as file:
-            first_line = file.readline(1000)
-        if first_line and ",".join(COLUMNS).encode() not in first_line:
-            raise ValueError(f"{path} exists, and is not from this command. Name another file.")
-
-
-def write_table(path: Path, rows: Sequence[Sequence[Any]]) -> None:
+def table_file(rows: Sequence[Sequence[Any]]) -> bytes:
     """The byte order mark tells spreadsheets the encoding."""
     text = io.StringIO()
     csv.writer(text).writerows([COLUMNS, *([_as_cell(own) for own in row] for row in rows)])
-    write_atomically(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
 def _as_cell(value: Any) -> Any:
@@ -88,7 +84,15 @@ def _as_cell(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def _tiff(array: np.ndarray, **options: Any) -> bytes:
+def _orientation_tags(source: Header) -> list[Any]:
+    """Viewers differ on a TIFF's tag, so only a result that is stored alike overlays in all."""
+    is_turned = source.is_tiff and source.orientation != 1
+    return [(ORIENTATION_TAG, "H", 1, source.orientation)] * is_turned
+
+
+def _tiff(array: np.ndarray, axes: str, source: Header, tags: list[Any], **options: Any) -> bytes:
+    if turn := _orientation_tags(source):
+        array = as_stored(array, source.orientation, axes.index("Y"))
     buffer = io.BytesIO()
-    tifffile.imwrite(buffer, array, **options)
+    tifffile.imwrite(buffer, array, metadata={"axes": axes}, extratags=tags + turn, **options)
     return buffer.getvalue()

@@ -3,55 +3,81 @@
 import argparse
 import warnings
 from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyro_disco.cli import outputs
-from pyro_disco.cli.folders import comparable, list_images, stem_of, without_masks
-from pyro_disco.cli.ledger import Ledger
-from pyro_disco.cli.process import ranks_of_torchrun, tell
+from pyro_disco.cli.folders import comparable, list_images, masks_among, stem_of
+from pyro_disco.cli.ledger import FOLDER, Ledger, Source, digest_of
+from pyro_disco.cli.process import ranks_of_torchrun, tell, tell_of
 from pyro_disco.images.analysis import Analysis, analyse_file
 from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.runtime.files import is_same_file
 from pyro_disco.runtime.progress import progress_bar
+from pyro_disco.runtime.ranks import Team
 from pyro_disco.storage import load
 
 
 def run(options: argparse.Namespace) -> int:
-    paths = without_masks(list_images(options.images))
+    with ranks_of_torchrun() as team, ExitStack() as stack:
+        with team.failing_together():
+            images = _find_images(options, is_told=team.rank == 0)
+            model = _load_model(options)
+            _check_outputs(options, list(images.values()))
+            recipe = f"{digest_of(options.model)} {options.channels} {version('pyro-disco')}"
+            ledger = Ledger(options.output, recipe)
+            if team.rank == 0:
+                stack.enter_context(ledger.locked())
+                if options.table:
+                    ledger.rows_to_keep(options.table, images)
+        entries = _label_all(images, model, ledger, options, team)
+        if team.rank > 0:  # torchrun would stop the first rank if another failed before it
+            return 0
+        print(f"{len(entries)} of {len(images)} files are labelled in {options.output}.")
+        if options.table:
+            _write_table(options.table, images, entries, model, ledger)
+    failed = [path for name, path in images.items() if name not in entries]
+    tell_of(failed, "These files failed:")
+    return 1 if failed else 0
+
+
+def _find_images(options: argparse.Namespace, is_told: bool) -> dict[str, Path]:
+    """By their names from the folder that the user named."""
+
+    def holds_results(folder: Path) -> bool:
+        return (folder / FOLDER).exists() or is_same_file(folder, options.output)
+
+    listing = list_images(
+        options.images, lambda path: options.recursive and not holds_results(path)
+    )
+    masks = masks_among(listing.images)
+    if is_told:
+        folders = [folder for folder in listing.folders if not holds_results(folder)]
+        tell_of(folders, "These sub-folders are left out. --recursive labels them too:")
+        tell_of(listing.others, "These are no image files, and are left out:")
+        tell_of(masks, "These are named as masks, and are left out. To label one, name it alone:")
+    root = options.images if options.images.is_dir() else options.images.parent
+    left_out = set(masks)
+    paths = [path for path in listing.images if path not in left_out]
+    return {path.relative_to(root).as_posix(): path for path in paths}
+
+
+def _load_model(options: argparse.Namespace) -> ImageEstimator:
     model = load(options.model)
     if not isinstance(model, ImageEstimator):
         raise ValueError(f"{options.model} labels no images. Make a model with pyro-disco fit.")
     model.progress = False
-    _check_outputs(options, paths)
-    ledger = Ledger(options.output, options.model)
-    if options.table:
-        outputs.check_table(options.table)
-    starts = _starts_of_names(paths, options.output)
-
-    entries = {}
-    with ranks_of_torchrun() as team:
-        for path in progress_bar(team.own(paths), "Labelling", show=team.rank == 0, unit="file"):
-            try:
-                entries[path] = _label(path, starts[path], model, ledger, options)
-            except Exception as error:  # a damaged file can make a decoder raise anything
-                tell(f"{path} failed: {error}")
-                continue
-            if entries[path]["warning"]:
-                tell(f"Warning: {path.name}: {entries[path]['warning']}")
-        entries = {path: entry for own in team.gather(entries) for path, entry in own.items()}
-    failed = [path for path in paths if path not in entries]
-    if team.rank > 0:  # torchrun would stop the first rank if another failed before it
-        return 0
-
-    print(f"{len(entries)} of {len(paths)} files are labelled in {options.output}.")
-    if options.table:
-        _write_table(options.table, {path: entries.get(path) for path in paths}, model)
-    if failed:
-        tell("These files failed:\n" + "\n".join(f"  {path}" for path in failed))
-    return 1 if failed else 0
+    if options.channels:
+        count = model._expectations().num_channels
+        if not len(options.channels) == len(set(options.channels)) == count:
+            raise ValueError(f"The model takes {count} channels. Name each once after --channels.")
+        model._experience = replace(model._experience, channels=tuple(options.channels))
+    return model
 
 
 def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
@@ -63,32 +89,56 @@ def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
         raise ValueError(f"{options.table} is one of the inputs. Name another file for the table.")
 
 
-def _starts_of_names(paths: list[Path], folder: Path) -> dict[Path, Path]:
-    """a.png and a.tif keep their extensions, since they would else share their outputs."""
-    counts = Counter(map(comparable, paths))
-    return {
-        path: folder / (stem_of(path) if counts[comparable(path)] == 1 else path.name)
-        for path in paths
-    }
+def _label_all(
+    images: dict[str, Path],
+    model: ImageEstimator,
+    ledger: Ledger,
+    options: argparse.Namespace,
+    team: Team,
+) -> dict[str, dict[str, Any]]:
+    """The ledger's entries for the images that did not fail, from all ranks."""
+    counts = Counter((path.parent, comparable(path)) for path in images.values())
+    entries = {}
+    names = team.own(list(images))
+    for name in progress_bar(names, "Labelling", show=team.rank == 0, unit="file"):
+        path = images[name]
+        start = options.output / name
+        if counts[path.parent, comparable(path)] == 1:  # else a.png and a.tif would share results
+            start = start.with_name(stem_of(path))
+        try:
+            entries[name] = _label(Source.of(name, path), path, start, model, ledger, options)
+        except Exception as error:  # a damaged file can make a decoder raise anything
+            tell(f"{path} failed: {error}")
+            continue
+        if entries[name]["warning"]:
+            tell(f"Warning: {name}: {entries[name]['warning']}")
+    return {name: entry for share in team.gather(entries) for name, entry in share.items()}
 
 
 def _label(
-    path: Path, start: Path, model: ImageEstimator, ledger: Ledger, options: argparse.Namespace
+    source: Source,
+    path: Path,
+    start: Path,
+    model: ImageEstimator,
+    ledger: Ledger,
+    options: argparse.Namespace,
 ) -> dict[str, Any]:
     """Its entry in the ledger."""
     measures = options.table is not None
     keeps_probabilities = options.probabilities
-    if entry := ledger.finished(path):
+    if entry := ledger.finished(source):
         if entry["has_probabilities"] >= keeps_probabilities and bool(entry["rows"]) >= measures:
             return entry
         keeps_probabilities |= entry["has_probabilities"]
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         pages = analyse_file(model, path, measures, keeps_probabilities)
-    files = outputs.mask_file(start, np.stack([page.labels for page in pages]), model._code)
+    header = pages[0].header
+    files = outputs.mask_file(start, np.stack([page.labels for page in pages]), model._code, header)
     if keeps_probabilities:
-        files |= outputs.probabilities_file(start, np.array([own.probabilities for own in pages]))
+        probabilities = np.array([page.probabilities for page in pages])
+        files |= outputs.probabilities_file(start, probabilities, header)
     return ledger.write(
-        path,
+        source,
         files,
         has_probabilities=keeps_probabilities,
         rows=_rows(pages, outputs.class_names(model._code)),
@@ -108,17 +158,21 @@ def _rows(pages: list[Analysis], classes: list[Any]) -> list[list[Any]]:
 
 
 def _write_table(
-    path: Path, entries: dict[Path, dict[str, Any] | None], model: ImageEstimator
+    path: Path,
+    images: dict[str, Path],
+    entries: dict[str, dict[str, Any]],
+    model: ImageEstimator,
+    ledger: Ledger,
 ) -> None:
     """Doubts go into the table too, since it outlives the terminal."""
     report = model.validation_
     doubts = list(dict.fromkeys(filter(None, [report.doubt(), report.doubt(of_counts=True)])))
-    rows = []
-    for image, entry in entries.items():
-        if entry is not None:
-            warning = " ".join([entry["warning"], *doubts]).strip()
-            rows += [[image.name, *row, warning] for row in entry["rows"]]
-    outputs.write_table(path, rows)
+    rows_of = ledger.rows_to_keep(path, images)  # it may have been edited in the meantime
+    for name in filter(entries.__contains__, images):
+        warning = " ".join([entries[name]["warning"], *doubts]).strip()
+        rows_of[name] = [[name, *row, warning] for row in entries[name]["rows"]]
+    data = outputs.table_file([row for rows in rows_of.values() for row in rows])
+    ledger.write_table(path, data, rows_of)
     print(f"Areas in pixels and counts, with their 90% intervals, are in {path}.")
     for doubt in doubts:
         tell(f"Warning: {doubt}")

@@ -3,9 +3,10 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 from torch import distributed
 from tqdm.auto import tqdm
@@ -31,6 +32,11 @@ def ranks_of_torchrun() -> Iterator[Team]:
 def tell(message: str) -> None:
     """Above any progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def tell_of(paths: Sequence[Path], heading: str) -> None:
+    if paths:
+        tell("\n  ".join([heading, *map(str, paths)]))
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.io.image import Header
 from pyro_disco.images.measurement import Measurement, enough_draws
-from pyro_disco.images.reader import Query
 from pyro_disco.images.report import LEVEL
 from pyro_disco.images.tallies import tallies_of
 
@@ -16,6 +16,7 @@ class Analysis(NamedTuple):
     labels: np.ndarray
     probabilities: np.ndarray | None
     measurements: tuple[Measurement, ...]  # the classes' areas and counts, if asked for
+    header: Header
 
 
 def analyse_file(
@@ -26,8 +27,8 @@ def analyse_file(
     num_labels = len(model._code.classes)
     analyses = []
     for number, probabilities in enumerate(model._marginals(query)):
-        entries = query.entries._replace(form="single")
-        own = Query(entries, [query.images[number]], [query.given[number]])
+        own = query.only(np.arange(len(query.images)) == number)
+        own = own._replace(entries=query.entries._replace(form="single"))
         measurements: tuple[Measurement, ...] = ()
         if measures:
             (draws,) = model._draws(own, iter([probabilities]), enough_draws(None, LEVEL))
@@ -35,7 +36,6 @@ def analyse_file(
             quantities = tallies.areas_in(1)[:, 0], tallies.pieces
             measurements = tuple(Measurement.of(values, 0, LEVEL) for values in quantities)
         labels = model._predictions(own, [probabilities])
-        analyses.append(
-            Analysis(labels, probabilities if keeps_probabilities else None, measurements)
-        )
+        kept = probabilities if keeps_probabilities else None
+        analyses.append(Analysis(labels, kept, measurements, query.headers[number]))
     return analyses

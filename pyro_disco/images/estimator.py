@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyro_disco.images.corrections import spread_corrections
+from pyro_disco.images.io.stacks import Images, Results
 from pyro_disco.images.measurement import Measurement, Quantity, enough_draws, measurer
 from pyro_disco.images.noise import SmoothNoise
 from pyro_disco.images.noise_fitting import USUAL_NOISE
 from pyro_disco.images.reader import ImageReader, Query
 from pyro_disco.images.report import NUM_DRAWS, Report, empty_report, examine, report_on
-from pyro_disco.images.stacks import Images, Results
 from pyro_disco.images.suggestions import Suggestion, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
 from pyro_disco.runtime.memory import check_fits
@@ -104,7 +104,7 @@ class ImageEstimator(ImageReader):
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         """
         query = self._read("images", images, given)
-        truths = self._read_labels("labels", labels, query.entries, query.images)
+        truths = self._read_labels("labels", labels, query)
         truths = [
             np.where(known < 0, own, -1) for own, known in zip(truths, query.given, strict=True)
         ]
@@ -176,6 +176,12 @@ class ImageEstimator(ImageReader):
             indices = np.where(probabilities.any(-1), probabilities.argmax(-1), -1)
             predictions.append(self._code.decode(indices))
         return query.entries.like_input(predictions)
+
+    def _probabilities(self, query: Query, marginals: Iterable[np.ndarray]) -> Results:
+        num_values = len(self._code.classes) * sum(known.size for known in query.given)
+        num_copies = 2 if query.entries.form == "stack" else 1
+        check_fits(4 * num_values * num_copies, "The probabilities", "Pass fewer images at a time.")
+        return query.entries.like_input(list(marginals))
 
     def _warn_if_dishonest(self) -> None:
         if failure := self._validation.failure():

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_disco.images.layout import MOST_COLOURS
+from pyro_disco.images.io.image import MOST_COLOURS
 from pyro_disco.images.no_data import is_in_bulk
 from pyro_disco.runtime.checks import warn
 
 _PERCENTILES = (1, 50, 99.5)  # an image's dark, middle and bright levels
 _SAMPLE_SIZE = 20_000
-_MOST_NAMES = 3
 
 
 def levels_of(image: np.ndarray) -> np.ndarray:
@@ -44,17 +43,9 @@ class UsualLevels:
         num_pixels = int(np.median([image[..., 0].size for image in images]))
         return cls(np.fmin.reduce(levels), np.fmax.reduce(levels), len(images), num_pixels)
 
-    def check(self, names: Sequence[str], images: Sequence[np.ndarray]) -> None:
-        """One warning for all of the images."""
-        faults = {name: self._fault(image) for name, image in zip(names, images, strict=True)}
-        strangers = [name for name, fault in faults.items() if fault]
-        if not strangers:
-            return
-        first, *others = strangers
-        listed = ", ".join(others[:_MOST_NAMES]) + ", …" * (len(others) > _MOST_NAMES)
-        likewise = f" {len(others)} more are unlike them too: {listed}." if others else ""
-        finding = f"{first} is unlike the training images, so its labels may be wrong."
-        warn(f"{finding} {faults[first]}{likewise}")
+    def check(self, name: str, image: np.ndarray) -> None:
+        if fault := self._fault(image):
+            warn(f"{name} is unlike the training images, so its labels may be wrong. {fault}")
 
     def _fault(self, image: np.ndarray) -> str:
         num_channels = image.shape[-1]

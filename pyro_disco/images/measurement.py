@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.tallies import tallies_of
 from pyro_disco.runtime.checks import as_array, check_count, check_positive
 

@@ -15,6 +15,15 @@ def lacks_data(image: np.ndarray) -> np.ndarray:
     return np.zeros(image.shape[:-1], bool)
 
 
+def with_holes(image: np.ndarray, is_hole: np.ndarray) -> np.ndarray:
+    """NaN where ``is_hole``, which may lack the axis of channels."""
+    if not is_hole.any():
+        return image
+    holed = image.astype(np.result_type(image.dtype, np.float32))
+    holed[is_hole] = np.nan
+    return holed
+
+
 def filled(image: np.ndarray) -> np.ndarray:
     """A pixel without data copies the nearest one with data, so that a hole makes no edges."""
     is_hole = lacks_data(image)

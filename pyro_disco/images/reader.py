@@ -11,20 +11,25 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from pyro_disco.images.channels import is_grey_as_rgb
 from pyro_disco.images.experience import Experience
-from pyro_disco.images.labelled import LabelledImages
-from pyro_disco.images.labels import LabelCode, read_indices
-from pyro_disco.images.layout import Layout
-from pyro_disco.images.masks import read_whole_numbers
-from pyro_disco.images.pixels import Expectations, read_new_images, shape_of_no_images
-from pyro_disco.images.stacks import Entries, Images, check_one_each, split
+from pyro_disco.images.io.channels import is_grey_as_rgb
+from pyro_disco.images.io.image import Header, Layout
+from pyro_disco.images.io.labelled import LabelledImages, read_indices
+from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.masks import read_whole_numbers
+from pyro_disco.images.io.pixels import Expectations, read_new_image, shape_of_no_images
+from pyro_disco.images.io.stacks import Entries, Images, check_one_each, split
+from pyro_disco.images.io.survey import read_classes
 from pyro_disco.images.training_set import TrainingSet, collect
 from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
+from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
 
 Item = TypeVar("Item")
+
+_TO_DRAW = 32  # bytes a pixel, for the noise and the labels
+_LESS_AT_ONCE = "Pass fewer images at a time, or cut a huge one into tiles."
 
 
 class Query(NamedTuple):
@@ -33,6 +38,14 @@ class Query(NamedTuple):
     entries: Entries
     images: list[np.ndarray]  # each (*shape, channel)
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
+    headers: list[Header]
+
+    def only(self, is_kept: np.ndarray) -> "Query":
+        return self._replace(
+            images=list(compress(self.images, is_kept)),
+            given=list(compress(self.given, is_kept)),
+            headers=list(compress(self.headers, is_kept)),
+        )
 
     @property
     def shares_given(self) -> np.ndarray:
@@ -47,10 +60,8 @@ class Query(NamedTuple):
         """Each image's result in its own way, so that it does not depend on the other images."""
         results = {}
         for choice, solve in ((True, if_true), (False, if_false)):
-            images = list(compress(self.images, choices == choice))
-            given = list(compress(self.given, choices == choice))
-            if images:
-                results[choice] = iter(solve(self._replace(images=images, given=given)))
+            if choice in choices:
+                results[choice] = iter(solve(self.only(choices == choice)))
         for choice in choices:
             yield next(results[choice])
 
@@ -66,6 +77,7 @@ class ImageReader(nn.Module, ABC):
     spatial_dims: int = 2
     memory_gb: float = 4.0
     normalize: bool | None = None
+    classes: ArrayLike | None = None
     _experience: Experience = Experience()
 
     @abstractmethod
@@ -75,11 +87,21 @@ class ImageReader(nn.Module, ABC):
     @abstractmethod
     def _expects_given(self) -> bool: ...
 
+    @abstractmethod
+    def _working_bytes(self, num_pixels: int) -> int:
+        """What the model needs to label an image, beside its results. The figures are measured."""
+
     @property
     def normalizes_(self) -> bool:
         """Whether each image is scaled by its own percentiles, as ``normalize`` asked or chose."""
         self._expectations()
         return self._experience.normalizes
+
+    @property
+    def channels_(self) -> tuple[str, ...]:
+        """The names of the channels, in the order that arrays must have; or none."""
+        self._expectations()
+        return self._experience.channels
 
     def encode(self, labels: ArrayLike | Tensor) -> Tensor:
         """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
@@ -103,6 +125,8 @@ class ImageReader(nn.Module, ABC):
 
     def _check_shared_options(self) -> None:
         check_count("ignore_label", self.ignore_label, minimum=-(2**31))
+        if self.classes is not None:
+            read_classes(self.classes, self.ignore_label)
         if self.channel_axis not in (None, 0, -1):
             raise ValueError(
                 f"channel_axis must be 0, -1 or None, not {self.channel_axis!r}. It counts within "
@@ -116,10 +140,17 @@ class ImageReader(nn.Module, ABC):
         check_positive("memory_gb", self.memory_gb)
 
     def _open(
-        self, images: Images, labels: Images, given: Images | None, expected: Expectations
+        self,
+        images: Images,
+        labels: Images,
+        given: Images | None,
+        expected: Expectations,
+        keeps_channels: bool = False,
     ) -> LabelledImages:
         layout = Layout(self.spatial_dims, self.channel_axis)
-        return LabelledImages(images, labels, given, layout, expected)
+        return LabelledImages(
+            images, labels, given, layout, expected, self.ignore_label, keeps_channels
+        )
 
     def _training_rng(self) -> np.random.Generator:
         """In the same state on every rank."""
@@ -131,11 +162,10 @@ class ImageReader(nn.Module, ABC):
         pixel_budget: Callable[[int, int], int],
         reach: int,
         rng: np.random.Generator,
-        keeps_channels: bool = False,
     ) -> TrainingSet:
         # The ranks take different numbers of draws here, and must stay in step afterwards.
         own_rng = copy.deepcopy(rng)
-        return collect(source, self.ignore_label, pixel_budget, reach, own_rng, keeps_channels)
+        return collect(source, self.classes, pixel_budget, reach, own_rng)
 
     def _read(self, name: str, images: Images, given: Images | None) -> Query:
         expected = self._expectations()
@@ -147,8 +177,23 @@ class ImageReader(nn.Module, ABC):
         layout = self._fitted_layout()
         has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
         entries = split(name, images, layout, has_channels=has_channels)
-        arrays = read_new_images(entries, layout, expected, self._experience)
-        return Query(entries, arrays, self._read_labels("given", given, entries, arrays))
+        experience = self._experience
+        query = Query(entries, [], [], [])
+        size_of_labels = 0
+        for number, title in enumerate(entries.names):
+            item = entries.items[number]
+            image, header = read_new_image(
+                title, item, layout, expected, experience.channels, experience.takes_grey
+            )
+            size = image[..., 0].size
+            size_of_labels += size * self._code.values[0].nbytes
+            needed = self._working_bytes(size) + size * (8 * len(self._code.classes) + _TO_DRAW)
+            check_fits(needed + size_of_labels, f"Labelling {title}", _LESS_AT_ONCE)
+            query.headers.append(header)
+            query.images.append(experience.prepared(title, image))
+            if not expected.check(title, query.images[-1]):
+                experience.check(title, query.images[-1])
+        return query._replace(given=self._read_labels("given", given, query))
 
     def _read_batch(self, image: Images, given: Images | None) -> Query:
         query = self._read("image", image, given)
@@ -158,24 +203,25 @@ class ImageReader(nn.Module, ABC):
             )
         return query
 
-    def _read_labels(
-        self, name: str, labels: Images | None, entries: Entries, images: list[np.ndarray]
-    ) -> list[np.ndarray]:
+    def _read_labels(self, name: str, labels: Images | None, query: Query) -> list[np.ndarray]:
         """The label indices of each image."""
-        own = None
+        entries = None
         if labels is not None:
-            own = split(name, labels, self._fitted_layout(), entries.is_single)
-            check_one_each(own, entries)
+            layout = self._fitted_layout()._replace(num_channels=None)
+            entries = split(name, labels, layout, query.entries.is_single)
+            check_one_each(entries, query.entries)
         return [
-            read_indices(own, number, image.shape[:-1], self._code)
-            for number, image in enumerate(images)
+            read_indices(entries, number, image.shape[:-1], self._code, query.headers[number])
+            for number, image in enumerate(query.images)
         ]
 
     def _shape_if_empty(self, images: Images) -> tuple[int, ...] | None:
         return shape_of_no_images(images, self._fitted_layout(), self._expectations().num_channels)
 
     def _fitted_layout(self) -> Layout:
-        return Layout(self._expectations().num_axes, self.channel_axis, self._experience.shape)
+        expected = self._expectations()
+        shape = self._experience.shape
+        return Layout(expected.num_axes, self.channel_axis, shape, expected.num_channels)
 
     def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:
         return progress_bar(results, title, show=self.progress, total=total, leave=False, delay=1)

@@ -1,27 +1,41 @@
 """What both estimators save, as JSON, and back. The keys are the file format."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from pyro_disco.images.background import Background
 from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.images.experience import Experience
 from pyro_disco.images.exposure import UsualLevels
-from pyro_disco.images.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.noise import BLURS, SmoothNoise
 from pyro_disco.images.report import Coverage, Report
 from pyro_disco.runtime.checks import require
+
+
+def describe_options(estimator: ImageEstimator, names: Iterable[str]) -> dict[str, Any]:
+    options = {name: getattr(estimator, name) for name in names}
+    classes = None if estimator.classes is None else np.asarray(estimator.classes).tolist()
+    return options | {"ignore_label": estimator._code.ignore_label, "classes": classes}
 
 
 def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
     code = estimator._code
     experience = estimator._experience
     levels = experience.levels
+    background = experience.background
     return {
         "is_colour": code.is_colour,
         "palette": code.palette,
-        "smudged_from": code.smudged_from,
+        "smudged_from": code.rounds_to,
         "reads_1_as_white": code.reads_1_as_white,
+        "blank_is_unknown": code.blank_is_unknown,
+        "channels": experience.channels,
+        "takes_grey": experience.takes_grey,
+        "background": background
+        and [background.level.tolist(), background.least_contrast.tolist()],
         "shape": experience.shape,
         "normalizes": experience.normalizes,
         "tests_position": experience.tests_position,
@@ -50,8 +64,9 @@ def restore_code(
         ignore_label,
         is_colour=bool(values["is_colour"]),
         palette=tuple((int(number), int(colour)) for number, colour in values["palette"]),
-        smudged_from=tuple(map(int, values["smudged_from"])),
+        rounds_to=tuple(map(int, values["smudged_from"])),
         reads_1_as_white=bool(values["reads_1_as_white"]),
+        blank_is_unknown=bool(values.get("blank_is_unknown")),  # from format 4
     )
 
 
@@ -65,7 +80,19 @@ def restore_experience(estimator: ImageEstimator, values: dict[str, Any]) -> Non
         levels = UsualLevels(least, greatest, int(saved["num_images"]), int(saved["num_pixels"]))
         blank = UsualLevels.of([np.zeros((1, expected.num_channels))])
         require(least.shape == blank.least.shape and levels.num_images > 0, "levels")
+    require(levels or not values["normalizes"], "levels")
+    # These are from format 4.
+    channels = tuple(map(str, values.get("channels", ())))
+    require(len(channels) in (0, expected.num_channels), "channels")
+    background = None
+    if values.get("background"):
+        level, least_contrast = np.array(values["background"], float)
+        require(level.shape == (expected.num_channels,), "background")
+        background = Background(level, least_contrast)
     estimator._experience = Experience(
+        channels=channels,
+        takes_grey=bool(values.get("takes_grey")),
+        background=background,
         shape=shape,
         levels=levels,
         normalizes=bool(values["normalizes"]),

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.channels import count_channels, with_channels
 from pyro_disco.images.exposure import levels_of, normalized
-from pyro_disco.images.labelled import LabelledImages
-from pyro_disco.images.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.io.channels import count_channels, with_channels
+from pyro_disco.images.io.labelled import LabelledImages
+from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.no_data import lacks_data
 from pyro_disco.images.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
-from pyro_disco.images.survey import choose_code
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.ranks import current_team
 
@@ -51,15 +50,23 @@ class TrainingSet(NamedTuple):
     code: LabelCode
     shared: list[Example]  # every rank holds these
     private: list[Example]  # the rest of this rank's
+    channels: tuple[str, ...] = ()  # their names, if the files gave any
+    has_grey: bool = False  # among images in colour
 
     @property
     def is_scarce(self) -> bool:
         """Whether a model is likely to flatter the images that it learned from."""
         return sum(int((own.targets() >= 0).sum()) for own in self.shared) < _PLENTY
 
+    def count_classes(self) -> np.ndarray:
+        """(L,): the labelled pixels of each."""
+        count = len(self.code.classes)
+        labels = (example.labels[example.labels >= 0] for example in self.shared)
+        return np.sum([np.bincount(known, minlength=count) for known in labels], 0)
+
     def map(self, change: Callable[[Example], Example]) -> "TrainingSet":
         shared = [change(own) for own in self.shared]
-        return TrainingSet(self.code, shared, [change(own) for own in self.private])
+        return self._replace(shared=shared, private=[change(own) for own in self.private])
 
     def has_given(self) -> bool:
         """On any rank, all of which must ask."""
@@ -85,22 +92,23 @@ class _Choice(NamedTuple):
 
 def collect(
     source: LabelledImages,
-    ignore_label: int,
+    classes: Any,
     pixel_budget: Callable[[int, int], int],
     reach: int,
     rng: np.random.Generator,
-    keeps_channels: bool = False,
 ) -> TrainingSet:
     """Read whole images if they fit, and else a random choice of patches.
 
     :param pixel_budget: how many pixels fit in memory, given the numbers of channels and classes.
     :param reach: the least halo of a patch.
-    :param keeps_channels: even an opaque alpha channel, and grey that is stored as RGB.
     """
     team = current_team()
-    code = choose_code(team.gather(source.survey), ignore_label)
+    code = source.choose_code(classes)
     with team.failing_together():
-        budget = pixel_budget(source.image(0).shape[-1], len(code.classes))
+        num_channels = source.image(0).shape[-1]
+    source.channels = next(filter(None, team.gather(source.channels)), ())
+    with team.failing_together():
+        budget = pixel_budget(num_channels, len(code.classes))
         if team.size > 1:
             budget //= 2  # the other half holds the pool
         pool_share = budget // team.size
@@ -110,10 +118,21 @@ def collect(
             chosen = _choose_patches(source, code, budget, pool_share, reach, rng)
         examples = list(_read(source, code, chosen))
     names = [source.names[choice.number] for choice in chosen]
-    examples = _with_common_channels(names, examples, keeps_channels)
-    if team.size == 1:
-        return TrainingSet(code, examples, [])
-    return _pool(code, examples, pool_share, rng)
+    examples, has_grey = _with_common_channels(names, examples, source.keeps_channels)
+    shared, private = (examples, []) if team.size == 1 else _pool(examples, pool_share, rng)
+    channels = _common_names(source.channels, shared[0].image.shape[-1] if shared else 0)
+    return TrainingSet(code, shared, private, channels, has_grey)
+
+
+def _common_names(names: tuple[str, ...], num_channels: int) -> tuple[str, ...]:
+    """Of the channels that are left. A rank may have met its first names after the others."""
+    found = {found[:num_channels] for found in current_team().gather(names) if found}
+    if len(found) > 1:
+        raise ValueError(
+            f"The ranks' images name their channels in the orders {sorted(found)}. Begin each "
+            "rank's images with a file that has names."
+        )
+    return found.pop() if found else ()
 
 
 def _fit_whole(shapes: Sequence[tuple[int, ...]], budget: int, pool_share: int) -> bool:
@@ -188,23 +207,28 @@ def _read(source: LabelledImages, code: LabelCode, chosen: list[_Choice]) -> Ite
 
 def _with_common_channels(
     names: list[str], examples: list[Example], keeps_channels: bool
-) -> list[Example]:
+) -> tuple[list[Example], bool]:
+    """And whether some are grey among others in colour."""
     team = current_team()
     images = [example.image for example in examples]
-    counts = [image.shape[-1] if keeps_channels else count_channels(image) for image in images]
-    count = max(team.gather(max(counts, default=1)))
+    counts = {image.shape[-1] if keeps_channels else count_channels(image) for image in images}
+    counts = set.union(*team.gather(counts))
+    count = max(counts, default=1)
     with team.failing_together():
-        images = with_channels(names, images, count, has_colour=True)
-    return [own._replace(image=image) for own, image in zip(examples, images, strict=True)]
+        examples = [
+            example._replace(image=with_channels(name, example.image, count, takes_grey=True))
+            for name, example in zip(names, examples, strict=True)
+        ]
+    return examples, count == 3 and 1 in counts
 
 
 def _pool(
-    code: LabelCode, examples: list[Example], pool_share: int, rng: np.random.Generator
-) -> TrainingSet:
+    examples: list[Example], pool_share: int, rng: np.random.Generator
+) -> tuple[list[Example], list[Example]]:
     patches = [example.patch for example in examples]
     classes = [_target_classes(example.labels, example.given) for example in examples]
     pooled = _draw(patches, classes, pool_share, rng)
     by_rank = current_team().gather([examples[place] for place in pooled])
     shared = [example for own in by_rank for example in own]
     private = [examples[place] for place in sorted(set(range(len(examples))) - set(pooled))]
-    return TrainingSet(code, shared, private)
+    return shared, private

@@ -6,20 +6,21 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.images.estimator import ImageEstimator
-from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.stacks import Images, Results
 from pyro_disco.images.no_data import filled
 from pyro_disco.images.patches import USUAL_REACH
 from pyro_disco.images.reader import Query
-from pyro_disco.images.stacks import Images, Results
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import Ranks, Team
 from pyro_disco.segmentation.distribution import label_images
-from pyro_disco.segmentation.marginals import Marginals
+from pyro_disco.segmentation.marginals import LARGEST_WHOLE_IMAGE, Marginals
 from pyro_disco.trees.features.intensity import IntensityTests
 
 
@@ -45,6 +46,8 @@ class DiscoField(ImageEstimator):
     :param normalize: whether to scale each image by its own percentiles, against changes of
         exposure. By default only if that clearly helps on held-out images, and not for your
         own ``network``.
+    :param classes: the values or RGB colours of the classes, where the masks leave them in doubt.
+        Blends of them, as smoothing and JPEG leave, are then rounded.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class DiscoField(ImageEstimator):
         spatial_dims: int = 2,
         memory_gb: float = 4.0,
         normalize: bool | None = None,
+        classes: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -70,6 +74,7 @@ class DiscoField(ImageEstimator):
         self.spatial_dims = spatial_dims
         self.memory_gb = memory_gb
         self.normalize = normalize
+        self.classes = classes
         self._features: IntensityTests | None = None
         self._check_options()
 
@@ -101,11 +106,11 @@ class DiscoField(ImageEstimator):
         with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
             with team.failing_together():
                 self._check_options()
-                source = self._open(images, labels, given, features)
+                source = self._open(images, labels, given, features, has_own_network)
             settings = has_own_network, self.num_steps, self.ignore_label, self.memory_gb, normalize
-            team.require_same_settings("DiscoField", settings)
+            team.require_same_settings("DiscoField", (settings, self.classes))
             rng = self._training_rng()
-            examples = self._collect(source, self._pixel_budget, USUAL_REACH, rng, has_own_network)
+            examples = self._collect(source, self._pixel_budget, USUAL_REACH, rng)
             examples, features, experience, are_strokes = prepare(
                 features, normalize, examples, not has_own_network, rng
             )
@@ -161,7 +166,7 @@ class DiscoField(ImageEstimator):
         if empty := self._shape_if_empty(images):
             return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        return query.entries.like_input(list(self._marginals(query)))
+        return self._probabilities(query, self._marginals(query))
 
     def __repr__(self) -> str:
         if self._features is None:
@@ -203,6 +208,9 @@ class DiscoField(ImageEstimator):
 
     def _expects_given(self) -> bool:
         return self._has_given
+
+    def _working_bytes(self, num_pixels: int) -> int:
+        return 350 * min(num_pixels, LARGEST_WHOLE_IMAGE)
 
     def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
         marginals = map(self.marginals, query.images, query.given)

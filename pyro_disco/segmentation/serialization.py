@@ -9,6 +9,7 @@ from torch import nn
 
 from pyro_disco.images.serialization import (
     describe_draws,
+    describe_options,
     describe_reading,
     restore_code,
     restore_draws,
@@ -39,9 +40,8 @@ _NETWORK = "network."
 def disco_field_to_parts(field: DiscoField) -> tuple[dict[str, Any], Arrays]:
     features = field._expectations()
     network = field.marginals.network
-    options = {name: getattr(field, name) for name in _OPTIONS}
     settings = {
-        "options": options | {"ignore_label": field._code.ignore_label},
+        "options": describe_options(field, _OPTIONS),
         "features": describe_features(features),
         "expects_given": field._has_given,
         "weights": field.marginals.blend.weights,

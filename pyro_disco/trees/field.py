@@ -7,14 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.images.estimator import ImageEstimator
-from pyro_disco.images.labels import LabelCode
+from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.stacks import Images, Results
 from pyro_disco.images.reader import Query
-from pyro_disco.images.stacks import Images, Results
-from pyro_disco.runtime.checks import check_choice, check_count, new_rng, warn
+from pyro_disco.runtime.checks import check_choice, check_count, new_rng
 from pyro_disco.runtime.ranks import Ranks, Team
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
@@ -22,6 +23,8 @@ from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, graph_of_no_images, to_factor_graph
 from pyro_disco.trees.model.prediction import (
+    LARGEST_WHOLE_IMAGE,
+    PATCHES,
     Predictor,
     Solver,
     draw_solver,
@@ -62,6 +65,8 @@ class DecisionTreeField(ImageEstimator):
         random patches.
     :param normalize: whether to scale each image by its own percentiles, against changes of
         exposure. By default only if that clearly helps on held-out images.
+    :param classes: the values or RGB colours of the classes, where the masks leave them in doubt.
+        Blends of them, as smoothing and JPEG leave, are then rounded.
     """
 
     def __init__(
@@ -79,6 +84,7 @@ class DecisionTreeField(ImageEstimator):
         spatial_dims: int = 2,
         memory_gb: float = 4.0,
         normalize: bool | None = None,
+        classes: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         self.factor_types = factor_types
@@ -93,6 +99,7 @@ class DecisionTreeField(ImageEstimator):
         self.spatial_dims = spatial_dims
         self.memory_gb = memory_gb
         self.normalize = normalize
+        self.classes = classes
         self._structure: Structure | None = None
         self._recipe()  # so that a wrong option is refused at once
 
@@ -124,7 +131,7 @@ class DecisionTreeField(ImageEstimator):
                 recipe = self._recipe()
                 source = self._open(images, labels, given, features)
             settings = recipe._replace(progress=False), features, self.ignore_label, self.normalize
-            team.require_same_settings("DecisionTreeField", settings)
+            team.require_same_settings("DecisionTreeField", (settings, self.classes))
             rng = self._training_rng()
             examples = self._collect(source, recipe.pixel_budget, features.reach, rng)
             is_boosted = self.factor_types is None and recipe.refines and recipe.num_stages > 0
@@ -198,7 +205,7 @@ class DecisionTreeField(ImageEstimator):
         if empty := self._shape_if_empty(images):
             return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        return query.entries.like_input(list(self._marginals(query, solve)))
+        return self._probabilities(query, self._marginals(query, solve))
 
     def extra_repr(self) -> str:
         """What ``print`` shows: the classes, and all that ``fit`` chose."""
@@ -255,6 +262,11 @@ class DecisionTreeField(ImageEstimator):
     def _expects_given(self) -> bool:
         return self._fitted().expects_given
 
+    def _working_bytes(self, num_pixels: int) -> int:
+        side, halo = PATCHES[self._expectations().num_axes]
+        in_a_patch = (side + 2 * halo) ** self._expectations().num_axes
+        return 450 * (num_pixels if num_pixels <= LARGEST_WHOLE_IMAGE else in_a_patch)
+
     def _tables(self) -> Tables:
         tables = Tables(list(self.weights), self.trust)
         if not tables.are_finite():
@@ -299,7 +311,15 @@ class DecisionTreeField(ImageEstimator):
             fingerprint = list(self._structure.fingerprint())
             destination[prefix + _FINGERPRINT] = self.trust.new_tensor(fingerprint)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *args: Any,
+    ) -> None:
         """The tables mean nothing on other trees, even where their shapes agree."""
         fingerprint = state_dict.pop(prefix + _FINGERPRINT, None)  # torch hands over a copy
         if fingerprint is not None:
@@ -310,8 +330,9 @@ class DecisionTreeField(ImageEstimator):
                     "field with pyro_disco.save and load, or with pickle."
                 )
         elif any(key.startswith((f"{prefix}weights.", f"{prefix}trust")) for key in state_dict):
-            warn(
-                "This state_dict does not say which trees its tables belong to, and they are wrong "
-                "on any others. If they are this field's, save its state_dict anew."
+            # torch shows this in its error, unless the caller passed strict=False.
+            missing_keys.append(
+                f"{prefix}{_FINGERPRINT}, which says which trees the tables belong to. If they "
+                "are this field's, pass strict=False"
             )
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *args)

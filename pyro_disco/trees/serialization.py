@@ -10,6 +10,7 @@ import torch
 
 from pyro_disco.images.serialization import (
     describe_draws,
+    describe_options,
     describe_reading,
     restore_code,
     restore_draws,
@@ -34,7 +35,6 @@ Arrays = dict[str, np.ndarray]
 
 # These two also name public arguments, which stay.
 _OPTIONS = (
-    "ignore_label",
     "random_state",
     "objective",
     "boosted_stages",
@@ -53,9 +53,8 @@ _OBLIVIOUS_KEYS = ("level_tests", "level_thresholds", "leaf_tables")
 def field_to_parts(dtf: DecisionTreeField) -> tuple[dict[str, Any], Arrays]:
     structure = dtf._fitted()
     weights = dtf._tables()
-    options = {name: getattr(dtf, name) for name in _OPTIONS}
     settings = {
-        "options": options | {"ignore_label": dtf._code.ignore_label},
+        "options": describe_options(dtf, _OPTIONS),
         "asked_factor_types": [_describe_factor_type(kind) for kind in dtf.factor_types or ()],
         "asked_features": dtf.features and describe_features(dtf.features),
         "factor_types": [_describe_factor_type(kind) for kind in structure.factor_types],

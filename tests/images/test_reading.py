@@ -125,7 +125,7 @@ def test_feature_maps_of_many_channels():
         (IMAGES + np.inf, LABELS, None, r"images\[0\] holds 768 infinite"),
         ([IMAGES[0] / 255, *IMAGES[1:]], LABELS, None, "mixes value ranges"),
         (IMAGES, LABELS / 2, None, r"labels\[0\] holds NaN, infinite or fractional"),
-        (IMAGES, IMAGES, None, "2046 classes .* the images themselves"),
+        (IMAGES, IMAGES, None, "2,046 classes .* the images come first"),
         (IMAGES, np.eye(3)[LABELS], None, r"labels\[0\] .* is one-hot"),
         (IMAGES, 2 * LABELS - 1, None, "1 classes beside ignore_label=-1"),
         (
@@ -167,8 +167,6 @@ def test_other_likely_mistakes_get_a_message(grey_field):
         grey_field.predict(IMAGES[0])
     with pytest.warns(UserWarning, match="Scale it as"):
         quick_field().fit(IMAGES / 255, LABELS).predict(IMAGES[0] / 1.0)
-    with pytest.warns(UserWarning, match="pass ignore_label=255"):
-        quick_field().fit(IMAGES, np.where(GREY < 30, 255, LABELS))
     with pytest.raises(ValueError, match="too many for CategoryTests"):
         quick_field(CategoryTests()).fit(IMAGES, LABELS)
     with pytest.raises(ValueError, match=r"not fitted\. Call fit"):
@@ -200,3 +198,24 @@ def test_masked_labels_and_another_bit_depth_are_refused():
         quick_field().fit(IMAGES, np.ma.array(LABELS, mask=GREY > 100))
     with pytest.raises(ValueError, match="uint8 values"):
         quick_field().fit(IMAGES.astype(np.uint16) * 16, LABELS).predict(IMAGES)
+
+
+def test_labels_that_change_between_reads_are_refused():
+    class Augmented:
+        rng = np.random.default_rng(0)
+
+        def __len__(self):
+            return len(LABELS)
+
+        def __getitem__(self, number):
+            return np.rot90(LABELS[number], self.rng.integers(4))
+
+    with pytest.raises(ValueError, match="changed between two reads"):
+        quick_field().fit(IMAGES, Augmented())
+
+
+def test_a_lack_of_memory_is_found_before_the_work_starts(grey_field, monkeypatch):
+    monkeypatch.setattr("pyro_disco.runtime.memory.memory_left", lambda: 2e8)
+    monkeypatch.setattr(DecisionTreeField, "_solve", None)
+    with pytest.raises(MemoryError, match=r"Labelling images would take .* tiles"):
+        grey_field.predict(np.zeros((1000, 1000), np.uint8))

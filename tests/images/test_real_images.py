@@ -2,52 +2,14 @@
 
 import numpy as np
 import pytest
-import tifffile
-from imagecodecs import png_encode
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
 
 from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
 from pyro_disco.images.exposure import levels_of
-from pyro_disco.images.files import ImageFiles, open_all
-from pyro_disco.images.layout import Layout
 from tests.trees.toys import blocks, discs, quick_field
 
 IMAGES, LABELS = blocks(8, channels=1, noise=10)
-STACK = np.random.default_rng(0).integers(1000, size=(2, 5, 3, 6, 7), dtype=np.uint16)  # TZCYX
 ESTIMATORS = [quick_field, lambda **options: DiscoField(random_state=0, num_steps=20, **options)]
-
-
-@pytest.mark.parametrize(
-    ("axes", "options"),
-    [
-        ("TZCYX", {"imagej": True}),
-        ("TZCYX", {"ome": True}),
-        ("CZTYX", {"ome": True, "compression": "lzw"}),
-        ("ZTCYX", {}),
-    ],
-)
-def test_tiff_files_are_read_by_their_axes(axes, options, tmp_path):
-    stored = np.einsum(f"TZCYX->{axes}", STACK)
-    path = tmp_path / "a.tif"
-    tifffile.imwrite(path, stored, photometric="minisblack", metadata={"axes": axes}, **options)
-    assert_array_equal(open_all(path, Layout(3)), np.moveaxis(STACK, 2, -1))
-    pages = np.einsum(f"TZCYX->{axes.replace('C', '')}C", STACK).reshape(10, 6, 7, 3)
-    assert_array_equal(list(ImageFiles([path], Layout(2))), pages)
-
-
-def test_every_page_of_a_tiff_file_is_read(tmp_path):
-    for name, stack in {"x.tif": IMAGES, "y.tif": LABELS.astype(np.uint8)}.items():
-        first, *others = map(Image.fromarray, stack)
-        first.save(tmp_path / name, save_all=True, append_images=others)
-    field = quick_field().fit(tmp_path / "x.tif", str(tmp_path / "y.tif"))
-    expected = quick_field().fit(IMAGES, LABELS).predict_proba(IMAGES)
-    with Image.open(tmp_path / "x.tif") as opened:
-        assert_array_equal(field.predict_proba(opened), expected)
-        with pytest.warns(UserWarning, match="only the first is read"):
-            field.predict([opened])
-    with pytest.raises(ValueError, match="a file of 8 images"):
-        field.predict([tmp_path / "x.tif"])
 
 
 @pytest.mark.filterwarnings("ignore:No fully labelled factor")
@@ -56,8 +18,7 @@ def test_a_stack_of_columns_is_no_single_image():
     field = quick_field().fit(list(images), list(labels))
     assert field.predict(images).shape == (8, 16, 1)
     assert quick_field().fit(images[..., None], labels).predict(images).shape == (8, 16, 1)
-    with pytest.warns(UserWarning, match="stack of images one pixel wide"):
-        quick_field().fit(images, labels)
+    assert quick_field().fit(IMAGES[0, ..., None], LABELS[0, ..., None]).predict(IMAGES).ndim == 3
 
 
 @pytest.mark.parametrize("make", ESTIMATORS)
@@ -77,12 +38,6 @@ def test_bright_objects_and_their_background_are_no_outliers(brightest):
     image = np.where(np.tri(64, k=-35), rng.poisson(20_000, (64, 64)), rng.poisson(100, (64, 64)))
     image = image.clip(max=brightest)[..., None]
     assert_allclose(levels_of(image)[:, 0], np.percentile(image, [1, 50, 99.5]))
-
-
-def test_a_png_keeps_its_16_bits_of_colour(tmp_path):
-    pixels = np.ascontiguousarray(np.moveaxis(STACK[0, 0], 0, -1))
-    (tmp_path / "a.png").write_bytes(png_encode(pixels))
-    assert_array_equal(open_all(tmp_path / "a.png", Layout(2)), [pixels])
 
 
 def test_classes_far_from_a_narrow_background_stay_apart():
@@ -106,13 +61,13 @@ def test_pixels_without_data_get_no_label_and_count_in_no_area(make):
         assert_allclose(field.measure(with_nan).draws.sum(-1), 16 * 16 - 28)
 
 
-def test_depths_that_are_clipped_get_a_warning():
+def test_depths_that_are_clipped_are_pointed_out():
     images, labels = discs([1000, 1200, 1500])
     field = quick_field(DepthTests()).fit(images, labels)
     images[:, :3] = 20_000
     with pytest.warns(UserWarning, match="cannot tell those apart"):
         field.predict(images[0])
-    with pytest.warns(UserWarning, match="cannot tell those apart"):
+    with pytest.raises(ValueError, match=r"cannot tell those apart\. Set far="):
         quick_field(DepthTests()).fit(images, labels)
 
 
@@ -125,7 +80,7 @@ def test_depths_that_are_clipped_get_a_warning():
         (lambda images: images + 35, "offset"),
     ],
 )
-def test_images_unlike_those_of_training_get_one_warning(change, message, tmp_path):
+def test_images_unlike_those_of_training_get_a_warning_each(change, message, tmp_path):
     grey, labels = blocks(30, channels=1, noise=10, side=32)
     images = np.random.default_rng(0).normal([0, 110, 80], 12, (*grey.shape, 3))
     images[..., 0] = grey
@@ -134,8 +89,8 @@ def test_images_unlike_those_of_training_get_one_warning(change, message, tmp_pa
     field.predict(images[10:])
     field.predict(images[10:, :4, :4])  # of one class each
     with pytest.warns(UserWarning, match=message) as caught:
-        field.predict(change(images[10:]))
-    assert len(caught) == 1
+        field.predict(change(images[10:13]))
+    assert [str(warning.message)[:9] for warning in caught] == [f"images[{n}]" for n in range(3)]
 
 
 @pytest.mark.parametrize("make", ESTIMATORS)
@@ -149,6 +104,29 @@ def test_normalising_is_chosen_where_exposure_varies(make, tmp_path):
     assert field.normalizes_
     assert (field.predict(7.0 * images - 100) == labels).mean() > 0.95
     assert not make(normalize=False).fit(varied, labels).normalizes_
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_normalising_does_not_make_objects_of_an_empty_images_noise(sign, tmp_path):
+    rng = np.random.default_rng(0)
+    masks = (blocks(16, 8, side=32)[1] == 0).astype(int)
+    gains = rng.uniform(0.5, 2, (16, 1, 1))
+    images = rng.normal(sign * 100.0 * masks, 3) * gains + rng.uniform(200, 900, (16, 1, 1))
+    save(quick_field(normalize=True).fit(images, masks), tmp_path / "model")
+    field = load(tmp_path / "model")
+    noise = rng.normal(500, 3, (72, 72))
+    for empty in (noise, 9 * noise + np.linspace(0, 400, 72), noise.round(), 0 * noise):
+        assert not field.predict(empty).any()
+    speck = np.pad(np.ones((4, 4)), (32, 36))  # too small to move the percentiles
+    assert_array_equal(field.predict(noise + sign * 100 * speck), speck)
+    for dim in rng.normal(sign * 30.0 * masks[..., None], 3):
+        assert_array_equal(field._experience.background.levels_for("dim", dim), levels_of(dim))
+
+
+def test_an_empty_image_is_refused_if_normalising_leaves_its_class_open():
+    field = quick_field(normalize=True).fit(IMAGES, LABELS)
+    with pytest.raises(ValueError, match=r"nothing but noise.*normalize=False"):
+        field.predict(np.random.default_rng(0).normal(70, 10, (32, 32)))
 
 
 def test_position_is_tested_only_where_it_clearly_helps():

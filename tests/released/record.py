@@ -26,6 +26,8 @@ LABELS = RNG.integers(3, size=(6, 3, 3)).repeat(4, 1).repeat(4, 2)
 IMAGES = RNG.normal(LABELS, 0.5)
 DEPTHS = np.where(LABELS > 0, 1000 + 100 * IMAGES, 0)
 ROWS = RNG.normal(size=(40, 2))
+MANY_ROWS = RNG.normal(size=(500, 2))
+STROKES = np.where(np.eye(12), LABELS[0], -1)
 
 
 def signatures():
@@ -72,6 +74,11 @@ def simulator(y):
     pyro.sample("y", dist.Normal(loc, 1.0), obs=y, infer={"score": True})
 
 
+def normal_model():
+    loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(loc, 1.0))
+
+
 def small_field(features, images, **options):
     kinds = [pd.FactorType([(0, 0)], 1, 3), pd.FactorType([(0, 0), (0, 1)], 1, 2)]
     dtf = pd.DecisionTreeField(kinds, features, objective="pseudolikelihood", **options)
@@ -95,6 +102,12 @@ def make_objects():
         "category": small_field(pd.CategoryTests(num_tests=8), LABELS),
         "depth": small_field(pd.DepthTests(num_tests=8), DEPTHS),
         "regressor": pd.DiscoRegressor(num_steps=5).fit(ROWS, ROWS.sum(1)),
+        "trees": pd.DecisionTreeField(random_state=0, normalize=True).fit(IMAGES, LABELS > 0),
+        "disco": pd.DiscoField(random_state=0, num_steps=100).fit(IMAGES, LABELS),
+        "strokes": pd.DiscoField(random_state=0).fit(IMAGES[0], STROKES),
+        "wrapped": pd.DiscoField(torch.nn.Conv2d(1, 3, 1), random_state=0).fit(IMAGES, LABELS),
+        "boosted": pd.DiscoRegressor(num_steps=5).fit(MANY_ROWS, np.exp(MANY_ROWS.sum(1))),
+        "posterior": pd.AmortizedPosterior(normal_model, ["y"]).fit(num_simulations=300),
         "net": net,
         "implicit": net(torch.ones(3, 2)).expand((3,)),
         "graph": graph,
@@ -121,7 +134,11 @@ def answer(name, value, graph):
         case "intensity" | "category" | "depth":
             image = {"intensity": IMAGES, "category": LABELS, "depth": DEPTHS}[name][0]
             return value(image).energy(LABELS)
-        case "regressor":
+        case "trees" | "disco" | "strokes" | "wrapped":
+            return value.predict_proba(IMAGES[0])[::3, ::3]
+        case "posterior":
+            return value.sample({"y": 0.5}, 5)["loc"]
+        case "regressor" | "boosted":
             source = value.distribution(ROWS[:3])
             return source.generator(0 * source.noise.sample() + 0.3)
         case "net":
@@ -171,7 +188,8 @@ def record(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    field_model.__module__ = simulator.__module__ = "tests.released.record"
+    for model in (field_model, simulator, normal_model):
+        model.__module__ = "tests.released.record"
     for name in ("tests", "tests.released", "tests.released.record"):  # where the pickles look
         sys.modules[name] = sys.modules["__main__"]
     record(Path(sys.argv[1]))

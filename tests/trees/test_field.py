@@ -289,8 +289,9 @@ def test_a_state_dict_loads_only_onto_its_own_trees(tmp_path):
     for other in (quick_field(random_state=1).fit(images, labels), quick_field()):
         with pytest.raises(ValueError, match="other trees"):
             other.load_state_dict(state)
-    with pytest.warns(UserWarning, match="does not say which trees"):
+    with pytest.raises(RuntimeError, match=r"which trees.*strict=False"):
         same.load_state_dict(dict(dtf.named_parameters()))
+    same.load_state_dict(dict(dtf.named_parameters()), strict=False)
     assert torch.equal(same.weights[0], dtf.weights[0])
 
 

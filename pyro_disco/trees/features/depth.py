@@ -67,7 +67,8 @@ class DepthTests(FeatureTests):
             )
         typical_depth = float(np.median(sample_pixels(foreground)))
         calibrated = self._with_scales(images, (0,)).with_measurements(typical_depth=typical_depth)
-        calibrated._warn_if_clipped("images", sample_pixels(foreground))
+        if fault := calibrated._clipping("images", sample_pixels(foreground)):
+            raise ValueError(fault)
         return calibrated
 
     def check(self, name: str, image: np.ndarray) -> None:
@@ -87,7 +88,8 @@ class DepthTests(FeatureTests):
                 f"{name} has a median depth of {depth:.4g}, but the field was fitted near "
                 f"{self.typical_depth:.4g}. Use the same unit as in training."
             )
-        self._warn_if_clipped(name, near)
+        if fault := self._clipping(name, near):
+            warn(fault)
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
         """(H, W): the pixels without a positive depth below ``far``.
@@ -96,14 +98,15 @@ class DepthTests(FeatureTests):
         """
         return ~((image[..., 0] > 0) & (image[..., 0] < (self.far or np.inf)))
 
-    def _warn_if_clipped(self, name: str, depths: np.ndarray) -> None:
+    def _clipping(self, name: str, depths: np.ndarray) -> str:
         farthest = _DEPTH_RANGE * self.typical_depth
-        if (share := np.count_nonzero(depths > farthest) / max(depths.size, 1)) > _CLIPPED_SHARE:
-            warn(
-                f"{name} has {share:.1%} of its depths beyond {farthest:.4g}, {_DEPTH_RANGE} times "
-                "the median of training, and DepthTests cannot tell those apart. Set far= if they "
-                "are background, or else use IntensityTests on the depths' logarithms."
-            )
+        if (share := np.count_nonzero(depths > farthest) / max(depths.size, 1)) <= _CLIPPED_SHARE:
+            return ""
+        return (
+            f"{name} has {share:.1%} of its depths beyond {farthest:.4g}, {_DEPTH_RANGE} times "
+            "the median of training, and DepthTests cannot tell those apart. Set far= if they "
+            "are background, or else use IntensityTests on the depths' logarithms."
+        )
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
         depth = np.where(

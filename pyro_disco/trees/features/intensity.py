@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, filterfalse
 from typing import ClassVar, Self
 
 import numpy as np
 from scipy.ndimage import correlate1d
 
-from pyro_disco.images.layout import MOST_COLOURS
+from pyro_disco.images.io.image import MOST_COLOURS
 from pyro_disco.images.no_data import filled, is_in_bulk, lacks_data
 from pyro_disco.runtime.checks import warn
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
@@ -68,7 +68,7 @@ class IntensityTests(FeatureTests):
             means=[float(bulk.mean()) for bulk in bulks],
             scales=list(map(float, scales)),
             value_range=value_range,
-            value_type=_value_type(images[0]),
+            value_type=_common_value_type(images),
             compresses=True,
         )
 
@@ -82,7 +82,7 @@ class IntensityTests(FeatureTests):
         lowest, highest = _range_of(image)
         margin = (high - low) / 2
         too_wide = np.mean((image < low - margin) | (image > high + margin)) > 0.01
-        same_type = _value_type(image) == self.value_type
+        same_type = _value_type(image) == self.value_type or _were_integers(image)
         too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
         if not too_wide and not too_flat:
             return False
@@ -134,6 +134,19 @@ def _value_type(image: np.ndarray) -> str:
     return "float" if image.dtype.kind == "f" else image.dtype.name
 
 
+def _were_integers(image: np.ndarray) -> bool:
+    """Pixels without data turn a file's integers into floats."""
+    return bool(lacks_data(image).any() and not (image % 1 > 0).any())
+
+
+def _common_value_type(images: Sequence[np.ndarray]) -> str:
+    for image in images:
+        if not _were_integers(image):
+            return _value_type(image)
+    ends = _range_of(np.array([_range_of(image) for image in images]))
+    return np.result_type(*(np.min_scalar_type(int(end)) for end in ends)).name
+
+
 def _range_of(image: np.ndarray) -> tuple[float, float]:
     """Without NaN, unless there is nothing else."""
     return float(np.fmin.reduce(image, None)), float(np.fmax.reduce(image, None))
@@ -141,11 +154,11 @@ def _range_of(image: np.ndarray) -> tuple[float, float]:
 
 def _check_one_scale(images: Sequence[np.ndarray]) -> None:
     peaks: dict[str, float] = {}
-    for image in images:
+    for image in filterfalse(_were_integers, images):
         kind = _value_type(image)
         lowest, highest = _range_of(image)
         peaks[kind] = max(peaks.get(kind, 0), highest, -lowest)
-    if max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
+    if peaks and max(peaks.values()) > _SUSPICIOUS_RATIO * min(peaks.values()) > 0:
         raise ValueError(
             f"images mixes value ranges; the largest values by type are {peaks}. Scale them all "
             "alike."

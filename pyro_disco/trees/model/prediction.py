@@ -1,5 +1,6 @@
 """Marginals, best labellings and swept draws of whole images."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -33,6 +34,7 @@ class Solver(NamedTuple):
     solve: Callable[[Potentials, np.random.Generator], np.ndarray]  # (variable, column)
     of_known: Callable[[np.ndarray], np.ndarray]  # from labels (*shape) to (*shape, column)
     share_of_tables: float = 1.0
+    gives_draws: bool = False
 
 
 def default_chains(num_labels: int) -> int:
@@ -80,7 +82,10 @@ def draw_solver(count: int, method: str) -> Solver:
         options = {"num_draws": count, "num_sweeps": NUM_SWEEPS, "rng": rng}
         return chosen.run(problem, options)[:, 0].T
 
-    return Solver(solve, lambda labels: labels[..., None].astype(np.int16).repeat(count, -1))
+    def of_known(labels: np.ndarray) -> np.ndarray:
+        return labels[..., None].astype(np.int16).repeat(count, -1)
+
+    return Solver(solve, of_known, gives_draws=True)
 
 
 def _one_hot(num_labels: int, labels: np.ndarray) -> np.ndarray:
@@ -131,7 +136,10 @@ class Predictor:
         patches: Sequence[Patch] | None = None,
     ) -> list[np.ndarray]:
         table = self._structure.read(images, given, patches)
-        rngs = self._rng.spawn(len(images))
+        if self._solver.gives_draws:
+            rngs = self._rng.spawn(len(images))
+        else:  # an estimate must not depend on the image's place in the call
+            rngs = [copy.deepcopy(self._rng).spawn(1)[0] for _ in images]
 
         def solve(image: int) -> np.ndarray:
             known = self._structure.known_labels(table.background_of(image), given[image])

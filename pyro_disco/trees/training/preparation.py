@@ -5,10 +5,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from pyro_disco.images.background import Background
 from pyro_disco.images.experience import Experience
 from pyro_disco.images.exposure import UsualLevels
+from pyro_disco.images.label_checks import check_not_objects, check_not_strokes
 from pyro_disco.images.training_set import Example, TrainingSet
-from pyro_disco.images.unpainted import warn_if_unpainted
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
@@ -38,7 +39,12 @@ def prepare(
     """
     team = current_team()
     shapes = {own.patch.image_shape for own in examples.shared}
-    experience = Experience(shape=shapes.pop() if len(shapes) == 1 else None)
+    experience = Experience(
+        shape=shapes.pop() if len(shapes) == 1 else None,
+        channels=examples.channels,
+        takes_grey=examples.has_grey,
+    )
+    check_not_objects(examples.shared, examples.code)
     if not isinstance(features, IntensityTests):
         examples.check_has_targets()
         calibrated = features.calibrate([own.image for own in examples.shared])
@@ -46,7 +52,7 @@ def prepare(
 
     examples = examples.map(Example.unlabelled_in_holes)
     examples.check_has_targets()
-    warn_if_unpainted(examples.shared, examples.code)
+    check_not_strokes(examples.shared, examples.code)
     learns_freely = is_boosted and not examples.has_given()
     has_strokes = learns_freely and features == IntensityTests() and are_strokes(examples.shared)
     choices = Choices(bool(normalize), bool(features.position))
@@ -57,11 +63,15 @@ def prepare(
         examples = examples.map(Example.normalized)
 
     images = [own.image for own in examples.shared]
+    background = None
+    if choices.normalizes:
+        background = Background.of(images, None if has_strokes else examples.count_classes())
     settled = features.with_measurements(position=choices.tests_position)
     experience = replace(
         experience,
         levels=UsualLevels.of(images),
         normalizes=choices.normalizes,
+        background=background,
         tests_position=choices.tests_position,
         spreads_corrections=learns_freely,
     )

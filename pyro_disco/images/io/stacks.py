@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.images.files import ImageFiles, has_pages, is_path, open_all
-from pyro_disco.images.layout import MOST_COLOURS, Layout
+from pyro_disco.images.io.files import is_file, is_path, open_all
+from pyro_disco.images.io.image import Image, Layout
 
 
 class LazySequence(Protocol):
@@ -52,19 +52,18 @@ def split(
     has_channels: bool = False,
 ) -> Entries:
     """The images in an argument. Without ``is_single``, its shape says if it is just one."""
-    if is_path(value) or has_pages(value):
+    if isinstance(value, Entries):
+        return value
+    if is_file(value):
         return _split_file(name, value, layout)
-    if isinstance(value, ImageFiles):
-        return Entries(value, value.names, "list")
     is_array = hasattr(value, "shape") or hasattr(value, "__array_interface__")
     shape = shape_of(value) if is_array else _shape_of_sequence(name, value, layout)
     if len(shape) < layout.num_axes or not shape[0]:
         raise ValueError(f"{name} has shape {shape}. Pass {layout.forms}, or several.")
     if is_single is None:
         may_have_channels = is_array and len(shape) == layout.num_axes + 1
-        is_usual_stack = shape[1:] == layout.usual_shape != shape[:-1]
-        has_channels = has_channels or (_ends_in_channels(shape, layout) and not is_usual_stack)
-        is_single = len(shape) == layout.num_axes or (may_have_channels and has_channels)
+        has_channels = may_have_channels and (has_channels or layout.ends_in_channels(shape))
+        is_single = len(shape) == layout.num_axes or has_channels
     if is_single:
         return Entries([value], [name], "single")
     if is_array and not hasattr(value, "shape"):
@@ -99,12 +98,6 @@ def _split_file(name: str, file: Any, layout: Layout) -> Entries:
     return Entries(items, [f"{name}[{number}]" for number in range(len(items))], "stack")
 
 
-def _ends_in_channels(shape: tuple[int, ...], layout: Layout) -> bool:
-    """(H, W, 3) is a colour image rather than a stack of very narrow ones."""
-    is_colour = layout.num_axes == 2 and shape[-1] <= MOST_COLOURS < shape[-2] / 2
-    return shape[-1] == 1 or is_colour
-
-
 def _is_ragged(value: Any) -> bool:
     """``np.load`` gives images of different sizes as an array of objects."""
     return getattr(value, "dtype", None) == np.dtype(object)
@@ -119,7 +112,9 @@ def _shape_of_sequence(name: str, value: Any, layout: Layout) -> tuple[int, ...]
     if not len(value):
         return (0,)
     first = value[0]
-    if is_path(first) or has_pages(first):
+    # Pictures may be the slices of one volume.
+    is_slice = layout.num_axes == 3 and not getattr(first, "is_animated", False)
+    if is_path(first) or isinstance(first, Image) or (is_file(first) and not is_slice):
         return len(value), *[1] * layout.num_axes  # only the number of axes matters
     try:
         return len(value), *shape_of(first)

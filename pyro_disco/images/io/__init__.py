@@ -1,0 +1,1 @@
+"""Read images and masks exactly, from arrays and from files, or refuse them."""
