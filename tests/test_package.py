@@ -59,7 +59,8 @@ def public_callables():
     for module in (pyro_disco, dissimilarities, plots):
         for name in module.__all__:
             value = getattr(module, name)
-            yield pytest.param(value, id=name)
+            if value is not pyro_disco.PyroDiscoWarning:  # it has no signature
+                yield pytest.param(value, id=name)
             for member, method in own_members(value):
                 if inspect.isroutine(method) and method.__module__.startswith("pyro_disco"):
                     yield pytest.param(method, id=f"{name}.{member}")

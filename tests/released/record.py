@@ -51,7 +51,7 @@ def own_members(value):
 
 
 def parameters(function):
-    if not callable(function):
+    if not callable(function) or function is getattr(pd, "PyroDiscoWarning", None):
         return []
     listed = inspect.signature(function).parameters.values()
     return [

@@ -71,7 +71,7 @@ def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
 
 def includes(new, old):
     if not isinstance(old, dict):
-        return new == old
+        return json.dumps(new) == json.dumps(old)  # so that NaN equals itself
     return all(includes(new[key], value) for key, value in old.items())
 
 

@@ -32,9 +32,10 @@ class Histogram(NamedTuple):
         return cls(values, *(np.bincount(places, tally) for tally in tallies))
 
 
-def has_blends(histogram: Histogram) -> bool:
+def has_blends(histogram: Histogram, ignore_label: int) -> bool:
     """Whether most of the values lie on slopes between others, or are specks of nearly another."""
-    values, counts, num_between, num_solid = histogram
+    is_class = histogram.values != ignore_label
+    values, counts, num_between, num_solid = (part[is_class] for part in histogram)
     if len(values) < 3:
         return False
     is_between = (num_between > counts / 2)[1:-1]

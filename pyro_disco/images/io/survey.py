@@ -90,7 +90,7 @@ def choose_code(survey: Survey, ignore_label: int, classes: Any) -> LabelCode:
     _check_count(code)
     _check_void(code)
     for histograms in (survey.in_colour, survey.in_numbers, survey.in_adaptive_palette):
-        if histograms and has_blends(Histogram.joined(histograms)):
+        if histograms and has_blends(Histogram.joined(histograms), ignore_label):
             raise ValueError(
                 f"labels holds {_listed(code)}, and most lie between others, as smoothing, "
                 f"shrinking or JPEG leaves them. {SAVING_REMEDY}; or name the true classes, as in "
