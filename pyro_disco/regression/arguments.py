@@ -1,6 +1,6 @@
 """Read the targets, weights, groups and seeds that the estimator is given."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -8,14 +8,16 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array, check_random_state
 from torch import Tensor
 
-from pyro_disco.regression.cells import as_keys, is_missing, warn_of_lost_digits
+from pyro_disco.regression.cells import Column, as_key, as_keys
+from pyro_disco.regression.codes import check_training_values
+from pyro_disco.regression.frames import split_columns, values_of
 from pyro_disco.regression.members import NUM_MEMBERS
-from pyro_disco.regression.strays import find_strays, in_words
-from pyro_disco.runtime.checks import as_array, new_rng, warn
+from pyro_disco.regression.quantities import learn_reading, read_quantities
+from pyro_disco.runtime.checks import as_array, new_rng
 
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
-_FEW_STRAYS = 0.01  # of the rows
-_MANY_VALUES = 10
+_MOST_OF_ONE_ROW = 0.9  # of the weight
+_FEWEST_EFFECTIVE_ROWS = 5
 
 
 def new_generator(random_state: Seed, salt: int = 0) -> torch.Generator:
@@ -29,35 +31,48 @@ def new_generator(random_state: Seed, salt: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(seed ^ salt)
 
 
-def read_targets(y: ArrayLike | Tensor | None) -> np.ndarray:
-    """A float64 copy, (row, *outputs)."""
+def split_outputs(y: Any) -> tuple[list[Column], tuple[int, ...]]:
+    """Each output's cells, and the shape of a row."""
     if y is None:
         raise ValueError("DiscoRegressor requires y to be passed, but the target y is None.")
+    if hasattr(y, "columns"):
+        return split_columns(y)[1], y.shape[1:]
+    if hasattr(y, "to_numpy") and np.ndim(y) == 1 and len(y):
+        return [values_of(y)], ()
     values = as_array("y", y) if isinstance(y, Tensor) or np.ma.isMaskedArray(y) else y
-    cells = np.asarray(values)
-    is_absent = _are_absent(cells)
-    targets = check_array(
-        np.where(is_absent, np.nan, cells) if cells.dtype == object and cells.ndim else values,
-        dtype=np.float64,
-        ensure_2d=False,
-        allow_nd=True,
-        ensure_all_finite=False,
-        order="C",
-        copy=True,
-        input_name="y",
+    cells = check_array(
+        values, dtype=None, ensure_2d=False, allow_nd=True, ensure_all_finite=False, input_name="y"
     )
-    targets[is_absent] = np.nan
-    for column in cells.reshape(len(targets), -1).T:
-        warn_of_lost_digits("y", column)
-    _check_finite(y, targets)
+    return list(cells.reshape(len(cells), -1).T), cells.shape[1:]
+
+
+def read_targets(
+    y: object, outputs: list[Column], codes: list[list[float | str] | None], is_used: np.ndarray
+) -> np.ndarray:
+    """(row, output) float64, with times in seconds. NaN is where one of the codes stood."""
+    targets = np.empty((len(is_used), len(outputs)))
+    is_bad = np.zeros(targets.shape, bool)
+    for number, name in enumerate(output_names(y, len(outputs))):
+        what = f"Output {name!r} of y"
+        cells = outputs[number]
+        traits = learn_reading(what, cells, codes[number])
+        if traits is None:
+            raise ValueError(
+                f"{what} holds text that is no number. Convert it, or list what means missing in "
+                "missing_values=. For classes, use a classifier."
+            )
+        traits = traits._replace(zone="UTC")  # predictions are instants
+        targets[:, number] = values = read_quantities(what, cells, traits)
+        is_bad[:, number] = np.isinf(values)
+        if (is_gap := np.isnan(values)).any():
+            plain = read_quantities(what, cells, traits._replace(missing_numbers=()))
+            for row in np.flatnonzero(is_gap & np.isnan(plain)):
+                key = as_key(cells[row])
+                is_bad[row, number] = key is None or key.strip() not in traits.missing_texts
+        if traits.refuses_codes:
+            check_training_values(what, values[is_used], traits.is_date)
+    _check_finite(y, is_bad)
     return targets
-
-
-def _are_absent(cells: np.ndarray) -> np.ndarray:
-    """As a float, NaT would be a huge negative number."""
-    if cells.dtype == object:
-        return np.vectorize(is_missing, otypes=[bool])(cells)
-    return np.isnat(cells) if cells.dtype.kind in "mM" else np.zeros(cells.shape, bool)
 
 
 def output_names(y: object, num_outputs: int) -> list[object]:
@@ -67,31 +82,10 @@ def output_names(y: object, num_outputs: int) -> list[object]:
     return [name] if name else list(range(num_outputs))
 
 
-def find_mistaken_rows(outputs: np.ndarray, names: list[object]) -> np.ndarray:
-    """Those few that would squeeze all other targets into one point."""
-    is_mistaken = np.zeros(len(outputs), bool)
-    for name, values in zip(names, outputs.T, strict=True):
-        strays = [stray for stray in find_strays(values) if stray != 0]
-        is_stray = np.isin(values, strays)
-        if not strays or len(np.unique(values)) < _MANY_VALUES:
-            continue
-        if is_stray.sum() <= max(_FEW_STRAYS * len(values), 1):
-            is_mistaken |= is_stray
-            advice = "Those rows are left out. If they are real, fit the logarithm of y."
-        else:
-            advice = "It is learnt as a real value. If it means missing, drop those rows."
-        warn(
-            f"Output {name!r} of y holds {in_words(strays)} in {is_stray.sum():,} rows, far from "
-            f"all its other values. {advice}"
-        )
-    return is_mistaken
-
-
-def _check_finite(y: object, targets: np.ndarray) -> None:
-    is_bad = ~np.isfinite(targets.reshape(len(targets), -1))
+def _check_finite(y: object, is_bad: np.ndarray) -> None:
     if not is_bad.any():
         return
-    if targets.ndim > 1:
+    if is_bad.shape[1] > 1 or hasattr(y, "columns"):
         names = list(getattr(y, "columns", range(is_bad.shape[1])))
         culprits = np.array(names, object)[is_bad.any(0)].tolist()
         which = f"y, in the columns {culprits},"
@@ -118,6 +112,24 @@ def read_weights(sample_weight: ArrayLike | Tensor | None, num_rows: int) -> np.
             f"sample_weight must be {num_rows} finite numbers, one for each row, and none negative."
         )
     return weights
+
+
+def check_balance(weights: np.ndarray) -> None:
+    """Of the rows that are used."""
+    if len(weights) < 2:
+        raise ValueError(
+            f"X has {len(weights)} sample with a target and a weight above zero. Uncertainty needs "
+            "at least 2."
+        )
+    shares = weights / weights.max()
+    shares /= shares.sum()
+    num_effective = 1 / np.square(shares).sum()
+    fewest = min(_FEWEST_EFFECTIVE_ROWS, len(weights) / 4)
+    if shares.max() > _MOST_OF_ONE_ROW or num_effective < fewest:
+        raise ValueError(
+            f"sample_weight is so uneven that {len(weights):,} rows count as {num_effective:.1f}, "
+            "which cannot size an interval. Even the weights out, as by capping them."
+        )
 
 
 def read_groups(groups: ArrayLike | Tensor, is_used: np.ndarray) -> Tensor:

@@ -1,24 +1,22 @@
 """Read tables as people have them into one matrix of floats, with NaN for what is missing."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
+from datetime import date, timedelta
 
 import numpy as np
+import pandas as pd
 
-from pyro_disco.regression.cells import as_keys, as_number, as_numbers, warn_of_lost_digits
-from pyro_disco.regression.traits import Traits, check_range, has_too_many_new, traits_of_numbers
+from pyro_disco.regression.cells import Column, as_keys, is_missing
+from pyro_disco.regression.codes import check_training_values, check_values
+from pyro_disco.regression.quantities import learn_reading, missing_texts, read_quantities
+from pyro_disco.regression.traits import DATES, DURATIONS, LABELS, Traits, with_range
 from pyro_disco.runtime.checks import warn
 
 _MOST_CATEGORIES = 10_000
 _FEWEST_OF_A_CATEGORY = 2
-_MOST_CODES = 128  # text that has more values, all of them numbers, holds measurements
-_DATE_LIKE = re.compile(
-    r"\d{1,4}/\d\d?/\d{1,4}|\d\d?[-.]\d\d?[-.]\d{4}|(19|20)\d\d[-./]\d\d?\b"
-    r"|(?=.*\d\d).*(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-    r"(r?uary|ch|il|e|y|ust|t|t?ember|ober)?(?![a-z])",
-    re.IGNORECASE,
-)
+_FEWEST_RARE_ROWS = 20  # from which to learn what a new category is like
+_LEVELS = (0.04, 0.3, 0.5, 0.7, 0.96)  # of the stand-ins, one for each member
 RARE = -1  # the code of categories that are too rare to learn from, or new
 
 
@@ -33,107 +31,117 @@ class Columns:
 
     @classmethod
     def learn(
-        cls, names: list[str], columns: list[np.ndarray], is_categorical: list[bool]
-    ) -> "Columns":
+        cls,
+        names: list[str],
+        columns: list[Column],
+        is_categorical: list[bool],
+        codes: list[list[float | str] | None],
+        target: np.ndarray,
+    ) -> tuple["Columns", np.ndarray]:
+        """With the matrix of these rows."""
         categories: list[list[str | None] | None] = []
-        had_rare = []
-        had_missing = []
         traits = []
-        for name, column, is_marked in zip(names, columns, is_categorical, strict=True):
-            numbers = None if is_marked else as_numbers(column)
-            if numbers is None or _are_codes(name, column):
-                counts = Counter(as_keys(column))
-                common = _commonest(counts)
-                if numbers is None:
-                    _check_text(name, counts, is_marked)
-                categories.append(common)
-                had_rare.append(len(common) < len(counts))
-                had_missing.append(False)
-                traits.append(Traits(rare_share=_rare_share(name, counts, common)))
-            else:
-                warn_of_lost_digits(f"Column {name} of X", column)
-                own = traits_of_numbers(name, column, numbers)
+        matrix = np.empty((len(target), len(columns)))
+        for number, (name, column) in enumerate(zip(names, columns, strict=True)):
+            what = f"Column {name} of X"
+            is_label = is_categorical[number] and not _holds_times(column)
+            reading = None if is_label else learn_reading(what, column, codes[number])
+            if reading and not is_categorical[number]:
+                matrix[:, number] = _finite_values(what, column, reading)
                 categories.append(None)
-                had_rare.append(False)
-                had_missing.append(bool(own.strays or np.isnan(numbers).any()))
-                traits.append(own)
-        return cls(names, categories, had_rare, had_missing, traits)
+                traits.append(_learn_range(what, matrix[:, number], reading))
+                continue
+            reading = reading or Traits(kind=LABELS, missing_texts=missing_texts(codes[number]))
+            keys = _keys(what, column, reading)
+            common = _commonest(Counter(keys))
+            matrix[:, number] = _codes(keys, common)
+            categories.append(common)
+            traits.append(_learn_rarity(name, matrix[:, number], target, reading))
+        is_coded = np.array([known is not None for known in categories])
+        had_rare = is_coded & (matrix == RARE).any(0)
+        had_missing = np.isnan(matrix).any(0)
+        return cls(names, categories, had_rare.tolist(), had_missing.tolist(), traits), matrix
 
     def traits_of(self, number: int) -> Traits:
         return self.traits[number] if self.traits else Traits()
 
-    def read(self, columns: list[np.ndarray], checks_ranges: bool = True) -> np.ndarray:
+    def read(
+        self, columns: list[Column], checks_ranges: bool = True, is_in_seconds: bool = False
+    ) -> np.ndarray:
         """(row, column) float64, in which categories are their codes."""
         matrix = np.empty((len(columns[0]), len(columns)))
         for number, (column, categories) in enumerate(zip(columns, self.categories, strict=True)):
+            what = f"Column {self.names[number]} of X"
+            traits = self.traits_of(number)
             if categories is not None:
-                matrix[:, number] = self._codes(number, column)
+                keys = _keys(what, column, traits)
+                matrix[:, number] = _codes(keys, categories)
+                expects_new = self.had_rare[number] and not traits.stand_ins
+                _warn_of_new_categories(what, column, keys, categories, expects_new)
                 continue
-            matrix[:, number] = self._numbers(number, column)
+            matrix[:, number] = values = _finite_values(what, column, traits, is_in_seconds)
             if checks_ranges:
-                check_range(self.names[number], self.traits_of(number), column, matrix[:, number])
+                _check_range(what, values, traits)
+            if not self.had_missing[number] and np.isnan(values).any():
+                warn(
+                    f"{what} has missing values, but had none in training. Typical values stand "
+                    "in for them, so those rows are less certain."
+                )
         return matrix
 
-    def _numbers(self, number: int, column: np.ndarray) -> np.ndarray:
-        name = self.names[number]
-        traits = self.traits_of(number)
-        values = as_numbers(column)
-        if values is None:
-            kind = "dates" if traits.is_date else "numbers"
-            raise ValueError(
-                f"Column {name} of X held {kind} in training, but now holds text. Convert it."
-            )
-        if np.isinf(values).any():
-            raise ValueError(
-                f"Column {name} of X holds inf. Replace it with a number, or with NaN if it is "
-                "missing."
-            )
-        if not self.had_missing[number] and np.isnan(values).any():
-            warn(
-                f"Column {name} of X has missing values, but had none in training. A typical value "
-                "stands in for them."
-            )
-        for stray in traits.strays:  # it may have passed through float32
-            values = np.where(np.isclose(values, stray, rtol=1e-7, atol=0), np.nan, values)
-        return values
 
-    def _codes(self, number: int, column: np.ndarray) -> list[int]:
-        code_of = {key: code for code, key in enumerate(self.categories[number] or ())}
-        keys = as_keys(column)
-        codes = [code_of.get(key, RARE) for key in keys]
-        new = set(keys) - code_of.keys()
-        is_expected = self.had_rare[number] and not has_too_many_new(
-            self.traits_of(number), codes.count(RARE), len(codes)
+def _finite_values(
+    what: str, column: Column, traits: Traits, is_in_seconds: bool = False
+) -> np.ndarray:
+    values = read_quantities(what, column, traits, is_in_seconds)
+    if np.isinf(values).any():
+        raise ValueError(
+            f"{what} holds inf. Replace it with a number, or with NaN if it is missing."
         )
-        if new and not is_expected:
-            examples = sorted(map(str, new))[:5]
-            warn(
-                f"Column {self.names[number]} of X has the categories {examples}, which training "
-                "did not. They are treated as no category in particular."
-            )
-        return codes
+    return values
 
 
-def _are_codes(name: str, column: np.ndarray) -> bool:
-    """Whether text that reads as numbers is categories, since it tells "3.1" from "3.10"."""
-    if column.dtype.kind not in "OUT":
-        return False
-    texts = sorted({value.strip() for value in column.tolist() if isinstance(value, str)})
-    spellings: dict[float, list[str]] = {}
-    for text in texts:
-        number = as_number(text)
-        if number is not None and text.replace(".", "", 1).isdigit():
-            spellings.setdefault(number, []).append(text)
-    clash = next((own for own in spellings.values() if len(own) > 1), None)
-    if clash is None:
-        return False
-    are_codes = len(texts) <= _MOST_CODES
-    if are_codes:
-        reading = "It is read as categories. If they are one number, convert the column to floats."
-    else:
-        reading = "They are read as one number. If they differ, make the column categorical."
-    warn(f"Column {name} of X holds both {clash[0]!r} and {clash[1]!r}. {reading}")
-    return are_codes
+def _learn_range(what: str, values: np.ndarray, traits: Traits) -> Traits:
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return traits
+    if traits.refuses_codes:
+        check_training_values(what, known, traits.is_date)
+    if len(known) == len(values):
+        traits = traits._replace(stand_ins=_stand_ins(np.sort(known)))
+    return with_range(traits, known)
+
+
+def _check_range(what: str, values: np.ndarray, traits: Traits) -> None:
+    if traits.refuses_codes:
+        check_values(what, values, traits)
+    if (traits.distances(values) > traits.reach).any():
+        # Formats 1 to 3 keep their draws.
+        result = "Those rows get wide intervals" if traits.kind else "Refit to widen the intervals"
+        warn(
+            f"{what} has values far outside those of training, {traits.show(traits.low)} to "
+            f"{traits.show(traits.high)}. {result}. Check its unit."
+        )
+
+
+def _stand_ins(ranked: np.ndarray) -> tuple[float, ...]:
+    return tuple(ranked[(np.array(_LEVELS) * len(ranked)).astype(int)].tolist())
+
+
+def _holds_times(column: Column) -> bool:
+    if column.dtype != object:
+        return column.dtype.kind in "mM"
+    cells = (cell for cell in column if not is_missing(cell))
+    return all(isinstance(cell, date | timedelta | pd.Period) for cell in cells)
+
+
+def _keys(what: str, column: Column, traits: Traits) -> list[str | None]:
+    if traits.kind in (DATES, DURATIONS):
+        return as_keys(read_quantities(what, column, traits))
+    if traits.kind != LABELS:  # formats 1 to 3
+        return as_keys(column)
+    keys = (key and key.strip() for key in as_keys(column))
+    return [None if key in traits.missing_texts else key for key in keys]
 
 
 def _commonest(counts: Counter[str | None]) -> list[str | None]:
@@ -141,30 +149,41 @@ def _commonest(counts: Counter[str | None]) -> list[str | None]:
     return [key for key in ranked[:_MOST_CATEGORIES] if counts[key] >= _FEWEST_OF_A_CATEGORY]
 
 
-def _check_text(name: str, counts: Counter[str | None], is_marked: bool) -> None:
-    if is_marked:
-        return
-    dates = [key for key in counts if key and _DATE_LIKE.match(key.strip())]
-    if len(dates) > len(counts) / 2:
-        odd = next((key for key in counts if as_number(key) is None), dates[0])
-        warn(
-            f"Column {name} of X seems to hold dates, but {odd!r} is not written as 2024-12-31. It "
-            "is read as categories. Convert it, as by pandas.to_datetime with format=."
-        )
-        return
-    texts = [key for key in counts if as_number(key) is None]
-    if len(counts) > 10 * len(texts) + 10:
-        raise ValueError(
-            f"Column {name} of X holds numbers, and the text {texts[:3]}. Replace that with NaN, "
-            "or make the column categorical."
-        )
+def _codes(keys: list[str | None], categories: list[str | None]) -> list[int]:
+    code_of = {key: code for code, key in enumerate(categories)}
+    return [code_of.get(key, RARE) for key in keys]
 
 
-def _rare_share(name: str, counts: Counter[str | None], common: list[str | None]) -> float:
-    share = 1 - sum(counts[key] for key in common) / counts.total()
-    if share > 0.5:
+def _learn_rarity(name: str, codes: np.ndarray, target: np.ndarray, traits: Traits) -> Traits:
+    is_rare = codes == RARE
+    if is_rare.mean() > 0.5:
         warn(
             f"Most categories in column {name} of X are too rare to learn from. Drop it, group "
             "them, or use numbers."
         )
-    return share
+    elif is_rare.sum() < _FEWEST_RARE_ROWS:
+        # A new category may be like any known one, from those with low targets to those with high.
+        known = codes[~is_rare].astype(int)
+        means = np.bincount(known, target[~is_rare]) / np.bincount(known)
+        ranked = known[np.lexsort((known, means[known]))]
+        traits = traits._replace(stand_ins=_stand_ins(ranked.astype(float)))
+    return traits._replace(rare_share=float(is_rare.mean()))
+
+
+def _warn_of_new_categories(
+    what: str,
+    column: Column,
+    keys: list[str | None],
+    categories: list[str | None],
+    expects_new: bool,
+) -> None:
+    new = set(keys).difference(categories)
+    if new and expects_new:  # but not a known one in other capitals
+        folded = {str(key).casefold() for key in categories}
+        new = {key for key in new if str(key).casefold() in folded}
+    if new:
+        examples = sorted({str(column[row]) for row, key in enumerate(keys) if key in new})[:5]
+        warn(
+            f"{what} has the categories {examples}, which training had seldom or never. They "
+            "count as no category in particular, so those rows are less certain."
+        )

@@ -9,13 +9,22 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.regression.arguments import Seed, new_generator
+from pyro_disco.regression.arguments import (
+    Seed,
+    new_generator,
+    output_names,
+    read_targets,
+    read_weights,
+    split_outputs,
+)
+from pyro_disco.regression.codes import MissingValues, codes_by_column
 from pyro_disco.regression.fitting import fit_predictor
 from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.predictor import VALUES_AT_ONCE
@@ -45,6 +54,9 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
     :param support: the values that y can take: ``"auto"``, ``"real"``, ``"positive"``, ``"whole"``,
         ``"count"``, a pair ``(low, high)``, or a ``range`` of whole numbers. For several outputs,
         also a list of those, or a dict by column. :attr:`support_` tells what was inferred.
+    :param missing_values: all the codes that mean missing in X and y, such as ``[-9999, "n.d."]``,
+        or a dict of such lists by column. Rows whose target is one are left out. ``[]`` says that
+        every value is real. By default, a value that looks like a code is refused.
 
     >>> x = np.linspace(0, 1, 100)[:, None]
     >>> regressor = DiscoRegressor(random_state=0, num_steps=50).fit(x, 3 * x[:, 0])
@@ -54,14 +66,21 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
 
     # For regressors that were saved without them.
     support: Wanted = "auto"
+    missing_values: MissingValues = None
     _num_rows = 0
 
     def __init__(
-        self, random_state: Seed = None, *, num_steps: int | None = None, support: Wanted = "auto"
+        self,
+        random_state: Seed = None,
+        *,
+        num_steps: int | None = None,
+        support: Wanted = "auto",
+        missing_values: MissingValues = None,
     ) -> None:
         self.random_state = random_state
         self.num_steps = num_steps
         self.support = support
+        self.missing_values = missing_values
 
     @property
     def support_(self) -> Support | list[Support]:
@@ -84,13 +103,13 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
 
         :param X: (row, column). It may hold missing values, and in a DataFrame or an object array,
             text, categories and dates.
-        :param y: (row,) or (row, output), finite.
+        :param y: (row,) or (row, output), finite. Durations and dates are learnt in seconds.
         :param sample_weight: (row,), none negative. Training draws rows in proportion to it.
         :param groups: (row,) labels, such as a patient or a month. Whole groups are then held out,
             so that the intervals hold for new ones.
         """
         num_steps = None if self.num_steps is None else check_count("num_steps", self.num_steps)
-        table = read_table(X, y, sample_weight, groups, self.support)
+        table = read_table(X, y, sample_weight, groups, self.support, self.missing_values)
         generator = new_generator(self.random_state)
         with (
             # Its operations are small, and threads that share busy cores slow them tenfold.
@@ -165,6 +184,29 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         found = self._by_blocks(quantiles_of, matrix, len(noise))
         return found.reshape(levels.shape + found.shape[1:])
 
+    def score(
+        self,
+        X: ArrayLike | Tensor,
+        y: ArrayLike | Tensor,
+        sample_weight: ArrayLike | Tensor | None = None,
+    ) -> float:
+        """R² of the mean.
+
+        :param X: (row, column), with the columns of training.
+        :param y: read as in :meth:`fit`, without the rows whose target is in ``missing_values``.
+        :param sample_weight: (row,), none negative.
+        """
+        means = self.predict(X)
+        cells, _ = split_outputs(y)
+        weights = read_weights(sample_weight, len(cells[0]))
+        labels = list(getattr(X, "columns", range(self.n_features_in_)))
+        _, codes = codes_by_column(self.missing_values, labels, output_names(y, len(cells)))
+        targets = read_targets(y, cells, [listed or [] for listed in codes], weights > 0)
+        check_consistent_length(means, targets)
+        is_known = ~np.isnan(targets).any(1)
+        means = means.reshape(len(means), -1)
+        return r2_score(targets[is_known], means[is_known], sample_weight=weights[is_known])
+
     def distribution(self, X: ArrayLike | Tensor) -> Implicit:
         """For a Pyro model: its batch is the rows, and its event is one row of y.
 
@@ -183,8 +225,11 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
         rows = X.reshape(-1, X.shape[-1])
         # A latent may roam far while its chain warms up.
         coded = self._read(rows, checks_ranges=not X.requires_grad).view(X.shape)
-        is_numeric = torch.tensor([own is None for own in self._columns.categories])
-        return X.cpu().double().where(is_numeric & ~coded.isnan(), coded)
+        is_numeric = torch.tensor([known is None for known in self._columns.categories])
+        values = X.cpu().double()
+        # Its value is 0. Reading may have moved a time onto its zone's clock.
+        slope = (values - values.detach()).where(is_numeric & ~coded.isnan(), 0)
+        return coded + slope
 
     def _read(self, X: Any, checks_ranges: bool = True) -> Tensor:
         """(row, column) float64, with the columns in the order of training."""
@@ -202,7 +247,7 @@ class DiscoRegressor(RegressorMixin, BaseEstimator):
                     f"X has the columns {names}, but training had {known}. Pass the same ones."
                 )
         self._match_features(X, len(values), reset=False)
-        return torch.from_numpy(self._columns.read(values, checks_ranges))
+        return torch.from_numpy(self._columns.read(values, checks_ranges, isinstance(X, Tensor)))
 
     def _match_features(self, X: object, num_columns: int, reset: bool) -> None:
         """Have scikit-learn record, or check, the columns' number and names."""

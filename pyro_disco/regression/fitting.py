@@ -9,8 +9,8 @@ from torch import Tensor
 from pyro_disco.regression.boosting import boost
 from pyro_disco.regression.calibration import HeldOut
 from pyro_disco.regression.folds import Folds, folds_of_groups, folds_of_rows, held_out_places
-from pyro_disco.regression.matching import match_frequencies
-from pyro_disco.regression.order import warn_if_neighbours_leak
+from pyro_disco.regression.matching import match_extremes, match_frequencies
+from pyro_disco.regression.order import blocks_of_neighbours, neighbours_leak
 from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.predictor import Predictor
 from pyro_disco.regression.rows import Rows
@@ -40,11 +40,13 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
     predictor = Predictor(table.columns, num_outputs, num_anchors, outcomes)
     _learn_scales(predictor, outcomes, table)
     data = _standardised(predictor, table)
+    if table.groups is None and neighbours_leak(data.inputs.numpy(), data.targets[:, 0].numpy()):
+        blocks = torch.from_numpy(blocks_of_neighbours(num_rows))
+        return fit_predictor(table._replace(groups=blocks), num_steps, generator)
 
     order = torch.randperm(num_rows, generator=generator)
     places = held_out_places(num_rows, end=num_anchors or num_rows)
     if table.groups is None:
-        warn_if_neighbours_leak(data.inputs.numpy(), data.targets[:, 0].numpy())
         folds = folds_of_rows(order, places)
     else:
         folds = folds_of_groups(order, table.groups)
@@ -84,6 +86,7 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
     predictor.trees_share.fill_(correction.trees_share / (2 - correction.trees_share))
     predictor.double().requires_grad_(False)
     match_frequencies(predictor, outcomes, table, generator)
+    match_extremes(predictor, outcomes, table, generator)
     return predictor
 
 

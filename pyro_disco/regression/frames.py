@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.utils import check_array
 from torch import Tensor
 
+from pyro_disco.regression.cells import Column
 from pyro_disco.runtime.checks import as_array
 
 
-def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.ndarray], list[bool]]:
+def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[Column], list[bool]]:
     """The columns' names, their values, and whether their dtype marks them as categorical."""
     if hasattr(table, "columns") and table.shape[1] and table.shape[0] >= min_rows:
         return _split_frame(table)
@@ -26,18 +28,20 @@ def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[np.nda
     return names, list(matrix.T), [False] * len(names)
 
 
-def _split_frame(frame: Any) -> tuple[list[str], list[np.ndarray], list[bool]]:
+def _split_frame(frame: Any) -> tuple[list[str], list[Column], list[bool]]:
     if hasattr(frame, "iloc"):  # by place, since pandas lets names repeat
         series = [frame.iloc[:, number] for number in range(len(frame.columns))]
     else:
         series = [frame[name] for name in frame.columns]
     names = [repr(name) for name in frame.columns]
-    values = [_values_of(column) for column in series]
+    values = [values_of(column) for column in series]
     is_categorical = [str(column.dtype).lower().startswith("categor") for column in series]
     return names, values, is_categorical
 
 
-def _values_of(series: Any) -> np.ndarray:
-    if getattr(series.dtype, "tz", None) is not None:
-        series = series.dt.tz_convert(None)
+def values_of(series: Any) -> Column:
+    if isinstance(series.dtype, pd.DatetimeTZDtype):
+        return pd.DatetimeIndex(series)
+    if zone := getattr(series.dtype, "time_zone", None):  # Polars gives its times in UTC
+        return pd.DatetimeIndex(series.to_numpy(), tz="UTC").tz_convert(zone)
     return series.to_numpy()

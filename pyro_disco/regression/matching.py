@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_disco.regression.extremes import NUM_EXTREMES, Extremes, are_extreme, learn_extremes
 from pyro_disco.regression.outcomes import NUM_KNOTS, Outcomes
 from pyro_disco.regression.predictor import VALUES_AT_ONCE, Predictor
 from pyro_disco.regression.support import Support
@@ -39,9 +40,34 @@ def match_frequencies(
     is_noisy = bounded.var(0).mean(0) > _LEAST_NOISE * bounded.var((0, 1))
     for output in (is_uneven & is_noisy).nonzero()[:, 0].tolist():
         targets = table.targets[rows, output].numpy()
+        targets = targets[~are_extreme(targets)]  # match_extremes sees to those
         knots = _knots(draws[..., output].numpy(), targets, outcomes.supports[output])
         if knots is not None:
             outcomes.knots[output] = torch.from_numpy(knots)
+
+
+def match_extremes(
+    predictor: Predictor, outcomes: Outcomes, table: Table, generator: torch.Generator
+) -> None:
+    """Give the draws the few huge targets that they miss."""
+    rows = torch.arange(len(table.targets))[table.rows_in_proportion()]
+
+    found = np.zeros((2, predictor.num_outputs, NUM_EXTREMES))
+    for output, targets in enumerate(table.targets[rows].T.numpy()):
+        is_extreme = are_extreme(targets)
+        if not is_extreme.any():
+            continue
+        some = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
+        draws, draws_there = (
+            outcomes.conform(_free_draws(predictor, table.matrix[part], generator))[..., output]
+            for part in (some, rows[is_extreme][:_MOST_ROWS])
+        )
+        found[:, output] = learn_extremes(targets, is_extreme, draws.numpy(), draws_there.numpy())
+    values, chances = torch.from_numpy(found)
+    if chances.any():
+        predictor.extremes = Extremes(
+            values.round().where(outcomes.is_whole[:, None], values), chances
+        )
 
 
 def _free_draws(predictor: Predictor, matrix: Tensor, generator: torch.Generator) -> Tensor:

@@ -7,8 +7,6 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import SplineTransformer
 
-from pyro_disco.runtime.checks import warn
-
 _FEWEST_ROWS = 200
 _MOST_ROWS = 5000
 _NUM_BLOCKS = 25
@@ -17,23 +15,21 @@ _LEAST_RATIO = 1.3
 _LEAST_EXCESS = 0.1  # in the target's mean deviations
 
 
-def warn_if_neighbours_leak(compact: np.ndarray, target: np.ndarray) -> None:
+def blocks_of_neighbours(num_rows: int) -> np.ndarray:
+    return np.arange(num_rows) * _NUM_BLOCKS // num_rows
+
+
+def neighbours_leak(compact: np.ndarray, target: np.ndarray) -> bool:
+    """Whether rows are predicted much worse once their neighbours are held out with them."""
     compact = compact[:_MOST_ROWS]
     target = target[:_MOST_ROWS]
     if len(target) < _FEWEST_ROWS or not _has_an_order(compact):
-        return
-    places = np.arange(len(target))
-    scattered = np.random.default_rng(0).permutation(places)
+        return False
+    scattered = np.random.default_rng(0).permutation(len(target))
     by_rows = _held_out_error(compact, target, scattered)
-    by_blocks = _held_out_error(compact, target, places * _NUM_BLOCKS // len(target))
+    by_blocks = _held_out_error(compact, target, blocks_of_neighbours(len(target)))
     least_excess = _LEAST_EXCESS * abs(target - np.median(target)).mean()
-    if by_blocks > max(_LEAST_RATIO * by_rows, by_rows + least_excess):
-        warn(
-            "Neighbouring rows are alike, as in groups or a time series: held out in blocks, they "
-            f"are predicted {by_blocks / by_rows:.1f} times worse than one by one. The intervals "
-            "will be too narrow for new groups or later times. Pass groups=, such as each row's "
-            "subject or month. If new rows will be like these, shuffle them."
-        )
+    return bool(by_blocks > max(_LEAST_RATIO * by_rows, by_rows + least_excess))
 
 
 def _has_an_order(compact: np.ndarray) -> bool:
@@ -47,4 +43,4 @@ def _held_out_error(compact: np.ndarray, target: np.ndarray, blocks: np.ndarray)
     splines = make_pipeline(SplineTransformer(n_knots=12, extrapolation="linear"), Ridge(0.01))
     folds = PredefinedSplit(blocks % _NUM_FOLDS)
     guesses = [cross_val_predict(model, compact, target, cv=folds) for model in (trees, splines)]
-    return float(min(abs(own - target).mean() for own in guesses))
+    return float(min(abs(guess - target).mean() for guess in guesses))

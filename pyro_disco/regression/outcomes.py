@@ -5,7 +5,6 @@ import torch
 from torch import Tensor, nn
 
 from pyro_disco.regression.support import Support
-from pyro_disco.runtime.checks import warn
 
 NUM_KNOTS = 48
 _LEAST_GAIN = 0.03  # of the logarithm, in nats a row; a log-normal with σ = 0.25 gains as much
@@ -113,11 +112,12 @@ class Outcomes(nn.Module):
         overshoots = torch.stack([low - centres, centres - high], 1)
         is_doubtful = self.is_inferred & (self.margins > 0)
         is_past = (is_doubtful & (overshoots > _FAR * spreads)).flatten(0, 1).any(0)
-        for output in is_past.nonzero()[:, 0].tolist():
-            warn(
-                f"Some rows of X lead far beyond the inferred support of output {output}, "
-                f"{self.supports[output]}, and their draws are held within it. If y can lie "
-                "there, fit with support='real'."
+        if is_past.any():
+            output = int(is_past.nonzero()[0])
+            raise ValueError(
+                f"Some rows of X lie outside the range of training, and lead far beyond the "
+                f"inferred support of output {output}, {self.supports[output]}. If y can lie "
+                "there, fit with support='real'. If not, give its limits, as by support='positive'."
             )
 
 

@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import Normal
 from torch import Tensor, nn
 
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.regression.columns import Columns
+from pyro_disco.regression.extremes import Extremes
 from pyro_disco.regression.forests import Forest, consult
 from pyro_disco.regression.members import NUM_MEMBERS, Encoded, Members
+from pyro_disco.regression.novelty import Novelty
 from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.scaling import Inputs, Scaling
 from pyro_disco.regression.smoother import Smoother
@@ -26,6 +29,8 @@ class Predictor(nn.Module):
     smoother_share: Tensor  # how far the draws move from the members' mean to the smoother's
     trees_share: Tensor  # and then to the trees'
     reads_opinions = False  # whether the members get the trees' predictions as inputs
+    novelty: Novelty | None = None  # earlier pickles have none
+    extremes: Extremes | None = None
     stretch: Tensor  # of a member's draws about its mean
     extra_noise: Tensor  # (output,) standard deviations
     bounds: Tensor  # (2, output), finite where many targets lie on their least or greatest value
@@ -41,6 +46,7 @@ class Predictor(nn.Module):
         self.outcomes = outcomes
         self.opinions: list[list[Forest]] = []  # for each, the forests of its folds
         self.inputs = Inputs(columns)
+        self.novelty = Novelty(columns)
         self.targets = Scaling(num_outputs)
         self.members = Members(self.inputs.size, self.inputs.num_numeric, num_outputs)
         self.smoother = Smoother(num_anchors, self.inputs.size, num_outputs)
@@ -124,8 +130,28 @@ class Predictor(nn.Module):
         is_held = (median == 0) | is_ordinary
         return bool(torch.where(spread > 0, is_fine_enough & is_in_range, is_held).all())
 
-    def encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
+    def encode(self, matrix: Tensor, widens: bool = True) -> tuple[Encoded, Tensor, Tensor]:
         """The members' state, their means, and the centres that their draws are moved to."""
+        if self.novelty is None:
+            return self._encode(matrix)
+        versions = [self._encode(version) for version in self.novelty.completions(matrix)]
+        encoded, means, centres = versions[0] if len(versions) == 1 else _one_each(versions)
+        if not matrix.requires_grad:
+            self._check_trends(self.novelty.is_outside(matrix), centres)
+        if widens and (spread := self.novelty.extra_spread(matrix)).any():
+            # A member's noise has an sd of about half its scale.
+            encoded = encoded._replace(scales=encoded.scales + 2 * spread / self.stretch)
+            means = self.members.means(encoded)
+        return encoded, means, centres
+
+    def _check_trends(self, is_outside: np.ndarray, centres: Tensor) -> None:
+        """For rows like those of training, the limits are known to hold."""
+        is_new = torch.as_tensor(is_outside[:, self.inputs.light_tailed].any(1), device="cpu")
+        if self.outcomes and is_new.any():
+            middles = self.targets.inverse(centres.mean((0, 1)).T[is_new])
+            self.outcomes.check_centres(self.outcomes.inverse(middles), self.targets.spread)
+
+    def _encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
         compact = self.inputs.compact(matrix)
         inputs = self.inputs.expand(compact)
         opinions = consult(self.opinions, compact, self.inputs.num_numeric)
@@ -140,9 +166,6 @@ class Predictor(nn.Module):
             centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
         if self.opinions:
             centres = centres.lerp(opinions.T, self.trees_share)
-        if self.outcomes and not matrix.requires_grad:
-            middles = self.targets.inverse(centres.mean((0, 1)).T)
-            self.outcomes.check_centres(self.outcomes.inverse(middles), self.targets.spread)
         return encoded, means, centres
 
     def split_noise(self, noise: Tensor) -> tuple[Tensor, ...]:
@@ -150,7 +173,11 @@ class Predictor(nn.Module):
         return noise.permute(2, 0, 1).split([1, self.num_outputs, 1 + self.members.noise_size])
 
     def _draw(self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor) -> Tensor:
-        return self.from_standard(self._draw_standard(encoded, means, centres, noise))
+        draws = self.from_standard(self._draw_standard(encoded, means, centres, noise))
+        if self.extremes is None:
+            return draws
+        # They are so rare that the extra noise can spare its tail to choose them.
+        return self.extremes.mix_into(draws, self.split_noise(noise)[1])
 
     def _draw_standard(
         self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor
@@ -188,3 +215,13 @@ class Predictor(nn.Module):
             values = self._draw(encoded, means, centres, wide)
             draws[block] = move(values, noise.dtype, noise.device)
         return draws.view(shape)
+
+
+def _one_each(versions: list[tuple[Encoded, Tensor, Tensor]]) -> tuple[Encoded, Tensor, Tensor]:
+    """Each member's part of its own version of the rows."""
+    picked = [
+        [part[member] for part in (*encoded, means, centres)]
+        for member, (encoded, means, centres) in enumerate(versions)
+    ]
+    *parts, means, centres = (torch.stack(part) for part in zip(*picked, strict=True))
+    return Encoded(*parts), means, centres

@@ -9,6 +9,8 @@ from pyro_disco.regression.columns import Columns
 _KNEE = 4.0  # the spreads from the median at which a heavy tail's scale turns logarithmic
 _HEAVY = 5.0
 _MOST_ROWS = 100_000
+_FEWEST_DECADES = 2.9  # between the deciles of a column that is read by its orders of magnitude
+_MOST_DECADES = 6
 _MOST_INDICATORS = 128  # of a column. The trees read all its categories
 
 
@@ -42,8 +44,25 @@ class Scaling(nn.Module):
         has_bulk = high - low > 1e-9 * farthest  # and is not nearly all ties
         spread = (high - low) / 2.56 if has_bulk else distances.mean() * 4
         is_heavy = (farthest > _HEAVY * spread) & may_be_heavy
-        scaled = _draw_in((column - median) / spread, is_heavy) if farthest > 0 else column * 0
+        self._set(number, column, median, spread, is_heavy)
 
+    def learn_magnitudes(self, values: Tensor) -> None:
+        """Doses of 0.1 and 1 would be one point beside 1,000, so they get a logarithmic scale."""
+        for number, column in enumerate(values.T):
+            known = column[~column.isnan()]
+            positive = known[known > 0][:: 1 + len(known) // _MOST_ROWS]
+            if not len(positive) or known.min() < 0:
+                continue
+            low, high = positive.quantile(positive.new_tensor([0.1, 0.9]))
+            if high > 10**_FEWEST_DECADES * low:
+                spread = low.maximum(high / 10**_MOST_DECADES) / _KNEE
+                self._set(number, known, 0 * low, spread, high > low)
+
+    def _set(
+        self, number: int, column: Tensor, median: Tensor, spread: Tensor, is_heavy: Tensor
+    ) -> None:
+        varies = (column != median).any()
+        scaled = _draw_in((column - median) / spread, is_heavy) if varies else column * 0
         self.median[number] = median
         self.spread[number] = spread
         self.is_heavy[number] = is_heavy
@@ -103,8 +122,15 @@ class Inputs(nn.Module):
     def num_compact(self) -> int:
         return self._first_code + self.num_categorical
 
+    @property
+    def light_tailed(self) -> list[int]:
+        """The numeric columns in which a value beyond the range is no ordinary event."""
+        is_heavy = self.scaling.is_heavy.tolist()
+        return [number for place, number in enumerate(self._numeric) if not is_heavy[place]]
+
     def learn(self, matrix: Tensor) -> None:
         self.scaling.learn(self._numbers(matrix))
+        self.scaling.learn_magnitudes(matrix[:, self._numeric])
 
     def _numbers(self, matrix: Tensor) -> Tensor:
         """With each date's place in its day, week and year, as a point on a circle."""

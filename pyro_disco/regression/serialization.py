@@ -1,6 +1,7 @@
 """A fitted regressor as plain settings and arrays. The keys here are those of saved files."""
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -9,14 +10,19 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from pyro_disco.regression.codes import MissingValues, as_codes
 from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.estimator import DiscoRegressor
+from pyro_disco.regression.extremes import NUM_EXTREMES, Extremes
 from pyro_disco.regression.forest_arrays import TableShape, forests_from_arrays, forests_to_arrays
+from pyro_disco.regression.members import NUM_MEMBERS
+from pyro_disco.regression.notations import NOTATIONS
 from pyro_disco.regression.outcomes import Outcomes
 from pyro_disco.regression.predictor import Predictor
 from pyro_disco.regression.support import Support, Wanted
-from pyro_disco.regression.traits import Traits
-from pyro_disco.runtime.checks import check_count
+from pyro_disco.regression.traits import DATES, DURATIONS, LABELS, NUMBERS, Traits
+from pyro_disco.regression.zones import zone_named
+from pyro_disco.runtime.checks import check_count, require
 
 
 def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -28,6 +34,7 @@ def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[
         "columns": _column_settings(regressor._columns),
         "feature_names": list(getattr(regressor, "feature_names_in_", ())),
         "output_shape": regressor.output_shape_,
+        "missing_values": _missing_settings(regressor.missing_values),
     }
     predictor = regressor._predictor
     if predictor.outcomes:
@@ -36,6 +43,7 @@ def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[
             "num_rows": regressor._num_rows,
             "traits": [own._asdict() for own in regressor._columns.traits or ()],
             "reads_opinions": predictor.reads_opinions,
+            "has_extremes": predictor.extremes is not None,
             "num_forests": [len(own) for own in predictor.opinions],
         }
     arrays = {key: own.detach().numpy() for key, own in _tensors_by_key(predictor).items()}
@@ -53,6 +61,7 @@ def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]
 
     regressor = DiscoRegressor(settings["random_state"], num_steps=settings["num_steps"])
     regressor.support = _read_support(settings.get("support", "auto"))
+    regressor.missing_values = _read_missing(settings.get("missing_values"))
     regressor._num_rows = check_count("num_rows", settings.get("num_rows", 0), 0)
     regressor._columns = columns
     regressor._predictor = _read_predictor(columns, arrays, settings)
@@ -78,19 +87,59 @@ def _read_support(settings: str | list[Any]) -> Wanted:
     return [own if isinstance(own, str) else Support(*own) for own in settings]
 
 
+def _missing_settings(missing_values: MissingValues) -> Any:
+    """A dict becomes pairs, since JSON would turn the numbers of columns into text."""
+    if not isinstance(missing_values, Mapping):
+        return as_codes(missing_values)
+    return {
+        "by_column": [
+            [name if isinstance(name, numbers.Real) else str(name), as_codes(codes)]
+            for name, codes in missing_values.items()
+        ]
+    }
+
+
+def _read_missing(settings: Any) -> MissingValues:
+    if isinstance(settings, dict):
+        return {name: as_codes(codes) for name, codes in settings["by_column"]}
+    return as_codes(settings)
+
+
 def _read_traits(settings: dict[str, Any]) -> Traits:
     periods = tuple(map(float, settings["periods"]))
     if not all(period > 0 for period in periods):
         raise ValueError("its dates have wrong periods")
-    return Traits(
+    is_format_3 = "kind" not in settings
+    traits = Traits(
         is_date=bool(settings["is_date"]),
         periods=periods,
-        strays=tuple(map(float, settings["strays"])),
+        missing_numbers=tuple(map(float, settings["strays" if is_format_3 else "missing_numbers"])),
         low=float(settings["low"]),
         high=float(settings["high"]),
         reach=float(settings["reach"]),
         rare_share=float(settings["rare_share"]),
     )
+    if is_format_3:
+        return traits
+    traits = traits._replace(
+        kind=settings["kind"],
+        notations=tuple(settings["notations"]),
+        unit=settings["unit"],
+        zone=settings["zone"],
+        missing_texts=tuple(settings["missing_texts"]),
+        refuses_codes=bool(settings["refuses_codes"]),
+        stand_ins=tuple(map(float, settings["stand_ins"])),
+    )
+    require(
+        traits.kind in ("", NUMBERS, DATES, DURATIONS, LABELS)
+        and set(traits.notations) <= set(NOTATIONS)
+        and _is_list_of([traits.unit, *traits.missing_texts], str)
+        and (traits.zone is None or zone_named(traits.zone))
+        and len(traits.stand_ins) in (0, NUM_MEMBERS)
+        and np.isfinite(traits.stand_ins).all(),
+        "reading of a column",
+    )
+    return traits
 
 
 def _column_settings(columns: Columns) -> dict[str, list[Any]]:
@@ -114,6 +163,10 @@ def _read_columns(settings: dict[str, Any], traits: list[Any] | None) -> Columns
     )
     if settings.keys() != _column_settings(columns).keys():
         raise ValueError("its columns are described with unknown keys")
+    for number, categories in enumerate(columns.categories):
+        if categories is not None:  # the trees look codes up
+            codes = set(columns.traits_of(number).stand_ins)
+            require(codes <= set(range(len(categories))), "stand-in for a category")
     return columns
 
 
@@ -142,6 +195,9 @@ def _tensors_by_key(predictor: Predictor) -> dict[str, Tensor]:
         tensors["outcomes.tops"] = outcomes.tops
         tensors["outcomes.knots"] = outcomes.knots
         tensors["trees_share"] = predictor.trees_share
+    if extremes := predictor.extremes:
+        tensors["extremes.values"] = extremes.values
+        tensors["extremes.chances"] = extremes.chances
     scalings = {"inputs.scaling": predictor.inputs.scaling, "targets": predictor.targets}
     for prefix, scaling in scalings.items():
         tensors[f"{prefix}.median"] = scaling.median
@@ -178,6 +234,9 @@ def _read_predictor(
         predictor = Predictor(columns, num_outputs, num_anchors, outcomes)
         if settings.get("reads_opinions") and num_forests:
             predictor.feed_opinions_to_members()
+        if settings.get("has_extremes"):
+            zeros = torch.zeros(2, num_outputs, NUM_EXTREMES, dtype=torch.float64)
+            predictor.extremes = Extremes(*zeros)
         return predictor.double()
 
     with torch.device("meta"):  # nothing is allocated until the shapes are known to agree

@@ -22,7 +22,7 @@ def has_exact_mean(predictor: Predictor) -> bool:
     """Bounds within reach, rounding and any bend of the scale make it a matter of sampling."""
     scaling = predictor.targets
     outcomes = predictor.outcomes
-    if scaling.is_heavy.any() or predictor.bounds.isfinite().any():
+    if scaling.is_heavy.any() or predictor.extremes or predictor.bounds.isfinite().any():
         return False
     if outcomes is None:
         return True
@@ -33,7 +33,7 @@ def has_exact_mean(predictor: Predictor) -> bool:
 
 def exact_mean(predictor: Predictor, matrix: Tensor) -> Tensor:
     """(row, output)."""
-    _, _, centres = predictor.encode(matrix)
+    _, _, centres = predictor.encode(matrix, widens=False)
     means = predictor.targets.inverse(centres.mean((0, 1)).T)
     return predictor.outcomes.bound(means) if predictor.outcomes else means
 
@@ -46,7 +46,7 @@ def sampled_mean(predictor: Predictor, noise: Tensor, matrix: Tensor) -> Tensor:
     """
     if predictor.outcomes is None or not len(matrix):  # as formats 1 and 2 predicted
         return predictor.draw(matrix, noise[:_DRAWS_FOR_PLAIN_MEAN]).mean(0)
-    encoded, means, centres = predictor.encode(matrix)
+    encoded, means, centres = predictor.encode(matrix, widens=False)
     _, extra, with_branch = predictor.split_noise(noise)
     own = with_branch[1:]
     widening = 1 + _WIDENING / len(own) ** 0.5
@@ -61,6 +61,8 @@ def sampled_mean(predictor: Predictor, noise: Tensor, matrix: Tensor) -> Tensor:
         values = predictor.from_standard((predictor.stretch * draws + shifts).mT)
         shares = encoded.shares[:, branch] / NUM_MEMBERS
         total += torch.einsum("mdro,d,mr->ro", values, weights, shares)
+    if predictor.extremes:
+        total = predictor.extremes.mean_with(total)
     return total.clamp(*predictor.outcomes.limits)
 
 

@@ -9,18 +9,17 @@ from sklearn.utils import check_consistent_length
 from torch import Tensor
 
 from pyro_disco.regression.arguments import (
-    find_mistaken_rows,
+    check_balance,
     output_names,
     read_groups,
     read_targets,
     read_weights,
+    split_outputs,
 )
+from pyro_disco.regression.codes import MissingValues, codes_by_column
 from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.support import Support, Wanted, check_support, read_supports
-from pyro_disco.runtime.checks import warn
-
-_MOST_OF_ONE_ROW = 0.9  # of the weight
 
 
 class Table(NamedTuple):
@@ -47,26 +46,20 @@ def read_table(
     sample_weight: ArrayLike | Tensor | None,
     groups: ArrayLike | Tensor | None,
     support: Wanted,
+    missing_values: MissingValues,
 ) -> Table:
     column_names, values, is_categorical = split_columns(X)
-    targets = read_targets(y)
-    weights = read_weights(sample_weight, len(targets))
-    check_consistent_length(values[0], targets)
-    outputs = targets.reshape(len(targets), -1)
-    names = output_names(y, outputs.shape[1])
+    cells, output_shape = split_outputs(y)
+    weights = read_weights(sample_weight, len(cells[0]))
+    check_consistent_length(values[0], weights)
+    names = output_names(y, len(cells))
     supports = read_supports(support, names)
+    labels = list(getattr(X, "columns", range(len(values))))
+    input_codes, output_codes = codes_by_column(missing_values, labels, names)
 
-    is_used = weights > 0
-    if is_used.sum() < 2:
-        raise ValueError(
-            f"X has {is_used.sum()} sample with a weight above zero. Uncertainty needs at least 2."
-        )
-    if weights.max() > _MOST_OF_ONE_ROW * weights.sum():
-        warn(
-            "One row has nearly all of sample_weight, so the intervals will be far too narrow. "
-            "Even the weights out."
-        )
-    is_used[np.flatnonzero(is_used)] = ~find_mistaken_rows(outputs[is_used], names)
+    outputs = read_targets(y, cells, output_codes, weights > 0)
+    is_used = (weights > 0) & ~np.isnan(outputs).any(1)
+    check_balance(weights[is_used])
     if not is_used.all():
         values = [column[is_used] for column in values]
         outputs = outputs[is_used]
@@ -75,13 +68,15 @@ def read_table(
         if given:
             check_support(name, given, output)
 
-    columns = Columns.learn(column_names, values, is_categorical)
+    columns, matrix = Columns.learn(
+        column_names, values, is_categorical, input_codes, outputs[:, 0]
+    )
     return Table(
         columns=columns,
-        matrix=torch.from_numpy(columns.read(values, checks_ranges=False)),
+        matrix=torch.from_numpy(matrix),
         targets=torch.from_numpy(outputs),
         weights=torch.from_numpy(weights / weights.max()),
         groups=None if groups is None else read_groups(groups, is_used),
         supports=supports,
-        output_shape=targets.shape[1:],
+        output_shape=output_shape,
     )

@@ -1,51 +1,52 @@
-"""What a column was like in training, and the warnings when it is unlike that later."""
+"""What a column was like in training."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import binom
 
-from pyro_disco.regression.cells import are_dates
-from pyro_disco.regression.strays import find_strays, in_words
-from pyro_disco.runtime.checks import warn
+from pyro_disco.regression.notations import PLAIN
 
-_DAY = 86_400.0
-_PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+DAY = 86_400.0
+NUMBERS, DATES, DURATIONS, LABELS = "numbers", "dates", "durations", "labels"
+
+_PERIODS = (DAY, 7 * DAY, 365.2425 * DAY)
 _FEWEST_CYCLES = 1.5  # with fewer, a season cannot be told from a trend
 _TAIL_REACH = 5
 
 
 class Traits(NamedTuple):
-    """The defaults stand for a column of which nothing is known."""
+    """The defaults stand for a column of which nothing is known. Pickles go by the order."""
 
     is_date: bool = False
     periods: tuple[float, ...] = ()  # in seconds
-    strays: tuple[float, ...] = ()  # are read as missing
+    missing_numbers: tuple[float, ...] = ()
     low: float = -np.inf
     high: float = np.inf
     reach: float = 0.0  # how far beyond those a value is still ordinary
     rare_share: float = 0.1
+    kind: str = ""  # what its cells hold. Formats 1 to 3 have none of what follows
+    notations: tuple[str, ...] = (PLAIN,)
+    unit: str = ""  # that its text carries, such as "$"
+    zone: str | None = "UTC"
+    missing_texts: tuple[str, ...] = ()
+    refuses_codes: bool = False
+    stand_ins: tuple[float, ...] = ()  # for a gap or a category that training could not learn
+
+    def distances(self, values: np.ndarray) -> np.ndarray:
+        """Beyond the range of training. They are negative within it."""
+        return np.maximum(self.low - values, values - self.high)
+
+    def show(self, value: float) -> str:
+        return str(np.datetime64(int(value // DAY), "D")) if self.is_date else f"{value:.10g}"
 
 
-def traits_of_numbers(name: str, column: np.ndarray, numbers: np.ndarray) -> Traits:
-    strays = find_strays(numbers)
-    is_stray = np.isin(numbers, strays)
-    known = numbers[np.isfinite(numbers) & ~is_stray]
-    if not len(known):
-        return Traits()
-    is_date = bool(are_dates(column).any())
-    if strays:
-        warn(
-            f"Column {name} of X holds {_shown(strays, is_date)} in {is_stray.sum():,} rows, far "
-            "from all its other values. That is read as missing. If it is real, take the column's "
-            "logarithm, or give it a column of its own."
-        )
+def with_range(traits: Traits, known: np.ndarray) -> Traits:
     low, low_tail, high_tail, high = np.quantile(known, [0, 0.01, 0.99, 1]).tolist()
     unseen = 1 + 20 / len(known)  # few rows understate a range
     longest_tail = max(low_tail - low, high - high_tail)
     reach = unseen * max(high - low, _TAIL_REACH * longest_tail)
-    periods = _periods(known) if is_date else ()
-    return Traits(is_date, periods, tuple(strays), low, high, reach)
+    periods = _periods(known) if traits.is_date else ()
+    return traits._replace(periods=periods, low=low, high=high, reach=reach)
 
 
 def _periods(seconds: np.ndarray) -> tuple[float, ...]:
@@ -55,33 +56,3 @@ def _periods(seconds: np.ndarray) -> tuple[float, ...]:
         for period in _PERIODS
         if span >= _FEWEST_CYCLES * period and np.ptp(seconds % period)
     )
-
-
-def check_range(name: str, traits: Traits, column: np.ndarray, numbers: np.ndarray) -> None:
-    is_far = (numbers < traits.low - traits.reach) | (numbers > traits.high + traits.reach)
-    if traits.is_date:
-        is_plain = ~are_dates(column) & ~np.isnan(numbers)
-        message = f"Column {name} of X held dates in training, but now holds numbers"
-        if (is_plain & is_far).any():
-            raise ValueError(f"{message}. Convert them, as by pandas.to_datetime with unit=.")
-        if is_plain.any() and column.dtype.kind != "f":
-            warn(f"{message}. They are read as seconds since 1970.")
-    if is_far.any():
-        low, high = (_shown([end], traits.is_date) for end in (traits.low, traits.high))
-        warn(
-            f"Column {name} of X has values far outside those of training, {low} to {high}. The "
-            "intervals do not hold there. Check its unit, and write missing values as NaN."
-        )
-
-
-def has_too_many_new(traits: Traits, num_new: int, num_rows: int) -> bool:
-    """More categories are unknown than training's share of rare ones explains."""
-    if num_new <= num_rows * (1 + traits.rare_share) / 2:
-        return False
-    return bool(binom.sf(num_new - 1, num_rows, traits.rare_share) < 0.01)
-
-
-def _shown(values: list[float], is_date: bool) -> str:
-    if is_date:
-        return " and ".join(str(np.datetime64(int(value // _DAY), "D")) for value in values)
-    return in_words(values)

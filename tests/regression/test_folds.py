@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 from pyro_disco import load, save
 from pyro_disco.regression.boosting import boost, flatten
-from pyro_disco.regression.order import warn_if_neighbours_leak
+from pyro_disco.regression.order import neighbours_leak
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.regression.fits import fit
 
@@ -21,22 +21,21 @@ def patients(rng, count, visits):
     return x, y, groups
 
 
-def test_intervals_hold_for_new_groups(rng):
+@pytest.mark.parametrize("are_given", [True, False])
+def test_intervals_hold_for_new_groups(rng, are_given):
     x, y, groups = patients(rng, 100, 8)
     new_x, new_y, _ = patients(rng, 1000, 1)
-    low, high = fit(x, y, 300, groups=groups).predict_quantiles(new_x, [0.05, 0.95])
+    regressor = fit(x, y, 300, groups=groups if are_given else None)
+    low, high = regressor.predict_quantiles(new_x, [0.05, 0.95])
     assert 0.85 < np.mean((low < new_y) & (new_y < high)) < 0.95
-    with pytest.warns(UserWarning, match="Neighbouring rows are alike.*groups="):
-        fit(x, y, 1)
 
 
 def test_a_series_is_noticed_and_a_sorted_table_is_not(rng):
     x = np.linspace(0, 1, 1000)[:, None]
     for noise in (0, 0.1, 1):
-        warn_if_neighbours_leak(x, np.sin(8 * x[:, 0]) + noise * rng.normal(size=1000))
+        assert not neighbours_leak(x, np.sin(8 * x[:, 0]) + noise * rng.normal(size=1000))
     wandering = np.convolve(rng.normal(size=1029), np.ones(30), "valid")
-    with pytest.warns(UserWarning, match="Neighbouring rows are alike"):
-        warn_if_neighbours_leak(x, wandering)
+    assert neighbours_leak(x, wandering)
 
 
 @pytest.mark.parametrize(

@@ -4,43 +4,47 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import r2_score
 
-from pyro_disco.regression.strays import find_strays
+from pyro_disco import DiscoRegressor, load, save
+from pyro_disco.runtime.checks import PyroDiscoWarning
 from tests.regression.fits import fit
 
 START = np.datetime64("2020-01-06")  # a Monday
 
 
-@pytest.mark.parametrize(("count", "code"), [(30, -9999), (1, 1e10)])
-def test_a_code_or_a_slip_is_read_as_missing(rng, count, code):
-    table = pd.DataFrame(rng.normal(0, 0.01, (200, 2)), columns=["a", "b"])
-    y = 100 * table["a"]
-    coded = table.assign(a=np.where(np.arange(200) < count, code, table["a"]))
-    clean = coded.replace(code, np.nan)
-    with pytest.warns(
-        UserWarning, match=f"'a' of X holds {code:.10g} in {count} rows".replace("+", ".")
-    ):
-        regressor = fit(coded, y)
-    assert_array_equal(regressor.predict(coded), fit(clean, y).predict(clean))
-    assert np.std(regressor.predict(table) - y) < 0.15
+def test_listed_codes_give_the_clean_fit_and_score(rng, tmp_path):
+    x = rng.normal(size=(60, 2))
+    y = x.sum(1)
+    x[:9, 1] = np.nan
+    clean = fit(x[:55], y[:55], 3)
+    coded_x, coded_y = np.nan_to_num(x, nan=-9999), np.r_[y[:55], [999] * 5]
+    regressor = DiscoRegressor(0, num_steps=3, missing_values={1: [-9999], "y": [999]})
+    save(regressor.fit(coded_x, coded_y), tmp_path / "model")
+    for other in (regressor, load(tmp_path / "model")):
+        assert other.get_params() == regressor.get_params()
+        assert_array_equal(other.predict(coded_x), clean.predict(x))
+        assert other.score(coded_x, coded_y) == pytest.approx(
+            r2_score(y[:55], clean.predict(x[:55]))
+        )
 
 
-def test_strays_are_told_from_tails(rng):
-    ages = rng.integers(18, 80, 500)
-    assert find_strays(np.r_[ages, [999] * 9, [-9999] * 4, [-8888] * 4]) == [-9999, -8888, 999]
-    assert find_strays(np.r_[ages % 2, [-999] * 9]) == [-999]
-    for _ in range(20):
-        assert not find_strays(rng.lognormal(0, 2, 1000))
-        assert not find_strays((rng.random(1000) < 0.01) * rng.lognormal(8, 1, 1000))
-    assert not find_strays(np.r_[np.zeros(999), 1e6])
+def test_doses_are_told_apart_at_every_magnitude(rng):
+    doses = np.array([0, 0.1, 1, 1000, 10000])[:, None]
+    x = rng.choice(doses, 200)
+    regressor = fit(x, np.log10(x[:, 0] + 0.01) + rng.normal(0, 0.1, 200))
+    assert_allclose(regressor.predict(doses), np.log10(doses[:, 0] + 0.01), atol=0.15)
 
 
-def test_a_wild_target_is_left_out(rng):
-    x = rng.normal(size=(100, 1))
-    y = pd.Series(np.r_[1e12, x[1:, 0]], name="price")
-    with pytest.warns(UserWarning, match=r"'price' of y holds 1e\+12 in 1 rows.*left out"):
-        regressor = fit(x, y, 5)
-    assert_array_equal(regressor.predict(x), fit(x[1:], y[1:], 5).predict(x))
+@pytest.mark.parametrize("claims", [[5000] * 4, [-2000, -9000, 4000, 30_000]])
+def test_a_few_large_claims_keep_their_chance_and_the_mean(rng, claims):
+    x = rng.normal(size=(400, 1))
+    y = np.r_[claims, rng.uniform(50, 150, 396)]
+    regressor = fit(x, y, 60)
+    assert_allclose(regressor.predict(x[:20]), y.mean(), rtol=0.1)
+    draws = regressor.sample(x, 100)
+    assert (abs(draws) > 1000).mean() == pytest.approx(0.01, abs=0.002)
+    assert_allclose(np.quantile(draws, [0.1, 0.9]), [60, 140], atol=8)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def daily():
     "dress",
     [
         lambda day: [str(day)],
-        lambda day: [f" {day}T00:00:00Z".replace("-", "/")],
+        lambda day: [f" {day}T00:00:00".replace("-", "/")],
         lambda day: [day],
         lambda day: pd.Series([day.astype("M8[ns]")], dtype=object),
     ],
@@ -68,13 +72,6 @@ def test_numbers_for_dates_are_refused(daily, number):
         ValueError, match="'day' of X held dates in training, but now holds numbers"
     ):
         daily.predict(pd.DataFrame({"day": [number]}))
-
-
-@pytest.mark.parametrize("layout", ["%d/%m/%Y", "%d.%m.%Y %H:%M", "%b %d, %Y", "%Y-%m"])
-def test_dates_that_could_be_misread_are_reported(layout):
-    days = pd.Series(START + 30 * (np.arange(40) % 5)).dt.strftime(layout)
-    with pytest.warns(UserWarning, match="'day' of X seems to hold dates.*format="):
-        fit(pd.DataFrame({"day": days}), np.arange(40) % 5, 1)
 
 
 def test_a_date_gives_its_weekday_and_season(rng):
@@ -94,23 +91,29 @@ def test_nat_targets_are_refused(dtype):
         fit(np.eye(3), y)
 
 
-def test_another_unit_and_new_categories_are_reported(rng):
-    towns = [*rng.choice(["Ayr", "Ely"], 98), "Rye", "Wem"]
-    table = pd.DataFrame({"height": rng.normal(170, 10, 100), "town": towns})
-    regressor = fit(table, table["height"], 3)
-    regressor.predict(table.assign(height=rng.normal(170, 12, 100)))
-    with pytest.warns(UserWarning, match="'height' of X has values far outside"):
-        regressor.predict(table.assign(height=table["height"] / 100))
-    with pytest.warns(UserWarning, match=r"'town' of X has the categories \['AYR', 'ELY'"):
-        regressor.predict(table.assign(town=table["town"].str.upper()))
+@pytest.fixture(scope="module")
+def heights():
+    """Each column moves the target by far more than its noise."""
+    rng = np.random.default_rng(0)
+    towns = rng.integers(20, size=400)
+    table = pd.DataFrame({"height": rng.uniform(150, 190, 400), "town": [f"T{n}" for n in towns]})
+    y = (table["height"] - 170) / 2 + towns - 10 + rng.normal(0, 0.5, 400)
+    return fit(table, y, 150), table, y
 
 
-def test_codes_that_look_like_one_number_stay_apart(rng):
-    table = pd.DataFrame({"version": rng.choice(["3.1", "3.10", "3.9"], 100)})
-    y = (table["version"] == "3.10") + 0.01 * rng.normal(size=100)
-    with pytest.warns(UserWarning, match=r"'version' of X holds both '3\.1' and '3\.10'"):
-        regressor = fit(table, y)
-    assert_allclose(regressor.predict(table), y, atol=0.1)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"height": np.nan}, "'height' of X has missing values"),
+        ({"town": "Rye"}, r"'town' of X has the categories \['Rye'\]"),
+        ({"height": 1.7}, "'height' of X has values far outside"),
+    ],
+)
+def test_intervals_hold_where_an_input_is_unlike_those_of_training(heights, change, message):
+    regressor, table, y = heights
+    with pytest.warns(PyroDiscoWarning, match=message):
+        low, high = regressor.predict_quantiles(table[:200].assign(**change), [0.05, 0.95])
+    assert ((low < y[:200]) & (y[:200] < high)).mean() > 0.85
 
 
 def test_rows_of_little_weight_set_no_scale(rng):
@@ -121,12 +124,7 @@ def test_rows_of_little_weight_set_no_scale(rng):
     assert np.std(regressor.predict(x[:200]) - np.sin(x[:200, 0])) < 0.1
 
 
-def test_one_row_with_all_the_weight_is_reported():
-    with pytest.warns(UserWarning, match="One row has nearly all of sample_weight"):
-        fit(np.eye(3), [0.1, 0.2, 0.3], 1, sample_weight=[1, 1e-6, 1e-6])
-
-
-def test_addresses_are_not_taken_for_dates():
-    table = pd.DataFrame({"street": ["12 Market St", "30 Mayfair", "Decatur 10"] * 20})
-    y = np.arange(60) % 3
-    assert_allclose(fit(table, y).predict(table), y, atol=0.2)
+@pytest.mark.parametrize("weights", [[1, 1e-6, 1e-6], [1] * 3 + [1e-6] * 97])
+def test_a_few_rows_with_all_the_weight_are_refused(weights):
+    with pytest.raises(ValueError, match="sample_weight is so uneven"):
+        fit(np.eye(len(weights)), np.arange(len(weights)), 1, sample_weight=weights)

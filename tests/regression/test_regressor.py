@@ -18,10 +18,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
 from pyro_disco.regression import smoother
-from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.fitting import fit_predictor
-from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.serialization import regressor_to_parts
+from pyro_disco.regression.table import read_table
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.regression.fits import fit
 
@@ -161,8 +160,8 @@ def test_numbers_and_dates_are_read_in_any_dress(spoil):
     table = (
         spoil(pd.Series(pd.to_datetime(["1970-01-02", None, "1970-01-05"]))).to_frame().to_numpy()
     )
-    parts = split_columns(table)
-    assert_array_equal(Columns.learn(*parts).read(parts[1])[:, 0], [86400, np.nan, 4 * 86400])
+    matrix = read_table(table, np.arange(3), None, None, "auto", None).matrix
+    assert_array_equal(matrix[:, 0], [86400, np.nan, 4 * 86400])
 
 
 def test_columns_that_would_be_lost_are_named():
@@ -293,11 +292,24 @@ def test_a_file_of_format_1_gives_the_same_draws_from_the_same_noise():
     assert_allclose(source.generator(torch.from_numpy(kept["noise"])), kept["draws"], atol=1e-5)
 
 
-def test_a_file_of_format_3_gives_the_same_draws_and_means():
-    folder = Path(__file__).parents[1] / "format_3"
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_file_of_a_later_format_gives_the_same_draws_and_means(version):
+    folder = Path(__file__).parents[1] / f"format_{version}"
     kept = np.load(folder / "regressor.npz")
     table = pd.DataFrame({name: kept[name] for name in ("size", "kind", "day")})
     regressor = load(folder / "regressor.safetensors")
     draws = regressor.distribution(table).generator(torch.from_numpy(kept["noise"]))
     assert_array_equal(draws, kept["draws"])
     assert_allclose(regressor.predict(table), kept["mean"], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "key", "value"),
+    [(0, "notations", ["1 234"]), (1, "stand_ins", [0, 1, 2, 3, 99]), (2, "zone", "Mars/Gale")],
+)
+def test_a_file_with_a_wrong_reading_is_refused(column, key, value, tmp_path):
+    header, arrays = read_model_file(Path(__file__).parents[1] / "format_4/regressor.safetensors")
+    header["settings"]["traits"][column][key] = value
+    write_model_file(tmp_path / "model", header, arrays)
+    with pytest.raises(ValueError, match="damaged"):
+        load(tmp_path / "model")

@@ -98,11 +98,13 @@ def test_a_wrong_support_is_refused(support, message):
         fit(np.eye(3), [0.5, 1, 2], 1, support)
 
 
-def test_a_trend_that_runs_through_an_inferred_limit_is_reported(rng):
+def test_a_trend_that_runs_through_an_inferred_limit_is_refused(rng):
     x = rng.uniform(size=(200, 1))
     y = 5.2 - 5 * x[:, 0] + 0.03 * rng.normal(size=200)
-    with pytest.warns(UserWarning, match="beyond the inferred support .* support='real'"):
-        assert fit(x, y).predict([[1.8]]) > 0
+    regressor = fit(x, y)
+    assert regressor.predict([[1.08]]) > 0
+    with pytest.raises(ValueError, match=r"beyond the inferred support .* support='real'"):
+        regressor.predict([[1.8]])
     assert fit(x, y, support="real").predict([[1.8]]) < 0
 
 
