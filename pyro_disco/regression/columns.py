@@ -57,10 +57,12 @@ class Columns:
             matrix[:, number] = _codes(keys, common)
             categories.append(common)
             traits.append(_learn_rarity(name, matrix[:, number], target, reading))
-        is_coded = np.array([known is not None for known in categories])
-        had_rare = is_coded & (matrix == RARE).any(0)
-        had_missing = np.isnan(matrix).any(0)
-        return cls(names, categories, had_rare.tolist(), had_missing.tolist(), traits), matrix
+        had_rare = [
+            known is not None and RARE in values
+            for known, values in zip(categories, matrix.T, strict=True)
+        ]
+        had_missing = [bool(np.isnan(values).any()) for values in matrix.T]
+        return cls(names, categories, had_rare, had_missing, traits), matrix
 
     def traits_of(self, number: int) -> Traits:
         return self.traits[number] if self.traits else Traits()

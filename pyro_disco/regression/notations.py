@@ -62,16 +62,15 @@ _DATE_LIKE = re.compile(
 _DURATION = re.compile(
     r"-?\d+ days?,? \+?\d+:\d\d:\d\d(\.\d+)?|-?\d+ days|P(?=.*\d[DHMS])(\d+D)?T.+"
 )
-_CLOCK = re.compile(r"(\d+):([0-5]\d)(:[0-5]\d(?:\.\d+)?)?(?: ?([ap])m)?", re.IGNORECASE)
+_CLOCK = re.compile(r"(-?\d+):([0-5]\d)(:[0-5]\d(?:\.\d+)?)?(?: ?([ap])m)?", re.IGNORECASE)
 
 
 def readings(text: str, unit: str = "") -> dict[str, Value]:
     """By notation. It is empty for text that is no number, date or duration in any."""
     text = text.replace("−", "-")
-    if unit:
-        text = re.sub(rf"\s*{re.escape(unit)}\s*", "", text, count=1)
+    bare = re.sub(rf"\s*{re.escape(unit)}\s*", "", text, count=1) if unit else text
     try:
-        return _as_number(text) or _as_date(text) or _as_duration(text)
+        return _as_number(bare) or _as_date(text) or _as_duration(text)
     except (ValueError, OverflowError):  # such as a 25th hour
         return {}
 
@@ -144,7 +143,7 @@ def learn_notations(
         _check_categories(what, found, num_others)
         return None
 
-    notations = NOTATIONS
+    notations: tuple[str, ...] = NOTATIONS
     for text, values in found.items():
         notations = tuple(name for name in notations if name in values)
         if not notations:

@@ -15,7 +15,7 @@ _FIX = "as by pandas.to_datetime(column, utc=True).dt.tz_convert('Europe/Paris')
 
 def learn_zone(what: str, zones: Collection[tzinfo | None]) -> str | None:
     """The name of the one zone of a column's times, or None if they have none."""
-    names = {zone and _name_of(what, zone) for zone in zones}
+    names = {None if zone is None else _name_of(what, zone) for zone in zones}
     if len(names) > 1:
         raise ValueError(
             f"{what} mixes times of the zones {sorted(map(str, names))[:4]}. Convert them to the "

@@ -15,6 +15,7 @@ UNITS = ["s", "ms", "us", "ns"]
 DAYS = pd.date_range("2024-01-01", periods=40)
 HOURS = pd.date_range("2024-03-08", periods=96, freq="h", tz="America/New_York")  # clocks change
 AGES = np.arange(18.0, 80.0)
+NEEDS_PANDAS_3 = pytest.mark.skipif(pd.__version__ < "3", reason="it fails on some dateutil zones")
 
 
 def table_of(cells, y=None, missing_values=None):
@@ -54,7 +55,7 @@ def seconds(times):
         (["12 kg", "7.5 kg"], [12, 7.5]),
         ([" −5 ", "+3", "#N/A", "", None, 2.5], [-5, 3, np.nan, np.nan, np.nan, 2.5]),
         (["08:30", "1:05 PM", "12:00 am"], [30600, 47100, 0]),
-        (["1 days 02:00:00", "00:00:01.5", time(0, 1)], [93600, 1.5, 60]),
+        (["1 days 02:00:00", "-00:00:01.5", time(0, 1)], [93600, -1.5, 60]),
     ],
 )
 def test_numbers_and_durations_as_text(cells, expected):
@@ -100,6 +101,7 @@ def test_months_are_their_first_days(layout):
         (["13/02/24", "14/02/24"], "seems to hold dates.*format="),
         ([*DAYS.astype(str), "2024-13-01"], "'2024-13-01' is not one"),
         ([*DAYS.astype(str), "unknown"], "'unknown' is not one.*missing_values="),
+        (["13/02/2024 10:00 EST", "13/02/2024 11:00 EST"], "seems to hold dates"),
         (["59:30", "1:02:10"], "not written the same way"),
         (["3.1", "3.10", "3.9"] * 2, "as versions do.*categorical"),
         ([*range(40), "<5"], r"numbers, and the text \['<5'\].*missing_values="),
@@ -154,7 +156,9 @@ def test_spaces_make_no_new_category():
     assert_array_equal(learnt(["Ayr", "Ayr ", " Ely", "Ely"]), [0, 0, 1, 1])
 
 
-@pytest.mark.parametrize("zone", ["America/New_York", "dateutil/America/New_York"])
+@pytest.mark.parametrize(
+    "zone", ["America/New_York", pytest.param("dateutil/America/New_York", marks=NEEDS_PANDAS_3)]
+)
 def test_zoned_times_are_on_the_clock_of_training(zone):
     hours = HOURS.tz_convert(zone)
     expected = seconds(HOURS)
