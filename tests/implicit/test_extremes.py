@@ -130,8 +130,8 @@ def test_draws_that_need_float64_stay_off_a_device_without_it(regressor):
     assert_allclose(draws, NOW, atol=20, rtol=0)
 
 
-def test_the_regressor_warns_of_integers_that_float64_blurs(monkeypatch):
+def test_the_regressor_refuses_integers_that_float64_blurs(monkeypatch):
     monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
     steps = np.arange(20)
-    with pytest.warns(UserWarning, match="Column 0 of X varies in digits"):
+    with pytest.raises(ValueError, match="Column 0 of X varies in digits"):
         DiscoRegressor(0, num_steps=2).fit(2**60 + steps[:, None], steps / 2)

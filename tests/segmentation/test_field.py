@@ -257,9 +257,12 @@ def test_the_network_trains_on_an_accelerator(monkeypatch):
     assert (field.predict(IMAGES[0]) == LABELS[0]).mean() > 0.8
 
 
-@pytest.mark.parametrize("name", ["disco", "trees", "strokes"])
-def test_files_of_format_3_keep_their_probabilities_and_noise(name):
-    folder = Path(__file__).parents[1] / "format_3"
+@pytest.mark.parametrize(
+    "name",
+    ["format_3/disco", "format_3/trees", "format_3/strokes", "format_4/disco", "format_4/trees"],
+)
+def test_released_files_keep_their_probabilities_and_noise(name):
+    folder = Path(__file__).parents[1]
     model = load(folder / f"{name}.safetensors")
     case = np.load(folder / f"{name}.npz")
     assert_allclose(model.predict_proba(case["image"]), case["probabilities"], atol=0.05)

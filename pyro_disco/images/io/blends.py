@@ -40,7 +40,8 @@ def has_blends(histogram: Histogram, ignore_label: int) -> bool:
         return False
     is_between = (num_between > counts / 2)[1:-1]
     steps = np.diff(values.astype(float))
-    if steps.mean() < 2:  # classes that are numbered in turn may be thin, and lie in that order
+    # Classes that are numbered in turn may be thin, and lie in that order.
+    if steps.mean() < 2 or steps.sum() < 10:
         return bool(len(values) > _FEW_CLASSES and is_between.mean() > 0.8)
     is_twin = np.minimum(steps[1:], steps[:-1]) < steps.max() / _LEAST_GAP
     return bool(np.mean(is_between | (is_twin & (num_solid < counts / 20)[1:-1])) >= 0.5)
