@@ -16,7 +16,7 @@ from pyro_disco.regression.estimator import DiscoRegressor
 from pyro_disco.regression.serialization import regressor_from_parts, regressor_to_parts
 from pyro_disco.runtime.checks import WrongNetworkError
 from pyro_disco.runtime.files import write_atomically
-from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
 from pyro_disco.segmentation.field import DiscoField
 from pyro_disco.segmentation.serialization import disco_field_from_parts, disco_field_to_parts
 from pyro_disco.simulation.posterior import AmortizedPosterior
@@ -33,6 +33,8 @@ _KINDS: dict[str, tuple[type, Callable[..., Any], Callable[..., Any]]] = {
     "DiscoField": (DiscoField, disco_field_to_parts, disco_field_from_parts),
     "DiscoRegressor": (DiscoRegressor, regressor_to_parts, regressor_from_parts),
 }
+_COPIES_IN_LOADING = 2  # the file's arrays, and the model's
+_FREE_MEMORY = "Free some memory, or use a larger machine."
 _SIGNS_OF_DAMAGE = (
     SafetensorError,
     ValueError,
@@ -70,22 +72,27 @@ def save(
 def load(path: str | PathLike[str], *, network: Network = None) -> Any:
     """Read the model that :func:`save` wrote. No code in the file is run.
 
-    :param path: a file from this or any earlier release. A damaged one raises ``ValueError``.
+    :param path: a file from this or any earlier release. A damaged one raises ``ValueError``,
+        and one that does not fit in memory ``MemoryError``.
     :param network: for a ``DiscoField`` that was given a network, a module of that architecture.
         A copy of it gets the saved weights. Likewise the ``encoder`` of an ``AmortizedPosterior``.
     """
     with Path(path).open("rb") as file:  # for the usual errors of a wrong path
-        check_fits(file.seek(0, SEEK_END), f"Loading {path}", "Use a larger machine.")
+        check_fits(_COPIES_IN_LOADING * file.seek(0, SEEK_END), f"Loading {path}", _FREE_MEMORY)
     try:
         header, arrays = read_model_file(path)
         if header["version"] <= FORMAT_VERSION and header["kind"] in _KINDS:
             return _restore(header, arrays, network)
-    except WrongNetworkError as error:
-        raise ValueError(f"{path}: {error}") from None
-    except _SIGNS_OF_DAMAGE as error:
-        raise ValueError(
-            f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
-        ) from error
+    except Exception as error:
+        if is_lack_of_memory(error):
+            raise MemoryError(f"Loading {path} ran out of memory. {_FREE_MEMORY}") from error
+        if isinstance(error, WrongNetworkError):
+            raise ValueError(f"{path}: {error}") from None
+        if isinstance(error, _SIGNS_OF_DAMAGE):
+            raise ValueError(
+                f"{path} is damaged, or is no pyro_disco model ({error!r}). Use another copy of it."
+            ) from error
+        raise
     raise ValueError(
         f"{path} was saved by a newer pyro_disco, in format {header['version']}. Upgrade to open "
         "it."

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import SafetensorError
 
 from pyro_disco import CategoryTests, DepthTests, load, save
 from pyro_disco.storage import read_model_file, write_model_file
@@ -144,3 +145,29 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
 
     with pytest.raises(TypeError, match="Mine could not be loaded"):
         save(quick_field(Mine()).fit(LABELS, LABELS), tmp_path / "field")
+
+
+def fail_to_map(*arguments):
+    raise SafetensorError("Cannot allocate memory (os error 12)")
+
+
+def blame_the_file(*arguments):
+    try:
+        torch.empty(2**60, dtype=torch.uint8)
+    except RuntimeError:
+        raise ValueError("its network is inconsistent") from None
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda *arguments: torch.empty(2**60, dtype=torch.uint8),
+        lambda *arguments: np.empty(2**60, np.uint8),
+        fail_to_map,
+        blame_the_file,
+    ],
+)
+def test_a_lack_of_memory_is_not_called_damage(allocate, saved, monkeypatch):
+    monkeypatch.setattr("pyro_disco.storage._restore", allocate)
+    with pytest.raises(MemoryError, match="ran out of memory"):
+        load(saved)
