@@ -3,6 +3,7 @@
 A team of one sends nothing.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.threads import thread_map
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 Ranks: TypeAlias = "bool | distributed.ProcessGroup | None"  # a fit's ``distributed`` argument
+# torchrun comes first, since one task of Slurm's may start all its ranks.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,11 @@ class Team:
     @classmethod
     def asked_for(cls, choice: Ranks) -> "Team":
         """From the ``distributed`` argument of a fit on the CPU."""
-        is_running = distributed.is_available() and distributed.is_initialized()
+        is_running = _is_group_running()
         if choice is None and is_running and distributed.get_world_size() > 1:
-            warn(
-                "This rank fits a model of its own. Pass distributed=True to fit one together, "
-                "or else False."
+            raise ValueError(
+                "Several ranks are running. Pass distributed=True to fit one model together, or "
+                "distributed=False for this rank to fit its own."
             )
         if choice is None or choice is False:
             return cls()
@@ -171,3 +173,15 @@ _current: ContextVar[Team] = ContextVar("team")
 def current_team() -> Team:
     """The ranks of the fit that is running; outside one, this process alone."""
     return _current.get(Team())
+
+
+def local_rank() -> int:
+    """This process's number on its machine or, if no launcher says, among all ranks."""
+    for name in _LOCAL_RANKS:
+        if os.environ.get(name, "").isdigit():
+            return int(os.environ[name])
+    return distributed.get_rank() if _is_group_running() else 0
+
+
+def _is_group_running() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from pyro_disco.runtime.muon import Muon
-from pyro_disco.runtime.ranks import current_team
+from pyro_disco.runtime.ranks import current_team, local_rank
 from pyro_disco.segmentation.crops import Crops
 from pyro_disco.segmentation.distortions import Distortion, exposed, zoomed
 from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
@@ -42,7 +42,12 @@ def usual_steps(crops: Crops) -> int:
 
 
 def training_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The GPU that the user has set, or else this rank's own."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    # A launcher may show each rank only its own GPU, or start more ranks than there are GPUs.
+    return torch.device("cuda", chosen or local_rank() % torch.cuda.device_count())
 
 
 class Trainer:

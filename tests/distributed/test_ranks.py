@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from pyro_disco.segmentation.training import training_device
 from tests.distributed import worker
 from tests.distributed.launch import LOOPBACK, free_port, torchrun
 from tests.trees.toys import blocks, quick_field
@@ -70,3 +71,23 @@ def test_a_rank_that_dies_makes_the_other_fail_promptly(job, tmp_path):
 def test_a_distributed_fit_needs_a_group():
     with pytest.raises(ValueError, match="init_process_group"):
         quick_field().fit(*blocks(2), distributed=True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "num_gpus", "chosen", "expected"),
+    [
+        ({}, 4, 0, 0),
+        ({"LOCAL_RANK": "2", "SLURM_LOCALID": "0"}, 4, 0, 2),
+        ({"SLURM_LOCALID": "3"}, 4, 0, 3),
+        ({"LOCAL_RANK": "3"}, 1, 0, 0),
+        ({"LOCAL_RANK": "3"}, 2, 0, 1),
+        ({"LOCAL_RANK": "1"}, 4, 3, 3),
+    ],
+)
+def test_each_rank_trains_on_its_own_gpu(variables, num_gpus, chosen, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen)
+    assert training_device() == torch.device("cuda", expected)

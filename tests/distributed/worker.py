@@ -115,7 +115,7 @@ def complaints(rank, size):
     ]:
         try:
             field.fit(own, labels, distributed=choice)
-        except (ValueError, UserWarning) as error:
+        except ValueError as error:
             messages.append(str(error))
     return messages
 
