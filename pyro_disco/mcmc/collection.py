@@ -10,6 +10,7 @@ from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.progress import progress_bar
 
 Arrays = dict[str, np.ndarray]
+_BYTES_OF_A_STEP = 64  # at least, in its plan and its traces
 
 
 class Collection:
@@ -24,11 +25,14 @@ class Collection:
     def num_kept(self) -> int:
         return max(self._num_steps - self._warmup_steps, 0)
 
-    def add(self, num_samples: int, thinning: int, show_progress: bool) -> None:
-        """Finish the warm-up, and draw. If this is interrupted, the whole steps stay."""
+    def plan(self, num_samples: int, thinning: int) -> list[int]:
+        """The sweeps of each step to come, with room made for their draws. No chain moves."""
         steps_to_warm = max(self._warmup_steps - self._num_steps, 0)
         self._make_room(self._num_steps + steps_to_warm + num_samples - self._first_stored)
-        sweeps_by_step = [1] * steps_to_warm + [thinning] * num_samples
+        return [1] * steps_to_warm + [thinning] * num_samples
+
+    def add(self, sweeps_by_step: list[int], show_progress: bool) -> None:
+        """Take the planned steps. If this is interrupted, the whole steps stay."""
         try:
             with closing(self.run.steps(sweeps_by_step)) as pauses:
                 for _ in progress_bar(
@@ -47,7 +51,7 @@ class Collection:
         return warmup, kept
 
     def _make_room(self, count: int) -> None:
-        bytes_per_step = sum(values.nbytes for values in self.run.draws().values())
+        bytes_per_step = _BYTES_OF_A_STEP + sum(draw.nbytes for draw in self.run.draws().values())
         check_fits(count * bytes_per_step, "The kept draws", KEEP_FEWER)
         end = max(self._num_steps - self._first_stored, 0)
         for name, old in self._stored.items():

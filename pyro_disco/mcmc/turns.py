@@ -53,10 +53,12 @@ class TurnsRun(Run):
     def steps(self, sweeps_by_step: Sequence[int]) -> Generator[None, None, None]:
         self._unpack()
         num_chains = len(self._chains)
-        num_workers = min(num_forks(), num_chains)
         is_on_cpu = all(device.type == "cpu" for device in self.devices.values())
         is_long = num_chains * sum(sweeps_by_step) >= _STEPS_WORTH_FORKS
-        if num_workers < 2 or not is_on_cpu or not is_long:
+        num_workers = (
+            min(num_forks(), num_chains) if num_chains > 1 and is_on_cpu and is_long else 1
+        )
+        if num_workers < 2:
             yield from super().steps(sweeps_by_step)
             return
 

@@ -129,8 +129,9 @@ class VectorizedMCMC(AbstractMCMC):
         self.num_samples = collection.num_kept
 
     def _go_on(self, collection: Collection, num_samples: int, args: Any, kwargs: Any) -> None:
+        sweeps_by_step = collection.plan(num_samples, self.thinning)  # a refusal costs nothing
         try:
-            collection.add(num_samples, self.thinning, show_progress=not self.disable_progbar)
+            collection.add(sweeps_by_step, show_progress=not self.disable_progbar)
         except KeyboardInterrupt as interrupt:
             self._keep(collection, args, kwargs)
             interrupt.add_note(f"{collection.num_kept} draws a chain are kept. extend() goes on.")

@@ -32,10 +32,25 @@ class _Parcel(NamedTuple):
 
 
 def num_forks() -> int:
-    """Forking is safe only on Linux, and while no GPU is in use."""
+    """Forking is safe only on Linux, while no GPU is in use, and if a child may take gradients."""
     is_safe = sys.platform == "linux" and not torch.cuda.is_initialized()
     may_have_children = not multiprocessing.current_process().daemon
-    return num_threads() if is_safe and may_have_children else 1
+    is_wanted = num_threads() > 1 and is_safe and may_have_children
+    return num_threads() if is_wanted and _forks_can_take_gradients() else 1
+
+
+def _forks_can_take_gradients() -> bool:
+    """Not after a backward pass where torch sees any accelerator. Only trying can tell."""
+
+    def try_it() -> Iterator[bool]:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+        yield True
+
+    try:
+        return bool(list(side_by_side([Job(try_it, lambda: None)], 1, lambda state: None)))
+    except (RuntimeError, OSError):
+        return False
 
 
 def side_by_side(

@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -15,6 +16,7 @@ from pyro.infer import NUTS
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC
 from pyro_disco.mcmc import collection
+from pyro_disco.runtime.forks import num_forks
 from tests.graphs import ising
 
 IMAGE = torch.linspace(-1, 2, 36).view(6, 6)
@@ -104,6 +106,51 @@ def test_ctrl_c_keeps_the_draws_so_far(name, num_threads, num_steps, monkeypatch
     mcmc.extend(7)
     assert all(draws.shape[:2] == (2, num_kept + 7) for draws in mcmc.draws.values())
     assert len(mcmc.diagnostics()["energy"]["chain 0"]) == 40 + num_kept + 7
+
+
+@pytest.mark.parametrize("name", ["field", "nuts"])
+def test_refused_calls_leave_the_chains_as_they_were(name):
+    whole = runner(name, 9, warmup_steps=5)
+    whole.run()
+    mcmc = runner(name, 4, warmup_steps=5)
+    mcmc.run()
+    with pytest.raises(MemoryError, match="Keep fewer"):
+        mcmc.extend(10**13)
+    with pytest.raises(ValueError, match="num_samples"):
+        mcmc.extend(0)
+    with pytest.raises(TypeError, match="positional"):
+        mcmc.run("an argument too many")
+    assert mcmc.num_samples == 4
+    mcmc.extend(5)
+    for site, draws in whole.draws.items():
+        assert_array_equal(mcmc.draws[site], draws)
+
+
+BESIDE_AN_ACCELERATOR = """
+import pyro, pyro_disco, torch
+
+torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+torch.set_num_threads(2)
+kernel = pyro.infer.NUTS(lambda: pyro.sample("c", pyro.distributions.Normal(1.0, 1.0)))
+pyro_disco.VectorizedMCMC(kernel, 25, num_chains=2).run()
+"""
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot pretend to see an accelerator",
+)
+def test_a_cpu_model_runs_where_torch_sees_an_accelerator():
+    subprocess.run([sys.executable, "-c", BESIDE_AN_ACCELERATOR], check=True)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="the chains take turns"
+)
+def test_without_an_accelerator_the_chains_are_still_forked():
+    torch.set_num_threads(2)
+    torch.zeros((), requires_grad=True).backward()
+    assert num_forks() == 2
 
 
 def test_a_pickle_keeps_the_draws_but_not_the_chains():
