@@ -20,7 +20,7 @@ class Faults(NamedTuple):
     drifts: bool
     is_slow: bool
     divergences: float  # the share of NUTS's steps
-    inner_chains_mix: bool = True  # those of the exchange algorithm
+    inner_chains_mix: bool = True  # of the exchange algorithm, in a run stored by 0.1
 
     @property
     def disagree(self) -> bool:

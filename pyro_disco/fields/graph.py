@@ -64,6 +64,8 @@ class FactorGraph(SentToWorkers, TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
     holds_a_model = False
 
+    _has_warned = False  # that chains stand in for exact inference
+
     def __init__(
         self,
         *,
@@ -149,13 +151,16 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         return cls._from_checked(unary.flatten(-1 - event_dim, -2), groups, shape, num_sweeps)
 
     @classmethod
-    def from_uai(cls, path: FilePath, evidence: FilePath | None = None) -> "FactorGraph":
+    def from_uai(
+        cls, path: FilePath, evidence: FilePath | None = None, *, check_sums: bool = True
+    ) -> "FactorGraph":
         """Read a graph from UAI files, which may be compressed with gzip, bzip2 or xz.
 
         :param path: a MARKOV or BAYES file. One named .LG holds logarithms.
         :param evidence: a file of observed labels, to clamp.
+        :param check_sums: False takes BAYES tables as they stand, though they do not sum to 1.
         """
-        unary, factors, counts = read_model(path)
+        unary, factors, counts = read_model(path, check_sums)
         graph = cls.__new__(cls)  # the constructor would check and copy everything again
         graph._assemble(unary, factors, counts, unary.shape[:1], None)
         return graph if evidence is None else graph.clamp(read_evidence(evidence, counts))
@@ -278,8 +283,8 @@ class FactorGraph(SentToWorkers, TorchDistribution):
     ) -> Estimate:
         """ln Σ exp(−energy) by annealed importance sampling: a ``value`` and its ``stderr``.
 
-        Both are (*batch). It warns when a few chains carry all the weight, for then both tend to
-        be too low.
+        Both are (*batch). It raises if a few chains carry all the weight, for then both would be
+        too low.
 
         :param num_chains: by default from 64 to 2,048, more for smaller graphs.
         :param num_sweeps: of each chain, one at each temperature.
@@ -375,9 +380,9 @@ class FactorGraph(SentToWorkers, TorchDistribution):
         return method.run(problem, options)
 
     def _fallback_sweeps(self, accepted: bool) -> int:
-        if self._num_sweeps is None and not accepted:
+        if self._num_sweeps is None and not accepted and not self._has_warned:
             warn(methods.GIBBS_STANDS_IN)
-            self._num_sweeps = DEFAULT_SWEEPS
+            self._has_warned = True
         return self._num_sweeps or DEFAULT_SWEEPS
 
     def _energy(self, value: ArrayLike | Tensor) -> Tensor:

@@ -66,8 +66,12 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
         :param kwargs: for both.
         """
         self._must_check_weights = not self._has_stepped
-        self._has_stepped = True
-        return super().loss_and_grads(model, guide, *args, **kwargs)
+        try:
+            loss = super().loss_and_grads(model, guide, *args, **kwargs)
+        finally:
+            self._must_check_weights = False
+        self._has_stepped = True  # not after a refusal, which a second try must meet again
+        return loss
 
     def _own_traces(self, run: Callable[[Any], TracePairs], model: Any, guide: Any) -> TracePairs:
         _show_the_simulator(guide)

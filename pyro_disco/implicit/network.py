@@ -17,9 +17,9 @@ from pyro_disco.implicit.distribution import Implicit, as_shape
 from pyro_disco.implicit.observations import plate_shape
 from pyro_disco.implicit.scopes import outside_data_plates
 from pyro_disco.implicit.training import check_weights_are_loaded
-from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
+from pyro_disco.runtime.checks import check_choice, check_count, check_finite
 from pyro_disco.runtime.precision import as_exact_tensor
-from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, is_blurred, move
+from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, move, rounding_errors
 
 
 class DiscoNet(PyroModule):
@@ -179,10 +179,16 @@ def _like_the_weights(x: Tensor, weight: Tensor) -> Tensor:
     if x.dtype == weight.dtype or rounded.is_meta or not x.dim() or not x.numel():
         return rounded
     # Only inputs as large as timestamps are worth the closer look.
-    if float(rounded.detach().abs().max()) >= WHOLE_IN_FLOAT32:
+    if (largest := float(rounded.detach().abs().max())) >= WHOLE_IN_FLOAT32:
         check_finite(f"x, as {weight.dtype},", rounded, "Standardise the inputs.")
-        if is_blurred(x.reshape(-1, x.shape[-1]), weight.dtype):
-            warn(f"The rows of x differ in digits that {weight.dtype} drops. Standardise them.")
+        # Each number is judged alone, so that a row's fate does not depend on its batch.
+        large = x[(rounded.detach().abs() >= WHOLE_IN_FLOAT32).to(x.device)]
+        if rounding_errors(large, weight.dtype).max() >= 0.5:
+            raise ValueError(
+                f"x holds numbers as large as {largest:.3g}, with whole digits that {weight.dtype} "
+                "drops. Standardise them, or call net.double(). If those digits do not matter, "
+                f"pass x as {weight.dtype}."
+            )
     return rounded
 
 

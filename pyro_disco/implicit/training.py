@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from pyro_disco.implicit.density import Scored
 from pyro_disco.implicit.scopes import traced_parameters
-from pyro_disco.runtime.checks import warn
 
 _AFTER_LOADING = (
     "After loading a parameter store, call pyro.module(..., update_module_params=True)."
@@ -29,12 +28,11 @@ def check_weights_are_loaded(network: nn.Module) -> None:
         offered: Any = site["args"][1] if len(site["args"]) > 1 else None
         is_ours = isinstance(offered, nn.Parameter) and offered in set(network.parameters())
         if is_ours and site["value"] is not offered and not torch.equal(site["value"], offered):
-            warn(
+            raise ValueError(
                 f"The net does not have the weights that the parameter store holds as "
                 f"{site['name']!r}. {_AFTER_LOADING} After making a net anew, call "
                 "pyro.clear_param_store()."
             )
-            return
 
 
 def check_weights_are_registered(model_trace: Trace, guide_trace: Trace) -> None:
@@ -43,7 +41,7 @@ def check_weights_are_registered(model_trace: Trace, guide_trace: Trace) -> None
     registered = _leaves([site["value"] for site in sites if site["type"] == "param"])
     used = _leaves([site["fn"].log_density for site in sites if isinstance(site.get("fn"), Scored)])
     if count := sum(isinstance(leaf, nn.Parameter) for leaf in used - registered):
-        warn(
+        raise ValueError(
             f"SVI will not train {count} weight tensors that the score depends on. Call "
             "pyro.module(name, net) with a name for each net, and pyro.clear_param_store() after "
             f"making a net anew. {_AFTER_LOADING} If they are meant to stay fixed, call "

@@ -97,6 +97,9 @@ class JointChain:
             for block in self.blocks:
                 self.sites, own = block.step(self.sites, temperature)
                 statistics |= own
+        if self._num_steps > self._warmup_steps and self._model.heat.beta == 1:
+            for sweep in self._sweeps:
+                sweep.evidence.check_rounding()
         return statistics | {"energy": self.energy(), "temperature": temperature}
 
     def _review_shortcut(self) -> None:

@@ -26,7 +26,6 @@ from pyro_disco.mcmc.sites import (
     same_energies,
     within_counts,
 )
-from pyro_disco.runtime.checks import warn
 
 _ROUNDING = 2e-6  # of float32 terms
 _LEAST_EVIDENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
@@ -41,7 +40,6 @@ class Evidence:
         self.model = model
         self._name = name
         self._owners: np.ndarray | None = None
-        self._coarse_sites: set[str] = set()
 
     def probe(self, values: Values) -> None:
         """Find every term under every label, given the other values. Gradients may reach them."""
@@ -61,7 +59,6 @@ class Evidence:
         self._epsilons = np.repeat(epsilons, list(self._sizes.values()))
         self._best = self._table.max(0)
         with torch.no_grad():
-            self._warn_of_coarse_terms(self._best)
             self._find_owners()
 
     def owners_of(self, site: str) -> np.ndarray:
@@ -132,24 +129,30 @@ class Evidence:
         assert graph is not None
         return graph
 
-    def _warn_of_coarse_terms(self, best: np.ndarray) -> None:
-        """A term so large that the model's arithmetic has rounded away what the labels do to it."""
+    @torch.no_grad()
+    def check_rounding(self) -> None:
+        """Refuse a term so large that the model's floats have rounded away what labels do to it.
+
+        Far from the posterior any term may be so large, so the caller says when it matters.
+        """
+        best = self._best
         size = abs(best)
         large = np.flatnonzero((size * self._epsilons > _COARSE_STEP) & (size < FORBIDDEN))
         steps = np.exp2(np.floor(np.log2(size[large]))) * self._epsilons[large]
         spreads = np.ptp(self._table[:, large], axis=0)
         is_coarse = (steps > _COARSE_STEP) & (spreads < _ENOUGH_STEPS * steps)
+        constant_sites = set()
         for term, step in zip(large[is_coarse], steps[is_coarse], strict=True):
             name = self._site_of(term)
-            if name in self._coarse_sites:
+            if name in constant_sites:
                 continue
-            self._coarse_sites.add(name)
             if np.ptp(self._table[:, term]) or self._follows_labels(name):
-                warn(
+                raise ValueError(
                     f"The log density at site {name!r} is near {best[term]:.3g}, where its floats "
                     f"move in steps of {step:.3g}. What it says about {self._name!r} is rounded to "
                     "those. Leave out its constant, or compute it in float64."
                 )
+            constant_sites.add(name)
 
     def _follows_labels(self, name: str) -> bool:
         tracked = ProvenanceTensor(self._values[self._name], frozenset([self._name]))

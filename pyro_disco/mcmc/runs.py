@@ -87,6 +87,7 @@ class FieldRun(Run):
         self._evidence = None if is_last_site else Evidence(model, self._name)
         if self._evidence:
             potentials = self._evidence.posterior(latents)
+            self._evidence.check_rounding()
             self._evidence.check_at_random(self._rng)
         else:
             potentials = self._graph._potentials(with_copies=True)

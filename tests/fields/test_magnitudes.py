@@ -17,6 +17,7 @@ from pyro_disco import (
     ParallelTempering,
     SimulatedAnnealing,
     VectorizedMCMC,
+    marginalized,
 )
 from tests.graphs import field_model, ising, run_mcmc
 from tests.oracles import NaiveGraph, assert_counts_follow, assert_draws_follow
@@ -195,9 +196,40 @@ def test_a_constant_in_a_likelihood_changes_nothing(constant, dtype):
     assert_counts_follow(np.array(count), NUM_CHAINS, expit(1.5))
 
 
-def test_a_likelihood_that_its_own_floats_have_rounded_away_draws_a_warning():
-    with pytest.warns(UserWarning, match="site 'evidence' .* compute it in float64"):
-        last_draws(Gibbs(coin), -1e9, num_chains=2)
+def beside_a_latent(constant):
+    pyro.sample("loc", dist.Normal(0.0, 1.0))
+    coin(constant)
+
+
+def summed_out(constant):
+    model = marginalized(coin)
+    for _ in range(50):
+        pyro.poutine.trace(model).get_trace(constant)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda constant: last_draws(Gibbs(coin), constant, num_chains=2),
+        lambda constant: VectorizedMCMC(Gibbs(beside_a_latent), 1).run(constant),
+        summed_out,
+    ],
+)
+def test_a_likelihood_that_its_own_floats_have_rounded_away_is_refused(run):
+    with pytest.raises(ValueError, match=r"site 'evidence' .* compute it in float64"):
+        run(-1e9)
+
+
+def test_a_start_so_far_off_that_floats_round_the_labels_away_is_no_fault():
+    def model():
+        loc = pyro.sample("loc", dist.Normal(0.0, 1e4))
+        y = pyro.sample("y", FactorGraph(logits=torch.zeros(1, 2)))
+        normal = dist.Normal(loc + 1e-3 * y, 1.0)
+        pyro.sample("x", normal.to_event(1), obs=torch.zeros(1))
+
+    mcmc = VectorizedMCMC(Gibbs(model), 5, warmup_steps=40, initial_params={"loc": 5e3})
+    mcmc.run()
+    assert abs(mcmc.draws["loc"]).max() < 5
 
 
 def test_a_constant_hides_no_coupling():

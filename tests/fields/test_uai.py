@@ -166,14 +166,16 @@ def test_the_name_chooses_what_is_written(tmp_path, suffix, module):
     assert module.decompress(path.read_bytes()) == b"MARKOV\n1\n3\n1\n1 0\n\n3\n0.0 -2.0 -inf\n"
 
 
-def test_a_child_written_first_draws_a_warning_and_is_read_as_it_stands(tmp_path):
+def test_a_child_written_first_is_refused_unless_it_is_to_be_read_as_it_stands(tmp_path):
     text = NETWORK.replace("0.5 0.5 0\n0.1 0.3 0.6", "0.5 0.1 0.5 0.3 0 0.6")
-    with pytest.warns(UserWarning, match="factor 1 does not sum to 1 .* pgmpy .* child first"):
-        graph = read(tmp_path, text)
+    with pytest.raises(ValueError, match=r"factor 1 does not sum to 1 .* child first.*check_sums"):
+        read(tmp_path, text)
+    (path := tmp_path / "child_first.uai").write_text(text)
+    graph = FactorGraph.from_uai(path, check_sums=False)
     assert_allclose(graph.log_partition().exp(), 0.8 * 1.1 + 0.2 * 0.9)
 
 
-def test_rounded_probabilities_draw_no_warning(tmp_path):
+def test_rounded_probabilities_are_taken(tmp_path):
     graph = read(tmp_path, "BAYES 1 3 1 1 0 3 0.333 0.333 0.333")
     assert_allclose(graph.log_partition().exp(), 0.999)
 

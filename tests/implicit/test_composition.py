@@ -258,15 +258,13 @@ def test_a_simulator_without_a_gradient_warns():
         EnergyScoreELBO().loss_and_grads(model, autoguide.AutoNormal(model))
 
 
-def test_a_net_that_an_older_one_shadows_in_the_store_warns():
-    def step():
-        SVI(regression, no_guide, Adam({}), EnergyScoreELBO()).step(
-            DiscoNet(1, ()), torch.zeros(3, 1), torch.zeros(3)
-        )
-
-    step()
-    with pytest.warns(UserWarning, match="will not train 7 weight tensors.*clear_param_store"):
-        step()
+def test_a_net_that_an_older_one_shadows_in_the_store_is_refused_at_every_try():
+    data = torch.zeros(3, 1), torch.zeros(3)
+    SVI(regression, no_guide, Adam({}), EnergyScoreELBO()).step(DiscoNet(1, ()), *data)
+    svi = SVI(regression, no_guide, Adam({}), EnergyScoreELBO())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"will not train 7 weight tensors.*clear_param_store"):
+            svi.step(DiscoNet(1, ()), *data)
 
 
 class Line(PyroModule):

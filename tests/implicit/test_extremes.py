@@ -82,11 +82,13 @@ def test_a_net_and_its_site_take_an_empty_batch(count, shape):
     assert result == 0
 
 
-def test_a_net_keeps_the_digits_of_its_inputs_or_warns():
+def test_a_net_keeps_the_digits_of_its_inputs_or_refuses_them():
     x = [[NOW + 1.0], [NOW + 2.0]]
     net = DiscoNet(1, ())
-    with pytest.warns(UserWarning, match="digits that torch.float32 drops"):
-        net(x)
+    for rows in (x, x[:1], [*x, [0.0]]):
+        with pytest.raises(ValueError, match=r"digits that torch.float32 drops.*net.double"):
+            net(rows)
+    net(torch.tensor(x))
     net.double()
     noise = torch.zeros(2, net.noise_dim, dtype=torch.float64)
     assert torch.equal(net(x).generator(noise), net(np.array(x)).generator(noise))

@@ -154,6 +154,6 @@ def test_a_net_that_missed_the_loaded_weights_says_so():
         return pyro.infer.Predictive(model, num_samples=2)()
 
     predict(DiscoNet(1, ()))
-    with pytest.warns(UserWarning, match="update_module_params=True"):
+    with pytest.raises(ValueError, match="update_module_params=True"):
         predict(DiscoNet(1, ()))
     predict(DiscoNet(1, ()), update_module_params=True)

@@ -142,13 +142,15 @@ def test_persistent_chains_find_the_exact_optimum(monkeypatch):
     assert_close(fit(200, num_sweeps=20), exact, atol=0.05, rtol=0)
 
 
-def test_past_the_budget_only_svi_may_use_it_and_is_told():
+def test_past_the_budget_only_svi_may_use_it_and_must_ask():
     image = torch.randn(40, 40)
     with pytest.raises(ValueError, match=r"too large to sum out exactly.*use Gibbs"):
         run_mcmc(NUTS(marginalized(strip)), image, num_samples=2)
     model = marginalized(strip)
-    with pytest.warns(UserWarning, match="no ELBO"):
-        SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO()).step(image)
+    svi = SVI(model, AutoNormal(model), pyro.optim.Adam({}), Trace_ELBO())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"no ELBO.*num_sweeps="):
+            svi.step(image)
 
 
 def test_a_latent_field_under_an_automatic_guide_or_nuts_names_the_way_out():

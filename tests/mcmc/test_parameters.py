@@ -1,6 +1,7 @@
 """Posteriors of continuous latents by each route, against quadrature over enumerated labels."""
 
 import warnings
+from types import SimpleNamespace
 
 import pyro
 import pyro.distributions as dist
@@ -10,7 +11,6 @@ from pyro import poutine
 from pyro.infer import MCMC
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
-from pyro_disco.fields.solvers import inner_chains
 from pyro_disco.mcmc import routes
 from pyro_disco.mcmc.blocks import continuous, exchange, shortcut
 from pyro_disco.mcmc.sites import BoundModel
@@ -111,16 +111,17 @@ def frozen(side):
     pyro.sample("z", graph, obs=torch.ones(side, side))
 
 
-def test_inner_chains_that_do_not_mix_are_reported(monkeypatch):
+def test_inner_chains_that_do_not_mix_are_refused(monkeypatch):
     monkeypatch.setattr(exchange, "MOST_TEST_STEPS", 128)
-    monkeypatch.setattr(inner_chains, "_MOST_STEPS", 5)
-    with pytest.warns(UserWarning, match="inner chains on the field 'z' do not mix"):
-        mcmc = run_mcmc(
-            Gibbs(frozen), 30, runner=VectorizedMCMC, num_samples=20, warmup_steps=0, num_chains=2
-        )
-    verdict = diagnose(mcmc)
-    assert not verdict.converged
-    assert "inner chains" in str(verdict)
+    with pytest.raises(ValueError, match="inner chains on the field 'z' do not mix"):
+        run_mcmc(Gibbs(frozen), 30, runner=VectorizedMCMC, num_samples=20, warmup_steps=0)
+
+
+def test_a_stored_run_whose_inner_chains_did_not_mix_still_fails():
+    data = to_arviz({"bias": torch.randn(2, 500)}, posterior_predictive=torch.zeros(1000))
+    data = SimpleNamespace(posterior=data.posterior, sample_stats=data.posterior_predictive)
+    data.sample_stats["inner_chains_mix"] = data.sample_stats["y"] > 0
+    assert "inner chains" in str(diagnose(data))
 
 
 def test_exact_draws_replace_inner_chains_that_do_not_mix(always_exchange, monkeypatch):

@@ -13,7 +13,6 @@ from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.errors import InfeasibleError
 from pyro_disco.fields.solvers.feasibility import start_chains
-from pyro_disco.runtime.checks import warn
 
 _FEWEST_EFFECTIVE_CHAINS = 8
 _LABELS_PER_SWEEP = 2**19
@@ -83,9 +82,9 @@ def _average(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     effective_chains = num_chains / (weights**2).mean(0)
     effective = float(effective_chains.min())
     if effective < _FEWEST_EFFECTIVE_CHAINS:
-        warn(
+        raise ValueError(
             f"About {effective:.0f} of {num_chains} chains carry all the weight, so the estimate "
-            "is probably too low and its standard error too small. Raise num_sweeps or num_chains."
+            "would be too low and its standard error too small. Raise num_sweeps or num_chains."
         )
     stderr = weights.std(0, ddof=1) / math.sqrt(num_chains)
     return value, stderr

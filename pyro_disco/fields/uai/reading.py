@@ -8,7 +8,6 @@ from pyro_disco.fields.factors import FORBIDDEN, Factors, check_energies
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.uai.factors import Group, read_scopes, read_tables
 from pyro_disco.fields.uai.tokens import Tokens
-from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.files import FilePath
 from pyro_disco.runtime.memory import check_fits
 
@@ -23,7 +22,7 @@ _BYTES_TO_CLAMP = 19
 _BYTES_TO_ADD_WITH_CARE = 80
 
 
-def read_model(path: FilePath) -> tuple[Tensor, list[Factors], np.ndarray]:
+def read_model(path: FilePath, check_sums: bool) -> tuple[Tensor, list[Factors], np.ndarray]:
     """Checked unaries, factors and label counts. Energy is −ln of the product of the tables."""
     tokens = Tokens(path)
     if line := tokens.line_with("#"):
@@ -45,8 +44,8 @@ def read_model(path: FilePath) -> tuple[Tensor, list[Factors], np.ndarray]:
     tables = read_tables(tokens, groups)
     tokens.finish()
     del tokens  # frees the text
-    if kind == "BAYES":
-        _warn_of_wrong_sums(path, groups, tables)
+    if kind == "BAYES" and check_sums:
+        _check_sums(path, groups, tables)
     unary, factors = _assemble(path, counts, groups, tables)
     return unary, factors, counts
 
@@ -89,16 +88,16 @@ def _check_unaries_fit(path: FilePath, counts: np.ndarray, bytes_per_entry: int)
     check_fits(bytes_per_entry * len(counts) * most, what, "Use a larger machine.")
 
 
-def _warn_of_wrong_sums(path: FilePath, groups: list[Group], tables: list[np.ndarray]) -> None:
+def _check_sums(path: FilePath, groups: list[Group], tables: list[np.ndarray]) -> None:
     pairs = zip(groups, tables, strict=True)
     wrong = [group.numbers[_has_wrong_sum(table)] for group, table in pairs if group.shape]
     num_wrong = sum(len(numbers) for numbers in wrong)
     if num_wrong:
-        warn(
+        raise ValueError(
             f"{path}: the BAYES table of factor {np.concatenate(wrong).min()} does not sum to 1 "
             f"over its last variable (such tables: {num_wrong:,}). The likely cause is that pgmpy "
             "has written the child first; if so, build the graph from its arrays with Factors. "
-            "The tables are used as they stand, which is right for competition files."
+            "Pass check_sums=False to take the tables as they stand, as competition files need."
         )
 
 

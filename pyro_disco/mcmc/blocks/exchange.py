@@ -22,7 +22,6 @@ from pyro_disco.mcmc.conditional import (
     root_of_covariance,
 )
 from pyro_disco.mcmc.sites import Site, Sites
-from pyro_disco.runtime.checks import warn
 
 _TARGET_ACCEPTANCE = 0.3
 _EARLY_GAIN = 0.6  # of the step's log size
@@ -44,7 +43,6 @@ class _Field:
         self.num_steps = 0
         self.draws_exactly = False
         self._rng = rng
-        self._has_warned = False
 
     def read(self, site: Site) -> tuple[Potentials, np.ndarray, np.ndarray]:
         """A graph for each of the site's labellings, those (1, B, V), and which are not masked."""
@@ -79,18 +77,13 @@ class _Field:
 
     def _give_up_on_chains(self, potentials: Potentials) -> None:
         self.draws_exactly = Exact.within_budget(potentials, {}) is not None
-        if not self.draws_exactly and not self._has_warned:
-            self._has_warned = True
-            warn(
+        if not self.draws_exactly:
+            raise ValueError(
                 f"The inner chains on the field {self.name!r} do not mix: after "
                 f"{MOST_TEST_STEPS:,} sweeps, they still depend on their start. The posterior of "
-                "its parameters may be wrong. Keep the prior away from couplings that freeze the "
+                "its parameters would be wrong. Keep the prior away from couplings that freeze the "
                 "field, or use a field that is small enough for exact inference."
             )
-
-    @property
-    def has_mixed(self) -> bool:
-        return not self._has_warned
 
 
 def _energy_changes(
@@ -138,7 +131,7 @@ class ExchangeBlock:
             point, present, chance = self._exchange(point, present)
             self._adapt(step, chance)
         check_unmoved(self._unmoved_fields, sites, point.sites)
-        return point.sites, {"inner_chains_mix": all(field.has_mixed for field in self._fields)}
+        return point.sites, {}
 
     def report(self) -> Statistics:
         return {

@@ -19,11 +19,12 @@ from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.scopes import is_under_a_guide
 from pyro_disco.mcmc.evidence import Evidence
 from pyro_disco.mcmc.sites import BoundModel, Values
-from pyro_disco.runtime.checks import new_rng, warn
+from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.precision import in_float64
 
 _FIRST_RETEST = 16  # steps. Each later one waits twice as long
 _MOST_TEST_STEPS = 1024
+_MOST_ROUNDED_PROBES = 50  # in a row. A start or a leapfrog step may be far from the posterior
 
 
 class Unavailable(TorchDistribution):
@@ -47,6 +48,8 @@ class Unavailable(TorchDistribution):
 
 
 class SummedField:
+    _num_rounded_probes = 0
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._evidence: Evidence | None = None
@@ -55,6 +58,17 @@ class SummedField:
         self._earlier_data: Values = {}
 
     def probe(self, model: BoundModel, values: Values, data: Values) -> None:
+        self._find_evidence(model, values, data)
+        try:
+            self._found.check_rounding()
+        except ValueError:
+            self._num_rounded_probes += 1
+            if self._num_rounded_probes >= _MOST_ROUNDED_PROBES:
+                raise
+        else:
+            self._num_rounded_probes = 0
+
+    def _find_evidence(self, model: BoundModel, values: Values, data: Values) -> None:
         """Which pixel each term follows is kept from call to call, for as long as it holds."""
         self._has_new_data = data.keys() != self._earlier_data.keys() or not all(
             _same_values(value, self._earlier_data[name]) for name, value in data.items()
@@ -146,13 +160,13 @@ class SummedField:
         return log_likelihood + contrast - contrast.detach()
 
     def _start_chains(self, prior: FactorGraph) -> None:
-        self._chains = {side: _PersistentChain(self.name) for side in ("prior", "posterior")}
         if prior._num_sweeps is None:
-            warn(
-                f"The field {self.name!r} is too large to sum out exactly, so persistent chains "
-                "give SVI its gradient. The loss is then no ELBO, and cannot compare models. Build "
-                "the field with num_sweeps= to accept that."
+            raise ValueError(
+                f"The field {self.name!r} is too large to sum out exactly. Persistent chains can "
+                "give SVI its gradient, but the loss is then no ELBO, and cannot compare models. "
+                "Build the field with num_sweeps= to accept that."
             )
+        self._chains = {side: _PersistentChain(self.name) for side in ("prior", "posterior")}
 
 
 class _PersistentChain:
@@ -164,7 +178,6 @@ class _PersistentChain:
         self._num_calls = 0
         self._next_test = 0
         self._num_steps = 0
-        self._has_warned = False
 
     def draw(self, graph: FactorGraph, *, afresh: bool) -> Tensor:
         potentials = graph._potentials(with_copies=True)
@@ -184,12 +197,11 @@ class _PersistentChain:
         mixing = self._chain.test(potentials, statistics, _MOST_TEST_STEPS)
         self._num_steps = mixing.num_steps
         is_early = self._num_calls < 4 * _FIRST_RETEST  # the parameters are still on their way
-        if not mixing.has_mixed and not is_early and not self._has_warned:
-            self._has_warned = True
-            warn(
+        if not mixing.has_mixed and not is_early:
+            raise ValueError(
                 f"The chains that sum out the field {self._name!r} do not mix: after "
                 f"{_MOST_TEST_STEPS:,} sweeps, they still depend on their start. SVI's gradient "
-                "may be wrong. Keep the parameters away from couplings that freeze the field."
+                "would be wrong. Keep the parameters away from couplings that freeze the field."
             )
         self._next_test = max(2 * self._num_calls, _FIRST_RETEST)
 

@@ -38,6 +38,6 @@ def test_masks_of_minus_a_billion_are_handled():
     assert abs(value - logits.logsumexp(-1).sum()) < 4 * stderr < 0.3
 
 
-def test_too_few_sweeps_draw_a_warning():
-    with pytest.warns(UserWarning, match="carry all the weight.*num_sweeps"):
+def test_too_few_sweeps_are_refused():
+    with pytest.raises(ValueError, match=r"carry all the weight.*num_sweeps"):
         ising(30, 0.5).estimate_log_partition(num_chains=64, num_sweeps=5)
