@@ -14,11 +14,13 @@ from pyro_disco.diagnostics.draws import Arrays, Draws, Source, is_run, read_dra
 from pyro_disco.diagnostics.library import import_arviz
 from pyro_disco.diagnostics.likelihood import pointwise_log_likelihood
 from pyro_disco.diagnostics.log_density import with_log_density
+from pyro_disco.diagnostics.masks import Mask, read_masks
 from pyro_disco.diagnostics.model_sites import Dims, read_model
 from pyro_disco.diagnostics.replay import draw_from_guide, replay_of
 from pyro_disco.runtime.checks import as_array, check_count, warn
 
 Data: TypeAlias = Mapping[str, ArrayLike | Tensor] | ArrayLike | Tensor
+Shapes = dict[str, tuple[int, ...]]
 _LOW_BFMI = 0.3
 _FEWEST_FOR_BFMI = 50  # draws
 
@@ -36,11 +38,12 @@ def to_arviz(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     num_samples: int = 1000,
+    num_chains: int | None = None,
 ) -> Any:
     """The draws as ArviZ's ``InferenceData`` (0.23) or ``DataTree`` (1.x).
 
     A run brings its statistics, those of its warm-up, its model's observed data and deterministic
-    sites, and dimensions named after plates.
+    sites, and dimensions named after plates. Data that a mask hides are left out of every group.
 
     :param source: a finished MCMC, an ArviZ object, or {name: array of shape (chain, draw, ...)}. A
         bare array, as from ``DiscoRegressor.sample``, is taken as ``posterior_predictive``. An
@@ -58,6 +61,8 @@ def to_arviz(
     :param args: for the guide and the model. A run knows its own.
     :param kwargs: likewise.
     :param num_samples: the draws to take from a guide.
+    :param num_chains: of a dict. Needed if its draws are flat, as from ``get_samples()``, or if it
+        has over 16 chains.
 
     >>> to_arviz(np.ones((100, 7)), observed_data=np.zeros(7)).posterior_predictive["y"].shape
     (1, 100, 7)
@@ -75,7 +80,7 @@ def to_arviz(
         model = model or getattr(source, "model", None)
         source = draw_from_guide(source, check_count("num_samples", num_samples), args, kwargs)
     if is_run(source):
-        draws = with_log_density(source, read_draws(source))
+        draws = with_log_density(source, read_draws(source, num_chains))
     elif source is not None and predictions is not None:
         raise ValueError(
             "A bare array as source is taken as posterior_predictive. Name it, as in {'x': draws}."
@@ -90,17 +95,52 @@ def to_arviz(
     observed = of_model | given
     derived = {name: values for name, values in derived.items() if name not in given}
     draws = replace(draws, sites=draws.sites | derived, derived=frozenset(derived))
-    groups = _groups(draws, predictions, prior_predictive, observed)
+    masks = read_masks(replay, of_model)
+    shapes = {name: values.shape for name, values in observed.items()}
+    shapes |= {name: mask.seen.shape for name, mask in masks.items() if name not in given}
+    groups = _groups(draws, predictions, prior_predictive, observed, shapes)
     if log_likelihood:
         groups["log_likelihood"] = pointwise_log_likelihood(replay, of_model)
     all_dims = {name: axes for name, axes in model_dims.items() if _has_one_shape(name, groups)}
     all_dims |= {name: list(axes) for name, axes in (dims or {}).items()}
-    data = _build(groups, all_dims, dict(coords or {}))
+    all_coords = dict(coords or {})
+    for name, mask in masks.items():
+        if shapes[name] == mask.seen.shape:
+            _drop_hidden(name, mask, groups, all_dims, all_coords)
+        elif "log_likelihood" in groups:  # the user's observed_data have another shape
+            _drop_hidden(name, mask, {"log_likelihood": groups["log_likelihood"]}, {}, {})
+    _check_for_copies(groups)
+    data = _build({name: arrays for name, arrays in groups.items() if arrays}, all_dims, all_coords)
     if draws.sites:
         _mark(data, draws)
     if "temperature" in draws.stats:
         _explain_the_energy(data, draws.stats["energy"])
     return data
+
+
+def _drop_hidden(
+    name: str, mask: Mask, groups: dict[str, Arrays], dims: Dims, coords: dict[str, ArrayLike]
+) -> None:
+    """In place, and alike in every group, since ArviZ matches a datum across them."""
+    if not mask.seen.any():
+        for group in ("observed_data", "log_likelihood"):
+            groups.get(group, {}).pop(name, None)
+        return
+    if name in groups.get("log_likelihood", {}):  # in a field's image, each pixel is a datum
+        mask = mask._replace(num_axes=groups["log_likelihood"][name].ndim - 2)
+    for group, arrays in groups.items():
+        if name not in arrays:
+            continue
+        if group == "observed_data":
+            arrays[name] = mask.select_observed(arrays[name])
+        elif group == "log_likelihood" or arrays[name].shape[2:] == mask.seen.shape:
+            arrays[name] = mask.select(arrays[name], 2)
+    if merged := dims.get(name, [])[mask.axes]:
+        # Other sites may have the plate whole, so the shorter axis needs a name of its own.
+        axis = f"{name}_seen"
+        labels = coords.get(merged[0]) if len(merged) == 1 else None
+        coords.setdefault(axis, mask.places if labels is None else np.asarray(labels)[mask.places])
+        dims[name] = [*dims[name][: mask.axes.start], axis, *dims[name][mask.axes.stop :]]
 
 
 def _mark(data: Any, draws: Draws) -> None:
@@ -127,15 +167,17 @@ def _explain_the_energy(data: Any, energy: np.ndarray) -> None:
         )
 
 
-def _groups(draws: Draws, posterior: object, prior: object, observed: Arrays) -> dict[str, Arrays]:
+def _groups(
+    draws: Draws, posterior: object, prior: object, observed: Arrays, shapes: Shapes
+) -> dict[str, Arrays]:
     """Those of ArviZ's groups that hold anything."""
     groups = {
         "posterior": _widened(draws.sites),
         "sample_stats": draws.stats,
         "warmup_posterior": _widened(draws.warmup_sites),
         "warmup_sample_stats": draws.warmup_stats,
-        "posterior_predictive": _predictive("posterior_predictive", posterior, observed, draws),
-        "prior_predictive": _predictive("prior_predictive", prior, observed, Draws({})),
+        "posterior_predictive": _predictive("posterior_predictive", posterior, shapes, draws),
+        "prior_predictive": _predictive("prior_predictive", prior, shapes, Draws({})),
         "observed_data": observed,
     }
     groups = {name: arrays for name, arrays in groups.items() if arrays}
@@ -172,7 +214,7 @@ def _widened(sites: Arrays) -> Arrays:
     }
 
 
-def _predictive(argument: str, data: object, observed: Arrays, draws: Draws) -> Arrays:
+def _predictive(argument: str, data: object, shapes: Shapes, draws: Draws) -> Arrays:
     """Split into the posterior's chains if there is one draw for each of its draws."""
     results = {}
     for name, values in _named(argument, data).items():
@@ -182,22 +224,30 @@ def _predictive(argument: str, data: object, observed: Arrays, draws: Draws) -> 
                 "gives it."
             )
         shape = values.shape[1:]
-        if name in observed and _long_axes(shape) == _long_axes(observed[name].shape):
-            shape = observed[name].shape  # without the axes that Predictive pads with
-            _warn_of_copies(f"{argument}[{name!r}]", values.reshape(-1, *shape), observed[name])
+        if name in shapes and _long_axes(shape) == _long_axes(shapes[name]):
+            shape = shapes[name]  # without the axes that Predictive pads with
+        elif name in shapes and draws.sites and values.shape == draws.shape + shapes[name]:
+            shape = shapes[name]  # they are by chain already
+            values = values.reshape(-1, *shape)
         fits = bool(draws.sites) and len(values) == np.prod(draws.shape)
         by_chain = draws.shape if fits else (1, len(values))
         results[name] = values.reshape(*by_chain, *shape)
     return results
 
 
-def _warn_of_copies(title: str, replicas: np.ndarray, observed: np.ndarray) -> None:
+def _check_for_copies(groups: dict[str, Arrays]) -> None:
     """Predictive returns ``obs=`` as it is, and such a check always passes."""
-    if replicas.size and (replicas == observed).all():
-        warn(
-            f"Every draw of {title} equals the observed data, so it checks nothing. Call "
-            "Predictive without the data, so that the model gets obs=None."
-        )
+    for group in ("posterior_predictive", "prior_predictive"):
+        for name, replicas in groups.get(group, {}).items():
+            observed = groups.get("observed_data", {}).get(name)
+            if observed is None or not replicas.size or replicas.shape[2:] != observed.shape:
+                continue
+            if ((replicas == observed) | np.isnan(observed)).all():
+                raise ValueError(
+                    f"Every draw of {group}[{name!r}] equals the observed data, so it checks "
+                    "nothing. Call Predictive without the data, so that the model gets obs=None, "
+                    "or leave the site out with its return_sites=."
+                )
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

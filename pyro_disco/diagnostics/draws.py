@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_disco.mcmc.vectorized import VectorizedMCMC
 from pyro_disco.pyro_internals import chain_reports, has_run
-from pyro_disco.runtime.checks import as_array, warn
+from pyro_disco.runtime.checks import as_array, check_count
 from pyro_disco.runtime.independent import IndependentDraws
 
 Arrays = dict[str, np.ndarray]
@@ -77,19 +77,23 @@ def is_run(source: object) -> bool:
     return isinstance(source, AbstractMCMC | Mapping) or hasattr(source, "posterior")
 
 
-def read_draws(source: object) -> Draws:
+def read_draws(source: object, num_chains: int | None = None) -> Draws:
+    if num_chains is not None:
+        check_count("num_chains", num_chains)
     if isinstance(source, AbstractMCMC):
         draws = _from_mcmc(source)
     elif hasattr(source, "posterior"):
         draws = _from_arviz(source)
     elif isinstance(source, Mapping) and not hasattr(source, "groups"):
-        draws = _from_mapping(source)
+        draws = _from_mapping(source, num_chains)
     else:
         raise TypeError(
             f"source is a {type(source).__name__} without a posterior. Pass a finished MCMC, an "
             "ArviZ object with one, or {name: array of shape (chain, draw, ...)}."
         )
     _check(draws)
+    if num_chains not in (None, draws.shape[0]):
+        raise ValueError(f"source knows that it has {draws.shape[0]} chains. Leave out num_chains.")
     return draws
 
 
@@ -101,18 +105,33 @@ def compact(values: np.ndarray) -> np.ndarray:
     return values.astype(np.uint8) if fits else values
 
 
-def _from_mapping(source: Mapping[str, object]) -> Draws:
+def _from_mapping(source: Mapping[str, object], num_chains: int | None) -> Draws:
     sites = {name: as_array(f"source[{name!r}]", own) for name, own in source.items()}
     if isinstance(source, IndependentDraws):
         return Draws({name: values[None] for name, values in sites.items()}, is_independent=True)
-    draws = Draws(sites)
-    if draws.sites and draws.shape[:1] > (_MOST_LIKELY_CHAINS,):
-        warn(
-            f"source is read as {draws.shape[0]} chains. If its first axis counts draws, use "
-            "get_samples(group_by_chain=True), or add an axis with values[None]. Predictive's "
-            "output goes to to_arviz as posterior_predictive."
+    return Draws({name: _by_chain(name, values, num_chains) for name, values in sites.items()})
+
+
+def _by_chain(name: str, values: np.ndarray, num_chains: int | None) -> np.ndarray:
+    """Flat draws of a vector, (draw, entry), have as many axes as chains of a number."""
+    length = len(values) if values.ndim else 0
+    if num_chains is None:
+        if values.ndim < 2 or length > min(_MOST_LIKELY_CHAINS, max(values.shape[1], 1)):
+            raise ValueError(
+                f"source[{name!r}] has shape {values.shape}, which may lack the leading (chain, "
+                "draw) axes of get_samples(group_by_chain=True). Pass the run itself, or say with "
+                "num_chains= how many chains the draws come from; a plot takes to_arviz(source, "
+                "num_chains=...). Predictive's output goes to to_arviz as posterior_predictive."
+            )
+        return values
+    if length == num_chains:
+        return values
+    if not length or length % num_chains:
+        raise ValueError(
+            f"source[{name!r}] has shape {values.shape}, and num_chains is {num_chains}. The first "
+            "axis must count the chains, or their draws one chain after another."
         )
-    return draws
+    return values.reshape(num_chains, length // num_chains, *values.shape[1:])
 
 
 def _from_mcmc(mcmc: Any) -> Draws:

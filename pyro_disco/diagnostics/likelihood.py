@@ -8,11 +8,11 @@ import torch
 from scipy.special import logsumexp
 
 from pyro_disco.diagnostics.draws import Arrays
+from pyro_disco.diagnostics.masks import graph_of, seen_entries
 from pyro_disco.diagnostics.replay import Replay, Values, in_private
-from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import conditional_log_probs
 from pyro_disco.implicit.density import Scored
-from pyro_disco.implicit.observations import is_simulated, layers_of
+from pyro_disco.implicit.observations import is_simulated
 from pyro_disco.mcmc.evidence import Evidence
 from pyro_disco.mcmc.sites import BoundModel
 from pyro_disco.runtime.checks import as_array, warn
@@ -31,7 +31,7 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
     sites = replay.sites(replay.values(0, 0))
     names = _names_with_a_likelihood(sites, observed)
     model = BoundModel(replay.model, replay.args, replay.kwargs)
-    hidden = [name for name in replay.draws.sites if name in sites and _graph_of(sites[name])]
+    hidden = [name for name in replay.draws.sites if name in sites and graph_of(sites[name])]
     fields = {name: Evidence(model, name) for name in hidden}
 
     def read(values: Values) -> Arrays:
@@ -76,21 +76,20 @@ def _names_with_a_likelihood(sites: dict[str, Any], observed: Collection[str]) -
     return [name for name in data if name not in scored]
 
 
-def _graph_of(site: Any) -> FactorGraph | None:
-    inner = layers_of(site["fn"])[-1]
-    inner = getattr(inner, "graph", inner)  # of a pseudolikelihood
-    return inner if isinstance(inner, FactorGraph) else None
-
-
 def _plain(site: Any) -> np.ndarray:
     """Masked data get 0. An observed field gives each label given all the others."""
-    graph = _graph_of(site)
+    graph = graph_of(site)
+    seen = seen_entries(site)
+    value = torch.as_tensor(site["value"])
+    if seen is not None:  # what is hidden may be NaN, or no valid index
+        seen = seen.to(value.device)
+        value = value.where(seen, 0) if graph is None else value.long().where(seen, -1)
     if graph is None:
-        terms = site["fn"].log_prob(site["value"])
+        terms = site["fn"].log_prob(value)
         if site["mask"] is not None:
             terms = terms.where(torch.as_tensor(site["mask"], device=terms.device), 0)
         return as_array(site["name"], terms)
-    log_probs, labels = conditional_log_probs(graph, site["value"])
+    log_probs, labels = conditional_log_probs(graph, value)
     terms = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0].masked_fill(labels < 0, 0)
     return as_array(site["name"], terms.reshape(*terms.shape[:-1], *graph.event_shape))
 

@@ -42,12 +42,16 @@ class Modes:
         )
 
 
-def find_modes(source: Source | ArrayLike | Tensor, site: str | None = None) -> Modes:
+def find_modes(
+    source: Source | ArrayLike | Tensor, site: str | None = None, *, num_chains: int | None = None
+) -> Modes:
     """Group draws that a real dip in density separates. Skew and heavy tails make no such dip.
 
     :param source: a finished MCMC, an ArviZ object, {name: array of shape (chain, draw, ...)}, or
         independent draws ``(num_draws, *event)``. Integers are labels.
     :param site: the name of the site to read; by default, the one that has the most modes.
+    :param num_chains: of a dict. Needed if its draws are flat, as from ``get_samples()``, or if it
+        has over 16 chains.
 
     >>> rng = np.random.default_rng(0)
     >>> find_modes(np.append(rng.normal(size=300), rng.normal(8, size=100)))
@@ -55,10 +59,10 @@ def find_modes(source: Source | ArrayLike | Tensor, site: str | None = None) -> 
     """
     if not is_run(source):
         values = as_array("source", source)
-        draws = read_draws({"source": values[None]})
+        draws = read_draws({"source": values[None]}, 1)
         found = modes_of(draws.sites["source"], None)
         return replace(found, assignments=found.assignments[0], reliable=True)
-    draws = read_draws(source)
+    draws = read_draws(source, num_chains)
     if site is not None and site not in draws.sites:
         raise ValueError(f"source has no site {site!r}. Choose from {list(draws.sites)}.")
     chosen = draws if site is None else Draws({site: draws.sites[site]})

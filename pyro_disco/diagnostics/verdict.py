@@ -75,7 +75,7 @@ def _row(check: Check) -> str:
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-def diagnose(source: Source) -> Diagnosis:
+def diagnose(source: Source, *, num_chains: int | None = None) -> Diagnosis:
     """Say whether a run's draws can be used and, if not, why, where, and what to try next.
 
     It also counts the modes that they found. About 1% of good runs that are long enough are called
@@ -83,11 +83,13 @@ def diagnose(source: Source) -> Diagnosis:
 
     :param source: a finished MCMC, an ArviZ object, or {name: array of shape (chain, draw, ...)}.
         Integers are labels, and are tested as numbers too if they take many values.
+    :param num_chains: of a dict. Needed if its draws are flat, as from ``get_samples()``, or if it
+        has over 16 chains.
 
     >>> diagnose({"y": np.random.default_rng(0).integers(3, size=(4, 200, 8, 8))}).usable
     True
     """
-    return diagnose_draws(with_log_density(source, read_draws(source)))
+    return diagnose_draws(with_log_density(source, read_draws(source, num_chains)))
 
 
 def diagnose_draws(draws: Draws) -> Diagnosis:

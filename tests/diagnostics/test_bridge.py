@@ -46,10 +46,10 @@ def data(request):
     return result
 
 
-def test_replicas_that_are_the_data_get_a_warning():
+def test_replicas_that_are_the_data_are_refused():
     replicas = Predictive(model, num_samples=3)(IMAGES)
     observed = {name: own[0].squeeze() for name, own in replicas.items() if (own == IMAGES).all()}
-    with pytest.warns(UserWarning, match="equals the observed data.*obs=None"):
+    with pytest.raises(ValueError, match=r"equals the observed data.*obs=None"):
         to_arviz(None, posterior_predictive=replicas, observed_data=observed)
 
 

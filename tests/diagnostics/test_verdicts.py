@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pyro_disco import diagnose, find_modes
+from pyro_disco import diagnose, find_modes, to_arviz
 from pyro_disco.mcmc.label_statistics import indicator_statistics
 from tests.diagnostics.cases import (
     BAD_RUNS,
@@ -75,9 +75,22 @@ def test_switched_labels_are_named(rng):
     assert "under different names" in repr(diagnose({"y": labels}))
 
 
-def test_draws_without_an_axis_of_chains_get_a_warning(rng):
-    with pytest.warns(UserWarning, match="read as 100 chains.*group_by_chain"):
-        diagnose({"x": rng.normal(size=(100, 3))})
+@pytest.mark.parametrize("read", [diagnose, find_modes, to_arviz])
+@pytest.mark.parametrize("shape", [(1000, 3), (100, 200), (12, 3), (1000,), (200, 8, 8)])
+def test_draws_that_may_lack_an_axis_of_chains_are_refused(read, shape):
+    with pytest.raises(ValueError, match=r"group_by_chain.*num_chains="):
+        read({"x": np.zeros(shape)})
+
+
+@pytest.mark.parametrize("num_chains", [1, 4, 20])
+def test_num_chains_settles_the_axes(num_chains, rng):
+    chains = rng.normal(size=(num_chains, 50, 3))
+    for draws in (chains, chains.reshape(-1, 3)):
+        data = to_arviz({"x": draws}, num_chains=num_chains)
+        assert np.array_equal(data.posterior["x"], chains)
+        assert repr(diagnose({"x": draws}, num_chains=num_chains)) == repr(diagnose(data))
+    with pytest.raises(ValueError, match="num_chains is 7"):
+        diagnose({"x": chains}, num_chains=7)
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
