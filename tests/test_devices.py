@@ -238,3 +238,23 @@ def test_large_energies_need_no_float64_on_the_device(device):
     chance = graph.marginals("gibbs", num_chains=1000)[0, 1, 1]
     assert chance.device == device
     assert float(chance) == pytest.approx(0.8176, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:On held-out simulations")
+def test_a_posterior_takes_a_model_an_encoder_and_data_on_the_device(device, tmp_path):
+    one = torch.ones(()).to(device)
+
+    def model():
+        loc = pyro.sample("loc", dist.Normal(0 * one, one))
+        pyro.sample("y", dist.Normal(loc[..., None] * torch.ones(3).to(device), one).to_event(1))
+
+    encoder = torch.nn.Linear(3, 2).to(device)
+    options = {"encoder": encoder, "generator": "flow", "num_steps": 2}
+    posterior = pyro_disco.AmortizedPosterior(model, ["y"], **options).fit(num_simulations=200)
+    assert encoder.weight.device == device
+    pyro_disco.save(posterior, tmp_path / "file")
+    draws = []
+    for fitted in (posterior, pyro_disco.load(tmp_path / "file", network=encoder)):
+        torch.manual_seed(0)
+        draws.append(fitted.sample({"y": torch.tensor([0.5, -0.5, 0.0]).to(device)}, 5)["loc"])
+    assert_array_equal(*draws)

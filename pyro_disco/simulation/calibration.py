@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_disco.runtime.checks import as_tensor, check_count, check_finite
 from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.simulation.report import CalibrationReport, Ranks, judge, rank
+from pyro_disco.simulation.report import CalibrationReport, Ranks, judge, rank, rank_jointly
 from pyro_disco.simulation.simulations import as_names, check_sites, latents_of, prepare, simulate
 
 _FEWEST_RUNS = 20
@@ -28,6 +28,9 @@ def check_calibration(
     kwargs: Mapping[str, Any] | None = None,
 ) -> CalibrationReport:
     """Simulate data from the prior, infer the latents from them, and see whether intervals hold.
+
+    Each number is tested alone, and then all together, so the sites' draws must belong together
+    row by row.
 
     :param model: a Pyro model. Any data that it is given are replaced by simulated ones.
     :param infer: maps {site: data} to {site: draws}, each (draw, *site), or to a finished MCMC.
@@ -61,17 +64,30 @@ def check_calibration(
         raise ValueError(f"Only {len(simulations)} simulations did not fail. Raise num_runs.")
 
     results: dict[str, list[Ranks]] = {}
+    joint = []
     for run in progress_bar(range(len(simulations)), "Calibrating"):
         data = {name: values[run].clone() for name, values in simulations.data.items()}
-        draws = _draws_of(infer, data)
-        results = results or {name: [] for name in asked or _shared(simulations.latents, draws)}
-        for name, own in results.items():
-            truth = simulations.latents[name][run]
-            own.append(rank(_like(truth, name, draws), truth))
+        returned = _draws_of(infer, data)
+        results = results or {name: [] for name in asked or _shared(simulations.latents, returned)}
+        truths = {name: simulations.latents[name][run] for name in results}
+        draws = {name: _like(truth, name, returned) for name, truth in truths.items()}
+        _check_counts(draws)
+        for name, ranks in results.items():
+            ranks.append(rank(draws[name], truths[name]))
+        joint.append(rank_jointly(draws, truths))
     stacked = {
         name: Ranks(*map(torch.stack, zip(*own, strict=True))) for name, own in results.items()
     }
-    return judge(stacked, simulations.latents)
+    return judge(stacked, simulations.latents, torch.stack(joint))
+
+
+def _check_counts(draws: dict[str, Tensor]) -> None:
+    counts = {name: len(values) for name, values in draws.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"infer returned {counts} draws, which are no joint draws. Return as many of each "
+            "site, or check one site at a time with latents=."
+        )
 
 
 def _draws_of(infer: Callable[[dict[str, Tensor]], Any], data: dict[str, Tensor]) -> Any:

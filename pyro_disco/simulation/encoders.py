@@ -1,5 +1,6 @@
 """From the data of a group to a vector: fixed statistics, and a network's reading of the rows."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -29,10 +30,11 @@ class GroupEncoder(nn.Module):
     def __init__(self, group: Group, network: nn.Module | None = None) -> None:
         super().__init__()
         self.group = group
-        self.network = _network_for(group) if network is None else network
+        self.network = _network_for(group) if network is None else _copy_for_training(network)
         self.row_scaling = Scaling(group.num_channels)
         size = group.length * group.num_channels if group.has_positions else 0
-        self.register_buffer("components", torch.zeros(size, min(size // 2, _NUM_COMPONENTS)))
+        components = torch.zeros(size, min(size // 2, _NUM_COMPONENTS), dtype=torch.float32)
+        self.register_buffer("components", components)
         blank = torch.zeros(1, group.length, group.num_channels)
         self.scaling = Scaling(self._statistics(blank.double()).shape[1])
 
@@ -50,7 +52,7 @@ class GroupEncoder(nn.Module):
         statistics = self.scaling(self._in_pieces(rows))
         if self.group.kind == "own":
             (name,) = self.group.axes
-            return Inputs(statistics, data[name].float())
+            return Inputs(statistics, data[name].to(_type_of(self.network)))
         return Inputs(statistics, self.row_scaling(rows[:, :0] if self.network is None else rows))
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -58,7 +60,7 @@ class GroupEncoder(nn.Module):
             return inputs.statistics
         learned = self.network(inputs.rows).reshape(len(inputs.rows), -1)
         if self.group.kind == "own":
-            return learned.asinh()  # the data reach it unscaled
+            return learned.asinh().float()  # the data reach it unscaled
         return torch.cat([inputs.statistics, learned], 1)
 
     def _in_pieces(self, rows: Tensor) -> Tensor:
@@ -81,13 +83,23 @@ class GroupEncoder(nn.Module):
         return torch.cat([statistics, leading, (rest + 1e-12).log()], 1)
 
 
+def _copy_for_training(network: nn.Module) -> nn.Module:
+    """On the CPU, where the simulations are, and in float32 unless it is in float64."""
+    return deepcopy(network).cpu().to(_type_of(network))
+
+
+def _type_of(network: nn.Module | None) -> torch.dtype:
+    tensors = [] if network is None else [*network.parameters(), *network.buffers()]
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if is_double else torch.float32
+
+
 def _network_for(group: Group) -> nn.Module | None:
     if group.kind == "series":
-        return _SeriesNetwork(group)
+        return _SeriesNetwork(group).float()
     # The quantiles of a single channel already say nearly all.
-    return (
-        _SetNetwork(group.num_channels) if group.kind == "set" and group.num_channels > 1 else None
-    )
+    has_channels = group.kind == "set" and group.num_channels > 1
+    return _SetNetwork(group.num_channels).float() if has_channels else None
 
 
 class _SetNetwork(nn.Module):

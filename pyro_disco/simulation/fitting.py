@@ -1,7 +1,6 @@
 """Fit a posterior network to simulations, and choose its generator on held-out ones."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +47,7 @@ def fit_network(
     data = simulations.data
     codes = encode(latents, simulations.latents)
     groups = _groups(data, sites, codes, own_encoders)
-    network = PosteriorNetwork(latents, groups, deepcopy(dict(own_encoders))).eval()
+    network = PosteriorNetwork(latents, groups, own_encoders).eval()
     network.fit_scales(codes, data)
     inputs = network.prepare(data)
     num_features = network.all_features([own.take(torch.arange(2)) for own in inputs]).shape[1]

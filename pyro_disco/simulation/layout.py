@@ -111,7 +111,7 @@ def _serial_strength(features: Tensor) -> Tensor:
 def _has_positions(features: Tensor, latents: Tensor) -> bool:
     """In exchangeable rows, no feature is correlated with any function of the latents."""
     terms = torch.cat([latents, latents.abs()], 1)
-    terms = torch.cat([torch.ones(len(terms), 1), terms - terms.mean(0)], 1)
+    terms = torch.cat([terms.new_ones(len(terms), 1), terms - terms.mean(0)], 1)
     flat = features.flatten(1)
     errors = (terms.square().T @ flat.square()).sqrt().clamp(min=1e-6)
     scores = (terms.T @ flat) / errors

@@ -19,6 +19,8 @@ _ROWS_AT_ONCE = 200_000
 
 
 class PosteriorNetwork(nn.Module):
+    """Its layers are float32, whatever torch's default is. The scalings keep the digits."""
+
     is_free: Tensor  # the other numbers are the same in all simulations
 
     def __init__(
@@ -51,14 +53,14 @@ class PosteriorNetwork(nn.Module):
         size = int(self.is_free.sum())
         counts = category_counts(self.latents)
         context_size = max(_LEAST_CONTEXT, 2 * (size + len(counts)))
-        self.trunk = _Trunk(num_features, context_size)
-        self.categories = Categories(counts, context_size) if counts else None
+        self.trunk = _Trunk(num_features, context_size).float()
+        self.categories = Categories(counts, context_size).float() if counts else None
         self._context_size = context_size + len(counts) * max(counts, default=0)
         self.use(generator, self.new_generator(generator))
 
     def new_generator(self, name: str) -> Any:
         size = int(self.is_free.sum())
-        return GENERATORS[name](size, self._context_size) if size else None
+        return GENERATORS[name](size, self._context_size).float() if size else None
 
     def use(self, name: str, generator: Any) -> None:
         self.generator_name = name

@@ -10,6 +10,8 @@ _MOST_TRIED = 8000
 _NUM_NEIGHBOURS = 3
 _RIDGE = 0.003  # of the variance, so that no direction counts for too much
 _MARGIN = 0.25
+EDGE = (1.0, 1.0)  # about one simulation in 2,000 lies beyond
+FAR_OUT = (1.25, 2.0)  # and one in 30,000
 
 
 class Novelty(NamedTuple):
@@ -21,11 +23,11 @@ class Novelty(NamedTuple):
     references: Tensor
     farthest: Tensor
 
-    def is_strange(self, statistics: Tensor) -> bool:
-        """Of one data set, (1, statistic)."""
-        is_in_range = (self.lowest <= statistics) & (statistics <= self.highest)
-        distance = _distances(statistics @ self.whitening, self.references)
-        return not (is_in_range.all() and distance <= self.farthest)
+    def is_strange(self, statistics: Tensor, limits: tuple[float, float]) -> bool:
+        """Of one data set, (1, statistic). The limits multiply the range and the distance."""
+        offsets = (2 * statistics - self.lowest - self.highest) / (self.highest - self.lowest)
+        distance = _distances(statistics @ self.whitening, self.references) / self.farthest
+        return not (offsets.abs().max() <= limits[0] and distance <= limits[1])
 
 
 def fit_novelty(statistics: Tensor) -> Novelty:

@@ -7,13 +7,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from pyro_disco.runtime.checks import as_tensor, check_choice, check_count, check_finite, warn
+from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.runtime.independent import IndependentDraws
+from pyro_disco.runtime.precision import as_exact_tensor
 from pyro_disco.simulation.bounds import checkable, draw_inside
 from pyro_disco.simulation.fitting import Fit, fit_network
 from pyro_disco.simulation.latents import describe
-from pyro_disco.simulation.novelty import fit_novelty
-from pyro_disco.simulation.report import CalibrationReport, judge, rank
+from pyro_disco.simulation.novelty import EDGE, FAR_OUT, fit_novelty
+from pyro_disco.simulation.report import CalibrationReport, judge, rank, rank_jointly
 from pyro_disco.simulation.runs import Simulator, Site
 from pyro_disco.simulation.simulations import (
     Simulations,
@@ -29,6 +30,7 @@ _FEWEST_SIMULATIONS = 200
 _MOST_NUMBERS = 64  # in the latents that are inferred by default
 _RUNS_FOR_SUPPORTS = 12
 _DRAWS_FOR_VALIDATION = 49
+_RUNS_FOR_THE_JOINT = 200
 _LEAST_COVERAGE = 0.85
 _DRAWS_AT_ONCE = 20_000
 
@@ -38,10 +40,10 @@ class AmortizedPosterior:
 
     :param model: a Pyro model. A simulator's result becomes a site by ``pyro.deterministic``.
     :param observed: the sites that are the data; by default those with ``obs=``.
-    :param latents: the sites to infer. By default all that have a prior, less the largest if they
-        hold more than 64 numbers. The others are integrated out.
+    :param latents: the sites to infer. The others are integrated out. By default all that have a
+        prior, unless there are several and they hold more than 64 numbers.
     :param encoder: a module from data (batch, *site) to features, or {site: module}. A copy of it
-        is trained. By default, sets and series are recognised, and get their own.
+        is trained, on the CPU. By default, sets and series are recognised, and get their own.
     :param generator: ``"flow"``, ``"disco"``, or ``"auto"`` to choose on held-out simulations.
     :param num_steps: the most steps of training; by default one for every 6 simulations.
 
@@ -124,18 +126,24 @@ class AmortizedPosterior:
 
     @torch.no_grad()
     def sample(
-        self, data: Mapping[str, ArrayLike | Tensor], num_samples: int = 1000
+        self,
+        data: Mapping[str, ArrayLike | Tensor],
+        num_samples: int = 1000,
+        *,
+        extrapolate: bool = False,
     ) -> dict[str, Tensor]:
         """Independent draws {site: (num_samples, *site)}, for ``Predictive`` or ``to_arviz``.
 
         :param data: {site: values} of one data set, with the shapes that were simulated.
         :param num_samples: how many.
+        :param extrapolate: draw even for data unlike all the simulations, which may be far off.
         """
         self._check_is_fitted()
         check_count("num_samples", num_samples)
         values = self._read(data)
         inputs = self._network.prepare({name: own[None] for name, own in values.items()})
-        self._warn_if_strange(torch.cat([own.statistics for own in inputs], 1))
+        if not extrapolate:
+            self._check_is_familiar(torch.cat([own.statistics for own in inputs], 1))
         features = self._network.features(inputs)
 
         def draw() -> dict[str, Tensor]:
@@ -170,12 +178,12 @@ class AmortizedPosterior:
         kept = sorted(names, key=sizes.__getitem__)
         while len(kept) > 1 and sum(sizes[name] for name in kept) > _MOST_NUMBERS:
             kept.pop()
-        if left_out := [name for name in names if name not in kept]:
-            warn(
-                f"The latents hold {sum(sizes.values())} numbers, too many to learn well, so "
-                f"{left_out[:10]} are integrated out. Choose for yourself with latents=[...]."
+        if len(kept) < len(names):
+            raise ValueError(
+                f"The latents hold {sum(sizes.values())} numbers, too many to learn well. Say "
+                f"which to infer, as in latents={kept}. The others are integrated out."
             )
-        return [name for name in names if name in kept]
+        return names
 
     def _read(self, data: Mapping[str, ArrayLike | Tensor]) -> dict[str, Tensor]:
         if not isinstance(data, Mapping) or data.keys() != self._shapes.keys():
@@ -183,7 +191,7 @@ class AmortizedPosterior:
             raise ValueError(f"data is {found}. Pass a dict of the sites {list(self._shapes)}.")
         values = {}
         for name, shape in self._shapes.items():
-            own = as_tensor(f"data[{name!r}]", data[name]).detach().cpu()
+            own = as_exact_tensor(f"data[{name!r}]", data[name]).detach().cpu()
             if own.squeeze().shape != tuple(size for size in shape if size != 1):
                 raise ValueError(
                     f"data[{name!r}] has shape {tuple(own.shape)}, but the simulations had "
@@ -193,11 +201,17 @@ class AmortizedPosterior:
             values[name] = own.reshape(shape)
         return values
 
-    def _warn_if_strange(self, statistics: Tensor) -> None:
-        if self._novelty.is_strange(statistics):
+    def _check_is_familiar(self, statistics: Tensor) -> None:
+        if self._novelty.is_strange(statistics, FAR_OUT):
+            raise ValueError(
+                f"The data at {list(self._shapes)} are unlike all the simulations, so draws may be "
+                "far off. Check their units, widen the prior, or mend the simulator. Pass "
+                "extrapolate=True to draw anyway."
+            )
+        if self._novelty.is_strange(statistics, EDGE):
             warn(
-                f"The data at {list(self._shapes)} are unlike all the simulations, so these draws "
-                "may be far off. Check their units, widen the prior, or mend the simulator."
+                f"The data at {list(self._shapes)} are at the edge of the simulations, where few "
+                "have trained the network. Widen the prior, or raise num_simulations."
             )
 
 
@@ -230,7 +244,15 @@ def _validate(fit: Fit, simulations: Simulations) -> CalibrationReport:
     pieces = fit.features[: fit.num_held_out].split(_DRAWS_AT_ONCE // _DRAWS_FOR_VALIDATION)
     parts = [fit.network.sample(piece, _DRAWS_FOR_VALIDATION) for piece in pieces]
     draws = {name: torch.cat([part[name] for part in parts], 1) for name in truths}
-    return judge({name: rank(draws[name], truth) for name, truth in truths.items()}, truths)
+    joint = [
+        rank_jointly(
+            {name: values[:, run] for name, values in draws.items()},
+            {name: values[run] for name, values in truths.items()},
+        )
+        for run in range(min(fit.num_held_out, _RUNS_FOR_THE_JOINT))
+    ]
+    ranks = {name: rank(draws[name], truth) for name, truth in truths.items()}
+    return judge(ranks, truths, torch.stack(joint))
 
 
 def _warn_of_poor_coverage(report: CalibrationReport) -> None:

@@ -8,15 +8,19 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from pyro_disco.simulation.joint import chosen_numbers, joint_quantities, pairs
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 LEVEL = 0.9
 FALSE_ALARMS = 0.01  # for all sites together
+_JOINT_SHARE = 0.2  # of those
 _NUM_TESTS = 5  # of each site: the mean and the width, pooled and by entry, and the shape
 _LEAST_NARROWING = 0.05
 _MOST_LINES = 12
 _CONSISTENT = "calibrated"
+_WRONG_JOINTLY = "wrong jointly"
 
 
 class Ranks(NamedTuple):
@@ -25,11 +29,25 @@ class Ranks(NamedTuple):
 
 
 def rank(draws: Tensor, truth: Tensor) -> Ranks:
-    """Of ``truth`` among ``draws``, which have one more leading axis. Ties are broken at random."""
+    """Of ``truth`` among ``draws``, which have one more leading axis."""
+    return Ranks(_share_below(draws, truth), _width(draws))
+
+
+def rank_jointly(draws: dict[str, Tensor], truths: dict[str, Tensor]) -> Tensor:
+    """(quantity,): for one run, the ranks of functions of all sites. A single number has none."""
+    truth = torch.cat([truths[name].flatten().double() for name in draws])
+    if len(truth) < 2:
+        return truth[:0]
+    joined = torch.cat([values.reshape(len(values), -1).double() for values in draws.values()], 1)
+    return torch.cat([_share_below(rows[1:], rows[0]) for rows in joint_quantities(joined, truth)])
+
+
+def _share_below(draws: Tensor, truth: Tensor) -> Tensor:
+    """Ties are broken at random."""
     num_below = (draws < truth).sum(0)
     num_tied = (draws == truth).sum(0) + 1
     shares = torch.rand(truth.shape, dtype=torch.float64)
-    return Ranks((num_below + shares * num_tied) / (len(draws) + 1), _width(draws))
+    return (num_below + shares * num_tied) / (len(draws) + 1)
 
 
 def _width(draws: Tensor) -> Tensor:
@@ -48,7 +66,8 @@ class CalibrationReport:
     :param narrowing: 1 − the posterior's width over the prior's. The prior itself is calibrated,
         and gets 0.
     :param verdicts: ``"calibrated"``, or the fault: ``"too narrow"``, ``"too wide"``,
-        ``"biased high"``, ``"biased low"`` or ``"misshapen"``.
+        ``"biased high"``, ``"biased low"`` or ``"misshapen"``; or ``"wrong jointly"`` if each
+        number is right alone, and their dependence is not.
     """
 
     ranks: dict[str, np.ndarray]
@@ -106,9 +125,18 @@ class CalibrationReport:
         return ax
 
 
-def judge(results: dict[str, Ranks], truths: dict[str, Tensor]) -> CalibrationReport:
-    ranks = {name: own.ranks.numpy() for name, own in results.items()}
-    least_p = FALSE_ALARMS / (_NUM_TESTS * len(ranks))
+def judge(results: dict[str, Ranks], truths: dict[str, Tensor], joint: Tensor) -> CalibrationReport:
+    """``joint`` holds the results of :func:`rank_jointly`, (run, quantity)."""
+    ranks = {name: result.ranks.numpy() for name, result in results.items()}
+    joint_share = _JOINT_SHARE if joint.numel() else 0
+    least_p = FALSE_ALARMS * (1 - joint_share) / (_NUM_TESTS * len(ranks))
+    by_entry = {name: values.reshape(len(values), -1) for name, values in ranks.items()}
+    verdicts = {name: _verdict(values, least_p) for name, values in by_entry.items()}
+    # A fault of one site spoils the joint too, and says more.
+    if joint_share and set(verdicts.values()) == {_CONSISTENT}:
+        sites = np.repeat(list(ranks), [values.shape[1] for values in by_entry.values()])
+        culprits = _wrong_jointly(joint.numpy(), sites, FALSE_ALARMS * joint_share)
+        verdicts |= dict.fromkeys(culprits, _WRONG_JOINTLY)
     narrowing = {}
     for name, own in results.items():
         prior = _width(truths[name])
@@ -118,8 +146,30 @@ def judge(results: dict[str, Ranks], truths: dict[str, Tensor]) -> CalibrationRe
         ranks,
         {name: float((abs(own - 0.5) <= LEVEL / 2).mean()) for name, own in ranks.items()},
         narrowing,
-        {name: _verdict(own.reshape(len(own), -1), least_p) for name, own in ranks.items()},
+        verdicts,
     )
+
+
+def _wrong_jointly(ranks: np.ndarray, sites: np.ndarray, false_alarms: float) -> list[str]:
+    """The sites of the pairs that fail, or all if only the whole does. Each number has its site."""
+    sites = sites[chosen_numbers(len(sites)).numpy()]
+    sites_of_sums = np.tile(sites[pairs(len(sites)).numpy()], 2)  # and of the differences
+    # Folded ranks show a dependence whose sign changes with the data.
+    p_values = 2 * np.minimum(_least_p(ranks), _least_p(abs(2 * ranks - 1)))
+    of_pairs, of_all = np.split(p_values, [sites_of_sums.shape[1]])
+    culprits = sites_of_sums[:, of_pairs < false_alarms / 2 / len(of_pairs)]
+    if not culprits.size and of_all.min() < false_alarms / 2 / len(of_all):
+        culprits = sites
+    return np.unique(culprits).tolist()
+
+
+def _least_p(ranks: np.ndarray) -> np.ndarray:
+    """For each column, a p-value of the mean and the variance of its normal scores."""
+    count = len(ranks)
+    scores = stats.norm.ppf(ranks.clip(1e-9, 1 - 1e-9))
+    below = stats.chi2.cdf(count * scores.var(0), count - 1)
+    of_mean = stats.norm.sf(abs(scores.mean(0)) * count**0.5)
+    return 4 * np.minimum(of_mean, np.minimum(below, 1 - below))
 
 
 def _verdict(ranks: np.ndarray, least_p: float) -> str:

@@ -36,6 +36,7 @@ class Simulator:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     observed: Collection[str] | None
+    devices: Mapping[str, torch.device] | None = None  # of the sites' values
 
     def run(
         self,
@@ -46,7 +47,9 @@ class Simulator:
         until: str | None = None,
     ) -> dict[str, Site]:
         """``plate`` is the size and the dimension of many runs at once."""
-        recorder = _Recorder(self.observed, given or {}, noises or {}, until)
+        devices = self.devices or {}
+        given = {name: value.to(devices.get(name)) for name, value in (given or {}).items()}
+        recorder = _Recorder(self.observed, given, noises or {}, until)
         # Without validation, a simulation that fails gives NaN, and can be counted.
         with pyro.poutine.block(), torch.no_grad(), pyro.validation_enabled(False):
             many = pyro.plate("_simulations", plate[0], dim=plate[1]) if plate else nullcontext()

@@ -1,6 +1,6 @@
 """A fitted ``AmortizedPosterior`` as settings and arrays."""
 
-from copy import deepcopy
+import math
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def posterior_from_parts(
     encoders = _own_encoders(groups, encoder)
     state = _part(arrays, "network.")
     with torch.random.fork_rng([]):  # new layers draw their weights
-        network = PosteriorNetwork(latents, groups, deepcopy(encoders))
+        network = PosteriorNetwork(latents, groups, encoders)
         is_free = state["is_free"]
         require(is_free.dtype == torch.bool and is_free.shape == network.is_free.shape, "is_free")
         network.is_free = is_free
@@ -93,10 +93,13 @@ def _no_model(*args: Any, **kwargs: Any) -> None:
 
 
 def _check_groups(groups: list[Group], shapes: dict[str, tuple[int, ...]]) -> None:
-    blank = {name: torch.empty(1, *shape, device="meta") for name, shape in shapes.items()}
     for group in groups:
-        expected = (1, group.length, group.num_channels)
-        require(group.rows(blank).shape == expected, "layout of the data")
+        size = sum(math.prod(shapes[name]) for name in group.axes)
+        lengths = {1 if axis is None else shapes[name][axis] for name, axis in group.axes.items()}
+        has_rows = lengths == {group.length} and all(
+            (axis or 0) >= 0 for axis in group.axes.values()
+        )
+        require(has_rows and size == group.length * group.num_channels, "layout of the data")
 
 
 def _own_encoders(groups: list[Group], encoder: Any) -> dict[str, nn.Module]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from pyro_disco.implicit.handler import ScoredModel
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.simulation.batching import Batcher
+from pyro_disco.simulation.batching import NUM_REPLAYS, Batcher
+from pyro_disco.simulation.randomness import GeneratorWatch
 from pyro_disco.simulation.runs import Simulator, Site
 
 Values = dict[str, Tensor]  # each (simulation, *site)
 _COPIES_IN_TRAINING = 4
+_RUNS_FOR_SEEDS = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def prepare(
             f"No site has obs=. Say which of {_some(example)} are the data, as in observed=['x']."
         )
     check_sites("observed", observed, example)
-    return replace(simulator, observed=observed), example
+    devices = {name: site.value.device for name, site in example.items()}
+    return replace(simulator, observed=observed, devices=devices), example
 
 
 def check_sites(argument: str, names: list[str], example: dict[str, Site]) -> None:
@@ -79,7 +83,9 @@ def simulate(
     names = [*latents, *observed]
     num_bytes = count * sum(example[name].value.nbytes for name in names)
     check_fits(_COPIES_IN_TRAINING * num_bytes, f"{count} simulations", "Ask for fewer.")
-    parts = list(_draw(simulator, example, names, count))
+    watch = GeneratorWatch()
+    _check_is_not_seeded(simulator, example, latents, watch)
+    parts = list(_draw(simulator, example, names, count, watch))
     values = {name: torch.cat([part[name] for part in parts])[:count].cpu() for name in names}
 
     is_finite = {name: own.isfinite().reshape(count, -1).all(1) for name, own in values.items()}
@@ -98,11 +104,37 @@ def simulate(
     )
 
 
+def _check_is_not_seeded(
+    simulator: Simulator, example: dict[str, Site], latents: list[str], watch: GeneratorWatch
+) -> None:
+    def repeats_itself(held: list[str]) -> bool:
+        """Sites are held, since they may set how many numbers are drawn after the seed."""
+        run = partial(simulator.run, {name: example[name].value for name in held})
+        states = [state for _ in range(_RUNS_FOR_SEEDS) for state in watch.states_reached(run)]
+        return len(set(states)) < len(states)
+
+    # The seed may itself be drawn at a site that is not inferred.
+    drawn = [name for name, site in example.items() if not site.is_stage]
+    with torch.random.fork_rng([]):
+        is_seeded = repeats_itself(drawn) and repeats_itself(latents)
+    if is_seeded:
+        raise ValueError(
+            "model seeds a random number generator, so every simulation gets the same noise, and "
+            "intervals would be far too narrow. Make and seed generators outside the model, or "
+            "pass a new seed each time, as in int(torch.randint(2**31, ())). If the numbers are "
+            "meant to be constants, draw them once, outside the model."
+        )
+
+
 def _draw(
-    simulator: Simulator, example: dict[str, Site], names: list[str], count: int
+    simulator: Simulator,
+    example: dict[str, Site],
+    names: list[str],
+    count: int,
+    watch: GeneratorWatch,
 ) -> Iterator[Values]:
     batcher = Batcher(simulator, example, count)
-    is_batched = batcher.size > 1 and batcher.works()
+    is_batched = count > NUM_REPLAYS and batcher.size > 1 and batcher.works(watch)
     size = batcher.size if is_batched else 1
     with progress_bar(title="Simulating", total=count) as bar:
         for start in range(0, count, size):

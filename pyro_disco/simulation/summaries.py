@@ -20,7 +20,7 @@ def summarize_set(rows: Tensor) -> Tensor:
         return torch.cat(parts, 1)
 
     # The tails are taken more densely.
-    places = (1 - torch.linspace(0, torch.pi, _NUM_QUANTILES).cos()) / 2
+    places = (1 - torch.linspace(0, torch.pi, _NUM_QUANTILES, dtype=torch.float32).cos()) / 2
     ranks = (places * (length - 1)).round().long().unique()
     quantiles = rows.sort(1).values[:, ranks]
     middle = quantiles[:, len(ranks) // 2]

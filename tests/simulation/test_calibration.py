@@ -5,9 +5,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy import stats
 
 from pyro_disco import check_calibration
-from pyro_disco.simulation.report import judge, rank
+from pyro_disco.simulation.report import judge, rank, rank_jointly
 from tests.simulators import STANDARD
 
 
@@ -53,9 +54,67 @@ def test_false_alarms_are_rare(correlation):
     def is_flagged():
         values = correlation**0.5 * torch.randn(21, 100, 1)
         values = values + (1 - correlation) ** 0.5 * torch.randn(21, 100, 4)
-        return not judge({"x": rank(values[1:], values[0])}, {"x": values[0]})
+        joint = torch.rand(100, 15)  # the next test shows that they are uniform
+        return not judge({"x": rank(values[1:], values[0])}, {"x": values[0]}, joint)
 
     assert sum(is_flagged() for _ in range(300)) <= 7
+
+
+@pytest.mark.parametrize("num_draws", [10, 50])
+def test_the_joint_ranks_of_a_right_posterior_are_uniform(num_draws):
+    values = torch.randn(600, 1 + num_draws, 3).cumsum(-1)
+    sites = {"tails": values[..., 0].exp(), "counts": values[..., 1:].round()}
+    ranks = [
+        rank_jointly(
+            {name: site[run, 1:] for name, site in sites.items()},
+            {name: site[run, 0] for name, site in sites.items()},
+        )
+        for run in range(600)
+    ]
+    assert stats.kstest(torch.stack(ranks), "uniform").pvalue.min() > 0.001
+
+
+def three_latents():
+    first, second, _ = (pyro.sample(name, STANDARD) for name in ("first", "second", "apart"))
+    pyro.sample("x", dist.Normal(first + second, 0.1))
+
+
+@pytest.mark.parametrize("correlation", [-100 / 101, -0.9, 0.0, 100 / 101])
+def test_right_marginals_with_a_wrong_correlation_are_found(correlation):
+    def infer(data):
+        first, other, apart = torch.randn(3, 99)
+        second = correlation * first + (1 - correlation**2) ** 0.5 * other
+        mean, sd = data["x"] * 100 / 201, (101 / 201) ** 0.5
+        return {"first": mean + sd * first, "second": mean + sd * second, "apart": apart}
+
+    verdict = "calibrated" if correlation == -100 / 101 else "wrong jointly"
+    report = check_calibration(three_latents, infer, ["x"], 100)
+    assert report.verdicts == {"first": verdict, "second": verdict, "apart": "calibrated"}
+
+
+def ring(shape):
+    angle = 2 * torch.pi * torch.rand(shape)
+    return torch.stack([angle.cos(), angle.sin()], -1) + 0.05 * torch.randn(*shape, 2)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_dependence_without_correlation_is_found(is_shuffled):
+    def circle():
+        pyro.deterministic("point", ring(()))
+        pyro.sample("x", STANDARD)
+
+    def infer(data):
+        points = ring((99,))
+        return {"point": torch.stack([points[:, 0], points[:, 1].roll(int(is_shuffled))], 1)}
+
+    report = check_calibration(circle, infer, ["x"], 100, latents=["point"])
+    assert report.verdicts == {"point": "wrong jointly" if is_shuffled else "calibrated"}
+
+
+def test_sites_with_unequal_numbers_of_draws_are_refused():
+    draws = {"first": torch.randn(20), "second": torch.randn(30)}
+    with pytest.raises(ValueError, match="no joint draws"):
+        check_calibration(three_latents, lambda data: draws, ["x"], 20)
 
 
 @pytest.mark.parametrize(("sharpness", "is_right"), [(1, True), (20, False)])

@@ -3,6 +3,8 @@
 import pickle
 import subprocess
 import sys
+import warnings
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyro.distributions.transforms import OrderedTransform
 from torch import nn
 
-from pyro_disco import AmortizedPosterior, check_calibration, load, save, to_arviz
+from pyro_disco import AmortizedPosterior, PyroDiscoWarning, check_calibration, load, save, to_arviz
 from pyro_disco.storage import read_model_file, write_model_file
 from tests import simulators
 from tests.simulators import STANDARD
@@ -69,9 +73,15 @@ def test_the_order_and_the_container_of_a_set_do_not_matter(fitted):
 
 
 @pytest.mark.parametrize("data", [Y + 20, 10 * Y, Y.sign(), 1000 * Y])
-def test_strange_data_get_a_warning(fitted, data):
-    with pytest.warns(UserWarning, match="unlike all the simulations"):
+def test_strange_data_are_refused_unless_it_may_extrapolate(fitted, data):
+    with pytest.raises(ValueError, match=r"unlike all the simulations.*extrapolate=True"):
         fitted.sample({"y": data})
+    assert fitted.sample({"y": data}, 5, extrapolate=True)["loc"].shape == (5,)
+
+
+def test_data_at_the_edge_get_a_warning(fitted):
+    with pytest.warns(PyroDiscoWarning, match="at the edge of the simulations"):
+        assert fitted.sample({"y": Y + 7})["loc"].mean() > 3
 
 
 @pytest.mark.parametrize(
@@ -102,7 +112,7 @@ def test_it_is_saved_and_pickled(fitted, tmp_path):
     assert same_draws(fitted, loaded, {"y": Y})
     assert same_draws(fitted, pickle.loads(pickle.dumps(fitted)), {"y": Y})
     assert repr(loaded.validation_) == repr(fitted.validation_)
-    with pytest.warns(UserWarning, match="unlike all"):
+    with pytest.raises(ValueError, match="unlike all"):
         loaded.sample({"y": Y + 20})
 
 
@@ -228,14 +238,103 @@ def test_an_own_encoder_is_copied_and_needed_for_loading(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:On held-out simulations")
-def test_many_nuisance_latents_are_integrated_out():
+def test_many_latents_need_a_choice():
     def model():
         loc = pyro.sample("loc", STANDARD)
         with pyro.plate("data", 100):
             pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(loc, 1.0)), 1.0))
 
-    with pytest.warns(UserWarning, match=r"\['z'\] are integrated out"):
-        assert briefly(model).validation_.ranks.keys() == {"loc"}
+    with pytest.raises(ValueError, match=r"101 numbers.*latents=\['loc'\]"):
+        briefly(model)
+    assert briefly(model, latents=["loc"]).validation_.ranks.keys() == {"loc"}
+
+
+def every_layout():
+    """A set of pairs, a series with places, a number, and a site for the user's encoder."""
+    loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
+    kind = pyro.sample("kind", dist.Bernoulli(0.5))
+    ramp = torch.linspace(-1, 1, 16)
+    pyro.sample("pairs", dist.Normal(loc[..., None, None].expand(*loc.shape, 14, 2), 1).to_event(2))
+    pyro.sample("series", dist.Normal(3 * loc[..., None] * ramp, 1).to_event(1))
+    pyro.sample("number", dist.Normal(kind, 1))
+    pyro.sample("encoded", dist.Normal(loc[..., None] * ramp[:3], 1).to_event(1))
+
+
+SHAPES = {"pairs": (14, 2), "series": (16,), "number": (), "encoded": (3,)}
+
+
+def new_encoder():
+    return {"encoded": nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())}
+
+
+def new_data(seed, scale=1.0):
+    rng = np.random.default_rng(seed)
+    return {name: rng.normal(0, scale, shape) for name, shape in SHAPES.items()}
+
+
+@pytest.fixture(scope="module")
+def of_every_layout():
+    pyro.set_rng_seed(0)
+    with warnings.catch_warnings(action="ignore", category=PyroDiscoWarning):
+        return briefly(every_layout, list(SHAPES), encoder=new_encoder())
+
+
+def outcome(posterior, data):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            result = {name: draws.tolist() for name, draws in posterior.sample(data, 3).items()}
+        except ValueError as error:
+            result = str(error)
+    return result, [str(warning.message) for warning in caught]
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(
+        st.builds(new_data, st.integers(0, 99), st.sampled_from([1, 2, 1e3])),
+        min_size=2,
+        max_size=4,
+    )
+)
+def test_no_result_or_warning_depends_on_other_data_sets(of_every_layout, data_sets):
+    alone = [outcome(deepcopy(of_every_layout), data) for data in data_sets]
+    assert [outcome(of_every_layout, data) for data in data_sets] == alone
+
+    # Validation sends many data sets through the network at once.
+    def features(batch):
+        stacked = {name: torch.tensor(np.stack([data[name] for data in batch])) for name in SHAPES}
+        return of_every_layout._network.all_features(of_every_layout._network.prepare(stacked))
+
+    one_by_one = torch.cat([features([data]) for data in data_sets])
+    assert torch.allclose(features(data_sets), one_by_one, atol=1e-4)
+
+
+def test_a_refused_fit_leaves_the_earlier_one(of_every_layout):
+    posterior = deepcopy(of_every_layout)
+    posterior.model = lambda: [torch.manual_seed(0), every_layout()]
+    with pytest.raises(ValueError, match="model seeds"):
+        posterior.fit(num_simulations=300)
+    assert outcome(posterior, new_data(0)) == outcome(of_every_layout, new_data(0))
+
+
+@pytest.mark.filterwarnings("ignore:On held-out simulations")
+def test_it_is_fitted_saved_and_loaded_under_a_default_of_float64(of_every_layout, tmp_path):
+    data = new_data(0)
+    save(of_every_layout, tmp_path / "single")
+    single_encoder = new_encoder()
+    expected = outcome(of_every_layout, data)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert outcome(of_every_layout, data) == expected
+        assert outcome(load(tmp_path / "single", network=single_encoder), data) == expected
+        posterior = briefly(every_layout, list(SHAPES), encoder=new_encoder())
+        assert set(posterior.encoders_.values()) == {"set", "series", "flat", "own"}
+        assert posterior.sample(data, 2)["loc"].dtype == torch.float64
+        save(posterior, tmp_path / "double")
+        assert same_draws(posterior, load(tmp_path / "double", network=new_encoder()), data)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_importing_it_leaves_the_checks_of_distributions_on():

@@ -1,5 +1,10 @@
 """Drawing from models as people write them, and seeing what their data are."""
 
+import cProfile
+import random
+import secrets
+import sys
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,6 +14,7 @@ import torch
 from pyro_disco import scored
 from pyro_disco.simulation.batching import Batcher
 from pyro_disco.simulation.layout import find_groups
+from pyro_disco.simulation.randomness import GeneratorWatch
 from pyro_disco.simulation.simulations import latents_of, prepare, simulate
 from tests import simulators
 from tests.simulators import STANDARD
@@ -52,7 +58,111 @@ def test_each_datum_comes_from_its_own_latents_and_noise(model):
     "model", [broadcasts, simulators.hidden_autoregression, simulators.moving_average]
 )
 def test_a_model_that_broadcasts_is_run_many_times_at_once(model):
-    assert Batcher(*prepare(model, (), {}, ["y"]), 100).works()
+    assert Batcher(*prepare(model, (), {}, ["y"]), 400).works(GeneratorWatch())
+
+
+def with_noise(draw_noise):
+    def model():
+        theta = pyro.sample("theta", STANDARD)
+        pyro.sample("y", dist.Normal(theta + draw_noise(), 0.01))
+
+    return model
+
+
+RNG = np.random.default_rng(0)
+LEGACY = np.random.RandomState(0)
+PYTHONS = random.Random(0)
+TORCHS = torch.Generator()
+SEEDS = iter(range(10**9))
+UNIFORMS = {
+    "a NumPy generator": lambda: RNG.random(),
+    "NumPy's global one": lambda: np.random.random(),  # noqa: NPY002
+    "a new NumPy one": lambda: np.random.default_rng().random(),
+    "counted seeds": lambda: np.random.RandomState(next(SEEDS)).random(),
+    "seeds from torch": lambda: np.random.default_rng(int(torch.randint(2**31, ()))).random(),
+    "random": lambda: random.random(),
+    "a Random": lambda: PYTHONS.random(),
+    "the system": lambda: secrets.SystemRandom().random(),
+    "torch": lambda: torch.rand(()),
+    "a torch generator": lambda: torch.rand((), generator=TORCHS),
+}
+
+
+@pytest.mark.parametrize("uniform", UNIFORMS.values(), ids=UNIFORMS)
+def test_randomness_that_never_shows_is_not_shared_and_is_no_seed(uniform):
+    model = with_noise(lambda: 50.0 * (uniform() < 0))
+    assert not Batcher(*prepare(model, (), {}, ["y"]), 400).works(GeneratorWatch())
+    assert len(draw(model, 3)) == 3
+
+
+def test_a_rare_event_is_as_frequent_as_it_should_be():
+    rng = np.random.default_rng(0)
+    simulations = draw(with_noise(lambda: 50.0 * (rng.random() < 0.05)), 600)
+    assert abs(int((simulations.data["y"] > 25).sum()) - 30) < 4 * (600 * 0.05 * 0.95) ** 0.5
+
+
+def test_a_rare_event_from_a_source_that_cannot_be_watched_shows_in_the_replays():
+    calls = iter(range(1, 10**9))
+    simulations = draw(with_noise(lambda: 50.0 * (next(calls) % 50 == 0)))
+    assert (simulations.data["y"] > 25).sum() == 8
+
+
+def after(seed, draw_noise):
+    return lambda: [seed(5), draw_noise()][1]
+
+
+def in_a_fork():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(5)
+        return torch.randn(())
+
+
+SEEDED = {
+    "default_rng": lambda: np.random.default_rng(5).normal(),
+    "RandomState": lambda: np.random.RandomState(5).normal(),
+    "np.random.seed": after(np.random.seed, np.random.normal),
+    "a RandomState's seed": after(LEGACY.seed, LEGACY.normal),
+    "random.seed": after(random.seed, random.random),
+    "Random": lambda: random.Random(5).random(),
+    "manual_seed": after(torch.manual_seed, STANDARD.sample),
+    "set_rng_seed": after(pyro.set_rng_seed, lambda: 0.0),
+    "a new torch generator": lambda: torch.randn((), generator=torch.Generator()),
+    "fork_rng": in_a_fork,
+}
+
+
+@pytest.mark.parametrize("noise", SEEDED.values(), ids=SEEDED)
+def test_a_model_that_seeds_itself_is_refused(noise):
+    with pytest.raises(ValueError, match="model seeds a random number generator"):
+        draw(with_noise(noise))
+
+
+def test_a_seed_is_seen_where_the_latents_set_how_much_is_drawn():
+    def model():
+        size = int(pyro.sample("theta", dist.Uniform(1e3, 1e5)))
+        pyro.deterministic("y", torch.tensor(np.random.default_rng(5).normal(size=size).sum()))
+
+    with pytest.raises(ValueError, match="model seeds"):
+        draw(model)
+
+
+def test_a_model_without_noise_and_a_seed_from_a_site_are_taken():
+    def model():
+        theta = pyro.sample("theta", STANDARD)
+        seed = int(pyro.sample("seed", dist.Uniform(0, 2**24)))
+        pyro.deterministic("y", theta + np.random.default_rng(seed).normal())
+
+    assert len(simulate(*prepare(model, (), {}, ["y"]), ["theta"], 3)) == 3
+    assert len(draw(lambda: pyro.deterministic("y", pyro.sample("theta", PAIR).sum(-1)))) == 400
+
+
+def test_watching_leaves_other_generators_and_a_profiler_alone():
+    rng = np.random.default_rng(1)
+    with cProfile.Profile():
+        profiler = sys.getprofile()
+        draw(broadcasts, 3)
+        assert sys.getprofile() is profiler
+    assert rng.random() == np.random.default_rng(1).random()
 
 
 def test_the_real_data_are_replaced_and_a_scored_model_is_taken():
