@@ -83,7 +83,7 @@ def load(path: str | PathLike[str], *, network: Network = None) -> Any:
         header, arrays = read_model_file(path)
         if header["version"] <= FORMAT_VERSION and header["kind"] in _KINDS:
             return _restore(header, arrays, network)
-    except Exception as error:
+    except BaseException as error:  # short of memory, safetensors panics, which is no Exception
         if is_lack_of_memory(error):
             raise MemoryError(f"Loading {path} ran out of memory. {_FREE_MEMORY}") from error
         if isinstance(error, WrongNetworkError):

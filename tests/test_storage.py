@@ -151,6 +151,10 @@ def fail_to_map(*arguments):
     raise SafetensorError("Cannot allocate memory (os error 12)")
 
 
+def panic(*arguments):
+    raise type("PanicException", (BaseException,), {})("PyObject pointer is null")
+
+
 def blame_the_file(*arguments):
     try:
         torch.empty(2**60, dtype=torch.uint8)
@@ -164,6 +168,7 @@ def blame_the_file(*arguments):
         lambda *arguments: torch.empty(2**60, dtype=torch.uint8),
         lambda *arguments: np.empty(2**60, np.uint8),
         fail_to_map,
+        panic,
         blame_the_file,
     ],
 )

@@ -9,9 +9,10 @@ import psutil
 
 _PROCESS = Path("/proc/self")
 _LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}  # by file system
-# In the words of torch on Linux, on Windows and on a GPU, of C++, and of the system.
+# In the words of torch on Linux, on Windows and on a GPU, of C++, of the system, and of Rust.
 _SHORTAGE = re.compile(
-    "can't allocate memory|not enough memory|out of memory|bad_alloc|cannot allocate memory",
+    "can't allocate memory|not enough memory|out of memory|bad_alloc|cannot allocate memory"
+    "|PyObject pointer is null",
     re.IGNORECASE,
 )
 _SURELY_FITS = 2**26
