@@ -10,7 +10,7 @@ from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.progress import progress_bar
 
 Arrays = dict[str, np.ndarray]
-_BYTES_OF_A_STEP = 64  # at least, in its plan and its traces
+_LEAST_BYTES_PER_STEP = 64  # its plan and its traces take so much, however small a draw is
 
 
 class Collection:
@@ -51,8 +51,8 @@ class Collection:
         return warmup, kept
 
     def _make_room(self, count: int) -> None:
-        bytes_per_step = _BYTES_OF_A_STEP + sum(draw.nbytes for draw in self.run.draws().values())
-        check_fits(count * bytes_per_step, "The kept draws", KEEP_FEWER)
+        bytes_per_step = sum(values.nbytes for values in self.run.draws().values())
+        check_fits(count * max(bytes_per_step, _LEAST_BYTES_PER_STEP), "The kept draws", KEEP_FEWER)
         end = max(self._num_steps - self._first_stored, 0)
         for name, old in self._stored.items():
             new = np.empty((len(old), count, *old.shape[2:]), old.dtype)
