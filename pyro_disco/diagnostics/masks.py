@@ -44,7 +44,7 @@ class Mask(NamedTuple):
 
     @property
     def is_datum(self) -> np.ndarray:
-        return self.seen.any(tuple(range(self.num_axes, self.seen.ndim)))
+        return np.asarray(self.seen.any(tuple(range(self.num_axes, self.seen.ndim))))
 
     @property
     def axes(self) -> slice:
