@@ -16,7 +16,7 @@ from pyro_disco.images.reader import ImageReader, Query
 from pyro_disco.images.report import NUM_DRAWS, Report, empty_report, examine, report_on
 from pyro_disco.images.suggestions import Suggestion, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
-from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
 
 OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
 
@@ -148,7 +148,7 @@ class ImageEstimator(ImageReader):
             unaided = self._own_marginals(own._replace(given=unknown))
             return map(spread_corrections, own.images, own.given, unaided, clamped(own))
 
-        return query.solve_either(self._spreads(query), corrected, clamped)
+        return _naming_shortages(query.solve_either(self._spreads(query), corrected, clamped))
 
     def _spreads(self, query: Query) -> np.ndarray:
         """For each image. Labels on most of it are no corrections: the rest is to be filled in."""
@@ -186,3 +186,13 @@ class ImageEstimator(ImageReader):
     def _warn_if_dishonest(self) -> None:
         if failure := self._validation.failure():
             warn(failure)
+
+
+def _naming_shortages(marginals: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """What a user's network needs cannot be known beforehand."""
+    try:
+        yield from marginals
+    except RuntimeError as error:
+        if not is_lack_of_memory(error):
+            raise
+        raise MemoryError("The model ran out of memory. Cut the image into tiles.") from error

@@ -280,3 +280,10 @@ def test_inconsistent_settings_are_refused(key, value, tmp_path):
     write_model_file(tmp_path / "crafted", header, arrays)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "crafted")
+
+
+def test_a_network_that_runs_out_of_memory_raises_memory_error():
+    field = DiscoField(overconfident_network()).fit(*cells(8))
+    field.marginals.network.module.register_forward_hook(lambda *_: torch.empty(2**60))
+    with pytest.raises(MemoryError, match="tiles"):
+        field.predict(cells(1)[0])
