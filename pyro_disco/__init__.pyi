@@ -3,6 +3,9 @@ from .diagnostics.modes import find_modes as find_modes
 from .diagnostics.verdict import diagnose as diagnose
 from .fields.factors import Factors as Factors
 from .fields.graph import FactorGraph as FactorGraph
+from .images.measurement import Measurement as Measurement
+from .images.report import Report as Report
+from .images.suggestions import Suggestion as Suggestion
 from .implicit.distribution import Implicit as Implicit
 from .implicit.elbo import EnergyScoreELBO as EnergyScoreELBO
 from .implicit.handler import scored as scored
@@ -19,6 +22,7 @@ from .scoring.score import energy_score as energy_score
 from .segmentation.field import DiscoField as DiscoField
 from .simulation.calibration import check_calibration as check_calibration
 from .simulation.posterior import AmortizedPosterior as AmortizedPosterior
+from .simulation.report import CalibrationReport as CalibrationReport
 from .storage import load as load
 from .storage import save as save
 from .trees.factor_types import FactorType as FactorType

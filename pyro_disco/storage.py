@@ -56,12 +56,19 @@ def save(
         ``AmortizedPosterior``.
     :param path: if writing fails, a file that was already there stays whole.
     """
+    write_model_file(path, *stored_form(model))
+
+
+def stored_form(model: object) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A header that JSON can hold, and named arrays."""
     for kind, (cls, to_parts, _) in _KINDS.items():
         if isinstance(model, cls):
             settings, arrays = to_parts(model)
             header = {"version": FORMAT_VERSION, "kind": kind, "settings": settings}
-            write_model_file(path, header, arrays)
-            return
+            return header, {
+                name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+                for name, array in arrays.items()
+            }
     raise TypeError(
         f"model is a {type(model).__name__}. Call save(model, path) with a DiscoField, a "
         "DecisionTreeField, a DiscoRegressor or an AmortizedPosterior. For a DiscoNet, use "
@@ -82,7 +89,7 @@ def load(path: str | PathLike[str], *, network: Network = None) -> Any:
     try:
         header, arrays = read_model_file(path)
         if header["version"] <= FORMAT_VERSION and header["kind"] in _KINDS:
-            return _restore(header, arrays, network)
+            return from_stored_form(header, arrays, network)
     except BaseException as error:  # short of memory, safetensors panics, which is no Exception
         if is_lack_of_memory(error):
             raise MemoryError(f"Loading {path} ran out of memory. {_FREE_MEMORY}") from error
@@ -107,7 +114,11 @@ def is_model_file(path: str | PathLike[str]) -> bool:
         return False
 
 
-def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray], network: Network) -> Any:
+def from_stored_form(
+    header: dict[str, Any], arrays: dict[str, np.ndarray], network: Network
+) -> Any:
+    if header["version"] > FORMAT_VERSION:
+        raise ValueError("A newer pyro_disco stored this model. Upgrade to open it.")
     cls, _, from_parts = _KINDS[header["kind"]]
     if cls in (AmortizedPosterior, DiscoField):
         return from_parts(header["settings"], arrays, network)
@@ -120,10 +131,7 @@ def write_model_file(
     path: str | PathLike[str], header: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> None:
     text = json.dumps(header, default=lambda scalar: scalar.item())
-    arrays = {
-        name: np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-        for name, array in arrays.items()
-    }
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     write_atomically(path, serialize(arrays, {"pyro_disco": text, "sha256": _digest(text, arrays)}))
 
 

@@ -25,8 +25,7 @@ def state():
 
 before, modules = state(), set(sys.modules)
 import pyro_disco
-ours = {f"pyro_disco.{path}" for path in ("old_paths", *pyro_disco.old_paths.MOVED)}
-assert set(sys.modules) - modules <= {"pyro_disco", "lazy_loader", *ours}
+assert set(sys.modules) - modules <= {"pyro_disco", "lazy_loader", "pyro_disco.moved_classes"}
 assert state() == before
 from pyro_disco import DiscoNet, EnergyScoreELBO
 assert not {"arviz", "matplotlib", "numba", "sklearn"} & set(sys.modules)
@@ -54,12 +53,15 @@ def test_the_command_describes_itself(option, expected, capsys):
     assert expected in capsys.readouterr().out
 
 
+NOT_MADE_BY_USERS = ("CalibrationReport", "Measurement", "PyroDiscoWarning", "Report", "Suggestion")
+
+
 def public_callables():
     """Each public function and class, and each public method that is ours."""
     for module in (pyro_disco, dissimilarities, plots):
         for name in module.__all__:
             value = getattr(module, name)
-            if value is not pyro_disco.PyroDiscoWarning:  # it has no signature
+            if name not in NOT_MADE_BY_USERS:
                 yield pytest.param(value, id=name)
             for member, method in own_members(value):
                 if inspect.isroutine(method) and method.__module__.startswith("pyro_disco"):

@@ -23,6 +23,7 @@ from pyro_disco.images.io.survey import read_classes
 from pyro_disco.images.training_set import TrainingSet, collect
 from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
 from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
 
@@ -66,7 +67,7 @@ class Query(NamedTuple):
             yield next(results[choice])
 
 
-class ImageReader(nn.Module, ABC):
+class ImageReader(PicklesAsStored, nn.Module, ABC):
     ignore_label: int
     random_state: int | None
     progress: bool

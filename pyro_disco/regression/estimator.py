@@ -40,12 +40,13 @@ from pyro_disco.regression.support import Support, Wanted
 from pyro_disco.regression.table import read_table
 from pyro_disco.runtime.checks import as_array, check_count
 from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.precision import float64_device
 
 _COST_OF_A_ROW = 32  # in draws: what the networks take to read it
 
 
-class DiscoRegressor(RegressorMixin, BaseEstimator):
+class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
     """The whole distribution of one or many targets, from DISCO Nets that need no tuning.
 
     :param random_state: an integer, with which equal calls give equal results; a NumPy generator;

@@ -21,6 +21,7 @@ from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import Ranks, Team
 from pyro_disco.segmentation.distribution import label_images
 from pyro_disco.segmentation.marginals import LARGEST_WHOLE_IMAGE, Marginals
+from pyro_disco.segmentation.parts import UsersNetwork
 from pyro_disco.trees.features.intensity import IntensityTests
 
 
@@ -205,6 +206,10 @@ class DiscoField(ImageEstimator):
         if self._features is None:
             raise ValueError("This DiscoField is not fitted. Call fit(images, labels) first.")
         return self._features
+
+    def _users_network(self) -> nn.Module | None:
+        network = self.marginals.network
+        return network.module if isinstance(network, UsersNetwork) else None
 
     def _expects_given(self) -> bool:
         return self._has_given

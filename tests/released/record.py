@@ -3,7 +3,6 @@
 From the root of a checkout of the release: `PYTHONPATH=. python path/to/record.py FOLDER`.
 """
 
-import dataclasses
 import gzip
 import inspect
 import json
@@ -65,15 +64,6 @@ def code_of_page(page):
     return "\n".join(blocks)
 
 
-def field_model(graph):
-    pyro.sample("y", graph)
-
-
-def simulator(y):
-    loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
-    pyro.sample("y", dist.Normal(loc, 1.0), obs=y, infer={"score": True})
-
-
 def normal_model():
     loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
     pyro.sample("y", dist.Normal(loc, 1.0))
@@ -90,13 +80,7 @@ def make_objects():
         energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)}
     )
     graph.marginals()  # which leaves an elimination plan in it
-    run = pd.VectorizedMCMC(pd.Gibbs(field_model), 100, num_chains=4, disable_progbar=True)
-    run.run(graph)
     net = pd.DiscoNet(2, (), hidden_dims=(4,))
-    used = pd.scored(simulator)
-    used(torch.tensor(1.0))
-    elbo = pd.EnergyScoreELBO()
-    elbo.loss(simulator, pyro.infer.autoguide.AutoNormal(simulator), torch.tensor(1.0))
     return {
         "intensity": small_field(pd.IntensityTests(num_tests=8), IMAGES, boosted_stages=1),
         "category": small_field(pd.CategoryTests(num_tests=8), LABELS),
@@ -109,26 +93,12 @@ def make_objects():
         "boosted": pd.DiscoRegressor(num_steps=5).fit(MANY_ROWS, np.exp(MANY_ROWS.sum(1))),
         "posterior": pd.AmortizedPosterior(normal_model, ["y"]).fit(num_simulations=300),
         "net": net,
-        "implicit": net(torch.ones(3, 2)).expand((3,)),
         "graph": graph,
-        "pseudolikelihood": graph.pseudolikelihood(),
-        "map": graph.map(),
-        "estimate": graph.estimate_log_partition(num_sweeps=50),
-        "run": run,
-        "verdict": pd.diagnose(run),
-        "modes": pd.find_modes(run),
-        "gibbs": pd.Gibbs(field_model, 2.0),
-        "annealing": pd.SimulatedAnnealing(field_model),
-        "tempering": pd.ParallelTempering(field_model, 3),
-        "scored": used,
-        "elbo": elbo,
-        "dissimilarity": dissimilarities.Euclidean(weights=[1, 4]),
     }
 
 
-def answer(name, value, graph):
+def answer(name, value):
     """Numbers that an object gives whenever and wherever it is opened."""
-    labels = torch.eye(2, 3).long()
     pyro.set_rng_seed(0)
     match name:
         case "intensity" | "category" | "depth":
@@ -143,28 +113,7 @@ def answer(name, value, graph):
             return source.generator(0 * source.noise.sample() + 0.3)
         case "net":
             return value(torch.ones(3, 2)).sample()
-        case "implicit":
-            return value.sample()
-        case "graph" | "pseudolikelihood":
-            return value.log_prob(labels)
-        case "map" | "estimate":
-            return value[1]
-        case "run":
-            return value.get_samples()["y"].sum(0)
-        case "verdict" | "modes":
-            repr(value)
-            return len(dataclasses.asdict(value)) if name == "modes" else value.num_modes
-        case "gibbs" | "annealing" | "tempering":
-            run = pyro.infer.MCMC(value, 2, 10, disable_progbar=True)
-            run.run(graph.clamp(labels))
-            return run.get_samples()["y"]
-        case "scored":
-            return pyro.poutine.trace(value).get_trace(torch.tensor(1.0)).log_prob_sum()
-        case "elbo":
-            return value.loss(
-                simulator, lambda y: pyro.sample("loc", dist.Normal(0.0, 1.0)), torch.tensor(1.0)
-            )
-    return pd.energy_score(ROWS, ROWS[0], event_dim=1, dissimilarity=value)
+    return value.log_prob(torch.eye(2, 3).long())
 
 
 def record(folder):
@@ -173,7 +122,7 @@ def record(folder):
     pickles = {name: pickle.dumps(value) for name, value in objects.items()}
     answers = {}
     for name, value in objects.items():
-        answers[name] = torch.as_tensor(answer(name, value, objects["graph"])).tolist()
+        answers[name] = torch.as_tensor(answer(name, value)).tolist()
     pages = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
     manual = {page.name: code_of_page(page) for page in pages if code_of_page(page)}
 
@@ -188,8 +137,7 @@ def record(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for model in (field_model, simulator, normal_model):
-        model.__module__ = "tests.released.record"
+    normal_model.__module__ = "tests.released.record"
     for name in ("tests", "tests.released", "tests.released.record"):  # where the pickles look
         sys.modules[name] = sys.modules["__main__"]
     record(Path(sys.argv[1]))

@@ -5,17 +5,18 @@
 
 import ast
 import gzip
+import io
 import json
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from pyro_disco import load, save, scored
+from pyro_disco import load, save
 from pyro_disco.storage import read_model_file
-from tests.released.record import answer, code_of_page, signatures, simulator
+from tests.released.record import answer, code_of_page, signatures
 
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parent.parent
@@ -36,13 +37,6 @@ def unpickle(release, name):
     return pickle.loads(pickles[name]) if name in pickles else None
 
 
-# Every value is still taken, but the old default gave wrong results, as on tiles.
-NOW_CHOSEN = {
-    "pyro_disco:IntensityTests": ["position"],
-    "pyro_disco:EnergyScoreELBO": ["num_samples"],  # 8 are too few to scale a score by
-}
-
-
 def test_every_call_that_a_release_took_is_still_taken():
     today = signatures()
     for entry in recorded("signatures"):
@@ -52,7 +46,7 @@ def test_every_call_that_a_release_took_is_still_taken():
         by_place = [own for own in old if own[1] in BY_PLACE]
         assert [own[:2] for own in new[: len(by_place)]] == [own[:2] for own in by_place], name
         missing = [own[0] for own in old if own not in new]
-        assert missing == NOW_CHOSEN.get(name, []), name
+        assert missing == [], name
         added = [own for own in new if own not in old and not own[1].startswith("VAR")]
         assert [own for own in added if "inspect._empty" in own[2]] == [], name
 
@@ -60,13 +54,27 @@ def test_every_call_that_a_release_took_is_still_taken():
 @pytest.mark.parametrize(("release", "name", "expected"), recorded("answers"))
 def test_a_pickle_gives_the_answers_that_it_gave(release, name, expected):
     value = unpickle(release, name)
-    found = answer(name, value, unpickle(release, "graph"))
+    found = answer(name, value)
     found = torch.as_tensor(found).detach().double()
     expected = torch.tensor(expected).double()
-    if name == "scored":  # the automatic weight is corrected, so it must equal a new one's
-        expected = answer(name, scored(simulator), None).double()
     is_finite = expected.isfinite()  # format 1 forbade labels on a depth image's background
     assert_allclose(found[is_finite], expected[is_finite], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("release", "name", "expected"), recorded("answers"))
+def test_it_is_pickled_again_as_its_stored_form(release, name, expected):
+    named = set()
+
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    value = unpickle(release, name)
+    again = Watcher(io.BytesIO(pickle.dumps(value))).load()
+    assert_array_equal(*(torch.as_tensor(answer(name, x)).detach() for x in (again, value)))
+    ours = [entry for entry in named if entry[0].startswith("pyro_disco")]
+    assert len(ours) == 1, ours
 
 
 def includes(new, old):
@@ -78,16 +86,13 @@ def includes(new, old):
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.safetensors")), ids=lambda path: path.stem)
 def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys(path, tmp_path):
     expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
-    assert_allclose(answer(path.stem, load(path), None).detach(), expected, rtol=1e-3, atol=1e-5)
+    assert_allclose(answer(path.stem, load(path)).detach(), expected, rtol=1e-3, atol=1e-5)
     save(unpickle(path.parent, path.stem), tmp_path / "again")
     old_header, old_arrays = read_model_file(path)
     header, arrays = read_model_file(tmp_path / "again")
+    old_header["settings"].pop("traits", None)  # format 4 has other keys there
     assert includes(header["settings"], old_header["settings"])
     assert arrays.keys() == old_arrays.keys()
-
-
-# Checks that a result was wrong, which now comes out right.
-CORRECTED = {"assert not diagnose(stuck).converged": "assert diagnose(stuck).converged"}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -96,7 +101,5 @@ def test_a_released_page_runs_and_passes_its_own_checks(release, page, code, tmp
     current = ROOT / page if page == "README.md" else ROOT / "docs" / page
     if current.exists() and ast.dump(ast.parse(code_of_page(current))) == ast.dump(ast.parse(code)):
         pytest.skip("today's page has the same code, and test_docs.py runs it")
-    for old, new in CORRECTED.items():
-        code = code.replace(old, new)
     monkeypatch.chdir(tmp_path)
     exec(code, {})

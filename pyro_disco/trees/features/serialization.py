@@ -50,7 +50,8 @@ def restore_features(description: dict[str, Any]) -> FeatureTests:
             require(numbers.ndim == _AXES_OF_NUMBERS[key] and numbers.dtype.kind in "fi", key)
             require(key != "value_range" or len(numbers) == 2, key)
     features = family.cls(**{key: values[key] for key in family.settings})
-    return features.with_measurements(**{key: values[key] for key in family.measurements})
+    measured = {key: values[key] for key in family.measurements if values[key] != []}
+    return features.with_measurements(**measured)
 
 
 def try_out(features: FeatureTests) -> None:

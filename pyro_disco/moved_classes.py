@@ -1,0 +1,73 @@
+"""Where the classes in users' pickles of fitted models and graphs are today.
+
+Pickles up to version 0.1 name every class by its module. Later ones hold only a stored form and a
+loader's name, so this table never grows. It also serves the paths that the manual of 0.1 showed.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# Old module: {class: its module today, and its name if that has changed too}.
+MOVED: dict[str, dict[str, str]] = {
+    # Fields and chains
+    "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
+    # Images
+    "images.labels": {"LabelCode": "images.io.labels"},
+    # Trees
+    "trees.boosting": {"Ensemble": "trees.model.stages"},
+    "trees.labels": {"LabelCode": "images.io.labels"},
+    "trees.model": {"Structure": "trees.model.structure"},
+    "trees.planes": {"Bank": "trees.features.planes"},
+    # Posteriors
+    # Regressors
+    "implicit.regression": {},
+    "implicit.regression.columns": {"Columns": "regression.columns"},
+    "implicit.regression.estimator": {"DiscoRegressor": "regression.estimator"},
+    "implicit.regression.members": {
+        "Encoded": "regression.members",
+        "Members": "regression.members",
+        "_Linear": "regression.members",
+    },
+    "implicit.regression.predictor": {"Predictor": "regression.predictor"},
+    "implicit.regression.scaling": {
+        "Scaling": "regression.scaling",
+        "Inputs": "regression.scaling",
+    },
+    "implicit.regression.smoother": {"Smoother": "regression.smoother"},
+}
+
+
+def finder_for(module_name: str) -> Callable[[str], type]:
+    """A module that still exists sets its ``__getattr__`` to this."""
+    homes = MOVED[module_name.removeprefix("pyro_disco.")]
+
+    def find(name: str) -> type:
+        if name not in homes:
+            raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
+        home, _, new_name = homes[name].partition(":")
+        return getattr(import_module(f"pyro_disco.{home}"), new_name or name)
+
+    return find
+
+
+class _Importer:
+    """Of the modules that are gone. Python asks it last."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        package, _dot, path = name.partition(".")
+        if package != "pyro_disco" or path not in MOVED:
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = finder_for(module.__name__)
+
+
+def register() -> None:
+    sys.meta_path.append(_Importer())  # type: ignore[arg-type]
