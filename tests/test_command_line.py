@@ -200,6 +200,21 @@ def test_a_table_loses_neither_a_note_nor_another_folders_rows(capsys):
     assert Path("t.csv").read_bytes().endswith(b"out of focus")
 
 
+def test_a_table_counts_each_image_once_through_renaming_and_failure():
+    command = "predict model {} -o out --table t.csv"
+    run(command.format("images"))
+    Path("images/Cell0.tif").rename("images/first.tif")
+    Path("images").rename("moved")
+    assert run(command.format("moved")) == 0
+    write(Path("moved"), {"Cell2.tif": IMAGES[0]})
+    assert run(command.format("moved")) == 0
+    rows = read_table("t.csv")
+    assert len(rows) == 12
+    write(Path("out"), {"Cell1_mask.png": 0 * MASKS[0]})
+    assert run(command.format("moved --probabilities")) == 1
+    assert read_table("t.csv") == rows
+
+
 def test_a_file_is_known_by_its_content_and_not_by_its_size_and_time():
     run("predict model images/Cell0.tif -o out")
     before = Path("images/Cell0.tif").stat()

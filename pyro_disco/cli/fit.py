@@ -129,5 +129,7 @@ def _as_one_class(name: str, image: Image, ignore_label: int) -> Image:
     if mask.is_lossy:
         raise ValueError(f"{name} was compressed with loss, which blurs objects. Save a PNG.")
     values = mask.colours if mask.has_adaptive_palette else mask.values
-    labels = np.where(mask.values == ignore_label, ignore_label, values != 0)
+    is_on_white = mask.is_colour and 0 not in values
+    is_object = values != (0xFFFFFF if is_on_white else 0)
+    labels = np.where(mask.values == ignore_label, ignore_label, is_object)
     return Image(labels[..., None], None, Header(orientation=image.header.orientation))

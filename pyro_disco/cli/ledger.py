@@ -6,7 +6,7 @@ So a second run skips what is finished, and replaces only files that a run wrote
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,14 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, name: str, path: Path) -> "Source":
         return cls(name, str(path.parent.resolve()), digest_of(path))
+
+
+class Rows(NamedTuple):
+    """One image's part of a table."""
+
+    path: str
+    digest: str
+    cells: list[list[Any]]
 
 
 class Ledger:
@@ -55,6 +63,8 @@ class Ledger:
         if entry.get("source") != [self._recipe, image.digest]:
             return None
         are_there = all(self._beside(image, name).exists() for name in entry["files"])
+        if are_there and entry["folder"] != image.folder:  # it has moved
+            self._write(image.name, entry | {"folder": image.folder})
         return entry if are_there else None
 
     def write(self, image: Source, files: dict[Path, bytes], **results: Any) -> dict[str, Any]:
@@ -69,7 +79,8 @@ class Ledger:
         for path in files:
             if os.path.lexists(path) and digest_of(path) not in known:
                 raise ValueError(
-                    f"{path} is not from this command, or was edited. Use another folder."
+                    f"{path} is not from this command, was edited, or is another image's. Move it, "
+                    "or use another folder."
                 )
         names = [path.name for path in files]
         digests = [hashlib.sha256(data).hexdigest() for data in files.values()]
@@ -93,7 +104,7 @@ class Ledger:
         self._write(image.name, entry | results)
         return entry | results
 
-    def rows_to_keep(self, table: Path, images: Mapping[str, Path]) -> dict[str, list[Any]]:
+    def rows_to_keep(self, table: Path, images: Collection[Path]) -> dict[str, Rows]:
         """By image, the table's rows for other images than these. Raises if any would be lost."""
         check_writable(table)
         if not table.exists() or not table.stat().st_size:
@@ -104,12 +115,13 @@ class Ledger:
                 f"{table} was edited, or is not from this command with -o {self._folder}. Name "
                 "another file, or delete it first."
             )
-        folders = {name: self._read(name).get("folder") for name in record["rows"]}
-        kept = {
-            name: rows
-            for name, rows in record["rows"].items()
-            if name not in images or str(images[name].parent.resolve()) != folders[name]
-        }
+        paths = {str(path.resolve()) for path in images}
+        kept = {name: Rows(*rows) for name, rows in record["rows"].items() if rows[0] not in paths}
+        gone = [name for name, rows in kept.items() if not os.path.exists(rows.path)]
+        digests = set(map(digest_of, filter(Path.exists, images))) if gone else set()
+        for name in gone:
+            if kept[name].digest in digests:  # it was renamed, and would count twice
+                del kept[name]
         if kept and record["recipe"] != self._recipe:
             raise ValueError(
                 f"{table} has another model's rows for {len(kept)} other files, such as "
@@ -117,7 +129,7 @@ class Ledger:
             )
         return kept
 
-    def write_table(self, table: Path, data: bytes, rows: dict[str, list[Any]]) -> None:
+    def write_table(self, table: Path, data: bytes, rows: dict[str, Rows]) -> None:
         digest = hashlib.sha256(data).hexdigest()
         self._write(f"/{digest}", {"recipe": self._recipe, "rows": rows})
         write_atomically(table, data)

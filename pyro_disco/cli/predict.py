@@ -1,6 +1,7 @@
 """``pyro-disco predict``: from a model and a folder of images to masks and a table."""
 
 import argparse
+import os
 import warnings
 from collections import Counter
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import numpy as np
 
 from pyro_disco.cli import outputs
 from pyro_disco.cli.folders import comparable, list_images, masks_among, stem_of
-from pyro_disco.cli.ledger import FOLDER, Ledger, Source, digest_of
+from pyro_disco.cli.ledger import FOLDER, Ledger, Rows, Source, digest_of
 from pyro_disco.cli.process import ranks_of_torchrun, tell, tell_of
 from pyro_disco.images.analysis import Analysis, analyse_file
 from pyro_disco.images.estimator import ImageEstimator
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
             if team.rank == 0:
                 stack.enter_context(ledger.locked())
                 if options.table:
-                    ledger.rows_to_keep(options.table, images)
+                    ledger.rows_to_keep(options.table, images.values())
         entries = _label_all(images, model, ledger, options, team)
         if team.rank > 0:  # torchrun would stop the first rank if another failed before it
             return 0
@@ -58,6 +59,8 @@ def _find_images(options: argparse.Namespace, is_told: bool) -> dict[str, Path]:
     masks = masks_among(listing.images)
     if is_told:
         folders = [folder for folder in listing.folders if not holds_results(folder)]
+        results = [path for path in listing.folders if not is_same_file(path, options.output)]
+        tell_of(list(filter(holds_results, results)), "These hold results, and are left out:")
         tell_of(folders, "These sub-folders are left out. --recursive labels them too:")
         tell_of(listing.others, "These are no image files, and are left out:")
         tell_of(masks, "These are named as masks, and are left out. To label one, name it alone:")
@@ -167,11 +170,16 @@ def _write_table(
     """Doubts go into the table too, since it outlives the terminal."""
     report = model.validation_
     doubts = list(dict.fromkeys(filter(None, [report.doubt(), report.doubt(of_counts=True)])))
-    rows_of = ledger.rows_to_keep(path, images)  # it may have been edited in the meantime
-    for name in filter(entries.__contains__, images):
-        warning = " ".join([entries[name]["warning"], *doubts]).strip()
-        rows_of[name] = [[name, *row, warning] for row in entries[name]["rows"]]
-    data = outputs.table_file([row for rows in rows_of.values() for row in rows])
+    rows_of = ledger.rows_to_keep(path, images.values())  # it may have been edited meanwhile
+    for name, image in images.items():
+        entry = entries.get(name)
+        if entry is None and os.access(image, os.R_OK):  # an earlier run's rows may still hold
+            entry = ledger.finished(Source.of(name, image))
+        if entry is not None:
+            warning = " ".join([entry["warning"], *doubts]).strip()
+            cells = [[name, *row, warning] for row in entry["rows"]]
+            rows_of[name] = Rows(str(image.resolve()), entry["source"][1], cells)
+    data = outputs.table_file([row for rows in rows_of.values() for row in rows.cells])
     ledger.write_table(path, data, rows_of)
     print(f"Areas in pixels and counts, with their 90% intervals, are in {path}.")
     for doubt in doubts:

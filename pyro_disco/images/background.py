@@ -12,6 +12,7 @@ _NOISE_ALONE = 6.5  # the contrast of Gaussian noise is 4.9, and that of small s
 _BELOW_TRAINING = 0.7
 _NEAR_AN_END = 0.35  # of the normalised range
 _MOST_PIXELS = 0.6
+_WIDEST_BELL = 0.38  # between its quartiles; a Gaussian has 0.28 of its range there
 _NARROWEST = 0.02
 _SAMPLE_SIZE = 20_000
 
@@ -57,9 +58,24 @@ class Background:
                 "and no class filled most of the training images, so it cannot tell which this is. "
                 "Leave the image out, or fit with normalize=False or --no-normalize."
             )
+        if not is_empty.any() and self._is_one_texture(image, (middle - dark) / span, span):
+            raise ValueError(
+                f"{name} shows one even texture, where the training images had a few objects on a "
+                "background. The model scales each image by its own contrast, so it cannot tell an "
+                "empty image from a full one. Leave the image out, or fit with normalize=False or "
+                "--no-normalize."
+            )
         span = span / _span_at(self.level)
         start = middle - self.level * span
         return np.where(is_empty & ~np.isnan(self.level), [start, middle, start + span], levels)
+
+    def _is_one_texture(self, image: np.ndarray, level: np.ndarray, span: np.ndarray) -> bool:
+        """Its values form one bell, as those of blurred noise do."""
+        is_sparse = _span_at(self.level) < _NEAR_AN_END
+        if not is_sparse.all() or not (abs(level - 0.5) < 0.15).all():
+            return False
+        low, high = np.nanpercentile(image.reshape(-1, image.shape[-1]), [25, 75], axis=0)
+        return bool((high - low < _WIDEST_BELL * span).all())
 
 
 def contrast_of(image: np.ndarray) -> np.ndarray:
@@ -68,21 +84,25 @@ def contrast_of(image: np.ndarray) -> np.ndarray:
     size = int(np.prod(shape))
     places = np.unravel_index(np.arange(0, size, (size // _SAMPLE_SIZE) | 1), shape)
     values = image[places].astype(float)
-    beside = image[(*places[:-1], abs(places[-1] - 1) % shape[-1])].astype(float)
+    beside = [  # along rows and along columns, since a camera's noise may be shared by either
+        image[(*places[:axis], abs(places[axis] - 1) % shape[axis], *places[axis + 1 :])]
+        for axis in (len(shape) - 2, len(shape) - 1)
+    ]
     terms = [np.ones(len(values)), *(at / side for at, side in zip(places, shape, strict=True))]
     trends = np.column_stack([a * b for a, b in combinations_with_replacement(terms, 2)])
-    return np.array([_contrast(*pair, trends) for pair in zip(values.T, beside.T, strict=True)])
+    by_channel = zip(values.T, np.moveaxis(np.array(beside, float), -1, 0), strict=True)
+    return np.array([_contrast(*pair, trends) for pair in by_channel])
 
 
 def _contrast(values: np.ndarray, beside: np.ndarray, trends: np.ndarray) -> float:
-    has_data = np.isfinite(values + beside)
-    values, steps, trends = values[has_data], abs(values - beside)[has_data], trends[has_data]
+    has_data = np.isfinite(values + beside).all(0)
+    values, steps, trends = values[has_data], abs(values - beside)[:, has_data], trends[has_data]
     if not steps.any():
         return 0.0
     values = values.clip(*levels_of(values[:, None])[[0, -1], 0])
     rest = values - trends @ np.linalg.lstsq(trends, values)[0]
     # The upper quartile of the steps of Gaussian noise is 1.63 sds. Integers hide less noise.
-    noise = max(np.quantile(steps, 0.75) / 1.63, steps[steps > 0].min() / 2)
+    noise = max(np.quantile(steps, 0.75, axis=1).max() / 1.63, steps[steps > 0].min() / 2)
     return float(np.ptp(np.percentile(rest, [1, 99.5])) / noise)
 
 

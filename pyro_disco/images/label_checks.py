@@ -10,7 +10,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.stats import f as f_distribution
 
-from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.io.survey import OBJECTS_REMEDY
 from pyro_disco.images.no_data import filled
 from pyro_disco.images.training_set import Example
@@ -18,29 +18,37 @@ from pyro_disco.images.training_set import Example
 _MOST_IMAGES = 12
 _FEWEST_OBJECTS = 4  # if no number occurs in several images
 _SURELY_OBJECTS = 40  # even if they touch
-_LEAST_UNPAINTED = 0.6
-_LEAST_PAINTED = 0.1  # a class's share of the painted pixels
+_LEAST_UNPAINTED = 0.5
+_LEAST_PAINTED = 0.02  # a class's share of the painted pixels
 _FAINT = 0.4  # in standard deviations
 _ALONE = 0.85  # of what lies around a class of strokes is unpainted
+_SAME_PLACE = 20  # the variance of places between numbers, over that within one
 _RIM = 3  # pixels
 _ELONGATED = 4  # times as long as wide
 
 
 def check_not_objects(examples: Sequence[Example], code: LabelCode) -> None:
     """Each object is one piece, and its number says nothing of how it looks."""
-    if code.rounds_to or len(code.classes) < 3 or code.classes[0] != 0:
+    num_numbers = len(code.classes) - 1
+    if code.rounds_to or num_numbers < 2 or code.ignore_label == 0:
         return
-    several = _some([example for example in examples if len(_numbers_in(example.labels)) > 1])
-    if not several or np.mean([_are_single_pieces(example.labels) for example in several]) < 0.7:
+    examples = _with_background_first(_some(examples, 4 * _MOST_IMAGES))
+    num_sightings = sum(len(_numbers_in(example.labels)) for example in examples)
+    are_unique = _FEWEST_OBJECTS <= num_sightings <= num_numbers
+    some = _some([x for x in examples if len(_numbers_in(x.labels)) > (0 if are_unique else 1)])
+    if not some or np.mean([_are_single_pieces(example.labels) for example in some]) < 0.7:
         return
-    numbers = [_numbers_in(example.labels) for example in several]
+    numbers = [_numbers_in(example.labels) for example in some]
     counts = list(map(len, numbers))
+    are_many = max(counts) >= _FEWEST_OBJECTS
     count_up = all(found[-1] == len(found) for found in numbers) and len(set(counts)) > 2
-    stand_apart = np.mean([_share_touching(example.labels) for example in several]) < 0.5
-    if not (stand_apart or count_up or max(counts) >= _SURELY_OBJECTS):
-        return
-    is_enough = len(several) >= 3 or len(code.classes) > _FEWEST_OBJECTS
-    if is_enough and not _numbers_tell_looks(several, numbers):
+    stand_apart = np.mean([_share_touching(example.labels) for example in some]) < 0.5
+    if len(some) < 3:  # too few to compare
+        are_objects = num_numbers >= (_FEWEST_OBJECTS if stand_apart else _SURELY_OBJECTS)
+    else:
+        are_objects = stand_apart or count_up or are_many
+    # Many objects that are numbered row by row have their places too.
+    if are_objects and not _numbers_tell_looks(some, numbers, not (are_many and stand_apart)):
         raise ValueError(
             "labels seems to give each object its own number, so the field would learn to tell "
             f"object 1 from object 2. If so, {OBJECTS_REMEDY}. If they are classes, name them "
@@ -88,8 +96,17 @@ def check_not_strokes(examples: Sequence[Example], code: LabelCode) -> None:
         )
 
 
-def _some(examples: Sequence[Example]) -> Sequence[Example]:
-    return examples[:: 1 + len(examples) // _MOST_IMAGES]
+def _some(examples: Sequence[Example], count: int = _MOST_IMAGES) -> Sequence[Example]:
+    return examples[:: 1 + len(examples) // count]
+
+
+def _with_background_first(examples: Sequence[Example]) -> list[Example]:
+    """The commonest class swaps its index with the first."""
+    labels = np.concatenate([example.labels[example.labels >= 0] for example in examples])
+    background = np.bincount(labels, minlength=1).argmax()
+    indices = np.append(np.arange(MAX_CLASSES), -1).astype(np.int16)
+    indices[[0, background]] = background, 0
+    return [example._replace(labels=indices[example.labels]) for example in examples]
 
 
 def _features(example: Example) -> np.ndarray:
@@ -135,16 +152,25 @@ def _share_touching(labels: np.ndarray) -> float:
     return len(np.unique(touching)) / len(_numbers_in(labels))
 
 
-def _numbers_tell_looks(examples: Sequence[Example], numbers: list[np.ndarray]) -> bool:
-    """By an analysis of variance of each object's brightness, roughness and size."""
-    rows = []
-    for example, found in zip(examples, numbers, strict=True):
-        planes = np.moveaxis(_features(example), -1, 0)
-        means = [ndimage.mean(plane, example.labels, found) for plane in planes]
-        sizes = np.bincount(example.labels[example.labels > 0])[found]
-        looks = np.column_stack([*means, np.log(sizes)])
-        rows.append(looks - looks.mean(0))
-    looks = np.concatenate(rows)
+def _describe_objects(example: Example, numbers: np.ndarray) -> np.ndarray:
+    """(object, feature): brightness, roughness, size, shape, and last the centre."""
+    labels = example.labels.clip(min=0)
+    means = [
+        ndimage.mean(plane, labels, numbers) for plane in np.moveaxis(_features(example), -1, 0)
+    ]
+    sizes = np.bincount(labels.ravel())[numbers]
+    boxes = [labels[box].shape for box in ndimage.find_objects(labels) if box]
+    shapes = sizes / np.prod(boxes, 1), np.max(boxes, 1) / np.min(boxes, 1)
+    centres = ndimage.center_of_mass(labels > 0, labels, numbers)
+    return np.column_stack([*means, np.log(sizes), *shapes, centres])
+
+
+def _numbers_tell_looks(
+    examples: Sequence[Example], numbers: list[np.ndarray], counts_places: bool
+) -> bool:
+    """By an analysis of variance."""
+    rows = map(_describe_objects, examples, numbers)
+    looks = np.concatenate([row - row.mean(0) for row in rows])
     _, groups, counts = np.unique(np.concatenate(numbers), return_inverse=True, return_counts=True)
     num_free = len(looks) - len(counts) - len(examples) + 1
     if num_free < 1:
@@ -154,4 +180,6 @@ def _numbers_tell_looks(examples: Sequence[Example], numbers: list[np.ndarray]) 
     within = np.maximum(((looks - centres[groups]) ** 2).sum(0), 1e-12)
     ratios = between / (len(counts) - 1) / (within / num_free)
     is_clear = f_distribution.sf(ratios, len(counts) - 1, num_free) < 0.01 / looks.shape[1]
-    return bool((is_clear & (between > within)).any())
+    least_ratios = np.ones(looks.shape[1])
+    least_ratios[-examples[0].labels.ndim :] = _SAME_PLACE if counts_places else np.inf
+    return bool((is_clear & (between > least_ratios * within)).any())

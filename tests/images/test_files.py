@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
 from pyro_disco import load, save
+from pyro_disco.images.io.channels import places_by_name
 from pyro_disco.images.io.files import open_all
 from pyro_disco.images.io.image import Layout, as_stored
 from tests.trees.toys import blocks, quick_field
@@ -111,7 +112,10 @@ def test_channels_are_not_taken_for_a_stack_of_narrow_images(write, grey_field):
 def test_booleans_are_read_as_they_were_written(write, tmp_path):
     mask = LABELS[0] > 0
     Image.fromarray(mask).save(tmp_path / "pillow.tif", compression="group4")
-    by_the_standard = write(~mask, software="a scanner", metadata=None)
+    by_the_standard = tmp_path / "fax.tif"
+    Image.fromarray(mask).save(by_the_standard, compression="group4", tiffinfo={262: 0})
+    with pytest.raises(ValueError, match="Save it with 8 bits"):
+        pixels_of(write(mask, software="unknown", metadata=None))
     for path in (write(mask), write(mask, metadata=None), tmp_path / "pillow.tif", by_the_standard):
         assert_array_equal(pixels_of(path)[0, ..., 0], mask)
         with Image.open(path) as opened:
@@ -155,7 +159,10 @@ def test_alpha_is_no_channel_and_what_is_transparent_has_no_data(tmp_path, write
     assert quick_field().fit(rgba, LABELS).features_.num_channels == 3
     rgba[0, :10, :, 3] = 0
     Image.fromarray(rgba[0]).save(tmp_path / "a.png")
-    assert_array_equal(colour_field.predict(tmp_path / "a.png") < 0, rgba[0, ..., 3] == 0)
+    keyed = np.where(rgba[0, ..., 3:], COLOUR[0], 0).astype(np.uint8)
+    Image.fromarray(keyed).save(tmp_path / "b.png", transparency=(0, 0, 0))
+    for image in (tmp_path / "a.png", tmp_path / "b.png", rgba[0]):
+        assert_array_equal(colour_field.predict(image) < 0, rgba[0, ..., 3] == 0)
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -320,21 +327,40 @@ def naming(style, names):
 
 @pytest.mark.parametrize("style", ["ome", "imagej", "gdal"])
 def test_channels_are_matched_by_name(style, write, tmp_path):
-    planes = {"DAPI": IMAGES, "GFP": IMAGES[::-1], "RFP": 255 - IMAGES}
+    planes = {"DAPI": IMAGES, "Cy5.5": IMAGES[::-1], "RFP": 255 - IMAGES}
 
     def file(number, *names):
         return write(np.stack([planes[name][number] for name in names]), **naming(style, names))
 
-    paths = [file(n, *("GFP", "DAPI")[:: 1 if n % 2 else -1]) for n in range(8)]
+    paths = [file(n, *("Cy5.5", "DAPI")[:: 1 if n % 2 else -1]) for n in range(8)]
     save(quick_field().fit(paths, LABELS), tmp_path / "model")
     field = load(tmp_path / "model")
-    assert field.channels_ == ("DAPI", "GFP")
+    assert field.channels_ == ("DAPI", "Cy5.5")
     arrays = np.stack([IMAGES, IMAGES[::-1]], -1)
     expected = quick_field().fit(arrays, LABELS).predict_proba(arrays[0])
-    for image in (arrays[0], file(0, "GFP", "DAPI"), file(0, "RFP", "GFP", "DAPI")):
+    for image in (arrays[0], file(0, "Cy5.5", "DAPI"), file(0, "RFP", "Cy5.5", "DAPI")):
         assert_array_equal(field.predict_proba(image), expected)
     with pytest.raises(ValueError, match=r"has the channels \['DAPI', 'RFP'\].*--channels"):
         field.predict(file(0, "DAPI", "RFP"))
+
+
+@pytest.mark.parametrize(
+    ("found", "wanted", "places"),
+    [
+        (["GFP", ""], ["DAPI", "GFP"], [1, 0]),
+        (["gfp ", "dapi"], ["DAPI", "GFP"], [1, 0]),
+        (["Channel:0:0", "Channel:0:1"], ["DAPI", "GFP"], [0, 1]),
+        (["Ch2", "Ch1"], ["Ch1", "Ch2"], [1, 0]),
+        (["488", "561"], ["405", "488"], None),
+        (["B8", "B11"], ["B4", "B8"], None),
+    ],
+)
+def test_a_channel_without_a_real_name_takes_the_place_that_is_left(found, wanted, places):
+    if places:
+        assert places_by_name("image", found, wanted) == places
+    else:
+        with pytest.raises(ValueError, match="has the channels"):
+            places_by_name("image", found, wanted)
 
 
 def test_spacing_is_read_but_a_printers_resolution_is_none(write):

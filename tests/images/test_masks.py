@@ -129,6 +129,8 @@ def test_a_lone_far_value_may_be_unknown_or_a_class(void):
         read_all(masks)
     assert_array_equal(read_all(masks, void)[1], np.where(masks == void, -1, LABELS))
     assert len(read_all(masks, classes=[0, 1, 2, void])[0].classes) == 4
+    with pytest.raises(ValueError, match="may be a class or mean unknown"):
+        read_all(np.where(masks == 2, 254, masks))
 
 
 @pytest.mark.parametrize("unpainted", [-1, 255])
@@ -209,9 +211,63 @@ def test_numbered_objects_are_refused(count, num_discs):
 def test_hundreds_of_objects_and_swapped_arguments_are_refused():
     with pytest.raises(ValueError, match="each object has its own number"):
         read_all([np.arange(400).reshape(20, 20).repeat(3, 0).repeat(3, 1)])
-    for noise in (3, 50):
+    for noise in (3, 15, 50):
+        images, labels = blocks(4, channels=1, noise=noise)
         with pytest.raises(ValueError, match="the images come first"):
-            quick_field().fit(LABELS, blocks(6, 3, channels=1, noise=noise)[0])
+            quick_field().fit(labels, images)
+        with pytest.raises(ValueError, match="not among the classes"):
+            quick_field(classes=[0, 255]).fit(labels, images)
+
+
+def test_objects_are_noticed_however_they_are_numbered():
+    rng = np.random.default_rng(0)
+    seeds = rng.uniform(10, 38, (8, 6, 2, 1, 1))
+    distances = np.linalg.norm(np.indices((48, 48)) - seeds, axis=2)
+    touching = np.where(distances.min(1) < 8, 1 + distances.argmin(1), 0)
+    one_each = discs(8, 1) * np.arange(1, 9)[:, None, None]
+    on_white = np.vstack([[255] * 3, rng.integers(250, size=(5, 3))])[discs(8, 5)]
+    for objects, masks in [(touching,) * 2, (one_each,) * 2, (discs(8, 5), on_white)]:
+        with pytest.raises(ValueError, match="its own number"):
+            check_against_images(rng.normal(objects > 0, 0.2), masks)
+
+
+def test_classes_that_differ_only_in_shape_or_place_are_no_objects():
+    rng = np.random.default_rng(0)
+    shapes = discs(8, 2)
+    for mask in shapes:
+        mask[ndimage.find_objects(mask)[1]] = 2
+    lungs = np.zeros((8, 48, 48), int)
+    for mask, (top, left, right) in zip(lungs, rng.integers(5, size=(8, 3)), strict=True):
+        mask[5 + top : 35, 4 + left : 14 + left] = 1
+        mask[5 + top : 35, 28 + right : 38 + right] = 2
+    for masks in (shapes, lungs):
+        assert len(check_against_images(rng.normal(masks > 0, 0.2), masks)) == 3
+
+
+def test_a_thin_ring_of_a_third_colour_is_no_blend():
+    labels = SHAPES[0] + ndimage.binary_erosion(SHAPES[0])
+    assert_array_equal(read_all([COLOURS[labels]])[1][0], labels)
+
+
+def test_grey_masks_keep_their_values_through_a_palette():
+    def through_gif(mask):
+        buffer = io.BytesIO()
+        Image.fromarray(mask.astype(np.uint8)).save(buffer, "GIF")
+        return Image.open(buffer)
+
+    voided = np.where(np.tri(64), SHAPES, 255)
+    assert_array_equal(read_all(map(through_gif, voided), 255)[1], np.where(np.tri(64), SHAPES, -1))
+    inverted = with_palette(SHAPES[1], [1, 0], np.array([[0] * 3, [255] * 3], np.uint8))
+    assert_array_equal(read_all([255 * SHAPES[0], inverted])[1], SHAPES[:2])
+    for classes in (None, [0, 1]):
+        with pytest.raises(ValueError, match=r"classes=\[0, 255\]|made up in saving"):
+            read_all([SHAPES[0], inverted], classes=classes)
+
+
+def test_black_paint_alone_on_a_transparent_layer_is_the_foreground():
+    layers = np.zeros((*SHAPES.shape, 4), np.uint8)
+    layers[..., 3] = 255 * SHAPES
+    assert_array_equal(read_all(layers)[1], SHAPES)
 
 
 def test_classes_of_one_piece_each_are_not_taken_for_objects():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.ndimage import gaussian_filter
 
 from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
 from pyro_disco.images.exposure import levels_of
@@ -117,6 +118,9 @@ def test_normalising_does_not_make_objects_of_an_empty_images_noise(sign, tmp_pa
     noise = rng.normal(500, 3, (72, 72))
     for empty in (noise, 9 * noise + np.linspace(0, 400, 72), noise.round(), 0 * noise):
         assert not field.predict(empty).any()
+    assert not field.predict(noise + rng.normal(0, 10, (72, 1))).any()
+    with pytest.raises(ValueError, match="one even texture"):
+        field.predict(gaussian_filter(noise, 3))
     speck = np.pad(np.ones((4, 4)), (32, 36))  # too small to move the percentiles
     assert_array_equal(field.predict(noise + sign * 100 * speck), speck)
     for dim in rng.normal(sign * 30.0 * masks[..., None], 3):

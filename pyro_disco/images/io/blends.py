@@ -9,6 +9,7 @@ from pyro_disco.images.io.masks import unpack_colours
 
 _FEW_CLASSES = 16
 _LEAST_GAP = 16  # between classes. Nearer ones are numbers, which a blend cannot be told from
+_MOST_BLENDS = 0.4  # of the pixels
 _NEAR = 0.25  # of the least gap
 
 
@@ -19,10 +20,15 @@ class Histogram(NamedTuple):
     num_solid: np.ndarray  # pixels whose neighbours all have their value
 
     @classmethod
-    def of(cls, mask: np.ndarray) -> "Histogram":
+    def of(cls, mask: np.ndarray, is_colour: bool) -> "Histogram":
         values, places = np.unique(mask, return_inverse=True)
         places = places.reshape(mask.shape).astype(np.int32)
-        subsets = places.ravel(), places[_is_between(places)], places[_is_solid(places)]
+        is_between = _is_between(places)
+        for channel in unpack_colours(values).T if is_colour else ():
+            shades = channel[places]  # green lies between black and red only as a number
+            spread = maximum_filter(shades, 3) - minimum_filter(shades, 3)
+            is_between &= _is_between(shades) | (spread < 2 * _LEAST_GAP)
+        subsets = places.ravel(), places[is_between], places[_is_solid(places)]
         return cls(values, *(np.bincount(subset, minlength=len(values)) for subset in subsets))
 
     @classmethod
@@ -32,17 +38,18 @@ class Histogram(NamedTuple):
         return cls(values, *(np.bincount(places, tally) for tally in tallies))
 
 
-def has_blends(histogram: Histogram, ignore_label: int) -> bool:
+def has_blends(histogram: Histogram, is_colour: bool, ignore_label: int) -> bool:
     """Whether most of the values lie on slopes between others, or are specks of nearly another."""
     is_class = histogram.values != ignore_label
     values, counts, num_between, num_solid = (part[is_class] for part in histogram)
     if len(values) < 3:
         return False
     is_between = (num_between > counts / 2)[1:-1]
-    steps = np.diff(values.astype(float))
+    steps = np.linalg.norm(np.diff(_points(values, is_colour), axis=0), axis=1)
     # Classes that are numbered in turn may be thin, and lie in that order.
     if steps.mean() < 2 or steps.sum() < 10:
-        return bool(len(values) > _FEW_CLASSES and is_between.mean() > 0.8)
+        is_noise = num_between.sum() > (counts - num_solid).sum() / 2
+        return bool(len(values) > _FEW_CLASSES and (is_between.mean() > 0.6 or is_noise))
     is_twin = np.minimum(steps[1:], steps[:-1]) < steps.max() / _LEAST_GAP
     return bool(np.mean(is_between | (is_twin & (num_solid < counts / 20)[1:-1])) >= 0.5)
 
@@ -65,6 +72,9 @@ def rounded(mask: np.ndarray, classes: np.ndarray, is_colour: bool, unknown: int
     is_near = least < _NEAR * _least_gap(centres)
     if np.ptp(points[values >= 0], axis=0).max() < _LEAST_GAP and len(values) > 1:
         return mask  # these are other numbers, and no noise about one class
+
+    if np.mean((is_other & ~is_near)[places]) > _MOST_BLENDS:
+        return mask  # it is no mask
 
     # What fills areas is a class that was left out, unless compression has only shifted it.
     num_solid = np.bincount(places[_is_solid(places)], minlength=len(values))
@@ -93,4 +103,4 @@ def _points(values: np.ndarray, is_colour: bool) -> np.ndarray:
 
 def _least_gap(points: np.ndarray) -> float:
     gaps = np.linalg.norm(points[:, None] - points, axis=-1)
-    return float(gaps[np.triu_indices(len(points), 1)].min())
+    return float(gaps[np.triu_indices(len(points), 1)].min(initial=np.inf))

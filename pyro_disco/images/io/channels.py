@@ -11,7 +11,7 @@ from pyro_disco.images.no_data import with_holes
 
 _OPAQUE = {"uint8": 255, "uint16": 65535}
 _MOSTLY = 0.9
-_NUMBERED = re.compile(r"(c|ch|channel|b|band)?[\s:_-]*\d+(:\d+)?")
+_NUMBERED = re.compile(r"(?:c|ch|channel|band)?[\s:_-]*(?:\d+:)?(\d+)")
 
 
 def channels_last(
@@ -41,9 +41,17 @@ def places_by_name(name: str, found: Sequence[str], wanted: Sequence[str]) -> li
     have, want = ([text.strip().casefold() for text in names] for names in (found, wanted))
     if have == want or not have or not want or len(have) == len(want) == 1:
         return None
-    if all(have.count(text) == want.count(text) == 1 for text in want):
+    if all(text and have.count(text) == want.count(text) == 1 for text in want):
         return [have.index(text) for text in want]
-    if any(all(map(_NUMBERED.fullmatch, names)) for names in (have, want)):
+    # A channel without a real name takes the place that is left.
+    places = {place: have.index(text) for place, text in enumerate(want) if text and text in have}
+    open_places = [place for place in range(len(want)) if place not in places]
+    left = [place for place in range(len(have)) if place not in places.values()]
+    if len(left) == len(open_places) and (len(left) == 1 or left == open_places):
+        pairs = dict(zip(open_places, left, strict=True))
+        if all(_is_unnamed(want, a) or _is_unnamed(have, b) for a, b in pairs.items()):
+            return [(places | pairs)[place] for place in range(len(want))]
+    elif not places and all(_is_unnamed(want, place) for place in open_places):
         return None
     raise ValueError(
         f"{name} has the channels {list(found)}, but the training images have {list(wanted)}. If "
@@ -52,9 +60,15 @@ def places_by_name(name: str, found: Sequence[str], wanted: Sequence[str]) -> li
     )
 
 
+def _is_unnamed(names: Sequence[str], place: int) -> bool:
+    """Programs fill in names such as "Channel 1" or "Channel:0:0"."""
+    match = _NUMBERED.fullmatch(names[place])
+    return not names[place] or (match is not None and int(match[1]) - place in (0, 1))
+
+
 def count_channels(image: np.ndarray) -> int:
     """Those that say something."""
-    return _without_redundant_channels(image, keep=1).shape[-1]
+    return _without_redundant_channels(image, keep=1, expects_alpha=False).shape[-1]
 
 
 def with_channels(name: str, image: np.ndarray, count: int, takes_grey: bool) -> np.ndarray:
@@ -78,15 +92,17 @@ def without_alpha(image: np.ndarray, is_declared: bool) -> np.ndarray:
     if alpha.flat[0] in (1, 255, 65535) and (alpha == alpha.flat[0]).all():
         return image[..., :-1]
     num_visible = np.count_nonzero(alpha) if is_declared else alpha.size
-    if opaque is None or np.count_nonzero(alpha == opaque) < _MOSTLY * num_visible:
+    if opaque is None or np.count_nonzero(alpha > 0.98 * opaque) < _MOSTLY * num_visible:
         return image
     return with_holes(image[..., :-1], alpha == 0)
 
 
-def _without_redundant_channels(image: np.ndarray, keep: int) -> np.ndarray:
+def _without_redundant_channels(
+    image: np.ndarray, keep: int, expects_alpha: bool = True
+) -> np.ndarray:
     """Drop an alpha channel, and then the copies in grey that is stored as RGB."""
     if keep < image.shape[-1] in (2, 4):
-        image = without_alpha(image, is_declared=False)
+        image = without_alpha(image, is_declared=expects_alpha and bool(image[..., -1].any()))
     if keep < image.shape[-1] == 3 and _is_grey(image):
         image = image[..., :1]
     return image

@@ -124,7 +124,7 @@ def _images_of(series: Series, layout: Layout) -> list[Image]:
     header = series.header
     axes = _axes_of_array(series, layout) if header.is_bare_array else series.axes
     stack = _in_order(series.pixels, axes, layout.num_axes)
-    if len(header.channels) != stack.shape[-1] or not all(header.channels):
+    if len(header.channels) != stack.shape[-1] or not any(header.channels):
         header = replace(header, channels=())
     if not set(axes) & set(_CHANNEL_AXES):
         header = replace(header, has_alpha=False)

@@ -24,6 +24,7 @@ class Header:
     orientation: int = 1  # the tag of TIFF and Exif
     palette: np.ndarray | None = None  # (entry, RGB or RGBA), if the pixels are places in it
     has_alpha: bool = False  # as its last channel
+    transparent: tuple[int, ...] | int | None = None  # a colour or a grey
     is_lossy: bool = False
     # tifffile stores any array, and makes up pages, colours and alpha from its shape.
     is_bare_array: bool = False

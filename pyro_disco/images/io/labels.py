@@ -50,6 +50,8 @@ class LabelCode:
     def read(self, name: str, mask: Mask) -> np.ndarray:
         """As :meth:`encode`, after undoing what saving did to the mask."""
         values = self._of_palette(name, mask) if mask.palette else mask.values
+        if self.reads_1_as_white and mask.has_black_paint and not self.blank_is_unknown:
+            values = np.where(mask.is_blank, 0, 1)  # type: ignore[arg-type]
         if self.reads_1_as_white and values.max() == 1:
             values = np.where(values == 1, self.classes[-1], values)
         is_colour = mask.is_colour
@@ -85,7 +87,15 @@ class LabelCode:
             return self._numbers_of(name, mask.colours)
         greys, tints = np.divmod(list(mask.palette.values()), GREY_TO_COLOUR)
         shows_classes = not tints.any() and np.isin(greys, [*self.classes, self.ignore_label]).all()
-        return mask.colours // GREY_TO_COLOUR if shows_classes else mask.values
+        if shows_classes:
+            return mask.colours // GREY_TO_COLOUR
+        black = [number for number, colour in mask.palette.items() if colour == 0]
+        if mask.has_adaptive_palette and any(black):
+            raise ValueError(
+                f"{name} has a palette that gives black the number {black[0]}, so its numbers may "
+                "have been made up in saving. Save it as grey, or all the masks as RGB."
+            )
+        return mask.values
 
     def _numbers_of(self, name: str, colours: np.ndarray) -> np.ndarray:
         numbers = {colour: number for number, colour in self.palette}

@@ -52,9 +52,12 @@ def from_pillow(picture: Pillow.Image) -> Series:
         picture = picture.convert("RGBA")
     elif picture.mode in _OTHER_COLOURS:
         picture = picture.convert("RGB")
-    has_alpha = picture.mode in ("LA", "RGBA")
     header = Header(
-        orientation=orientation, palette=palette, has_alpha=has_alpha, is_lossy=is_lossy
+        orientation=orientation,
+        palette=palette,
+        has_alpha=picture.mode in ("LA", "RGBA"),
+        transparent=picture.info.get("transparency") if picture.mode in ("L", "RGB") else None,
+        is_lossy=is_lossy,
     )
     return Series(np.atleast_3d(np.asarray(picture)), "YXS", header)
 

@@ -124,6 +124,8 @@ def _values_of(image: Image, drops_alpha: bool) -> np.ndarray:
             pixels = with_holes(pixels[..., :3], pixels[..., 3] == 0)
     elif image.header.has_alpha and drops_alpha:
         pixels = without_alpha(pixels, is_declared=True)
+    elif image.header.transparent is not None:
+        pixels = with_holes(pixels, (pixels == image.header.transparent).all(-1))
     return pixels if image.valid is None else with_holes(pixels, ~image.valid)
 
 

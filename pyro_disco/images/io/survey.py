@@ -1,13 +1,14 @@
 """Look over all the training masks to find their classes, or refuse them if those are unclear."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from pyro_disco.images.io.blends import Histogram, has_blends
+from pyro_disco.images.io.blends import Histogram, can_round_to, has_blends
 from pyro_disco.images.io.labels import MAX_CLASSES, SAVING_REMEDY, LabelCode
 from pyro_disco.images.io.masks import (
+    GREY_TO_COLOUR,
     Mask,
     greys_as_colours,
     pack_colours,
@@ -20,6 +21,7 @@ _SWAPPED = "Check too that the images come first, and the masks second."
 _HISTOGRAMS_AT_ONCE = 64
 _MOST_SHOWN = 8
 _SMALL = 64
+_LEAST_VOID = 250
 
 
 @dataclass
@@ -38,11 +40,13 @@ class Survey:
 
     def add(self, name: str, mask: Mask) -> None:
         if not mask.palette:
-            _extend(self.in_colour if mask.is_colour else self.in_numbers, mask.values)
+            _extend(
+                self.in_colour if mask.is_colour else self.in_numbers, mask.values, mask.is_colour
+            )
         else:
             self.palettes.append(mask.palette)
             if mask.has_adaptive_palette:
-                _extend(self.in_adaptive_palette, mask.colours)
+                _extend(self.in_adaptive_palette, mask.colours, is_colour=True)
             else:
                 self.fixed_palettes.append(mask.palette)
         if mask.is_lossy:
@@ -51,6 +55,11 @@ class Survey:
             self.with_black_paint.append(name)
         if mask.is_blank is not None and mask.header and mask.header.no_data == 0:
             self.with_0_as_no_data.append(name)
+
+    @property
+    def has_other_than_black(self) -> bool:
+        in_numbers = any(histogram.values.any() for histogram in self.in_numbers)
+        return in_numbers or bool(self.in_colour or self.palettes)
 
     @classmethod
     def joined(cls, surveys: list["Survey"]) -> "Survey":
@@ -76,6 +85,8 @@ def read_classes(classes: Any, ignore_label: int) -> tuple[np.ndarray, bool]:
 
 
 def choose_code(survey: Survey, ignore_label: int, classes: Any) -> LabelCode:
+    if classes is None and survey.with_black_paint and not survey.has_other_than_black:
+        classes = [0, 255]
     if classes is not None:
         return _of_named_classes(survey, ignore_label, *read_classes(classes, ignore_label))
     if survey.lossy:
@@ -86,11 +97,13 @@ def choose_code(survey: Survey, ignore_label: int, classes: Any) -> LabelCode:
         )
     if ignore_label != 0:
         _check_blanks(survey)
+    survey = _with_greys_as_numbers(survey, ignore_label)
     code = _of_palettes(survey, ignore_label) or _of_values(survey, ignore_label)
     _check_count(code)
     _check_void(code)
     for histograms in (survey.in_colour, survey.in_numbers, survey.in_adaptive_palette):
-        if histograms and has_blends(Histogram.joined(histograms), ignore_label):
+        is_colour = histograms is not survey.in_numbers
+        if histograms and has_blends(Histogram.joined(histograms), is_colour, ignore_label):
             raise ValueError(
                 f"labels holds {_listed(code)}, and most lie between others, as smoothing, "
                 f"shrinking or JPEG leaves them. {SAVING_REMEDY}; or name the true classes, as in "
@@ -99,8 +112,8 @@ def choose_code(survey: Survey, ignore_label: int, classes: Any) -> LabelCode:
     return code
 
 
-def _extend(histograms: list[Histogram], values: np.ndarray) -> None:
-    histograms.append(Histogram.of(values))
+def _extend(histograms: list[Histogram], values: np.ndarray, is_colour: bool) -> None:
+    histograms.append(Histogram.of(values, is_colour))
     if len(histograms) > _HISTOGRAMS_AT_ONCE:
         histograms[:] = [Histogram.joined(histograms)]
 
@@ -118,7 +131,7 @@ def _of_named_classes(
         is_colour,
         rounds_to=tuple(sorted(classes.tolist() + unknown)),
         reads_1_as_white=classes[0] == 0 and classes[1] in _WHITES and ignore_label != 1,
-        blank_is_unknown=bool(survey.with_black_paint),
+        blank_is_unknown=bool(survey.with_black_paint) and survey.has_other_than_black,
     )
 
 
@@ -136,6 +149,19 @@ def _check_blanks(survey: Survey) -> None:
             "background. Pass ignore_label=0 or --ignore-label 0 if it is unlabelled, and else "
             "name it among classes= or --classes."
         )
+
+
+def _with_greys_as_numbers(survey: Survey, ignore_label: int) -> Survey:
+    """A grey mask that is saved as GIF gets a palette, and numbers that mean nothing."""
+    if survey.fixed_palettes or not survey.in_adaptive_palette:
+        return survey
+    histogram = Histogram.joined(survey.in_adaptive_palette)
+    greys, tints = np.divmod(histogram.values, GREY_TO_COLOUR)
+    are_for_display = can_round_to(greys, is_colour=False) and ignore_label not in greys
+    if tints.any() or (are_for_display and not survey.in_numbers):
+        return survey
+    in_numbers = [*survey.in_numbers, histogram._replace(values=greys.astype(np.uint8))]
+    return replace(survey, in_numbers=in_numbers, in_adaptive_palette=[], palettes=[])
 
 
 def _of_palettes(survey: Survey, ignore_label: int) -> LabelCode | None:
@@ -197,18 +223,19 @@ def _check_count(code: LabelCode) -> None:
 
 
 def _check_void(code: LabelCode) -> None:
-    """A lone value far from a run of small numbers, as 255 is in many public sets."""
-    values = code.classes.astype(np.int64).tolist()
-    if code.is_colour or len(values) < 3:
+    """A value or two far from a run of small numbers, as 255 is in many public sets."""
+    values = code.classes.astype(np.int64)
+    run = values[(values >= 0) & (values < _LEAST_VOID)]
+    far = np.setdiff1d(values, run)
+    if code.is_colour or len(run) < 2 or len(far) not in (1, 2):
         return
-    for lone, rest in ((values[-1], values[:-1]), (values[0], values[1:])):
-        are_numbers = rest[0] >= 0 and rest[-1] < max(_SMALL, 2 * len(rest))
-        if are_numbers and (lone < 0 or lone > max(rest[-1] + _SMALL, 254)):
-            raise ValueError(
-                f"labels holds {_listed(code)}, among which {lone} may be a class or mean unknown. "
-                f"Pass ignore_label={lone} or --ignore-label {lone}; or name the classes with "
-                "classes= or --classes. With classes=[0, 255], masks of 0 and 1 are read alike."
-            )
+    if run[-1] < min(max(_SMALL, 2 * len(run)), _LEAST_VOID - _SMALL):
+        raise ValueError(
+            f"labels holds {_listed(code)}, among which {' and '.join(map(str, far))} may be a "
+            f"class or mean unknown. Pass ignore_label={far[-1]} or --ignore-label {far[-1]}, and "
+            "give all unknown pixels that value; or name the classes with classes= or --classes. "
+            "With classes=[0, 255], masks of 0 and 1 are read alike."
+        )
 
 
 def _listed(code: LabelCode) -> str:

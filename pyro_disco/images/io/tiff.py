@@ -1,6 +1,7 @@
 """Read a TIFF file of any kind. tifffile logs damage and goes on, so it is looked for here."""
 
 import math
+import re
 import struct
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,8 @@ _IMAGEJ_TAG = 50839
 _VITAL_TAGS = {_DESCRIPTION_TAG, _PALETTE_TAG, _GDAL_TAG, NO_DATA_TAG, _IMAGEJ_TAG}
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+_FAXES = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
+_NO_NAME = re.compile(r"\b[czt]:\d|\.[a-z]\w{1,3}\b|\n", re.IGNORECASE)
 _CUT_SHORT = "it is cut short, or was never finished. Copy it again."
 
 
@@ -145,6 +148,11 @@ def _decoded(file: Any, page: Any, pixels: np.ndarray, axes: str) -> Series:
     holds_values |= is_by_tifffile and pixels.dtype == bool and kind == PHOTOMETRIC.MINISWHITE
     palette = None
     if kind == PHOTOMETRIC.MINISWHITE and not holds_values:
+        if pixels.dtype == bool and page.compression not in _FAXES:
+            raise ValueError(
+                "it has one bit a pixel and calls 0 white, which some programs mean and some do "
+                "not. Save it with 8 bits."
+            )
         pixels = _inverted(pixels, page.bitspersample)
     elif kind == PHOTOMETRIC.PALETTE and not holds_values:
         palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
@@ -199,7 +207,7 @@ def _channel_names(file: Any, shape: tuple[int, ...], axes: str) -> tuple[str, .
     # ImageJ labels each plane. Bio-Formats puts its place there, and a merge its file's name.
     labels = np.atleast_1d(file.imagej_metadata.get("Labels", [])).tolist()
     first = labels[: shape[axes.index("C")]]
-    are_names = set(labels) == set(first) and not set("".join(first)) & set(":/.\n")
+    are_names = set(labels) == set(first) and not any(map(_NO_NAME.search, first))
     return tuple(first) if are_names else ()
 
 
