@@ -3,8 +3,8 @@ from .diagnostics.modes import find_modes as find_modes
 from .diagnostics.verdict import diagnose as diagnose
 from .fields.factors import Factors as Factors
 from .fields.graph import FactorGraph as FactorGraph
-from .images.measurement import Measurement as Measurement
-from .images.report import Report as Report
+from .images.measures.quantities import Measurement as Measurement
+from .images.measures.report import Report as Report
 from .images.suggestions import Suggestion as Suggestion
 from .implicit.distribution import Implicit as Implicit
 from .implicit.elbo import EnergyScoreELBO as EnergyScoreELBO

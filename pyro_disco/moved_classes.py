@@ -15,6 +15,13 @@ MOVED: dict[str, dict[str, str]] = {
     # Fields and chains
     "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
     # Images
+    "images.experience": {"Experience": "images.data.profile:InputProfile"},
+    "images.exposure": {"UsualLevels": "images.data.exposure"},
+    "images.measurement": {"Measurement": "images.measures.quantities"},
+    "images.noise": {"SmoothNoise": "images.draws.noise"},
+    "images.report": {"Coverage": "images.measures.report", "Report": "images.measures.report"},
+    "segmentation.parts": {"NetworkInputs": "segmentation.parts.network"},
+    "segmentation.unet": {"UNet": "segmentation.unet.model"},
     "images.labels": {"LabelCode": "images.io.labels"},
     # Trees
     "trees.boosting": {"Ensemble": "trees.model.stages"},
@@ -70,4 +77,4 @@ class _Importer:
 
 
 def register() -> None:
-    sys.meta_path.append(_Importer())  # type: ignore[arg-type]
+    sys.meta_path.append(_Importer())

@@ -134,13 +134,13 @@ def test_predict_writes_what_python_gives_and_goes_on_past_a_damaged_file(capsys
     assert (len(rows), rows[-1]["class"]) == (12, "200")
     assert "unchecked" in rows[-1]["warning"]
     for quantity in ("area", "count"):
-        own = model.measure(IMAGES[5], quantity, label=200)
+        measured = model.measure(IMAGES[5], quantity, label=200)
         found = [float(rows[-1][quantity + end]) for end in ("", "_low", "_high")]
-        assert_allclose(found, [own.mean, own.low, own.high], atol=1)
+        assert_allclose(found, [measured.mean, measured.low, measured.high], atol=1)
 
 
 def test_finished_images_are_not_redone_but_changed_ones_are(monkeypatch):
-    analyse = predict.analyse_file
+    analyse = predict.predict_each
     done = []
 
     def interrupted_once(model, path, *arguments):
@@ -149,7 +149,7 @@ def test_finished_images_are_not_redone_but_changed_ones_are(monkeypatch):
             raise KeyboardInterrupt
         return analyse(model, path, *arguments)
 
-    monkeypatch.setattr(predict, "analyse_file", interrupted_once)
+    monkeypatch.setattr(predict, "predict_each", interrupted_once)
     command = "predict model images -o out --table areas.csv"
     assert run(command) == 130
     assert run(command) == 0

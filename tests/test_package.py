@@ -80,8 +80,10 @@ def test_every_public_parameter_is_documented_and_has_a_real_type(value):
     assert docstring
     parameters = dict(inspect.signature(value).parameters)
     parameters = {
-        name: own for name, own in parameters.items() if name not in ("self", "_instance")
+        name: parameter
+        for name, parameter in parameters.items()
+        if name not in ("self", "_instance")
     }
     assert set(re.findall(r":param (\w+):", docstring)) - {"_instance"} == parameters.keys()
     vague = (inspect.Parameter.empty, Any, "Any", Any | None)
-    assert [name for name, own in parameters.items() if own.annotation in vague] == []
+    assert [name for name, parameter in parameters.items() if parameter.annotation in vague] == []

@@ -51,7 +51,7 @@ def mask_file(start: Path, masks: np.ndarray, code: LabelCode, source: Header) -
     if code.palette and masks.dtype == np.uint8:
         colours = dict(code.palette)
         image.putpalette(
-            unpack_colours(np.array([colours.get(own, 0) for own in range(256)])).tobytes()
+            unpack_colours(np.array([colours.get(number, 0) for number in range(256)])).tobytes()
         )
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
@@ -74,7 +74,7 @@ def class_names(code: LabelCode) -> list[Any]:
 def table_file(rows: Sequence[Sequence[Any]]) -> bytes:
     """The byte order mark tells spreadsheets the encoding."""
     text = io.StringIO()
-    csv.writer(text).writerows([COLUMNS, *([_as_cell(own) for own in row] for row in rows)])
+    csv.writer(text).writerows([COLUMNS, *([_as_cell(cell) for cell in row] for row in rows)])
     return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 

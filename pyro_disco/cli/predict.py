@@ -5,7 +5,6 @@ import os
 import warnings
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,10 @@ from pyro_disco.cli import outputs
 from pyro_disco.cli.folders import comparable, list_images, masks_among, stem_of
 from pyro_disco.cli.ledger import FOLDER, Ledger, Rows, Source, digest_of
 from pyro_disco.cli.process import ranks_of_torchrun, tell, tell_of
-from pyro_disco.images.analysis import Analysis, analyse_file
-from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.estimator import ImageEstimator, predict_each, rename_channels
+from pyro_disco.images.measures.quantities import areas_and_counts, enough_draws
+from pyro_disco.images.measures.report import LEVEL
+from pyro_disco.images.prediction import Prediction
 from pyro_disco.runtime.files import is_same_file
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import Team
@@ -76,10 +77,7 @@ def _load_model(options: argparse.Namespace) -> ImageEstimator:
         raise ValueError(f"{options.model} labels no images. Make a model with pyro-disco fit.")
     model.progress = False
     if options.channels:
-        count = model._expectations().num_channels
-        if not len(options.channels) == len(set(options.channels)) == count:
-            raise ValueError(f"The model takes {count} channels. Name each once after --channels.")
-        model._experience = replace(model._experience, channels=tuple(options.channels))
+        rename_channels(model, options.channels)
     return model
 
 
@@ -88,7 +86,7 @@ def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
         raise ValueError(f"{options.output} is a file. Name a folder for the masks.")
     if options.images.is_dir() and is_same_file(options.output, options.images):
         raise ValueError(f"{options.output} holds the images. Name another folder for the masks.")
-    if options.table and any(is_same_file(options.table, own) for own in (options.model, *paths)):
+    if options.table and any(is_same_file(options.table, path) for path in (options.model, *paths)):
         raise ValueError(f"{options.table} is one of the inputs. Name another file for the table.")
 
 
@@ -133,30 +131,30 @@ def _label(
         if entry["has_probabilities"] >= keeps_probabilities and bool(entry["rows"]) >= measures:
             return entry
         keeps_probabilities |= entry["has_probabilities"]
+    masks, probabilities, rows = [], [], []
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        pages = analyse_file(model, path, measures, keeps_probabilities)
-    header = pages[0].header
-    files = outputs.mask_file(start, np.stack([page.labels for page in pages]), model._code, header)
+        for number, page in enumerate(predict_each(model, path), 1):
+            masks.append(page.labels())
+            probabilities += [page.probabilities] if keeps_probabilities else []
+            rows += _rows(number, page) if measures else []
+    files = outputs.mask_file(start, np.stack(masks), page.code, page.header)
     if keeps_probabilities:
-        probabilities = np.array([page.probabilities for page in pages])
-        files |= outputs.probabilities_file(start, probabilities, header)
+        files |= outputs.probabilities_file(start, np.stack(probabilities), page.header)
+    warning = " ".join(dict.fromkeys(str(found.message) for found in caught or ()))
     return ledger.write(
-        source,
-        files,
-        has_probabilities=keeps_probabilities,
-        rows=_rows(pages, outputs.class_names(model._code)),
-        warning=" ".join(dict.fromkeys(str(own.message) for own in caught or ())),
+        source, files, has_probabilities=keeps_probabilities, rows=rows, warning=warning
     )
 
 
-def _rows(pages: list[Analysis], classes: list[Any]) -> list[list[Any]]:
-    rows = []
-    for number, page in enumerate(pages, 1):
-        for index, name in enumerate(classes if page.measurements else ()):
-            row = [number, name]
-            for own in page.measurements:
-                row += [round(float(own.mean[index]), 1), int(own.low[index]), int(own.high[index])]
-            rows.append(row)
+def _rows(number: int, page: Prediction) -> list[list[Any]]:
+    """A row for each class."""
+    rows = [[number, name] for name in outputs.class_names(page.code)]
+    draws = page.draws(enough_draws(None, LEVEL))
+    for measured in areas_and_counts(draws, page.has_class, len(rows), LEVEL):
+        for row, mean, low, high in zip(
+            rows, measured.mean, measured.low, measured.high, strict=True
+        ):
+            row += [round(float(mean), 1), int(low), int(high)]
     return rows
 
 

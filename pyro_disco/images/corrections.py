@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.ndimage import gaussian_filter, label
 from scipy.sparse.csgraph import dijkstra
 
-from pyro_disco.images.no_data import filled, is_in_bulk
-from pyro_disco.images.patches import cut_into_patches
+from pyro_disco.images.data.patches import cut_into_patches
+from pyro_disco.images.io.no_data import filled, is_in_bulk
 
 _PATCHES = {2: (512, 128), 3: (48, 24)}  # by the number of axes: a core's side, and its halo
 _BLUR = 1.0
@@ -44,8 +44,8 @@ def spread_corrections(
         labels = given[window][sources]
         weights = np.exp(-(distances[patch.inner][is_reached] ** 4))
         gains = weights * _shortfall(unaided[window][sources], labels)
-        own = probabilities[patch.core]
-        own[is_reached] = _raised(own[is_reached], labels, gains)
+        core = probabilities[patch.core]
+        core[is_reached] = _raised(core[is_reached], labels, gains)
     return probabilities
 
 
@@ -79,15 +79,15 @@ def _distances(
 
 def _shortfall(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The log odds that each label lacks to lead."""
-    own = probabilities[np.arange(len(labels)), labels]
-    return np.log(probabilities.max(1) / np.maximum(own, _LEAST_CHANCE)) + _LEAD
+    of_label = probabilities[np.arange(len(labels)), labels]
+    return np.log(probabilities.max(1) / np.maximum(of_label, _LEAST_CHANCE)) + _LEAD
 
 
 def _raised(probabilities: np.ndarray, labels: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """(pixel, L)"""
-    own = np.arange(len(labels)), labels
+    places = np.arange(len(labels)), labels
     odds = probabilities.astype(float)
-    odds[own] = np.maximum(odds[own], _LEAST_CHANCE) * np.exp(gains)
+    odds[places] = np.maximum(odds[places], _LEAST_CHANCE) * np.exp(gains)
     return odds / odds.sum(1, keepdims=True)
 
 
@@ -111,11 +111,11 @@ def _steps(image: np.ndarray, unaided: np.ndarray) -> sparse.csr_array:
         starts.append(np.delete(numbers, -1, axis).ravel())
         ends.append(np.delete(numbers, 0, axis).ravel())
     pairs = np.concatenate([[], *starts]), np.concatenate([[], *ends])
-    entries = np.concatenate([[], *costs]), tuple(own.astype(np.int32) for own in pairs)
+    entries = np.concatenate([[], *costs]), tuple(ends.astype(np.int32) for ends in pairs)
     return sparse.csr_array(entries, shape=(numbers.size, numbers.size))
 
 
 def _standardised(image: np.ndarray) -> np.ndarray:
     values = filled(image).astype(np.float32)
-    spreads = [own[is_in_bulk(own)].std() or 1 for own in np.moveaxis(values, -1, 0)]
+    spreads = [channel[is_in_bulk(channel)].std() or 1 for channel in np.moveaxis(values, -1, 0)]
     return values / np.array(spreads, np.float32)

@@ -1,24 +1,47 @@
-"""What both estimators of label images do with their marginals: draw, measure and evaluate."""
+"""Fit, predict, sample, measure and evaluate, once for both estimators of label images."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from itertools import tee
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
+from pyro_disco.images.base import ImageReader, Query
 from pyro_disco.images.corrections import spread_corrections
+from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.data.training_set import TrainingSet, collect
+from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration
+from pyro_disco.images.draws.noise import SmoothNoise
+from pyro_disco.images.io.image import Layout
+from pyro_disco.images.io.labelled import LabelledImages
+from pyro_disco.images.io.pixels import Expectations
 from pyro_disco.images.io.stacks import Images, Results
-from pyro_disco.images.measurement import Measurement, Quantity, enough_draws, measurer
-from pyro_disco.images.noise import SmoothNoise
-from pyro_disco.images.noise_fitting import USUAL_NOISE
-from pyro_disco.images.reader import ImageReader, Query
-from pyro_disco.images.report import NUM_DRAWS, Report, empty_report, examine, report_on
+from pyro_disco.images.measures.quantities import Measurement, Quantity, enough_draws, measurer
+from pyro_disco.images.measures.report import Report, empty_report, report_on
+from pyro_disco.images.prediction import Prediction, Sampler, noise_sampler
 from pyro_disco.images.suggestions import Suggestion, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
 from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
+from pyro_disco.runtime.ranks import Ranks, Team
+
+Solve = Callable[[Query], Iterable[np.ndarray]]  # gives (*shape, L) for each image
 
 OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
+
+
+class Plan(NamedTuple):
+    """How an estimator wants its training images read."""
+
+    expected: Expectations
+    reach: int  # the least halo of a patch
+    pixel_budget: Callable[[int, int], int]  # from the numbers of channels and classes
+    settings: object  # which all ranks must share
+    keeps_channels: bool = False  # even an opaque alpha channel, and grey that is stored as RGB
 
 
 class ImageEstimator(ImageReader):
@@ -26,7 +49,16 @@ class ImageEstimator(ImageReader):
     _validation: Report = OF_AN_EARLIER_RELEASE
 
     @abstractmethod
-    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
+    def _plan(self) -> Plan: ...
+
+    @abstractmethod
+    def _train(
+        self, examples: TrainingSet, rng: np.random.Generator
+    ) -> tuple[InputProfile, Calibration]:
+        """Every rank passes a generator in the same state. A failure must change nothing."""
+
+    @abstractmethod
+    def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
         """(*shape, L) for each image, computed when it is asked for. No given label spreads."""
 
     @property
@@ -34,6 +66,58 @@ class ImageEstimator(ImageReader):
         """The :meth:`evaluate` report on the images that ``fit`` held out."""
         self._expectations()
         return self._validation
+
+    def fit(
+        self,
+        images: Images,
+        labels: Images,
+        given: Images | None = None,
+        *,
+        distributed: Ranks = None,
+    ) -> Self:
+        """Learn to label the pixels, and calibrate the draws on held-out images.
+
+        :param images: each (H, W), or with channels last or first. One image, a stack, or a
+            sequence of any sizes, which may be lazy.
+        :param labels: (H, W) whole numbers for each image, with ``ignore_label`` where unknown.
+        :param given: (H, W) for each image: the labels that will be known at prediction too, and
+            ``ignore_label`` elsewhere.
+        :param distributed: True, or a process group, to fit one field with the other ranks of
+            ``torch.distributed``. Each passes its own images.
+        """
+        with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
+            with team.failing_together():
+                self._check_options()
+                plan = self._plan()
+                layout = Layout(self.spatial_dims, self.channel_axis)
+                reading = layout, plan.expected, self.ignore_label, plan.keeps_channels
+                source = LabelledImages(images, labels, given, *reading)
+            settings = plan.settings, self.ignore_label, self.normalize, self.classes
+            team.require_same_settings(type(self).__name__, settings)
+            rng = team.gather(new_rng(self.random_state))[0]
+            # The ranks take different numbers of draws in reading, and must stay in step after it.
+            options = self.classes, plan.pixel_budget, plan.reach, copy.deepcopy(rng)
+            self._profile, calibration = self._train(collect(source, *options), rng)
+        self._noise, self._validation = calibration
+        if failure := self._validation.failure():
+            warn(failure)
+        return self
+
+    def predict(self, images: Images, given: Images | None = None) -> Results:
+        """(H, W) for each image: each pixel's most probable label, in the training labels' values.
+
+        :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        """
+        return self._labels(images, given)
+
+    def predict_proba(self, images: Images, given: Images | None = None) -> Results:
+        """(H, W, L) for each image, in the order of ``classes_``.
+
+        :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        """
+        return self._probabilities(images, given)
 
     def sample(self, images: Images, num_samples: int, given: Images | None = None) -> Results:
         """(num_samples, H, W) for each image: independent draws, in the training labels' values.
@@ -46,16 +130,12 @@ class ImageEstimator(ImageReader):
         if empty := self._shape_if_empty(images):
             return self._no_labels((0, num_samples, *empty[1:])) if len(empty) > 1 else []
         query = self._read("images", images, given)
-        num_labels = num_samples * sum(own.size for own in query.given)
+        num_labels = num_samples * sum(labels_given.size for labels_given in query.given)
         size = num_labels * (2 * self._code.values[0].nbytes + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
         if self._validation.failure() or self._validation.is_empty:
             warn(self._validation.doubt())
-        results = []
-        all_draws = self._draws(query, self._marginals(query), num_samples)
-        for draws, known in zip(all_draws, query.given, strict=True):
-            indices = np.fromiter(draws, np.dtype((np.int16, known.shape)), num_samples)
-            results.append(self._code.decode(indices))
+        results = [prediction.sample(num_samples) for prediction in self._predict(query)]
         return query.entries.like_input(results)
 
     def measure(
@@ -91,7 +171,7 @@ class ImageEstimator(ImageReader):
         query = self._read("images", images, given)
         if doubt := self._validation.doubt(of_counts=quantity == "count"):
             warn(doubt)
-        values = [of_draws(own) for own in self._draws(query, self._marginals(query), num_samples)]
+        values = [of_draws(prediction.draws(num_samples)) for prediction in self._predict(query)]
         if query.entries.is_single:
             return Measurement.of(values[0], 0, level)
         return Measurement.of(np.stack(values), 1, level)
@@ -106,15 +186,13 @@ class ImageEstimator(ImageReader):
         query = self._read("images", images, given)
         truths = self._read_labels("labels", labels, query)
         truths = [
-            np.where(known < 0, own, -1) for own, known in zip(truths, query.given, strict=True)
+            np.where(known < 0, truth, -1) for truth, known in zip(truths, query.given, strict=True)
         ]
         num_labelled = sum(bool((truth >= 0).any()) for truth in truths)
         if not num_labelled:
             raise ValueError("labels has no pixel to score: each is unknown or given. Label some.")
-        marginals, to_draw_from = tee(self._marginals(query))
-        draws = self._draws(query, to_draw_from, NUM_DRAWS)
-        findings = list(map(examine, marginals, truths, draws))
-        return report_on(findings, self._code.classes, num_labelled)
+        scores = list(map(Prediction.score, self._predict(query), truths))
+        return report_on(scores, self._code.classes, num_labelled)
 
     def suggest_labels(
         self, images: Images, given: Images | None = None, *, num_windows: int = 3, side: int = 32
@@ -131,68 +209,81 @@ class ImageEstimator(ImageReader):
         check_count("side", side)
         if self._shape_if_empty(images):
             return []
-        marginals = self._marginals(self._read("images", images, given))
         suggestions = [
-            suggestion_for(number, own, num_windows, side) for number, own in enumerate(marginals)
+            suggestion_for(number, prediction.probabilities, num_windows, side)
+            for number, prediction in enumerate(predict_each(self, images, given))
         ]
-        return sorted(suggestions, key=lambda own: own.doubt, reverse=True)
+        return sorted(suggestions, key=lambda suggestion: suggestion.doubt, reverse=True)
 
-    def _marginals(
-        self, query: Query, solve: Callable[[Query], Iterable[np.ndarray]] | None = None
-    ) -> Iterator[np.ndarray]:
+    def _labels(self, images: Images, given: Images | None, solve: Solve | None = None) -> Results:
+        if empty := self._shape_if_empty(images):
+            return self._no_labels(empty) if len(empty) > 1 else []
+        query = self._read("images", images, given)
+        return query.entries.like_input(list(map(Prediction.labels, self._predict(query, solve))))
+
+    def _probabilities(
+        self, images: Images, given: Images | None, solve: Solve | None = None
+    ) -> Results:
+        empty = self._shape_if_empty(images)
+        num_labels = len(self._code.classes)
+        if empty:
+            return np.empty((*empty, num_labels), np.float32) if len(empty) > 1 else []
+        query = self._read("images", images, given)
+        num_values = num_labels * sum(known.size for known in query.given)
+        num_copies = 2 if query.entries.form == "stack" else 1
+        check_fits(4 * num_values * num_copies, "The probabilities", "Pass fewer images at a time.")
+        return query.entries.like_input(list(self._marginals(query, solve)))
+
+    def _predict(self, query: Query, solve: Solve | None = None) -> Iterator[Prediction]:
+        """Use each before the next, since small images are solved together."""
+        marginals = enumerate(self._marginals(query, solve))
+
+        def marginals_of(wanted: int) -> np.ndarray:
+            return next(found for number, found in marginals if number == wanted)
+
+        for number, sampler in enumerate(self._samplers(query)):
+            header, given = query.headers[number], query.given[number]
+            yield Prediction(self._code, header, given, partial(marginals_of, number), sampler)
+
+    def _samplers(self, query: Query) -> list[Sampler]:
+        """For each image."""
+        get_rng = cache(partial(new_rng, self.random_state))
+        return [noise_sampler(self._noise or USUAL_NOISE, get_rng)] * len(query.images)
+
+    def _marginals(self, query: Query, solve: Solve | None) -> Iterator[np.ndarray]:
         """(*shape, L) for each image, computed when it is asked for."""
-        clamped = solve or self._own_marginals
+        clamped = solve or self._clamped_marginals
 
-        def corrected(own: Query) -> Iterator[np.ndarray]:
-            unknown = [np.broadcast_to(np.int16(-1), known.shape) for known in own.given]
-            unaided = self._own_marginals(own._replace(given=unknown))
-            return map(spread_corrections, own.images, own.given, unaided, clamped(own))
+        def corrected(some: Query) -> Iterator[np.ndarray]:
+            unknown = [np.broadcast_to(np.int16(-1), known.shape) for known in some.given]
+            unaided = self._clamped_marginals(some._replace(given=unknown))
+            return map(spread_corrections, some.images, some.given, unaided, clamped(some))
 
-        return _naming_shortages(query.solve_either(self._spreads(query), corrected, clamped))
+        try:
+            yield from query.solve_either(self._spreads(query), corrected, clamped)
+        except RuntimeError as error:  # what a user's network needs cannot be known beforehand
+            if not is_lack_of_memory(error):
+                raise
+            raise MemoryError("The model ran out of memory. Cut the image into tiles.") from error
 
     def _spreads(self, query: Query) -> np.ndarray:
         """For each image. Labels on most of it are no corrections: the rest is to be filled in."""
         shares = query.shares_given
-        return self._experience.spreads_corrections & (shares > 0) & (shares < 0.5)
+        return self._profile.spreads_corrections & (shares > 0) & (shares < 0.5)
 
     def _no_labels(self, shape: tuple[int, ...]) -> np.ndarray:
         return self._code.decode(np.empty(shape, int))
 
-    def _draws(
-        self, query: Query, marginals: Iterator[np.ndarray], count: int
-    ) -> Iterator[Iterable[np.ndarray]]:
-        """For each image, its draws of label indices. A pixel that has no class gets −1."""
-        noise = self._noise or USUAL_NOISE
-        rng = new_rng(self.random_state)
-        for probabilities in marginals:
-            classless = np.where(probabilities.any(-1), np.int16(0), np.int16(-1))
-            draws = noise.draws(probabilities, count, rng)
-            yield (draw | classless for draw in draws)
 
-    def _predictions(self, query: Query, marginals: Iterable[np.ndarray]) -> Results:
-        """Each pixel's most probable label."""
-        predictions = []
-        for probabilities in marginals:
-            indices = np.where(probabilities.any(-1), probabilities.argmax(-1), -1)
-            predictions.append(self._code.decode(indices))
-        return query.entries.like_input(predictions)
-
-    def _probabilities(self, query: Query, marginals: Iterable[np.ndarray]) -> Results:
-        num_values = len(self._code.classes) * sum(known.size for known in query.given)
-        num_copies = 2 if query.entries.form == "stack" else 1
-        check_fits(4 * num_values * num_copies, "The probabilities", "Pass fewer images at a time.")
-        return query.entries.like_input(list(marginals))
-
-    def _warn_if_dishonest(self) -> None:
-        if failure := self._validation.failure():
-            warn(failure)
+def predict_each(
+    model: ImageEstimator, images: Images, given: Images | None = None
+) -> Iterator[Prediction]:
+    return model._predict(model._read("images", images, given))
 
 
-def _naming_shortages(marginals: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """What a user's network needs cannot be known beforehand."""
-    try:
-        yield from marginals
-    except RuntimeError as error:
-        if not is_lack_of_memory(error):
-            raise
-        raise MemoryError("The model ran out of memory. Cut the image into tiles.") from error
+def rename_channels(model: ImageEstimator, names: Sequence[str]) -> None:
+    """To what new files call them."""
+    count = model._expectations().num_channels
+    if not len(names) == len(set(names)) == count:
+        raise ValueError(f"The model takes {count} channels. Name each once, in their order.")
+    model._profile = replace(model._profile, channels=tuple(names))

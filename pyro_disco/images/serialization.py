@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.images.background import Background
+from pyro_disco.images.data.background import Background
+from pyro_disco.images.data.exposure import UsualLevels
+from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.draws.noise import BLURS, SmoothNoise
 from pyro_disco.images.estimator import ImageEstimator
-from pyro_disco.images.experience import Experience
-from pyro_disco.images.exposure import UsualLevels
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
-from pyro_disco.images.noise import BLURS, SmoothNoise
-from pyro_disco.images.report import Coverage, Report
+from pyro_disco.images.measures.report import Coverage, Report
 from pyro_disco.runtime.checks import require
 
 
@@ -23,23 +23,23 @@ def describe_options(estimator: ImageEstimator, names: Iterable[str]) -> dict[st
 
 def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
     code = estimator._code
-    experience = estimator._experience
-    levels = experience.levels
-    background = experience.background
+    profile = estimator._profile
+    levels = profile.levels
+    background = profile.background
     return {
         "is_colour": code.is_colour,
         "palette": code.palette,
         "smudged_from": code.rounds_to,
         "reads_1_as_white": code.reads_1_as_white,
         "blank_is_unknown": code.blank_is_unknown,
-        "channels": experience.channels,
-        "takes_grey": experience.takes_grey,
+        "channels": profile.channels,
+        "takes_grey": profile.takes_grey,
         "background": background
         and [background.level.tolist(), background.least_contrast.tolist()],
-        "shape": experience.shape,
-        "normalizes": experience.normalizes,
-        "tests_position": experience.tests_position,
-        "spreads_corrections": experience.spreads_corrections,
+        "shape": profile.shape,
+        "normalizes": profile.normalizes,
+        "tests_position": profile.tests_position,
+        "spreads_corrections": profile.spreads_corrections,
         "levels": levels
         and {
             "least": levels.least.tolist(),
@@ -70,7 +70,7 @@ def restore_code(
     )
 
 
-def restore_experience(estimator: ImageEstimator, values: dict[str, Any]) -> None:
+def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
     expected = estimator._expectations()
     shape = values["shape"] and tuple(map(int, values["shape"]))
     require(shape is None or len(shape) == expected.num_axes, "shape")
@@ -89,7 +89,7 @@ def restore_experience(estimator: ImageEstimator, values: dict[str, Any]) -> Non
         level, least_contrast = np.array(values["background"], float)
         require(level.shape == (expected.num_channels,), "background")
         background = Background(level, least_contrast)
-    estimator._experience = Experience(
+    estimator._profile = InputProfile(
         channels=channels,
         takes_grey=bool(values.get("takes_grey")),
         background=background,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from pyro_disco.images.patches import Window
+from pyro_disco.images.data.patches import Window
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Weigh the parts' logits on held-out pixels. The weights are their inverse temperatures too."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
+
+from pyro_disco.images.measures.report import brier_scores
 
 _MOST_PIXELS = 100_000
 _LEAST_GAIN = 0.01  # in the held-out Brier score, for which a second part is kept
@@ -19,6 +21,10 @@ class Blend:
     weights: dict[str, float]  # by the name of each part that is kept
     biases: tuple[float, ...]  # by class
 
+    @classmethod
+    def even(cls, names: Collection[str], num_labels: int) -> "Blend":
+        return cls(dict.fromkeys(names, 1 / len(names)), (0.0,) * num_labels)
+
     def __call__(self, logits: Logits) -> np.ndarray:
         total: np.ndarray = np.array(self.biases, np.float32)
         for name, weight in self.weights.items():
@@ -29,14 +35,14 @@ class Blend:
 def fit_blend(logits: Logits, labels: np.ndarray, fits_biases: bool) -> Blend:
     """From (pixel, L) and (pixel,). A part that earns nothing is left out."""
     sample = slice(None, None, 1 + len(labels) // _MOST_PIXELS)
-    logits = {name: own[sample] for name, own in logits.items()}
+    logits = {name: values[sample] for name, values in logits.items()}
     labels = labels[sample]
     truth = np.eye(next(iter(logits.values())).shape[1], dtype=np.float32)[labels]
 
     def brier(blend: Blend) -> float:
-        return float(((blend(logits) - truth) ** 2).sum(1).mean())
+        return float(brier_scores(blend(logits), labels).mean())
 
-    alone = [_most_likely({name: own}, truth, fits_biases) for name, own in logits.items()]
+    alone = [_most_likely({name: values}, truth, fits_biases) for name, values in logits.items()]
     best_alone = min(alone, key=brier)
     if len(logits) == 1:
         return best_alone

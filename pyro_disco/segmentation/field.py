@@ -2,26 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.base import Query
+from pyro_disco.images.data.patches import USUAL_REACH
+from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.data.training_set import TrainingSet
+from pyro_disco.images.draws.calibration import Calibration
+from pyro_disco.images.draws.distribution import label_images
+from pyro_disco.images.estimator import ImageEstimator, Plan
 from pyro_disco.images.io.labels import LabelCode
-from pyro_disco.images.io.stacks import Images, Results
-from pyro_disco.images.no_data import filled
-from pyro_disco.images.patches import USUAL_REACH
-from pyro_disco.images.reader import Query
+from pyro_disco.images.io.no_data import filled
+from pyro_disco.images.io.stacks import Images
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.runtime.ranks import Ranks, Team
-from pyro_disco.segmentation.distribution import label_images
+from pyro_disco.runtime.ranks import current_team
 from pyro_disco.segmentation.marginals import LARGEST_WHOLE_IMAGE, Marginals
-from pyro_disco.segmentation.parts import UsersNetwork
+from pyro_disco.segmentation.parts.base import Task
+from pyro_disco.segmentation.parts.users_network import UsersNetwork
+from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
 
 
@@ -79,58 +82,6 @@ class DiscoField(ImageEstimator):
         self._features: IntensityTests | None = None
         self._check_options()
 
-    def fit(
-        self,
-        images: Images,
-        labels: Images,
-        given: Images | None = None,
-        *,
-        distributed: Ranks = None,
-    ) -> Self:
-        """Train the parts, then weigh them and fit the noise on held-out images.
-
-        :param images: each (H, W), or with channels last or first. One image, a stack, or a
-            sequence of any sizes, which may be lazy.
-        :param labels: (H, W) whole numbers for each image, with ``ignore_label`` where unknown.
-        :param given: (H, W) for each image: the labels that will be known at prediction too, and
-            ``ignore_label`` elsewhere.
-        :param distributed: True, or a process group, to fit one field with the other ranks of
-            ``torch.distributed``. Each passes its own images.
-        """
-        # Prediction has no need of these.
-        from pyro_disco.segmentation.fit import calibrate_network, fit_parts, fit_to_strokes
-        from pyro_disco.trees.training.preparation import prepare
-
-        has_own_network = self.network is not None
-        features = IntensityTests(position=False if has_own_network else None)
-        normalize = bool(self.normalize) if has_own_network else self.normalize
-        with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
-            with team.failing_together():
-                self._check_options()
-                source = self._open(images, labels, given, features, has_own_network)
-            settings = has_own_network, self.num_steps, self.ignore_label, self.memory_gb, normalize
-            team.require_same_settings("DiscoField", (settings, self.classes))
-            rng = self._training_rng()
-            examples = self._collect(source, self._pixel_budget, USUAL_REACH, rng)
-            examples, features, experience, are_strokes = prepare(
-                features, normalize, examples, not has_own_network, rng
-            )
-            examples = examples.map(lambda own: own._replace(image=filled(own.image)))
-            with progress_bar(show=self.progress and team.rank == 0, leave=False) as bar:
-                if self.network is not None:
-                    fit = calibrate_network(self.network, examples, rng, bar)
-                elif are_strokes:
-                    features, fit = fit_to_strokes(features, examples, rng)
-                else:
-                    fit = fit_parts(features, examples, self.num_steps, rng, bar)
-            has_given = examples.has_given()
-        self._adopt(examples.code, features, fit.marginals, has_given)
-        self._experience = replace(experience, spreads_corrections=not has_given)
-        self._noise = fit.noise
-        self._validation = fit.validation
-        self._warn_if_dishonest()
-        return self
-
     def forward(self, image: Images, given: Images | None = None) -> Implicit:
         """The distribution over label indices, with event shape (H, W). It has no gradients.
 
@@ -142,32 +93,10 @@ class DiscoField(ImageEstimator):
             probabilities = self.predict_proba(image)
         else:
             query = self._read_batch(image, given)
-            probabilities = np.stack(list(self._marginals(query)))
-            probabilities = probabilities[0] if query.entries.is_single else probabilities
+            stack = np.stack([prediction.probabilities for prediction in self._predict(query)])
+            probabilities = stack[0] if query.entries.is_single else stack
         assert self._noise is not None
         return label_images(probabilities, self._noise, self._expectations().num_axes)
-
-    def predict(self, images: Images, given: Images | None = None) -> Results:
-        """(H, W) for each image: each pixel's most probable label, in the training labels' values.
-
-        :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
-        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
-        """
-        if empty := self._shape_if_empty(images):
-            return self._no_labels(empty) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        return self._predictions(query, self._marginals(query))
-
-    def predict_proba(self, images: Images, given: Images | None = None) -> Results:
-        """(H, W, L) for each image, in the order of ``classes_``.
-
-        :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
-        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
-        """
-        if empty := self._shape_if_empty(images):
-            return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        return self._probabilities(query, self._marginals(query))
 
     def __repr__(self) -> str:
         if self._features is None:
@@ -183,7 +112,36 @@ class DiscoField(ImageEstimator):
             )
         if self.num_steps is not None:
             check_count("num_steps", self.num_steps)
-        self._check_shared_options()
+        super()._check_options()
+
+    def _plan(self) -> Plan:
+        is_wrapper = self.network is not None
+        settings = is_wrapper, self.num_steps, self.memory_gb
+        return Plan(IntensityTests(), USUAL_REACH, self._pixel_budget, settings, is_wrapper)
+
+    def _train(
+        self, examples: TrainingSet, rng: np.random.Generator
+    ) -> tuple[InputProfile, Calibration]:
+        # Prediction has no need of these.
+        from pyro_disco.segmentation.fit import fit_parts, fit_to_strokes
+        from pyro_disco.trees.training.preparation import prepare
+
+        is_wrapper = self.network is not None
+        features = IntensityTests(position=False if is_wrapper else None)
+        normalize = bool(self.normalize) if is_wrapper else self.normalize
+        examples, features, profile, are_strokes = prepare(
+            features, normalize, examples, not is_wrapper, rng
+        )
+        examples = examples.map(lambda example: example._replace(image=filled(example.image)))
+        features = FilterTests.like(features) if are_strokes else features
+        task = Task(features, len(examples.code.classes), examples.has_given(), self.network)
+        if are_strokes:
+            marginals, calibration = fit_to_strokes(task, examples, rng)
+        else:
+            with progress_bar(show=self.progress and current_team().rank == 0, leave=False) as bar:
+                marginals, calibration = fit_parts(task, examples, self.num_steps, rng, bar)
+        self._adopt(examples.code, task, marginals)
+        return replace(profile, spreads_corrections=not task.has_given), calibration
 
     def _pixel_budget(self, num_channels: int, num_labels: int) -> int:
         """By a rough count of what the trees keep for each pixel."""
@@ -191,16 +149,13 @@ class DiscoField(ImageEstimator):
         bytes_per_pixel = 2 * num_planes + 4 * (num_labels + num_channels) + 32
         return int(self.memory_gb * 1e9 / bytes_per_pixel)
 
-    def _adopt(
-        self, code: LabelCode, features: IntensityTests, marginals: Marginals, has_given: bool
-    ) -> Self:
+    def _adopt(self, code: LabelCode, task: Task, marginals: Marginals) -> None:
         self._code = code
-        self._features = features
-        self._has_given = has_given
+        self._features = task.features
+        self._has_given = task.has_given
         self.marginals = marginals
         self.classes_ = code.values
         self.parts_ = dict(marginals.blend.weights)
-        return self
 
     def _expectations(self) -> IntensityTests:
         if self._features is None:
@@ -208,7 +163,7 @@ class DiscoField(ImageEstimator):
         return self._features
 
     def _users_network(self) -> nn.Module | None:
-        network = self.marginals.network
+        network = self.marginals.parts.get("network")
         return network.module if isinstance(network, UsersNetwork) else None
 
     def _expects_given(self) -> bool:
@@ -217,6 +172,6 @@ class DiscoField(ImageEstimator):
     def _working_bytes(self, num_pixels: int) -> int:
         return 350 * min(num_pixels, LARGEST_WHOLE_IMAGE)
 
-    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
+    def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
         marginals = map(self.marginals, query.images, query.given)
         yield from self._with_progress(marginals, "Predicting", len(query.images))

@@ -1,203 +1,110 @@
-"""The whole of a DiscoField's training.
+"""Fit the parts, weigh them, and calibrate the draws on images that the parts did not learn from."""
 
-The parts learn from three quarters of the images, and the last quarter weighs them and fits the
-noise. Then a second set of trees leaves out another quarter, and the network trains on with all of
-the images. On scarce data that would make it surer than was checked, so there a second network
-starts afresh beside the second trees, and both are checked.
-"""
-
-import copy
-import math
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from itertools import groupby
 
 import numpy as np
-from torch import nn
 from tqdm.auto import tqdm
 
-from pyro_disco.images.folds import NUM_GROUPS, Tile, choose_witnesses, deal_into_groups
-from pyro_disco.images.noise import SmoothNoise
-from pyro_disco.images.noise_fitting import USUAL_NOISE
-from pyro_disco.images.report import Report, empty_report
-from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.images.data.hold_out import (
+    Fold,
+    Tile,
+    ValidationTiles,
+    choose_validation_tiles,
+    group_folds,
+    grouped_tiles,
+)
+from pyro_disco.images.data.training_set import Example, TrainingSet
+from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration, HeldOut, calibrate
+from pyro_disco.images.measures.report import empty_report
 from pyro_disco.runtime.ranks import current_team
-from pyro_disco.segmentation.blend import Blend
-from pyro_disco.segmentation.boosting import averaged, boost_trees
-from pyro_disco.segmentation.checking import Calibration, Part, calibrate
-from pyro_disco.segmentation.crops import Crops
-from pyro_disco.segmentation.marginals import Marginals
-from pyro_disco.segmentation.parts import BoostedTrees, NetworkInputs, TrainedNetwork, UsersNetwork
-from pyro_disco.segmentation.training import Changes, Trainer, usual_steps
-from pyro_disco.trees.features.filters import FilterTests
-from pyro_disco.trees.features.intensity import IntensityTests
+from pyro_disco.segmentation.blend import Blend, fit_blend
+from pyro_disco.segmentation.marginals import Marginals, patch_by_patch, with_given
+from pyro_disco.segmentation.parts import PARTS, USERS_PARTS
+from pyro_disco.segmentation.parts.base import Part, Task, Training
+from pyro_disco.segmentation.parts.trees import BoostedTrees
 from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
 
-_NUM_FOLDS = 4
-_FOLDS = (0, 2)
-_PROBING_SHARE = 0.2  # of the steps up to the check, which come before any flips
-_MOST_IN_ONE_FOLD = 0.9  # of a class's pixels
+_NUM_FOLDS = 4  # every second one is used
 _USERS_NOTE = "This holds only if the network was trained on other images than these."
 
 
-class Fit(NamedTuple):
-    marginals: Marginals
-    noise: SmoothNoise
-    validation: Report
-
-
-class _Split(NamedTuple):
-    learned: list[Tile]
-    held_out: list[Tile]
-
-
-def calibrate_network(
-    module: nn.Module, examples: TrainingSet, rng: np.random.Generator, bar: tqdm
-) -> Fit:
-    """Every image counts as held out. The copy cannot drift from its calibration."""
-    bar.set_description("Fitting the noise")
-    num_labels = len(examples.code.classes)
-    network = UsersNetwork(copy.deepcopy(module), num_labels)
-    shapes = [example.labels.shape for example in examples.shared]
-    witnesses = choose_witnesses(_tiles_of(examples.shared), range(NUM_GROUPS), shapes, num_labels)
-    witnesses = witnesses._replace(num_images=len({tile.image for tile in witnesses.tiles}))
-    blend, noise, validation = calibrate(
-        [({"network": network}, witnesses)], examples, rng, fits_biases=True, note=_USERS_NOTE
-    )
-    return Fit(Marginals(network, None, blend), noise, validation)
-
-
 def fit_to_strokes(
-    calibrated: IntensityTests, examples: TrainingSet, rng: np.random.Generator
-) -> tuple[FilterTests, Fit]:
+    task: Task, examples: TrainingSet, rng: np.random.Generator
+) -> tuple[Marginals, Calibration]:
     """A network has too little to learn from."""
-    features = FilterTests.like(calibrated)
-    num_labels = len(examples.code.classes)
-    stage = learn_strokes(features, examples.shared, num_labels, rng)
-    blend = Blend({"trees": 1.0}, (0.0,) * num_labels)
-    marginals = Marginals(None, BoostedTrees(features, stage, num_labels), blend)
-    return features, current_team().gather(Fit(marginals, USUAL_NOISE, UNCHECKED))[0]
+    stage = learn_strokes(task.features, examples.shared, task.num_labels, rng)
+    trees = BoostedTrees(task.features, stage, task.num_labels)
+    marginals = Marginals({"trees": trees}, Blend.even(["trees"], task.num_labels))
+    return current_team().gather(marginals)[0], Calibration(USUAL_NOISE, UNCHECKED)
 
 
 def fit_parts(
-    features: IntensityTests,
-    examples: TrainingSet,
-    num_steps: int | None,
-    rng: np.random.Generator,
-    bar: tqdm,
-) -> Fit:
+    task: Task, examples: TrainingSet, num_steps: int | None, rng: np.random.Generator, bar: tqdm
+) -> tuple[Marginals, Calibration]:
     """Every rank passes a generator in the same state, and gets the same result."""
-    team = current_team()
-    num_labels = len(examples.code.classes)
-    tiles = _tiles_of(examples.shared)
-    splits = [_split(tiles, examples, fold) for fold in _FOLDS]
-    splits = [own for own in splits if own.held_out] or splits[:1]
-    checked = splits if examples.is_scarce else splits[:1]
-    inputs = NetworkInputs(features, num_labels if examples.has_given() else 0)
-    all_crops = _own_crops(examples, tiles, inputs)
-    bar.total = num_steps = num_steps or max(team.gather(usual_steps(all_crops)))
-    half = math.ceil(num_steps / 2)
-
-    bar.set_description("Training the network")
-    networks, changes = _train_networks(examples, checked, inputs, half, rng, bar)
-
-    bar.set_description("Boosting trees")
-    boost = partial(boost_trees, features, examples.shared, num_labels)
-    rngs = rng.spawn(len(splits))
-    trees = team.map(lambda fold: boost(*splits[fold], rngs[fold]), range(len(splits)))
+    tiles = grouped_tiles(examples.shared)
+    if task.module is None:
+        folds = group_folds(tiles, _NUM_FOLDS, examples.shared)[::2]
+        folds = [fold for fold in folds if fold.held_out] or folds[:1]
+    else:  # the user's network has seen none of the images
+        folds = [Fold([], [tile._replace(group=0) for tile in tiles])]
+    checked = folds if examples.is_scarce else folds[:1]
+    training = Training(examples, tiles, folds, len(checked), num_steps, rng, bar)
+    kinds = PARTS if task.module is None else USERS_PARTS
+    fitted = {name: kind.fit(task, training) for name, kind in kinds.items()}
 
     bar.set_description("Fitting the noise")
-    parts: list[dict[str, Part]] = [
-        {"network": network, "trees": own} for network, own in zip(networks, trees, strict=False)
-    ]
-    blend, noise, validation = _check(parts, examples, tiles, checked, rng)
-
-    network = TrainedNetwork.averaging(networks)
-    if not examples.is_scarce and "network" in blend.weights:
-        bar.set_description("Training the network on all images")
-        _trainer_of(network, rng, bar).run(all_crops, changes, half)
-    return Fit(Marginals(network.cpu(), averaged(trees), blend), noise, validation)
-
-
-def _train_networks(
-    examples: TrainingSet,
-    splits: Sequence[_Split],
-    inputs: NetworkInputs,
-    num_steps: int,
-    rng: np.random.Generator,
-    bar: tqdm,
-) -> tuple[list[TrainedNetwork], Changes]:
-    """One for each split. The first finds out which changes of the images do no harm."""
-    networks: list[TrainedNetwork] = []
-    changes = Changes()
-    for split in splits:
-        network = TrainedNetwork(inputs, len(examples.code.classes), int(rng.integers(2**62)))
-        trainer = _trainer_of(network, rng, bar)
-        crops = _own_crops(examples, split.learned, inputs)
-        probing_steps = 0
-        if split.held_out and not networks:
-            probing_steps = round(_PROBING_SHARE * num_steps)
-            trainer.run(crops, changes, probing_steps, decays=False)
-            changes = trainer.harmless_changes(Crops(examples.shared, split.held_out, inputs))
-        trainer.run(crops, changes, num_steps - probing_steps)
-        network.moves = list(changes.moves)
-        networks.append(network)
-    return networks, changes
-
-
-def _trainer_of(network: TrainedNetwork, rng: np.random.Generator, bar: tqdm) -> Trainer:
-    team = current_team()
-    return Trainer(network.unets[0], rng.spawn(team.size)[team.rank], bar.update)
-
-
-def _tiles_of(examples: Sequence[Example]) -> list[Tile]:
-    is_target = [example.targets() >= 0 for example in examples]
-    return deal_into_groups([example.labels for example in examples], is_target)
-
-
-def _split(tiles: list[Tile], examples: TrainingSet, fold: int) -> _Split:
-    """No held-out group leaves with nearly all of a class."""
-    num_groups = max(tile.group for tile in tiles) + 1
-    counts = np.zeros((num_groups, len(examples.code.classes)))
-    for tile in tiles:
-        targets = examples.shared[tile.image].targets(tile.window)
-        counts[tile.group] += np.bincount(targets[targets >= 0], minlength=counts.shape[1])
-    groups: list[int] = []
-    for group in range(num_groups - 1 - fold, -1, -_NUM_FOLDS):
-        if (counts[[*groups, group]].sum(0) <= _MOST_IN_ONE_FOLD * counts.sum(0)).all():
-            groups.append(group)
-    learned = [tile for tile in tiles if tile.group not in groups]
-    return _Split(learned, [tile for tile in tiles if tile.group in groups])
-
-
-def _own_crops(examples: TrainingSet, tiles: list[Tile], inputs: NetworkInputs) -> Crops:
-    """Of this rank's share of these shared tiles, and of all its private images."""
-    own = current_team().own(tiles) or tiles
-    if any((example.targets() >= 0).any() for example in examples.private):
-        first = len(examples.shared)
-        own = own + [
-            tile._replace(image=first + tile.image) for tile in _tiles_of(examples.private)
+    if folds[0].held_out:
+        by_fold = [
+            choose_validation_tiles(fold, examples.shared, task.num_labels, len(checked))
+            for fold in checked
         ]
-    return Crops(examples.shared + examples.private, own, inputs)
+        parts = {name: part.by_fold for name, part in fitted.items()}
+        weighed = _weigh(parts, by_fold, examples, rng, is_users=task.module is not None)
+        blend, calibration = current_team().gather(weighed)[0]
+    else:
+        blend = Blend.even(fitted, task.num_labels)
+        calibration = Calibration(USUAL_NOISE, empty_report("Label each class in more images."))
+    return Marginals({name: fitted[name].finish() for name in blend.weights}, blend), calibration
 
 
-def _check(
-    parts: Sequence[Mapping[str, Part]],
+def _weigh(
+    parts: Mapping[str, Sequence[Part]],
+    by_fold: Sequence[ValidationTiles],
     examples: TrainingSet,
-    tiles: list[Tile],
-    splits: Sequence[_Split],
     rng: np.random.Generator,
-) -> Calibration:
-    """The parts of each split predict the tiles that it holds out."""
-    num_labels = len(examples.code.classes)
-    if not splits[0].held_out:
-        even = Blend(dict.fromkeys(parts[0], 1 / len(parts[0])), (0.0,) * num_labels)
-        return Calibration(even, USUAL_NOISE, empty_report("Label each class in more images."))
-    shapes = [example.labels.shape for example in examples.shared]
-    by_split = [
-        choose_witnesses(
-            tiles, {tile.group for tile in split.held_out}, shapes, num_labels, len(splits)
-        )
-        for split in splits
-    ]
-    return calibrate(list(zip(parts, by_split, strict=True)), examples, rng)
+    is_users: bool,
+) -> tuple[Blend, Calibration]:
+    """Each fold's version of a part predicts the tiles that the fold holds out."""
+    tiles = [tile for validation in by_fold for tile in validation.tiles]
+    truths = [examples.shared[tile.image].targets(tile.window) for tile in tiles]
+    logits: dict[str, list[np.ndarray]] = {name: [] for name in parts}
+    for name, versions in parts.items():
+        for part, validation in zip(versions, by_fold, strict=False):
+            logits[name] += _logits_in(validation.tiles, examples.shared, part)
+
+    def at_targets(by_tile: list[np.ndarray]) -> np.ndarray:
+        pairs = zip(by_tile, truths, strict=True)
+        return np.concatenate([values[truth >= 0] for values, truth in pairs])
+
+    pooled = {name: at_targets(by_tile) for name, by_tile in logits.items()}
+    blend = fit_blend(pooled, at_targets(truths), fits_biases=is_users)
+    held_out = []
+    for number, tile in enumerate(tiles):
+        probabilities = blend({name: by_tile[number] for name, by_tile in logits.items()})
+        given = examples.shared[tile.image].given[tile.window]
+        held_out.append(HeldOut(with_given(probabilities, given), truths[number]))
+    num_images = sum(validation.num_images for validation in by_fold)
+    note = _USERS_NOTE if is_users else ""
+    return blend, calibrate(held_out, examples.code.classes, num_images, rng, note)
+
+
+def _logits_in(tiles: Sequence[Tile], examples: Sequence[Example], part: Part) -> list[np.ndarray]:
+    """The part sees each image as it will at prediction, and not cut into tiles."""
+    by_tile = []
+    for image, its_tiles in groupby(tiles, lambda tile: tile.image):
+        example = examples[image]
+        logits = patch_by_patch(part.logits, example.image, example.given, example.patch)
+        by_tile += [logits[tile.window].copy() for tile in its_tiles]
+    return by_tile

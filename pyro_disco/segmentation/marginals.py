@@ -1,14 +1,14 @@
 """A fitted DiscoField's probabilities for each pixel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from torch import nn
 
-from pyro_disco.images.no_data import filled, lacks_data
-from pyro_disco.images.patches import Patch, aligned_patches, whole
+from pyro_disco.images.data.patches import Patch, aligned_patches, whole
+from pyro_disco.images.io.no_data import filled, lacks_data
 from pyro_disco.segmentation.blend import Blend
-from pyro_disco.segmentation.parts import BoostedTrees, TrainedNetwork, UsersNetwork
+from pyro_disco.segmentation.parts.base import Part
 
 LARGEST_WHOLE_IMAGE = 2**20  # pixels
 # By the number of axes: a core's side, and its halo.
@@ -16,16 +16,15 @@ PATCHES = {2: (768, 128), 3: (64, 32)}
 
 
 class Marginals(nn.Module):
-    def __init__(
-        self,
-        network: TrainedNetwork | UsersNetwork | None,
-        trees: BoostedTrees | None,
-        blend: Blend,
-    ) -> None:
+    def __init__(self, parts: Mapping[str, Part], blend: Blend) -> None:
         super().__init__()
-        self.network = network if "network" in blend.weights else None
-        self.trees = trees if "trees" in blend.weights else None
+        for name, part in parts.items():
+            setattr(self, name, part)  # so that torch knows those that are modules
         self.blend = blend
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {name: getattr(self, name) for name in self.blend.weights}
 
     def forward(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
         """(*shape, L), from (*shape, channel) and label indices (*shape) with −1 where unknown."""
@@ -34,8 +33,8 @@ class Marginals(nn.Module):
         return with_given(probabilities, given)
 
     def _blended(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
-        parts = {name: getattr(self, name) for name in self.blend.weights}
-        return self.blend({name: part.logits(image, given, patch) for name, part in parts.items()})
+        logits = {name: part.logits(image, given, patch) for name, part in self.parts.items()}
+        return self.blend(logits)
 
 
 def patch_by_patch(
@@ -49,10 +48,10 @@ def patch_by_patch(
         return predict(image, given, origin)
     results = np.empty(0)
     for patch in aligned_patches(given.shape, *PATCHES[given.ndim]):
-        own = predict(image[patch.window], given[patch.window], patch)
+        solved = predict(image[patch.window], given[patch.window], patch)
         if not results.size:
-            results = np.empty((*given.shape, own.shape[-1]), np.float32)
-        results[patch.core] = own[patch.inner]
+            results = np.empty((*given.shape, solved.shape[-1]), np.float32)
+        results[patch.core] = solved[patch.inner]
     return results
 
 

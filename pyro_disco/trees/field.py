@@ -1,22 +1,23 @@
 """The Decision Tree Field."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import compress
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.fields.graph import FactorGraph
-from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.base import Query
+from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.data.training_set import TrainingSet
+from pyro_disco.images.draws.calibration import Calibration
+from pyro_disco.images.estimator import ImageEstimator, Plan
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.stacks import Images, Results
-from pyro_disco.images.reader import Query
+from pyro_disco.images.prediction import Prediction, Sampler
 from pyro_disco.runtime.checks import check_choice, check_count, new_rng
-from pyro_disco.runtime.ranks import Ranks, Team
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
@@ -101,52 +102,7 @@ class DecisionTreeField(ImageEstimator):
         self.normalize = normalize
         self.classes = classes
         self._structure: Structure | None = None
-        self._recipe()  # so that a wrong option is refused at once
-
-    def fit(
-        self,
-        images: Images,
-        labels: Images,
-        given: Images | None = None,
-        *,
-        distributed: Ranks = None,
-    ) -> Self:
-        """Grow the trees, fit their tables, and check the draws on held-out images.
-
-        :param images: each (H, W), or with channels last or first. One image, a stack, or a
-            sequence of any sizes, which may be lazy.
-        :param labels: (H, W) whole numbers for each image, with ``ignore_label`` where unknown.
-        :param given: (H, W) for each image: the labels that will be known at prediction too, and
-            ``ignore_label`` elsewhere.
-        :param distributed: True, or a process group, to fit one field with the other ranks of
-            ``torch.distributed``. Each passes its own images.
-        """
-        # Prediction has no need of these.
-        from pyro_disco.trees.training.fit import fit_field, fit_to_strokes
-        from pyro_disco.trees.training.preparation import prepare
-
-        features = self.features or IntensityTests()
-        with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
-            with team.failing_together():
-                recipe = self._recipe()
-                source = self._open(images, labels, given, features)
-            settings = recipe._replace(progress=False), features, self.ignore_label, self.normalize
-            team.require_same_settings("DecisionTreeField", (settings, self.classes))
-            rng = self._training_rng()
-            examples = self._collect(source, recipe.pixel_budget, features.reach, rng)
-            is_boosted = self.factor_types is None and recipe.refines and recipe.num_stages > 0
-            prepared = prepare(features, self.normalize, examples, is_boosted, rng)
-            examples = prepared.examples  # lets go of the images as they were before normalising
-            if prepared.are_strokes and isinstance(prepared.features, IntensityTests):
-                fit = fit_to_strokes(prepared.features, examples, rng)
-            else:
-                fit = fit_field(recipe, prepared.features, examples, rng)
-        self._adopt(examples.code, fit.structure, fit.weights)
-        self._experience = prepared.experience
-        self._noise = fit.noise
-        self._validation = fit.validation
-        self._warn_if_dishonest()
-        return self
+        self._check_options()  # so that a wrong option is refused at once
 
     def forward(self, image: Images, given: Images | None = None) -> FactorGraph:
         """The distribution over label indices, with event shape (H, W).
@@ -171,11 +127,8 @@ class DecisionTreeField(ImageEstimator):
             joint labelling that it finds.
         """
         check_choice("method", method, ("mpm", "map"))
-        if empty := self._shape_if_empty(images):
-            return self._no_labels(empty) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        solve = partial(self._solve, solver=map_solver(len(self.classes_)))
-        return self._predictions(query, self._marginals(query, solve if method == "map" else None))
+        solve = partial(self._solve, solver=map_solver(self._fitted().num_labels))
+        return self._labels(images, given, solve if method == "map" else None)
 
     def predict_proba(
         self,
@@ -202,10 +155,7 @@ class DecisionTreeField(ImageEstimator):
         if num_chains or num_sweeps != NUM_SWEEPS:
             solver = marginal_solver(self._fitted().num_labels, num_chains, num_sweeps)
             solve = partial(self._solve, solver=solver)
-        if empty := self._shape_if_empty(images):
-            return np.empty((*empty, len(self.classes_)), np.float32) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        return self._probabilities(query, self._marginals(query, solve))
+        return self._probabilities(images, given, solve)
 
     def extra_repr(self) -> str:
         """What ``print`` shows: the classes, and all that ``fit`` chose."""
@@ -220,15 +170,44 @@ class DecisionTreeField(ImageEstimator):
         ]
         return "\n".join(map(str, lines))
 
-    def _recipe(self) -> Recipe:
+    def _check_options(self) -> None:
         if not isinstance(self.features, FeatureTests | None):
             raise TypeError(
                 f"features is {self.features!r}. Pass IntensityTests(), CategoryTests() or "
                 "DepthTests()."
             )
-        self._check_shared_options()
+        super()._check_options()
         if self.normalize and not isinstance(self.features, IntensityTests | None):
             raise ValueError("normalize is for IntensityTests. Leave it out with other features.")
+        self._recipe()
+
+    def _plan(self) -> Plan:
+        features = self.features or IntensityTests()
+        recipe = self._recipe()
+        settings = recipe._replace(progress=False), features
+        return Plan(features, features.reach, recipe.pixel_budget, settings)
+
+    def _train(
+        self, examples: TrainingSet, rng: np.random.Generator
+    ) -> tuple[InputProfile, Calibration]:
+        # Prediction has no need of these.
+        from pyro_disco.trees.training.fit import fit_field, fit_to_strokes
+        from pyro_disco.trees.training.preparation import prepare
+
+        recipe = self._recipe()
+        is_boosted = self.factor_types is None and recipe.refines and recipe.num_stages > 0
+        # This lets go of the images as they were before normalising.
+        examples, features, profile, are_strokes = prepare(
+            self.features or IntensityTests(), self.normalize, examples, is_boosted, rng
+        )
+        if are_strokes and isinstance(features, IntensityTests):
+            fit = fit_to_strokes(features, examples, rng)
+        else:
+            fit = fit_field(recipe, features, examples, rng)
+        self._adopt(examples.code, fit.structure, fit.weights)
+        return profile, fit.calibration
+
+    def _recipe(self) -> Recipe:
         return Recipe.of(
             factor_types=self.factor_types,
             objective=self.objective,
@@ -276,7 +255,7 @@ class DecisionTreeField(ImageEstimator):
             )
         return tables
 
-    def _own_marginals(self, query: Query) -> Iterator[np.ndarray]:
+    def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
         structure = self._fitted()
         sweeps = marginal_solver(structure.num_labels, None, NUM_SWEEPS)
         mean_field = mean_field_solver(structure.num_labels, structure.mean_field_share or 1.0)
@@ -287,16 +266,22 @@ class DecisionTreeField(ImageEstimator):
             partial(self._solve, solver=sweeps),
         )
 
-    def _draws(
-        self, query: Query, marginals: Iterator[np.ndarray], count: int
-    ) -> Iterator[Iterable[np.ndarray]]:
-        def by_sweeps(own: Query) -> Iterator[Iterable[np.ndarray]]:
-            swept = self._solve(own, draw_solver(max(count, 1), "auto"))
-            return (np.moveaxis(draws, -1, 0)[:count] for draws in swept)
+    def _samplers(self, query: Query) -> list[Sampler]:
+        """Where the noise is not needed, the field's own sweeps draw."""
+        get_rng = cache(partial(new_rng, self.random_state))
+
+        def by_sweeps(image: np.ndarray, prediction: Prediction, count: int) -> np.ndarray:
+            solver = draw_solver(max(count, 1), "auto")
+            predictor = Predictor(self._fitted(), self._tables(), solver, get_rng())
+            (draws,) = predictor([image], [prediction.given])
+            return np.moveaxis(draws, -1, 0)[:count]
 
         takes_noise = (self._noise is not None) | self._spreads(query)
-        by_noise = partial(super()._draws, marginals=compress(marginals, takes_noise), count=count)
-        return query.solve_either(takes_noise, by_noise, by_sweeps)
+        choices = zip(takes_noise, super()._samplers(query), query.images, strict=True)
+        return [
+            by_noise if is_noisy else partial(by_sweeps, image)
+            for is_noisy, by_noise, image in choices
+        ]
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:
         predictor = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))
@@ -323,8 +308,8 @@ class DecisionTreeField(ImageEstimator):
         """The tables mean nothing on other trees, even where their shapes agree."""
         fingerprint = state_dict.pop(prefix + _FINGERPRINT, None)  # torch hands over a copy
         if fingerprint is not None:
-            own = None if self._structure is None else list(self._structure.fingerprint())
-            if fingerprint.cpu().float().round().tolist() != own:
+            expected = None if self._structure is None else list(self._structure.fingerprint())
+            if fingerprint.cpu().float().round().tolist() != expected:
                 raise ValueError(
                     "This state_dict holds the tables of a field with other trees. Move a whole "
                     "field with pyro_disco.save and load, or with pickle."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.images.io.stacks import Images
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH, Forest

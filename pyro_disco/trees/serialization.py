@@ -14,7 +14,7 @@ from pyro_disco.images.serialization import (
     describe_reading,
     restore_code,
     restore_draws,
-    restore_experience,
+    restore_profile,
 )
 from pyro_disco.runtime.checks import require
 from pyro_disco.trees.compiled.layout import Forest, ObliviousTrees
@@ -104,8 +104,8 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
         stage_from_arrays(f"stage.{number}", arrays, features.num_axes, num_planes, num_labels)
         for number in range(settings["num_stages"])
     ]
-    own = [read(f"forest.{number}", arity) for number, arity in enumerate(arities)]
-    forests = [ensemble.forest for ensemble in own]
+    ensembles = [read(f"forest.{number}", arity) for number, arity in enumerate(arities)]
+    forests = [ensemble.forest for ensemble in ensembles]
     check_factor_types(forests, factor_types)
     share = settings.get("mean_field_share")  # from format 3
     require(share is None or (0 < share <= 1 and max(arities) <= 2), "mean field")
@@ -120,12 +120,12 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
         expects_given=bool(settings["expects_given"]),
         mean_field_share=share,
     )
-    nodes = [torch.tensor(ensemble.tables) for ensemble in own]
+    nodes = [torch.tensor(ensemble.tables) for ensemble in ensembles]
     weights = Tables(nodes, torch.tensor(trust).squeeze())
     dtf._adopt(code, structure, weights)
     if "draws" in settings:  # from format 3
         restore_draws(dtf, settings["draws"])
-        restore_experience(dtf, settings["reading"])
+        restore_profile(dtf, settings["reading"])
     return dtf
 
 
@@ -133,7 +133,7 @@ def stage_to_arrays(prefix: str, stage: Stage, num_labels: int) -> Arrays:
     if isinstance(stage, Ensemble):
         return _ensemble_to_arrays(prefix, stage)
     unpadded = stage._replace(tables=np.ascontiguousarray(stage.tables[..., :num_labels]))
-    return {f"{prefix}.{key}": own for key, own in zip(_OBLIVIOUS_KEYS, unpadded, strict=True)}
+    return {f"{prefix}.{key}": array for key, array in zip(_OBLIVIOUS_KEYS, unpadded, strict=True)}
 
 
 def stage_from_arrays(

@@ -18,8 +18,8 @@ from scipy.ndimage import distance_transform_edt, label
 from scipy.stats import gmean
 
 from pyro_disco import DecisionTreeField, DiscoField
-from pyro_disco.images.noise import BLURS, SmoothNoise
-from pyro_disco.images.report import NUM_DRAWS, examine, report_on
+from pyro_disco.images.draws.noise import BLURS, SmoothNoise
+from pyro_disco.images.measures.report import NUM_DRAWS, report_on, score_image
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import megabytes
@@ -110,7 +110,7 @@ def run_unet(task, seconds):
     network = train_unet(task.train.images, task.train.labels, seconds, seed=0)
     rng = np.random.default_rng(0)
     findings = [
-        examine(own, truth, INDEPENDENT.draws(own, NUM_DRAWS, rng))
+        score_image(own, truth, INDEPENDENT.draws(own, NUM_DRAWS, rng))
         for own, truth in zip(
             unet_probabilities(network, task.test.images), task.test.labels, strict=True
         )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from pyro_disco import DecisionTreeField
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.unrolling import unroll
 from pyro_disco.trees.training.pseudolikelihood import Terms

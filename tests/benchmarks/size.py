@@ -13,7 +13,7 @@ import numpy as np
 from scipy.ndimage import zoom
 
 from pyro_disco import DecisionTreeField, load, save
-from pyro_disco.images.patches import cut_into_patches
+from pyro_disco.images.data.patches import cut_into_patches
 from pyro_disco.runtime.memory import memory_left
 from pyro_disco.trees.model import prediction
 from tests.benchmarks.timing import megabytes

@@ -108,13 +108,13 @@ def fields(rank, size):
 def complaints(rank, size):
     images, labels = own_images(rank, size)
     messages = []
-    for field, own, choice in [
+    for field, training, choice in [
         (quick_field(), np.where(rank == 1, np.inf, images), True),
         (quick_field(boosted_stages=rank), images, True),
         (quick_field(), images, None),
     ]:
         try:
-            field.fit(own, labels, distributed=choice)
+            field.fit(training, labels, distributed=choice)
         except ValueError as error:
             messages.append(str(error))
     return messages

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from pyro_disco import CategoryTests, IntensityTests, load, save
+from pyro_disco.images.data.label_checks import check_not_objects, check_not_strokes
+from pyro_disco.images.data.training_set import collect
 from pyro_disco.images.io.image import Layout
 from pyro_disco.images.io.labelled import LabelledImages
-from pyro_disco.images.label_checks import check_not_objects, check_not_strokes
-from pyro_disco.images.training_set import collect
 from tests.segmentation.toys import cells
 from tests.trees.toys import blocks, quick_field
 

@@ -6,9 +6,9 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 from sklearn.metrics import accuracy_score, brier_score_loss, jaccard_score
 
-from pyro_disco.images.measurement import Measurement, enough_draws
-from pyro_disco.images.report import examine, report_on
-from pyro_disco.images.tallies import tallies_of
+from pyro_disco.images.measures.quantities import Measurement, enough_draws
+from pyro_disco.images.measures.report import report_on, score_image
+from pyro_disco.images.measures.tallies import tallies_of
 
 
 @given(st.integers(0, 10**6), st.sampled_from([(1, 1), (1, 9), (8, 12), (4, 4, 8)]))
@@ -34,7 +34,7 @@ def test_the_marginals_scores_match_scikit_learn():
     rng = np.random.default_rng(0)
     probabilities = rng.dirichlet([1, 1, 1], (2, 8, 8))
     truths = rng.integers(-1, 3, (2, 8, 8))
-    findings = map(examine, probabilities, truths, rng.integers(3, size=(2, 39, 8, 8)))
+    findings = map(score_image, probabilities, truths, rng.integers(3, size=(2, 39, 8, 8)))
     report = report_on(list(findings), np.array([5, 6, 9]), 2)
     chances = probabilities[truths >= 0]
     labels = truths[truths >= 0]
@@ -54,7 +54,7 @@ def test_coverage_is_nominal_for_honest_draws_and_flagged_for_others(are_honest)
         return (rng.random((count, 32, 32)) < rng.normal(0.5, spread, (count, 1, 1))).astype(int)
 
     even = np.full((32, 32, 2), 0.5)
-    findings = [examine(even, truth, labels(39, 0.2 * are_honest)) for truth in labels(80, 0.2)]
+    findings = [score_image(even, truth, labels(39, 0.2 * are_honest)) for truth in labels(80, 0.2)]
     report = report_on(findings, np.arange(2), 80)
     if are_honest:
         assert abs(report.coverage.value - 0.9) < 2.5 * report.coverage.stderr < 0.09
@@ -68,7 +68,7 @@ def test_coverage_is_nominal_for_honest_draws_and_flagged_for_others(are_honest)
 def test_an_interval_holds_one_more_draw_at_least_as_often_as_its_level(level, count):
     count = enough_draws(count, level)
     ranks = np.arange(count + 1)
-    others = np.stack([np.delete(ranks, own) for own in ranks])
+    others = np.stack([np.delete(ranks, rank) for rank in ranks])
     measured = Measurement.of(others, 1, level)
     cover = np.mean((measured.low <= ranks) & (ranks <= measured.high))
     assert level - 1e-9 <= cover < level + 2 / (count + 1)

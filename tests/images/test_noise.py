@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from pyro_disco.images.validation import fit_and_examine
 from scipy.special import ndtr
 from scipy.stats import norm
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.noise import BLURS, SmoothNoise, white_size
-from pyro_disco.images.noise_fitting import USUAL_NOISE, Case
-from pyro_disco.images.report import report_on
-from pyro_disco.images.validation import fit_and_examine
+from pyro_disco.images.draws.calibration import USUAL_NOISE, Case
+from pyro_disco.images.draws.noise import BLURS, SmoothNoise, white_size
+from pyro_disco.images.measures.report import report_on
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
 
 
 def only(blur):
-    return SmoothNoise(tuple(float(own == blur) for own in BLURS))
+    return SmoothNoise(tuple(float(scale == blur) for scale in BLURS))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 40), (3, 4, 5)])
@@ -55,7 +55,9 @@ def test_fitting_finds_how_far_errors_reach(blur):
     noise, findings = fit_and_examine(list(map(Case, probabilities, truths)), rng)
     report = report_on(findings, np.arange(2), 24)
     near = [
-        share for share, own in zip(noise.shares, BLURS, strict=True) if blur / 2 <= own <= 2 * blur
+        share
+        for share, scale in zip(noise.shares, BLURS, strict=True)
+        if blur / 2 <= scale <= 2 * blur
     ]
     assert sum(near) > 0.6
     assert report.coverage.value == pytest.approx(0.9, abs=0.06)

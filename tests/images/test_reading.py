@@ -86,7 +86,9 @@ def test_the_form_of_the_input_decides_the_form_of_the_output():
         [entry[: 8 + n, n:] for n, entry in enumerate(part)] for part in (IMAGES, LABELS)
     )
     dtf = quick_field().fit(images, labels)
-    assert [own.shape for own in dtf.predict(images)] == [own.shape for own in labels]
+    assert [predicted.shape for predicted in dtf.predict(images)] == [
+        truth.shape for truth in labels
+    ]
     assert dtf.predict(IMAGES).shape == (8, 16, 16)
     assert dtf.predict(Image.fromarray(images[3])).shape == dtf(images[3]).event_shape == (11, 13)
     assert dtf.predict_proba(IMAGES[0].transpose(2, 0, 1)).shape == (16, 16, 2)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
 from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
-from pyro_disco.images.exposure import levels_of
+from pyro_disco.images.data.exposure import levels_of
 from tests.trees.toys import blocks, discs, quick_field
 
 IMAGES, LABELS = blocks(8, channels=1, noise=10)
@@ -124,7 +124,7 @@ def test_normalising_does_not_make_objects_of_an_empty_images_noise(sign, tmp_pa
     speck = np.pad(np.ones((4, 4)), (32, 36))  # too small to move the percentiles
     assert_array_equal(field.predict(noise + sign * 100 * speck), speck)
     for dim in rng.normal(sign * 30.0 * masks[..., None], 3):
-        assert_array_equal(field._experience.background.levels_for("dim", dim), levels_of(dim))
+        assert_array_equal(field._profile.background.levels_for("dim", dim), levels_of(dim))
 
 
 def test_an_empty_image_is_refused_if_normalising_leaves_its_class_open():

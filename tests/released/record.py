@@ -43,7 +43,7 @@ def signatures():
 
 def own_members(value):
     owners = [
-        own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("pyro_disco")
+        cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("pyro_disco")
     ]
     names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
     return [(name, getattr(value, name)) for name in sorted(names)]
@@ -54,8 +54,12 @@ def parameters(function):
         return []
     listed = inspect.signature(function).parameters.values()
     return [
-        [own.name, own.kind.name, re.sub(" at 0x[0-9a-fA-F]+", "", repr(own.default))]
-        for own in listed
+        [
+            parameter.name,
+            parameter.kind.name,
+            re.sub(" at 0x[0-9a-fA-F]+", "", repr(parameter.default)),
+        ]
+        for parameter in listed
     ]
 
 
@@ -75,6 +79,13 @@ def small_field(features, images, **options):
     return dtf.fit(images, LABELS)
 
 
+def with_coarse_weights(field):
+    """They compress well."""
+    for weight in field.parameters():
+        weight.data = weight.sign() * (weight.abs() > 2 * weight.std()) * weight.std()
+    return field
+
+
 def make_objects():
     graph = pd.FactorGraph.grid(
         energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)}
@@ -88,6 +99,7 @@ def make_objects():
         "regressor": pd.DiscoRegressor(num_steps=5).fit(ROWS, ROWS.sum(1)),
         "trees": pd.DecisionTreeField(random_state=0, normalize=True).fit(IMAGES, LABELS > 0),
         "disco": pd.DiscoField(random_state=0, num_steps=100).fit(IMAGES, LABELS),
+        "network": with_coarse_weights(pd.load("tests/format_3/disco.safetensors")),
         "strokes": pd.DiscoField(random_state=0).fit(IMAGES[0], STROKES),
         "wrapped": pd.DiscoField(torch.nn.Conv2d(1, 3, 1), random_state=0).fit(IMAGES, LABELS),
         "boosted": pd.DiscoRegressor(num_steps=5).fit(MANY_ROWS, np.exp(MANY_ROWS.sum(1))),
@@ -106,6 +118,9 @@ def answer(name, value):
             return value(image).energy(LABELS)
         case "trees" | "disco" | "strokes" | "wrapped":
             return value.predict_proba(IMAGES[0])[::3, ::3]
+        case "network":
+            image = np.load("tests/format_3/disco.npz")["image"]
+            return value.predict_proba(image)[::4, ::4]
         case "posterior":
             return value.sample({"y": 0.5}, 5)["loc"]
         case "regressor" | "boosted":

@@ -43,12 +43,14 @@ def test_every_call_that_a_release_took_is_still_taken():
         _, name, old = entry.values
         assert name in today
         new = today[name]
-        by_place = [own for own in old if own[1] in BY_PLACE]
-        assert [own[:2] for own in new[: len(by_place)]] == [own[:2] for own in by_place], name
-        missing = [own[0] for own in old if own not in new]
+        by_place = [entry for entry in old if entry[1] in BY_PLACE]
+        assert [entry[:2] for entry in new[: len(by_place)]] == [entry[:2] for entry in by_place], (
+            name
+        )
+        missing = [entry[0] for entry in old if entry not in new]
         assert missing == [], name
-        added = [own for own in new if own not in old and not own[1].startswith("VAR")]
-        assert [own for own in added if "inspect._empty" in own[2]] == [], name
+        added = [entry for entry in new if entry not in old and not entry[1].startswith("VAR")]
+        assert [entry for entry in added if "inspect._empty" in entry[2]] == [], name
 
 
 @pytest.mark.parametrize(("release", "name", "expected"), recorded("answers"))

@@ -27,7 +27,7 @@ def fit_briefly(model, *arguments):
     with pytest.MonkeyPatch.context() as monkeypatch:
         shorten_training(monkeypatch)
         monkeypatch.setattr("pyro_disco.trees.training.oblivious.MAX_ROUNDS", 60)
-        monkeypatch.setattr("pyro_disco.images.noise_fitting._MOST_SCORINGS", 25)
+        monkeypatch.setattr("pyro_disco.images.draws.calibration._MOST_SCORINGS", 25)
         return model.fit(*arguments)
 
 
@@ -93,7 +93,7 @@ def test_a_loaded_or_pickled_model_is_the_same(model, tmp_path):
 def test_measure_agrees_with_measuring_the_draws_by_hand(calibrated):
     images = [NEW_IMAGES[0], NEW_IMAGES[1, :9]]
     draws = calibrated.sample(images, 39)
-    pieces = [[[ndimage.label(one == v)[1] for v in VALUES] for one in own] for own in draws]
+    pieces = [[[ndimage.label(one == v)[1] for v in VALUES] for one in drawn] for drawn in draws]
     counts = calibrated.measure(images, "count", num_samples=39)
     assert_array_equal(counts.draws, pieces)
     assert_array_equal(counts.low, np.sort(pieces, 1)[:, 1])
@@ -135,7 +135,7 @@ def test_the_field_is_an_implicit_distribution_in_a_pyro_model(calibrated):
     assert_allclose(predictive["area"].float().std(0).flatten(), spread, rtol=0.25)
 
     trace = pyro.poutine.trace(scored(model, weight=1))
-    right, wrong = (torch.from_numpy(own) for own in (NEW_LABELS[:3], NEW_LABELS[3:6]))
+    right, wrong = (torch.from_numpy(truth) for truth in (NEW_LABELS[:3], NEW_LABELS[3:6]))
     assert trace.get_trace(right).log_prob_sum() > trace.get_trace(wrong).log_prob_sum()
 
 
@@ -212,9 +212,9 @@ def test_a_hard_rule_keeps_the_sweeps():
 def test_ragged_sparse_images_with_given_labels_follow_pyros_seed():
     images = [image[: 20 + n % 5, n % 3 :] for n, image in enumerate(IMAGES[:16])]
     labels = [(image > 0).astype(np.uint8) for image in images]
-    given = [np.where(np.arange(own.shape[1]) < 4, own, 9) for own in labels]
-    for own in labels:
-        own[::3] = 9
+    given = [np.where(np.arange(mask.shape[1]) < 4, mask, 9) for mask in labels]
+    for mask in labels:
+        mask[::3] = 9
     fits = []
     for _ in range(2):
         pyro.set_rng_seed(1)
@@ -246,9 +246,11 @@ def test_the_network_trains_on_an_accelerator(monkeypatch):
     places = set()
     with pretend_accelerator() if not torch.cuda.is_available() else torch.device("cpu") as device:
         if not torch.cuda.is_available():
-            monkeypatch.setattr("pyro_disco.segmentation.training.training_device", lambda: device)
+            monkeypatch.setattr(
+                "pyro_disco.segmentation.unet.training.training_device", lambda: device
+            )
         monkeypatch.setattr(
-            "pyro_disco.runtime.muon.orthogonalised",
+            "pyro_disco.runtime.optim.orthogonalised",
             lambda matrix: places.add(matrix.device.type) or matrix,
         )
         field = DiscoField(random_state=0, num_steps=3).fit(IMAGES[:4], LABELS[:4])

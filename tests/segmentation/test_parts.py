@@ -5,26 +5,30 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 from torch.nn.functional import pixel_shuffle
 
-from pyro_disco.images.folds import Tile
-from pyro_disco.images.patches import whole
-from pyro_disco.images.training_set import Example
-from pyro_disco.runtime.muon import orthogonalised
+from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.data.patches import whole
+from pyro_disco.images.data.training_set import Example
+from pyro_disco.runtime.optim import orthogonalised
 from pyro_disco.segmentation.blend import fit_blend
-from pyro_disco.segmentation.crops import Crops
-from pyro_disco.segmentation.symmetries import all_moves
-from pyro_disco.segmentation.training import Changes, Trainer
-from pyro_disco.segmentation.unet import UNet
+from pyro_disco.segmentation.unet.augmentation import all_moves
+from pyro_disco.segmentation.unet.crops import Crops
+from pyro_disco.segmentation.unet.model import UNet
+from pyro_disco.segmentation.unet.training import Augmentation, Trainer
 from tests.segmentation.toys import cells
 
 
 def crops_of(images, labels, window=None):
     examples = [
         Example(
-            image[..., None], own.astype(np.int16), np.full(own.shape, -1), whole(own.shape), None
+            image[..., None],
+            mask.astype(np.int16),
+            np.full(mask.shape, -1),
+            whole(mask.shape),
+            None,
         )
-        for image, own in zip(images, labels, strict=True)
+        for image, mask in zip(images, labels, strict=True)
     ]
-    tiles = [Tile(n, window or own.patch.core) for n, own in enumerate(examples)]
+    tiles = [Tile(n, window or example.patch.core) for n, example in enumerate(examples)]
     return Crops(examples, tiles, lambda image, given: torch.tensor(image).movedim(-1, 0))
 
 
@@ -44,8 +48,8 @@ def test_only_moves_that_leave_the_task_alone_are_used():
     images = np.random.default_rng(0).choice([-1, 1], (16, 8, 8)).astype(np.float32)
     crops = crops_of(images, np.roll(images, -1, 1) > 0)
     trainer = Trainer(UNet(1, 2, 2), np.random.default_rng(0), lambda: None)
-    trainer.run(crops, Changes([-1]), 40)
-    assert trainer.harmless_changes(crops).moves == [-1]
+    trainer.run(crops, Augmentation([-1]), 40)
+    assert trainer.harmless_augmentation(crops).moves == [-1]
 
 
 def test_blocks_become_pixels_as_in_torch():

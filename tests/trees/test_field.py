@@ -33,7 +33,7 @@ def test_the_default_field_is_accurate_and_calibrated(default_field):
     images, labels = blocks(200, 3, noise=80, seed=1)
     smoothed = [uniform_filter(images.mean(3), size, axes=(1, 2)) for size in range(1, 6)]
     filtered = max(
-        (abs(own[..., None] - [70, 127.5, 185]).argmin(3) == labels).mean() for own in smoothed
+        (abs(means[..., None] - [70, 127.5, 185]).argmin(3) == labels).mean() for means in smoothed
     )
     probabilities = default_field.predict_proba(images)
     accuracy = (probabilities.argmax(3) == labels).mean()
@@ -68,7 +68,8 @@ def test_predictions_agree_with_exact_inference_on_the_graph(default_field):
 def test_a_batch_gives_each_image_its_own_graph(default_field):
     images, labels = blocks(3, 3, seed=3)
     expected = [
-        default_field(image).energy(own).item() for image, own in zip(images, labels, strict=True)
+        default_field(image).energy(truth).item()
+        for image, truth in zip(images, labels, strict=True)
     ]
     assert_allclose(default_field(images).energy(labels).detach(), expected, rtol=1e-5)
 
@@ -219,7 +220,8 @@ def test_depth_tests_carry_over_to_new_distances():
     predicted = dtf.predict(images)
     assert (predicted[images == 0] == 0).all()
     assert all(
-        (own == truth)[truth > 0].mean() > 0.9 for own, truth in zip(predicted, labels, strict=True)
+        (found == truth)[truth > 0].mean() > 0.9
+        for found, truth in zip(predicted, labels, strict=True)
     )
     assert_array_equal(dtf.predict(np.where(images == 0, np.nan, images)), predicted)
     with pytest.raises(ValueError, match="same unit"):

@@ -53,8 +53,8 @@ def test_a_volumes_channels_may_come_first_or_last():
     volumes, labels = cubes(1)
     last = np.stack([volumes[0], -volumes[0]], -1)
     results = [
-        volume_field().fit(own, labels[0]).predict_proba(own)
-        for own in (last, np.moveaxis(last, 3, 0))
+        volume_field().fit(volume, labels[0]).predict_proba(volume)
+        for volume in (last, np.moveaxis(last, 3, 0))
     ]
     assert_array_equal(*results)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from pyro_disco import DecisionTreeField, FactorGraph, Factors
 from pyro_disco.experiments.images.labelled import Labelled
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.trees.model.forests import arity_of
 from pyro_disco.trees.model.unrolling import NO_LEAF, unroll
 

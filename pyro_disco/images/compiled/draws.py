@@ -26,7 +26,7 @@ def waiting_times(fields: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def run_race(
+def gumbel_max_step(
     label: int, rates: np.ndarray, times: np.ndarray, winners: np.ndarray, best_speeds: np.ndarray
 ) -> None:
     """Give ``label`` the pixels at which it is the fastest so far."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyro_disco.images.io.image import Layout
-from pyro_disco.images.no_data import with_holes
+from pyro_disco.images.io.no_data import with_holes
 
 _OPAQUE = {"uint8": 255, "uint16": 65535}
 _MOSTLY = 0.9

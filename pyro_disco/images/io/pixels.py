@@ -12,8 +12,8 @@ from pyro_disco.images.io.channels import (
 )
 from pyro_disco.images.io.files import is_file, open_one
 from pyro_disco.images.io.image import Header, Image, Layout
+from pyro_disco.images.io.no_data import with_holes
 from pyro_disco.images.io.stacks import is_empty_list
-from pyro_disco.images.no_data import with_holes
 from pyro_disco.runtime.checks import as_array
 
 

@@ -40,7 +40,7 @@ def move_beliefs(energies: np.ndarray, rate: float, width: Width, beliefs: np.nd
     """Part of the way to the softmax of the negated energies."""
     for variable in range(len(beliefs)):
         position = variable * len(width)
-        own = load(energies, position, width)
-        odds = exp_of_negative(own - smallest(own))
+        energy = load(energies, position, width)
+        odds = exp_of_negative(energy - smallest(energy))
         kept = (1 - rate) * load(beliefs, position, width)
         store(beliefs, position, kept + odds * (rate / sum_of(odds)))

@@ -35,17 +35,17 @@ def fill_lines(
     """
     arity = members.shape[1]
     for factor in range(len(members)):
-        for own in range(arity):
-            term = term_of_variable[members[factor, own]]
+        for member in range(arity):
+            term = term_of_variable[members[factor, member]]
             line = np.int64(leaves[factor])
             for other in range(arity):
                 label = labels[members[factor, other]]
                 if label < 0:
                     term = -1
-                elif other != own:
+                elif other != member:
                     line = line * num_labels + label
             if term >= 0:
-                lines[term, num_filled[term]] = first_lines[own] + line
+                lines[term, num_filled[term]] = first_lines[member] + line
                 num_filled[term] += 1
 
 

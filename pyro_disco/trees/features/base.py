@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from pyro_disco.images.patches import USUAL_REACH, Patch, whole
+from pyro_disco.images.data.patches import USUAL_REACH, Patch, whole
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.trees.compiled.layout import MAX_OFFSET
 from pyro_disco.trees.features.planes import Bank, box_averages, position_planes
@@ -102,7 +102,7 @@ class FeatureTests(ABC):
         if not self.position:
             return planes
         positions = position_planes(patch or whole(image.shape[:-1]))
-        by_plane = np.concatenate([np.moveaxis(own, -1, 0) for own in (planes, positions)])
+        by_plane = np.concatenate([np.moveaxis(stack, -1, 0) for stack in (planes, positions)])
         return np.moveaxis(by_plane, 0, -1)
 
     def banks(self) -> list[tuple[Bank, float]]:

@@ -27,15 +27,15 @@ class FilterTests(IntensityTests):
 
     @classmethod
     def like(cls, calibrated: IntensityTests) -> "FilterTests":
-        own = {field.name: getattr(calibrated, field.name) for field in fields(IntensityTests)}
-        return cls().with_measurements(**own | {"radii": (0,), "max_offset": 0})
+        measured = {field.name: getattr(calibrated, field.name) for field in fields(IntensityTests)}
+        return cls().with_measurements(**measured | {"radii": (0,), "max_offset": 0})
 
     @property
     def reach(self) -> int:
         return round(_RADIUS * _TENSOR_BLUR * _BLURS[-1]) + 4
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
-        colours = self._standardised(image)
+        colours = self.standardization(image)
         grey = colours.mean(-1)
         if self.num_channels == 3:
             colours = np.concatenate([colours, colours @ OPPONENT_COLOURS], -1)

@@ -8,15 +8,15 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy.ndimage import correlate1d
 
+from pyro_disco.images.data.exposure import Standardization
 from pyro_disco.images.io.image import MOST_COLOURS
-from pyro_disco.images.no_data import filled, is_in_bulk, lacks_data
+from pyro_disco.images.io.no_data import is_in_bulk, lacks_data
 from pyro_disco.runtime.checks import warn
 from pyro_disco.trees.features.base import FeatureTests, sample_pixels
 from pyro_disco.trees.features.planes import Bank
 
 OPPONENT_COLOURS = np.array([[1, 1, 1], [4, -4, 0], [2, 2, -4]], np.float32).T / 3
 _SUSPICIOUS_RATIO = 20
-_LINEAR_RANGE = 8  # standard deviations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,18 +103,13 @@ class IntensityTests(FeatureTests):
         """
         return lacks_data(image)
 
-    def _standardised(self, image: np.ndarray) -> np.ndarray:
-        standard = (filled(image) - np.array(self.means)) / np.array(self.scales)
-        if self.compresses:  # far values stay within the planes' range, and keep their order
-            is_far = abs(standard) > _LINEAR_RANGE
-            far = standard[is_far]
-            standard[is_far] = np.sign(far) * (
-                _LINEAR_RANGE + np.log1p(abs(far) - _LINEAR_RANGE) / 2
-            )
-        return standard.astype(np.float32)
+    @property
+    def standardization(self) -> Standardization:
+        """What ``calibrate`` measured of the channels."""
+        return Standardization(self.means, self.scales, self.compresses)
 
     def _channels(self, image: np.ndarray) -> np.ndarray:
-        colours = self._standardised(image)
+        colours = self.standardization(image)
         grey = colours.mean(-1)
         if self.num_channels == 3:
             colours = colours @ OPPONENT_COLOURS

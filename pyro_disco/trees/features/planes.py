@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from pyro_disco.images.patches import Patch
+from pyro_disco.images.data.patches import Patch
 from pyro_disco.runtime.threads import stop_if_cancelled
 
 UNIT = 2048  # planes are int16, so channels keep 11 bits after the point and may range over ±16

@@ -29,7 +29,7 @@ class Tables(NamedTuple):
         """On the way from the boosted energies alone, at 0, to these tables, at 1."""
         if share == 1:
             return self
-        return Tables([share * own for own in self.nodes], 1 + share * (self.trust - 1))
+        return Tables([share * tables for tables in self.nodes], 1 + share * (self.trust - 1))
 
     def are_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in self.tensors())

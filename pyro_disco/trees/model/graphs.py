@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_disco.fields.factors import Factors
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.model.forests import Tables, energies_of
 from pyro_disco.trees.model.structure import Structure
@@ -53,7 +53,7 @@ def to_factor_graph(
         # The graphs of a batch share their factors, so those that do not count get zeros.
         for leaves, tables in zip(joined.leaves, energies.nodes, strict=True):
             np.minimum(leaves, len(tables), out=leaves)
-        energies = energies._replace(nodes=[_with_zero_table(own) for own in energies.nodes])
+        energies = energies._replace(nodes=[_with_zero_table(tables) for tables in energies.nodes])
         terms.append(held_background(max(structure.background_label, 0)))
     unary = sum_of_terms(terms, joined, energies).reshape(*batch_shape, -1, structure.num_labels)
     factors = _joint_factors(graphs[0].members, joined.leaves, energies, batch_shape)

@@ -21,8 +21,8 @@ def mean_field(potentials: Potentials) -> np.ndarray:
     unary = aligned((potentials.unary.shape[1], len(width)), FORBIDDEN)
     unary[:, :num_labels] = np.minimum(potentials.unary[0].numpy(), FORBIDDEN)
     groups = [
-        (own.variables.numpy(), own.index[0].numpy(), _lines(own.energies.numpy()))
-        for own in potentials.factors
+        (group.variables.numpy(), group.index[0].numpy(), _lines(group.energies.numpy()))
+        for group in potentials.factors
     ]
     beliefs = aligned(unary.shape, 0)
     move_beliefs(unary, 1.0, width, beliefs)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_disco.images.patches import Patch
-from pyro_disco.images.training_set import Example
+from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.data.patches import Patch
+from pyro_disco.images.data.training_set import Example
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Planes
 from pyro_disco.trees.features.base import FeatureTests
@@ -111,6 +112,13 @@ class PixelTable:
         """One image's part of an array over pixels, in the image's shape."""
         first, *shape = self.images[image].tolist()
         return values[first : first + math.prod(shape)].reshape(*shape, *values.shape[1:])
+
+    def targets_in(self, tiles: Sequence[Tile]) -> np.ndarray:
+        """(pixel,)"""
+        is_inside = np.zeros(len(self.labels), bool)
+        for tile in tiles:
+            self.view(is_inside, tile.image)[tile.window] = True
+        return is_inside & self.is_target
 
     def views(self, values: np.ndarray) -> list[np.ndarray]:
         return [self.view(values, image) for image in range(len(self.images))]

@@ -12,8 +12,8 @@ from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.methods import choose
 from pyro_disco.fields.solvers.minimize import by_any_means
 from pyro_disco.fields.solvers.sampling import gibbs_marginals
-from pyro_disco.images.folds import Tile
-from pyro_disco.images.patches import Patch, cut_into_patches
+from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.data.patches import Patch, cut_into_patches
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.factor_types import reach_of
 from pyro_disco.trees.model.forests import Tables, energies_of

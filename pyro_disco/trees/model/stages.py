@@ -72,11 +72,11 @@ def set_energies(table: PixelTable, stage: Stage, is_wanted: np.ndarray) -> None
     else:
         _set_energies_by_pixel(table, stage, np.flatnonzero(is_wanted))
         return
-    for image, own in enumerate(table.views(is_wanted)):
-        if own.any():
-            energies = np.empty((*own.shape, table.num_labels), np.float32)
+    for image, wanted in enumerate(table.views(is_wanted)):
+        if wanted.any():
+            energies = np.empty((*wanted.shape, table.num_labels), np.float32)
             fill_by_rows(energies, table.planes_of(image), reach, at_once, of_rows)
-            np.copyto(table.view(table.boosted, image), energies, where=own[..., None])
+            np.copyto(table.view(table.boosted, image), energies, where=wanted[..., None])
 
 
 def show_marginals(table: PixelTable, features: FeatureTests) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pyro_disco.images.patches import even_windows
+from pyro_disco.images.data.patches import even_windows
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import PIXELS_IN_LANES, Strip
 from pyro_disco.trees.model.pixel_table import PixelTable
@@ -74,9 +74,9 @@ def _cut(planes: np.ndarray, columns: slice, reach: int) -> tuple[Strip, np.ndar
     values = np.pad(by_plane[..., max(first, 0) : last], ((0, 0), (0, 0), margins), "edge")
 
     row_numbers = np.arange(values.shape[1]).reshape(shape[:-1])
-    with_halos = np.pad(row_numbers, [(own, own) for own in row_halos], "edge")
+    with_halos = np.pad(row_numbers, [(halo, halo) for halo in row_halos], "edge")
     places = np.arange(with_halos.size).reshape(with_halos.shape)
-    inner = tuple(slice(own, own + size) for own, size in zip(row_halos, shape, strict=False))
+    inner = tuple(slice(halo, halo + size) for halo, size in zip(row_halos, shape, strict=False))
     strip = Strip(
         values=np.ascontiguousarray(values),
         row_starts=with_halos.ravel() * values.shape[2] + halo,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_disco.images.patches import Patch
+from pyro_disco.images.data.patches import Patch
 from pyro_disco.trees.compiled.layout import Forest, ObliviousTrees
 from pyro_disco.trees.factor_types import FactorType
 from pyro_disco.trees.features.base import FeatureTests

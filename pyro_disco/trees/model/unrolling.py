@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.fields.grid import list_factors
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.runtime.threads import stop_if_cancelled
 from pyro_disco.trees.compiled.layout import Forest, Strip
 from pyro_disco.trees.compiled.routing import find_leaves
@@ -105,9 +105,9 @@ def join(graphs: Sequence[Unrolled]) -> Unrolled:
     members = []
     leaves = []
     for forest in range(len(graphs[0].members)):
-        moved = [own.members[forest] + first for own, first in zip(graphs, firsts, strict=True)]
+        moved = [graph.members[forest] + first for graph, first in zip(graphs, firsts, strict=True)]
         members.append(np.concatenate(moved))
-        leaves.append(np.concatenate([own.leaves[forest] for own in graphs]))
+        leaves.append(np.concatenate([graph.leaves[forest] for graph in graphs]))
     return Unrolled(
         labels=np.concatenate([graph.labels for graph in graphs]),
         is_given=np.concatenate([graph.is_given for graph in graphs]),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pyro_disco.images.data.hold_out import MOST_IN_ONE_FOLD, Tile, group_folds
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.planes import Bank
@@ -19,21 +20,24 @@ from pyro_disco.trees.training.oblivious import boost_oblivious
 from pyro_disco.trees.training.one_tree import subsample
 
 NUM_FOLDS = 4
-_MOST_IN_ONE_FOLD = 0.9
 _TRAINING_PIXELS = 200_000
 _HELD_OUT_PIXELS = 40_000
 
 
 def fit_stage(
     table: PixelTable,
-    groups: np.ndarray,
+    tiles: Sequence[Tile],
     features: FeatureTests,
     banks: Sequence[tuple[Bank, float]],
     rng: np.random.Generator,
 ) -> Stage:
-    """Leaves the held-out energies and marginals in ``table``. ``groups`` is (pixel,)."""
-    num_folds = min(NUM_FOLDS, int(groups.max()) + 1)
-    folds = groups % num_folds
+    """Leaves the held-out energies and marginals in ``table``."""
+    held_out = [fold.held_out for fold in group_folds(tiles, NUM_FOLDS) if fold.held_out]
+    num_folds = len(held_out)
+    folds = np.zeros(len(table.labels), np.uint8)
+    for fold, its_tiles in enumerate(held_out):
+        for tile in its_tiles:
+            table.view(folds, tile.image)[tile.window] = fold
     is_target = table.is_target
     is_never_held_out = np.isin(table.labels, _classes_of_one_fold(table, folds)) | (num_folds == 1)
     rngs = rng.spawn(num_folds)
@@ -70,7 +74,7 @@ def _classes_of_one_fold(table: PixelTable, folds: np.ndarray) -> np.ndarray:
     is_target = table.is_target
     cells = table.labels[is_target] * NUM_FOLDS + folds[is_target]
     counts = np.bincount(cells, minlength=table.num_labels * NUM_FOLDS).reshape(-1, NUM_FOLDS)
-    return np.flatnonzero(counts.max(1) > _MOST_IN_ONE_FOLD * counts.sum(1))
+    return np.flatnonzero(counts.max(1) > MOST_IN_ONE_FOLD * counts.sum(1))
 
 
 def draw_pixels(

@@ -10,11 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.folds import Tile
-from pyro_disco.images.noise import SmoothNoise
-from pyro_disco.images.noise_fitting import Case
-from pyro_disco.images.report import Findings, Report, examine, report_on
-from pyro_disco.images.validation import fit_and_examine
+from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.draws.calibration import Calibration, HeldOut, calibrate
+from pyro_disco.images.measures.report import (
+    ImageScores,
+    Report,
+    brier_scores,
+    report_on,
+    score_image,
+)
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
@@ -39,7 +43,7 @@ _SHARES = (1.0, 0.5, 0.25, 0.1)
 _TOLERATED_LOSS = 0.08
 
 
-class HeldOut(NamedTuple):
+class HeldOutGraph(NamedTuple):
     """An image, or a tile of one, whose labels its unaries did not learn from."""
 
     graph: Unrolled
@@ -47,7 +51,7 @@ class HeldOut(NamedTuple):
     is_given: np.ndarray  # (*shape)
 
     @classmethod
-    def of(cls, forests: Sequence[Forest], table: PixelTable, tile: Tile) -> "HeldOut":
+    def of(cls, forests: Sequence[Forest], table: PixelTable, tile: Tile) -> "HeldOutGraph":
         labels = table.view(table.labels, tile.image)[tile.window].copy()
         is_given = table.view(table.is_given, tile.image)[tile.window].copy()
         return cls(compact(unroll(forests, table, tile)), labels, is_given)
@@ -61,13 +65,12 @@ class HeldOut(NamedTuple):
 
 
 class Draws(NamedTuple):
-    noise: SmoothNoise | None  # None stands for the sweeps
-    mean_field_share: float | None  # likewise
-    validation: Report
+    calibration: Calibration
+    mean_field_share: float | None  # None stands for the sweeps
 
 
 def choose_draws(
-    held_out: Sequence[HeldOut],
+    held_out: Sequence[HeldOutGraph],
     num_images: int,
     energies: Tables,
     classes: np.ndarray,
@@ -76,41 +79,43 @@ def choose_draws(
 ) -> Draws:
     rngs = rng.spawn(len(held_out))
 
-    def try_sweeps(number: int) -> tuple[Case, Findings]:
-        own = held_out[number]
+    def try_sweeps(number: int) -> tuple[HeldOut, ImageScores]:
+        graph = held_out[number]
         solver = marginal_solver(len(classes), None, NUM_SWEEPS)
-        probabilities = own.solve(solver, energies, rngs[number])
-        draws = own.solve(draw_solver(_NUM_SWEPT_DRAWS, "gibbs"), energies, rngs[number])
-        case = Case(probabilities, np.where(own.is_given, -1, own.labels))
-        return case, examine(*case, np.moveaxis(draws, -1, 0))
+        probabilities = graph.solve(solver, energies, rngs[number])
+        draws = graph.solve(draw_solver(_NUM_SWEPT_DRAWS, "gibbs"), energies, rngs[number])
+        case = HeldOut(probabilities, np.where(graph.is_given, -1, graph.labels))
+        return case, score_image(*case, np.moveaxis(draws, -1, 0))
 
-    cases: Sequence[Case]
-    cases, findings = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
-    report = report_on(findings, classes, num_images)
+    cases: Sequence[HeldOut]
+    cases, scores = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
+    report = report_on(scores, classes, num_images)
     if _is_honest(report):
-        return Draws(None, None, report)
+        return Draws(Calibration(None, report), None)
     share = None
     if may_use_mean_field:
         share, cases = _try_mean_field(held_out, cases, energies, rng)
-    noise, noisy_findings = fit_and_examine(cases, rng)
-    return Draws(noise, share, report_on(noisy_findings, classes, num_images))
+    return Draws(calibrate(cases, classes, num_images, rng), share)
 
 
 def _try_mean_field(
-    held_out: Sequence[HeldOut], swept: Sequence[Case], energies: Tables, rng: np.random.Generator
-) -> tuple[float | None, Sequence[Case]]:
+    held_out: Sequence[HeldOutGraph],
+    swept: Sequence[HeldOut],
+    energies: Tables,
+    rng: np.random.Generator,
+) -> tuple[float | None, Sequence[HeldOut]]:
     """The share of the tables with which it scores best, if that is about as well as the sweeps.
 
     With all of them, mean field can make strongly coupled pixels too sure of each other.
     """
-    best: tuple[float | None, Sequence[Case]] = None, swept
+    best: tuple[float | None, Sequence[HeldOut]] = None, swept
     of_sweeps = _squared_error(swept)
     to_beat = (1 + _TOLERATED_LOSS) * of_sweeps
     for share in _SHARES:
         solver = mean_field_solver(swept[0].probabilities.shape[-1], share)
-        solve = partial(HeldOut.solve, solver=solver, energies=energies, rng=rng)
+        solve = partial(HeldOutGraph.solve, solver=solver, energies=energies, rng=rng)
         solved = thread_map(solve, held_out)
-        cases = [Case(own, case.truth) for own, case in zip(solved, swept, strict=True)]
+        cases = [HeldOut(chances, case.truth) for chances, case in zip(solved, swept, strict=True)]
         if (error := _squared_error(cases)) <= to_beat:
             best = share, cases
             to_beat = error
@@ -119,12 +124,9 @@ def _try_mean_field(
     return best
 
 
-def _squared_error(cases: Sequence[Case]) -> float:
-    total = 0.0
-    for probabilities, truth in cases:
-        one_hot = truth[..., None] == np.arange(probabilities.shape[-1])
-        total += ((probabilities - one_hot)[truth >= 0] ** 2).sum(dtype=float)
-    return total
+def _squared_error(cases: Sequence[HeldOut]) -> float:
+    scores = (brier_scores(chances[truth >= 0], truth[truth >= 0]) for chances, truth in cases)
+    return sum(by_pixel.sum(dtype=float) for by_pixel in scores)
 
 
 def _is_honest(report: Report) -> bool:

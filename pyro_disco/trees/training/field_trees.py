@@ -56,8 +56,8 @@ def _draw_factors(
     is_drawn = np.zeros(len(table.labels), bool)
     is_drawn[subsample(pixels, _EXAMPLES_PER_TREE // len(offsets), rng)] = True
     by_image = [
-        first_pixel + list_factors(offsets, own)[0]
-        for first_pixel, own in zip(table.images[:, 0], table.views(is_drawn), strict=True)
+        first_pixel + list_factors(offsets, drawn)[0]
+        for first_pixel, drawn in zip(table.images[:, 0], table.views(is_drawn), strict=True)
     ]
     members = np.concatenate(by_image)
     members = members[members[:, 0].argsort()]

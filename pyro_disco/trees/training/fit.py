@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from pyro_disco.images.folds import (
-    NUM_GROUPS,
+from pyro_disco.images.data.hold_out import (
+    Fold,
     Tile,
-    Witnesses,
-    choose_witnesses,
-    deal_into_groups,
-    held_out_groups,
+    choose_validation_tiles,
+    group_folds,
+    grouped_tiles,
 )
-from pyro_disco.images.noise import SmoothNoise
-from pyro_disco.images.noise_fitting import USUAL_NOISE
-from pyro_disco.images.report import Report, empty_report
-from pyro_disco.images.training_set import Example, TrainingSet, check_has_targets
+from pyro_disco.images.data.training_set import Example, TrainingSet, check_has_targets
+from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration
+from pyro_disco.images.measures.report import empty_report
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import thread_map
@@ -37,7 +35,7 @@ from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 from pyro_disco.trees.recipe import Recipe
 from pyro_disco.trees.training import limits
 from pyro_disco.trees.training.cross_fitting import fit_stage
-from pyro_disco.trees.training.draws import HeldOut, choose_draws
+from pyro_disco.trees.training.draws import HeldOutGraph, choose_draws
 from pyro_disco.trees.training.field_trees import grow_forests
 from pyro_disco.trees.training.selection import WeightFitter
 from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
@@ -49,8 +47,7 @@ _UNCHECKED = empty_report("Use evaluate() on other images, or fit with the defau
 class Fit(NamedTuple):
     structure: Structure
     weights: Tables
-    noise: SmoothNoise | None
-    validation: Report
+    calibration: Calibration
 
 
 def fit_field(
@@ -59,12 +56,12 @@ def fit_field(
     """Every rank passes the same calibrated features and generator, and gets the same result."""
     team = current_team()
     table = _pixel_table(recipe, features, examples)
-    tiles = _tiles(recipe, table)
-    held_out = _held_out(recipe, tiles, examples.is_scarce)
+    tiles = _tiles(recipe, examples.shared, table)
+    fold = _hold_out(recipe, tiles, examples)
 
     shows_progress = recipe.progress and team.rank == 0
     with progress_bar(show=shows_progress, total=recipe.num_stages + 3, leave=False) as bar:
-        stages, forests = _grow(recipe, features, table, tiles, held_out, rng, bar)
+        stages, forests = _grow(recipe, features, table, tiles, fold.train, rng, bar)
         structure = Structure(
             features=features,
             factor_types=recipe.factor_types,
@@ -74,11 +71,14 @@ def fit_field(
             background_label=_background_label(features, examples.shared),
             expects_given=examples.has_given(),
         )
-        kept = _units(recipe, [tile for tile in tiles if tile.group not in held_out])
+        kept = _units(recipe, fold.train)
         training = _unroll(forests, table, team.own(kept))
-        validation = _unroll(forests, table, [tile for tile in tiles if tile.group in held_out])
-        witnesses = _witnesses(recipe, table, tiles, held_out, examples.is_scarce)
-        to_check = thread_map(partial(HeldOut.of, forests, table), witnesses.tiles)
+        validation = _unroll(forests, table, fold.held_out)
+        # Boosted unaries are cross-fitted, so given plenty of data all is as good as held out.
+        if recipe.refines and recipe.num_stages and not examples.is_scarce:
+            fold = Fold([], tiles)
+        checked = choose_validation_tiles(fold, examples.shared, table.num_labels)
+        to_check = thread_map(partial(HeldOutGraph.of, forests, table), checked.tiles)
         del table
         training += _unroll_private(recipe, structure, examples.private)
         limits.check_every_rank_has_graphs(training)
@@ -93,7 +93,7 @@ def fit_field(
             raise FloatingPointError("Training diverged. Use prior scales between 0.001 and 100.")
         structure = replace(structure, factor_types=factor_types)
         if not to_check:
-            return Fit(structure, weights, None, _UNCHECKED)
+            return Fit(structure, weights, Calibration(None, _UNCHECKED))
 
         bar.update()
         bar.set_description("Checking the draws")
@@ -101,12 +101,12 @@ def fit_field(
         has_only_pairs = all(kind.arity <= 2 for kind in factor_types)
         may_use_mean_field = bool(stages) and has_only_pairs
         classes = examples.code.classes
-        own = choose_draws(
-            to_check, witnesses.num_images, energies, classes, rng, may_use_mean_field
+        draws = choose_draws(
+            to_check, checked.num_images, energies, classes, rng, may_use_mean_field
         )
-    chosen = team.gather(own)[0]
+    chosen = team.gather(draws)[0]
     structure = replace(structure, mean_field_share=chosen.mean_field_share)
-    return Fit(structure, weights, chosen.noise, chosen.validation)
+    return Fit(structure, weights, chosen.calibration)
 
 
 def fit_to_strokes(
@@ -133,7 +133,7 @@ def fit_to_strokes(
     potts = -_STROKES_COUPLING / count * torch.eye(num_labels, dtype=torch.float32, device="cpu")
     weights = Tables([potts.repeat(count, 1, 1)], potts.new_ones(()))
     structure = Structure(features, kinds, [stage], [roots], num_labels, -1, False, 1.0)
-    return current_team().gather(Fit(structure, weights, USUAL_NOISE, UNCHECKED))[0]
+    return current_team().gather(Fit(structure, weights, Calibration(USUAL_NOISE, UNCHECKED)))[0]
 
 
 def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) -> PixelTable:
@@ -146,9 +146,9 @@ def _pixel_table(recipe: Recipe, features: FeatureTests, examples: TrainingSet) 
     return table
 
 
-def _tiles(recipe: Recipe, table: PixelTable) -> list[Tile]:
+def _tiles(recipe: Recipe, examples: list[Example], table: PixelTable) -> list[Tile]:
     reach = reach_of(recipe.factor_types)
-    return deal_into_groups(table.views(table.labels), table.views(table.is_target), reach)
+    return grouped_tiles(examples, table.views(table.is_target), reach)
 
 
 def _grow(
@@ -156,45 +156,33 @@ def _grow(
     features: FeatureTests,
     table: PixelTable,
     tiles: list[Tile],
-    held_out: list[int],
+    train: list[Tile],
     rng: np.random.Generator,
     bar: tqdm,
 ) -> tuple[list[Stage], list[Forest]]:
-    groups = np.zeros(len(table.labels), np.uint8)
-    for tile in tiles:
-        table.view(groups, tile.image)[tile.window] = tile.group
-
     stages = []
     banks = features.banks()
     for number in range(recipe.num_stages):
         bar.set_description(f"Boosting unaries, stage {number + 1}")
-        stages.append(fit_stage(table, groups, features, banks, rng))
+        stages.append(fit_stage(table, tiles, features, banks, rng))
         banks = banks_after_a_stage(features, table.num_labels)
         bar.update()
 
     bar.set_description("Growing trees")
-    pixels = np.flatnonzero(table.is_target & ~np.isin(groups, held_out))
+    pixels = np.flatnonzero(table.targets_in(train))
     forests = grow_forests(table, pixels, recipe.factor_types, banks, features.num_tests, rng)
     limits.check_grown_tables(forests, table.num_labels)
     bar.update()
     return stages, forests
 
 
-def _held_out(recipe: Recipe, tiles: list[Tile], is_scarce: bool) -> list[int]:
-    """Boosted stages learn from all groups, so with them the tables can spare more."""
-    if recipe.refines and recipe.num_stages and is_scarce:
-        return held_out_groups(tiles, every=3)
-    return held_out_groups(tiles) if recipe.refines else []
-
-
-def _witnesses(
-    recipe: Recipe, table: PixelTable, tiles: list[Tile], held_out: list[int], is_scarce: bool
-) -> Witnesses:
-    """Boosted unaries are cross-fitted, so given plenty of data all is as good as held out."""
-    is_cross_fitted = recipe.refines and recipe.num_stages and not is_scarce
-    groups = range(NUM_GROUPS) if is_cross_fitted else held_out
-    shapes = [labels.shape for labels in table.views(table.labels)]
-    return choose_witnesses(tiles, groups, shapes, table.num_labels)
+def _hold_out(recipe: Recipe, tiles: list[Tile], examples: TrainingSet) -> Fold:
+    """For the tables. Boosted stages learn from all groups, so with them these can spare more."""
+    if not recipe.refines:
+        return Fold(tiles, [])
+    num_folds = 3 if recipe.num_stages and examples.is_scarce else 7
+    # A late fold, so that fewer than three or four groups spare none.
+    return group_folds(tiles, num_folds, examples.shared)[min(num_folds - 1, 3)]
 
 
 def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:
@@ -218,7 +206,7 @@ def _unroll_private(
     table = structure.read(images, given, patches, labels)
     if not table.is_target.any():
         return []
-    return _unroll(structure.forests, table, _units(recipe, _tiles(recipe, table)))
+    return _unroll(structure.forests, table, _units(recipe, _tiles(recipe, examples, table)))
 
 
 def _background_label(features: FeatureTests, examples: list[Example]) -> int:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pyro_disco.fields.solvers.sampling import gibbs_marginals
+from pyro_disco.images.measures.report import brier_scores
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials
@@ -35,11 +36,11 @@ class HeldOutBrier:
     def _errors(self, graph: Unrolled, energies: Tables) -> np.ndarray:
         potentials = to_potentials(graph, energies)
         rng = np.random.default_rng(self._seed)
-        truth = np.eye(potentials.max_labels)[graph.labels[graph.is_target]]
 
-        def error() -> np.ndarray:
-            marginals = gibbs_marginals(potentials, self._num_chains, NUM_SWEEPS, rng)
-            return marginals[0, graph.is_target] - truth
+        def estimate() -> np.ndarray:
+            return gibbs_marginals(potentials, self._num_chains, NUM_SWEEPS, rng)[
+                0, graph.is_target
+            ]
 
-        # Two independent errors leave out the chains' own variance, which favours weak couplings.
-        return (error() * error()).sum(1)
+        # The chains' own variance would favour weak couplings.
+        return brier_scores(estimate(), graph.labels[graph.is_target], again=estimate())

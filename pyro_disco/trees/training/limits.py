@@ -33,7 +33,9 @@ def check_planned_tables(kinds: Sequence[FactorType], num_labels: int, num_targe
 
 
 def check_grown_tables(forests: Sequence[Forest], num_labels: int) -> None:
-    _check_entries_fit(sum(len(own.tests) * num_labels ** arity_of(own) for own in forests))
+    _check_entries_fit(
+        sum(len(forest.tests) * num_labels ** arity_of(forest) for forest in forests)
+    )
 
 
 def check_every_rank_has_graphs(training: Sequence[Unrolled]) -> None:

@@ -5,11 +5,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from pyro_disco.images.background import Background
-from pyro_disco.images.experience import Experience
-from pyro_disco.images.exposure import UsualLevels
-from pyro_disco.images.label_checks import check_not_objects, check_not_strokes
-from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.images.data.background import Background
+from pyro_disco.images.data.exposure import UsualLevels
+from pyro_disco.images.data.label_checks import check_not_objects, check_not_strokes
+from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.data.training_set import Example, TrainingSet
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.features.base import FeatureTests
 from pyro_disco.trees.features.intensity import IntensityTests
@@ -22,7 +22,7 @@ Features = TypeVar("Features", bound=FeatureTests)
 class Prepared(NamedTuple, Generic[Features]):
     examples: TrainingSet
     features: Features  # calibrated
-    experience: Experience
+    profile: InputProfile
     are_strokes: bool
 
 
@@ -38,8 +38,8 @@ def prepare(
     :param is_boosted: whether the model is ours to choose, and not the user's structure or network.
     """
     team = current_team()
-    shapes = {own.patch.image_shape for own in examples.shared}
-    experience = Experience(
+    shapes = {example.patch.image_shape for example in examples.shared}
+    profile = InputProfile(
         shape=shapes.pop() if len(shapes) == 1 else None,
         channels=examples.channels,
         takes_grey=examples.has_grey,
@@ -47,8 +47,8 @@ def prepare(
     check_not_objects(examples.shared, examples.code)
     if not isinstance(features, IntensityTests):
         examples.check_has_targets()
-        calibrated = features.calibrate([own.image for own in examples.shared])
-        return Prepared(examples, calibrated, experience, False)
+        calibrated = features.calibrate([example.image for example in examples.shared])
+        return Prepared(examples, calibrated, profile, False)
 
     examples = examples.map(Example.unlabelled_in_holes)
     examples.check_has_targets()
@@ -62,17 +62,17 @@ def prepare(
     if choices.normalizes:
         examples = examples.map(Example.normalized)
 
-    images = [own.image for own in examples.shared]
+    images = [example.image for example in examples.shared]
     background = None
     if choices.normalizes:
         background = Background.of(images, None if has_strokes else examples.count_classes())
     settled = features.with_measurements(position=choices.tests_position)
-    experience = replace(
-        experience,
+    profile = replace(
+        profile,
         levels=UsualLevels.of(images),
         normalizes=choices.normalizes,
         background=background,
         tests_position=choices.tests_position,
         spreads_corrections=learns_freely,
     )
-    return Prepared(examples, settled.calibrate(images), experience, has_strokes)
+    return Prepared(examples, settled.calibrate(images), profile, has_strokes)

@@ -82,7 +82,9 @@ class Terms:
         for forest in self.forests:
             arity = arity_of(forest)
             shape = (len(forest.tests), *[self.num_labels] * (arity - 1))
-            by_axis = [next(by_member).reshape(shape).unsqueeze(1 + own) for own in range(arity)]
+            by_axis = [
+                next(by_member).reshape(shape).unsqueeze(1 + member) for member in range(arity)
+            ]
             uses_of_entries = subtree_sums(forest, sum(by_axis[1:], by_axis[0]))
             table_shape = [self.num_labels] * arity
             nodes.append(_TYPICAL_CURVATURE * uses_of_entries.expand(-1, *table_shape))
@@ -137,7 +139,7 @@ def fit_pseudolikelihood(
         scales.append((curvature + precision).rsqrt().contiguous())
         stiffnesses.append(precision * scales[-1] ** 2)
     firsts = start.tensors() if start else map(torch.zeros_like, scales)
-    scaled = [(own / scale).requires_grad_() for own, scale in zip(firsts, scales, strict=True)]
+    scaled = [(first / scale).requires_grad_() for first, scale in zip(firsts, scales, strict=True)]
 
     def unscaled() -> Tables:
         *nodes, trust = (scale * values for scale, values in zip(scales, scaled, strict=True))

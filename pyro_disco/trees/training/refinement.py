@@ -57,8 +57,10 @@ def refine(
 
     for step in range(1, num_steps + 1):
         chosen = [rng.choice(len(graphs), shard_size, replace=False) for _ in range(num_shards)]
-        shards = [[graphs[number] for number in own] for own in chosen]
-        gradients = [steps_per_epoch * own for own in _gradients(forests, shards, weights, rng)]
+        shards = [[graphs[number] for number in numbers] for numbers in chosen]
+        gradients = [
+            steps_per_epoch * gradient for gradient in _gradients(forests, shards, weights, rng)
+        ]
         team.sum_(gradients)
         for tensor, precision, gradient in zip(
             weights.tensors(), precisions.tensors(), gradients, strict=True

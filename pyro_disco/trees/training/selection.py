@@ -90,7 +90,7 @@ class WeightFitter:
         self.before_refit: Tables | None = None  # weights that the held-out images did not train
         if recipe.refines:
             # Tiny data has nothing to spare, and is validated on itself.
-            validation = validation or [graph for own in team.gather(training) for graph in own]
+            validation = validation or [graph for share in team.gather(training) for graph in share]
             self._brier = HeldOutBrier(validation, validation_seed)
 
     def convex_fit(self) -> tuple[list[FactorType], Tables]:

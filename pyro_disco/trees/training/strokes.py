@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import softmax
 
-from pyro_disco.images.report import empty_report
-from pyro_disco.images.training_set import Example
+from pyro_disco.images.data.training_set import Example
+from pyro_disco.images.measures.report import empty_report
 from pyro_disco.trees.compiled.layout import Forest
-from pyro_disco.trees.features.filters import FilterTests
+from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.model.stages import Ensemble, Stage, join_stages, set_energies
 from pyro_disco.trees.training.one_tree import subsample
@@ -36,24 +36,26 @@ _SHIFT_ROUNDS = 3
 
 def are_strokes(examples: Sequence[Example]) -> bool:
     """Few labels, on a small share of a few images."""
-    counts = np.array([np.count_nonzero(own.labels >= 0) for own in examples])
-    num_pixels = sum(own.labels.size for own, count in zip(examples, counts, strict=True) if count)
+    counts = np.array([np.count_nonzero(example.labels >= 0) for example in examples])
+    num_pixels = sum(
+        example.labels.size for example, count in zip(examples, counts, strict=True) if count
+    )
     is_few = counts.sum() <= min(_LARGEST_SHARE * num_pixels, _MOST_LABELS)
     return bool(is_few and np.count_nonzero(counts) <= _MOST_IMAGES)
 
 
 def learn_strokes(
-    features: FilterTests, examples: Sequence[Example], num_labels: int, rng: np.random.Generator
+    features: IntensityTests, examples: Sequence[Example], num_labels: int, rng: np.random.Generator
 ) -> Stage:
-    labelled = [own for own in examples if (own.labels >= 0).any()]
+    labelled = [example for example in examples if (example.labels >= 0).any()]
     table = PixelTable.of_examples(features, labelled, num_labels)
     by_class = [
-        np.flatnonzero(table.is_target & (table.labels == own)) for own in range(num_labels)
+        np.flatnonzero(table.is_target & (table.labels == index)) for index in range(num_labels)
     ]
     if not all(map(len, by_class)):
         raise ValueError("A class is painted only where the image has no data. Paint it elsewhere.")
     pixels = np.concatenate(
-        [subsample(own, 1 + _PIXELS_TO_LEARN // num_labels, rng) for own in by_class]
+        [subsample(of_class, 1 + _PIXELS_TO_LEARN // num_labels, rng) for of_class in by_class]
     )
     values = table.planes.values[:, pixels].T.astype(np.float32)
     labels = table.labels[pixels]
@@ -77,7 +79,7 @@ def _random_trees(values: np.ndarray, labels: np.ndarray, num_axes: int, seed: i
 
     forest = ExtraTreesClassifier(_NUM_TREES, max_features=_FEATURES_PER_NODE, random_state=seed)
     trees: list[Stage] = []
-    for tree in (own.tree_ for own in forest.fit(values, labels).estimators_):
+    for tree in (estimator.tree_ for estimator in forest.fit(values, labels).estimators_):
         # Ours number a node's two children consecutively.
         parents = np.flatnonzero(tree.children_left > 0)
         children = np.column_stack([tree.children_left[parents], tree.children_right[parents]])

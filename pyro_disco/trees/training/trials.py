@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from pyro_disco.images.training_set import Example, TrainingSet
+from pyro_disco.images.data.hold_out import group_folds, grouped_tiles
+from pyro_disco.images.data.training_set import Example, TrainingSet
+from pyro_disco.images.measures.report import brier_scores
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.training.cross_fitting import draw_pixels
@@ -39,7 +41,7 @@ def run_trials(
     chosen = Choices(bool(normalize), bool(features.position))
     some = _some_images(examples.shared)
     # The patches of one image share its levels.
-    if len({own.levels.tobytes() for own in some}) < _FEWEST_IMAGES:
+    if len({example.levels.tobytes() for example in some}) < _FEWEST_IMAGES:
         return chosen
     rivals = {"normalizes": normalize, "tests_position": features.position}
     errors = None
@@ -55,8 +57,8 @@ def run_trials(
 
 
 def _some_images(examples: Sequence[Example]) -> list[Example]:
-    labelled = [own for own in examples if (own.targets() >= 0).any()]
-    affordable = _MOST_PIXELS / np.mean([own.labels.size for own in labelled])
+    labelled = [example for example in examples if (example.targets() >= 0).any()]
+    affordable = _MOST_PIXELS / np.mean([example.labels.size for example in labelled])
     count = min(max(int(affordable), 2 * _NUM_FOLDS), _MOST_IMAGES, len(labelled))
     return [labelled[place * len(labelled) // count] for place in range(count)]
 
@@ -71,21 +73,23 @@ def _errors(
     """(image,): the Brier score of a few trees that learned from other images."""
     rng = np.random.default_rng(seed)
     if choices.normalizes:
-        examples = [own.normalized() for own in examples]
+        examples = [example.normalized() for example in examples]
     features = features.with_measurements(position=choices.tests_position)
-    features = features.calibrate([own.image for own in examples])
+    features = features.calibrate([example.image for example in examples])
     table = PixelTable.of_examples(features, examples, num_labels)
-    owners = np.repeat(np.arange(len(examples)), [own.labels.size for own in examples])
+    owners = np.repeat(np.arange(len(examples)), [example.labels.size for example in examples])
     totals = np.zeros(len(examples))
     counts = np.zeros(len(examples))
-    for fold in range(_NUM_FOLDS):
-        is_held_out = owners % _NUM_FOLDS == fold
-        train = draw_pixels(table, table.is_target & ~is_held_out, _PIXELS_IN_A_FOLD, rng)
-        held_out = draw_pixels(table, table.is_target & is_held_out, _PIXELS_IN_A_FOLD, rng)
+    for fold in group_folds(grouped_tiles(examples), _NUM_FOLDS):
+        if not fold.train or not fold.held_out:
+            continue
+        train, held_out = (
+            draw_pixels(table, table.targets_in(tiles), _PIXELS_IN_A_FOLD, rng) for tiles in fold
+        )
         banks = features.banks()
         boost_oblivious(table.planes, train, held_out, banks, features.num_tests, rng, NUM_ROUNDS)
         chances = softmax(-held_out.energies[:, :num_labels], 1)
-        squares = ((chances - np.eye(num_labels)[held_out.labels]) ** 2).sum(1)
+        squares = brier_scores(chances, held_out.labels)
         images = owners[held_out.sites[:, 0]]
         totals += np.bincount(images, squares, len(examples))
         counts += np.bincount(images, minlength=len(examples))

@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from pyro_disco import DepthTests, IntensityTests
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.trees.compiled.layout import REFERENCE_DEPTH
 from pyro_disco.trees.compiled.routing import respond
 from pyro_disco.trees.features.planes import UNIT, box_averages

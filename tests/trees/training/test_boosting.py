@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax, softmax
 
 from pyro_disco import IntensityTests
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.trees.compiled.routing import find_leaves
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.training import boosting
@@ -50,7 +51,7 @@ def naive_steps(forest, root, leaves, energies, truths):
 def boosted():
     table, features = pixel_table(*blocks(6, NUM_LABELS, noise=150))
     parts = np.split(np.arange(len(table.labels)), 2)
-    train, held_out = (Pixels(table.sites(own), table.labels[own], NUM_LABELS) for own in parts)
+    train, held_out = (Pixels(table.sites(part), table.labels[part], NUM_LABELS) for part in parts)
     ensemble = boost(table.planes, train, held_out, features.banks(), 16, np.random.default_rng(0))
     return table, train, held_out, ensemble
 
@@ -83,6 +84,12 @@ def test_cross_fitting_shows_no_skill_on_labels_that_are_noise():
     labels = np.random.default_rng(1).integers(NUM_LABELS, size=images.shape[:3])
     features = IntensityTests(max_offset=2, num_tests=16).calibrate(images)
     table = PixelTable.build(features, images, labels, np.full_like(labels, -1), NUM_LABELS, 9)
-    fit_stage(table, np.arange(8).repeat(256), features, features.banks(), np.random.default_rng(0))
+    fit_stage(
+        table,
+        [Tile(n, group=n) for n in range(8)],
+        features,
+        features.banks(),
+        np.random.default_rng(0),
+    )
     assert table.boosted.any(1).all()
     assert (table.boosted.argmin(1) == table.labels).mean() == pytest.approx(1 / 3, abs=0.035)

@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from pyro_disco import CategoryTests, FactorGraph, Factors, FactorType
-from pyro_disco.images.folds import Tile
+from pyro_disco.images.data.hold_out import Tile
 from pyro_disco.trees.model.forests import Tables, arity_of
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.model.unrolling import compact, unroll

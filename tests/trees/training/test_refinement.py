@@ -45,7 +45,9 @@ def test_refinement_reaches_the_penalised_likelihoods_maximum_where_chains_mix()
     members = np.arange(300, dtype=np.int32).reshape(150, 2)
     unaries = np.zeros(300, bool), np.zeros((300, 3), np.float32)
     leaves = np.zeros(150, np.uint32)
-    graphs = [Unrolled(states[own].ravel(), *unaries, [members], [leaves]) for own in chosen]
+    graphs = [
+        Unrolled(states[numbers].ravel(), *unaries, [members], [leaves]) for numbers in chosen
+    ]
     root = Forest(np.zeros((1, 2, 2), int), *np.zeros((4, 1), int), np.zeros(1, np.uint32))
     precision = 100.0
 

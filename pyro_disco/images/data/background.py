@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from pyro_disco.images.exposure import UsualLevels, levels_of
+from pyro_disco.images.data.exposure import UsualLevels, levels_of
 
 _NOISE_ALONE = 6.5  # the contrast of Gaussian noise is 4.9, and that of small samples varies
 _BELOW_TRAINING = 0.7

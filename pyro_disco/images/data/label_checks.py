@@ -10,10 +10,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.stats import f as f_distribution
 
+from pyro_disco.images.data.training_set import Example
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.io.no_data import filled
 from pyro_disco.images.io.survey import OBJECTS_REMEDY
-from pyro_disco.images.no_data import filled
-from pyro_disco.images.training_set import Example
 
 _MOST_IMAGES = 12
 _FEWEST_OBJECTS = 4  # if no number occurs in several images
@@ -46,7 +46,7 @@ def check_not_objects(examples: Sequence[Example], code: LabelCode) -> None:
     if len(some) < 3:  # too few to compare
         are_objects = num_numbers >= (_FEWEST_OBJECTS if stand_apart else _SURELY_OBJECTS)
     else:
-        are_objects = stand_apart or count_up or are_many
+        are_objects = bool(stand_apart) or count_up or are_many
     # Many objects that are numbered row by row have their places too.
     if are_objects and not _numbers_tell_looks(some, numbers, not (are_many and stand_apart)):
         raise ValueError(
@@ -103,7 +103,7 @@ def _some(examples: Sequence[Example], count: int = _MOST_IMAGES) -> Sequence[Ex
 def _with_background_first(examples: Sequence[Example]) -> list[Example]:
     """The commonest class swaps its index with the first."""
     labels = np.concatenate([example.labels[example.labels >= 0] for example in examples])
-    background = np.bincount(labels, minlength=1).argmax()
+    background = int(np.bincount(labels, minlength=1).argmax())
     indices = np.append(np.arange(MAX_CLASSES), -1).astype(np.int16)
     indices[[0, background]] = background, 0
     return [example._replace(labels=indices[example.labels]) for example in examples]

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.exposure import levels_of, normalized
+from pyro_disco.images.data.exposure import levels_of, normalized
+from pyro_disco.images.data.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
 from pyro_disco.images.io.channels import count_channels, with_channels
 from pyro_disco.images.io.labelled import LabelledImages
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
-from pyro_disco.images.no_data import lacks_data
-from pyro_disco.images.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
+from pyro_disco.images.io.no_data import lacks_data
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.ranks import current_team
 
@@ -56,7 +56,7 @@ class TrainingSet(NamedTuple):
     @property
     def is_scarce(self) -> bool:
         """Whether a model is likely to flatter the images that it learned from."""
-        return sum(int((own.targets() >= 0).sum()) for own in self.shared) < _PLENTY
+        return sum(int((example.targets() >= 0).sum()) for example in self.shared) < _PLENTY
 
     def count_classes(self) -> np.ndarray:
         """(L,): the labelled pixels of each."""
@@ -65,16 +65,16 @@ class TrainingSet(NamedTuple):
         return np.sum([np.bincount(known, minlength=count) for known in labels], 0)
 
     def map(self, change: Callable[[Example], Example]) -> "TrainingSet":
-        shared = [change(own) for own in self.shared]
-        return self._replace(shared=shared, private=[change(own) for own in self.private])
+        shared = [change(example) for example in self.shared]
+        return self._replace(shared=shared, private=[change(example) for example in self.private])
 
     def has_given(self) -> bool:
         """On any rank, all of which must ask."""
-        on_this_rank = any((own.given >= 0).any() for own in self.shared + self.private)
+        on_this_rank = any((example.given >= 0).any() for example in self.shared + self.private)
         return any(current_team().gather(on_this_rank))
 
     def check_has_targets(self) -> None:
-        check_has_targets(sum(int((own.targets() >= 0).any()) for own in self.shared))
+        check_has_targets(sum(int((example.targets() >= 0).any()) for example in self.shared))
 
 
 def check_has_targets(num_targets: int) -> None:
@@ -229,6 +229,6 @@ def _pool(
     classes = [_target_classes(example.labels, example.given) for example in examples]
     pooled = _draw(patches, classes, pool_share, rng)
     by_rank = current_team().gather([examples[place] for place in pooled])
-    shared = [example for own in by_rank for example in own]
+    shared = [example for share in by_rank for example in share]
     private = [examples[place] for place in sorted(set(range(len(examples))) - set(pooled))]
     return shared, private

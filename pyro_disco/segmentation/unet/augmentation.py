@@ -1,22 +1,44 @@
 """Random changes to a batch of inputs (N, C, *shape) and labels (N, *shape).
 
-They teach a network to bear other cameras and distances, but blur a task that rests on exact
-values or sizes. The image's own channels come first, before any of given labels.
+Moves flip or transpose. Distortions teach a network to bear other cameras and distances, but blur
+a task that rests on exact values or sizes. The image's channels come before any of given labels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
+TRANSPOSE = 0  # of the last two axes. Any other move is the negative number of an axis to flip.
+
+Moves = Sequence[int]
 Batch = tuple[Tensor, Tensor]
 Distortion = Callable[[Batch, int, np.random.Generator], Batch]  # given the image's channels
 
 _LARGEST_ZOOM = 0.25  # as a logarithm
 _LARGEST_SHIFT = 0.1  # of half the crop
 _EXPOSURE = 0.23  # in standard deviations of the images
+
+
+def all_moves(num_axes: int) -> list[int]:
+    return [*range(-1, -1 - num_axes, -1), TRANSPOSE]
+
+
+def moved(values: Tensor, moves: Moves) -> Tensor:
+    for move in moves:
+        values = values.mT if move == TRANSPOSE else values.flip(move)
+    return values
+
+
+def views_to_average(moves: Moves) -> list[tuple[int, ...]]:
+    """Up to four combinations of flips. Each undoes itself."""
+    flips = [move for move in moves if move != TRANSPOSE][:2]
+    return [
+        combination for count in range(len(flips) + 1) for combination in combinations(flips, count)
+    ]
 
 
 def zoomed(batch: Batch, num_channels: int, rng: np.random.Generator) -> Batch:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from pyro_disco.images.compiled.draws import run_race, waiting_times
+from pyro_disco.images.compiled.draws import gumbel_max_step, waiting_times
 
 # The blurs' standard deviations in pixels. Saved models hold a share for each.
 BLURS = (0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, math.inf)
@@ -24,7 +24,7 @@ _PIXELS_AT_ONCE = 2**18
 Shape = tuple[int, ...]
 
 
-class Race:
+class GumbelMax:
     """A pixel takes the label whose exponential clock rings first: the Gumbel-max rule."""
 
     def __init__(self, probabilities: np.ndarray) -> None:
@@ -43,7 +43,7 @@ class Race:
         winners = np.zeros(self._rates.shape[1], np.uint8)
         best_speeds = np.zeros(self._rates.shape[1], np.float32)
         for label, rates in enumerate(self._rates):
-            run_race(label, rates, next(times), winners, best_speeds)
+            gumbel_max_step(label, rates, next(times), winners, best_speeds)
         return winners.reshape(self.shape)
 
 
@@ -64,10 +64,10 @@ class SmoothNoise:
         self, probabilities: np.ndarray, count: int, rng: np.random.Generator
     ) -> Iterator[np.ndarray]:
         """Label indices (*shape) uint8, one draw after another, from marginals (*shape, L)."""
-        race = Race(probabilities)
-        times = self._endless_times(race.shape, count * race.num_clocks, rng)
+        sampler = GumbelMax(probabilities)
+        times = self._endless_times(sampler.shape, count * sampler.num_clocks, rng)
         for _ in range(count):
-            yield race(times)
+            yield sampler(times)
 
     def fields(self, white: np.ndarray, shape: Shape) -> np.ndarray:
         """(field, pixel) standard normals, from independent ones (field, ``white_size(shape)``)."""

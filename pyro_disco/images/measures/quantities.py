@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyro_disco.images.io.labels import LabelCode
-from pyro_disco.images.tallies import tallies_of
+from pyro_disco.images.measures.tallies import tallies_of
 from pyro_disco.runtime.checks import as_array, check_count, check_positive
 
 Quantity: TypeAlias = Literal["area", "count"] | Callable[[np.ndarray], ArrayLike]
@@ -46,7 +46,7 @@ class Measurement:
         mean, low, high = np.atleast_1d(self.mean, self.low, self.high)
         lines = [f"mean ({100 * self.level:g}% interval)"]
         for row in range(min(len(mean), _MOST_ROWS_SHOWN)):
-            cells = zip(*(np.ravel(own[row]) for own in (mean, low, high)), strict=True)
+            cells = zip(*(np.ravel(figures[row]) for figures in (mean, low, high)), strict=True)
             lines.append("  ".join("{:.6g} ({:.6g} to {:.6g})".format(*cell) for cell in cells))
         if len(mean) > _MOST_ROWS_SHOWN:
             lines.append(f"… and {len(mean) - _MOST_ROWS_SHOWN:,} more")
@@ -65,6 +65,15 @@ def enough_draws(num_samples: int | None, level: float) -> int:
             f"{math.ceil(1 / tail - 1 - 1e-9)}."
         )
     return num_samples
+
+
+def areas_and_counts(
+    draws: Iterable[np.ndarray], has_class: np.ndarray, num_labels: int, level: float
+) -> tuple[Measurement, Measurement]:
+    """Of one image, from one pass over its draws."""
+    tallies = tallies_of(draws, has_class, num_labels)
+    areas, counts = tallies.areas_in(1)[:, 0], tallies.pieces
+    return Measurement.of(areas, 0, level), Measurement.of(counts, 0, level)
 
 
 def measurer(

@@ -8,7 +8,7 @@ from pyro.distributions import Normal
 from torch import Tensor
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.noise import Race, SmoothNoise, num_clocks, white_size
+from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise, num_clocks, white_size
 from pyro_disco.implicit.distribution import Implicit
 
 
@@ -38,5 +38,5 @@ class _Generator:
         labels = np.empty((*leading, *self.shape), np.int64)
         for place in np.ndindex(leading):
             times = waiting_times(self.noise.fields(values[place], self.shape))
-            labels[place] = Race(probabilities[place])(iter(times))
+            labels[place] = GumbelMax(probabilities[place])(iter(times))
         return torch.from_numpy(labels).to(white.device)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_disco.images.folds import Tile
-from pyro_disco.images.training_set import Example
-from pyro_disco.segmentation.symmetries import TRANSPOSE, Moves, moved
+from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.data.training_set import Example
+from pyro_disco.segmentation.unet.augmentation import TRANSPOSE, Moves, moved
 
 _SIDES = {2: 64, 3: 24}  # by the number of axes
 _PIXELS_PER_BATCH = 24_576
@@ -74,7 +74,7 @@ class Crops:
 
         image = self._inputs(example.image[window], example.given[window])
         truth = torch.from_numpy(labels[window]).long()
-        missing = [own for size in (shape - truth.shape)[::-1] for own in (0, int(size))]
+        missing = [margin for size in (shape - truth.shape)[::-1] for margin in (0, int(size))]
         return pad(image, missing, "replicate"), pad(truth, missing, value=-1)
 
 

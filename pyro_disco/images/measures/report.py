@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pyro_disco.images.tallies import Tallies, tallies_of
+from pyro_disco.images.measures.tallies import Tallies, tallies_of
 from pyro_disco.scoring.score import energy_score
 
 LEVEL = 0.9
@@ -77,7 +77,7 @@ class Report:
         if self.is_empty:
             return f"No image was held out, so the intervals are unchecked. {self.note}".strip()
         return (
-            f"The intervals were checked on {self._witnesses}: too few to know whether they hold. "
+            f"The intervals were checked on {self._checked_on}: too few to know whether they hold. "
             "Fit again on about 20 labelled images, or pass more to evaluate() in Python."
         )
 
@@ -91,13 +91,13 @@ class Report:
                 fault = "narrow" if coverage.value < LEVEL else "wide"
                 return (
                     f"The 90% intervals of {name} cover {coverage.value:.0%} on "
-                    f"{self._witnesses}, so they are too {fault}. Label more images like those "
+                    f"{self._checked_on}, so they are too {fault}. Label more images like those "
                     "that you will measure."
                 )
         return ""
 
     @property
-    def _witnesses(self) -> str:
+    def _checked_on(self) -> str:
         if not self.num_images:
             return "held-out parts of the training images"
         return f"{self.num_images} held-out image" + "s" * (self.num_images > 1)
@@ -107,7 +107,7 @@ class Report:
             return self.doubt()
         ious = ", ".join(f"{label}: {iou:.2f}" for label, iou in self.iou.items())
         rows = {
-            "checked on": self._witnesses,
+            "checked on": self._checked_on,
             "accuracy": f"{self.accuracy:.1%}",
             "IoU by class": ious,
             "Brier score": f"{self.brier:.4f}",
@@ -122,7 +122,7 @@ class Report:
         return "\n".join(lines + [remark for remark in remarks if remark])
 
 
-class Findings(NamedTuple):
+class ImageScores(NamedTuple):
     """One image's part of a report."""
 
     confusion: np.ndarray  # (true label, predicted label)
@@ -133,23 +133,36 @@ class Findings(NamedTuple):
     pieces: tuple[float, float]
 
 
-def examine(probabilities: np.ndarray, truth: np.ndarray, draws: Iterable[np.ndarray]) -> Findings:
+def brier_scores(
+    probabilities: np.ndarray, labels: np.ndarray, again: np.ndarray | None = None
+) -> np.ndarray:
+    """(pixel,), from (pixel, L) and (pixel,).
+
+    :param again: an independent estimate of the same probabilities, which takes their noise out.
+    """
+    truth = labels[:, None] == np.arange(probabilities.shape[1])
+    errors = probabilities - truth
+    return (errors * (errors if again is None else again - truth)).sum(1)
+
+
+def score_image(
+    probabilities: np.ndarray, truth: np.ndarray, draws: Iterable[np.ndarray]
+) -> ImageScores:
     """``truth`` holds label indices, and −1 at the pixels that do not count."""
     num_labels = probabilities.shape[-1]
     is_counted = (truth >= 0) & probabilities.any(-1)
     chances = probabilities[is_counted]
     labels = truth[is_counted].astype(int)
     cells = labels * num_labels + chances.argmax(1)
-    at_truth = chances[np.arange(len(labels)), labels]
     drawn = tallies_of(draws, is_counted, num_labels, _CUTS)
     true = tallies_of([truth], is_counted, num_labels, _CUTS)
     in_windows = _shares(drawn, _CUTS), _shares(true, _CUTS)[0]
     in_image = _shares(drawn, 1), _shares(true, 1)[0]
     is_present = (drawn.pieces.mean(0) >= 0.5) | (true.pieces[0] > 0)
     of_counts = _covered(drawn.pieces, true.pieces[0])[is_present]
-    return Findings(
+    return ImageScores(
         confusion=np.bincount(cells, minlength=num_labels**2).reshape(num_labels, -1),
-        squared_error=float(((chances**2).sum(1) - 2 * at_truth + 1).sum(dtype=float)),
+        squared_error=float(brier_scores(chances, labels).sum(dtype=float)),
         covered=(_covered_areas(*in_windows), _covered_areas(*in_image), of_counts),
         crps=_fair_crps(*in_windows),
         edges=(drawn.edges.mean(), true.edges[0]),
@@ -158,26 +171,26 @@ def examine(probabilities: np.ndarray, truth: np.ndarray, draws: Iterable[np.nda
 
 
 def report_on(
-    findings: Sequence[Findings], classes: np.ndarray, num_images: int, note: str = ""
+    scores: Sequence[ImageScores], classes: np.ndarray, num_images: int, note: str = ""
 ) -> Report:
-    """The findings may be of parts of the images."""
-    confusion = np.sum([own.confusion for own in findings], 0)
+    """The scores may be of parts of the images."""
+    confusion = np.sum([score.confusion for score in scores], 0)
     hits = confusion.diagonal()
     unions = confusion.sum(0) + confusion.sum(1) - hits
-    by_kind = zip(*(own.covered for own in findings), strict=True)
+    by_kind = zip(*(score.covered for score in scores), strict=True)
     coverage, image_coverage, count_coverage = map(_coverage, by_kind)
-    crps = np.concatenate([own.crps for own in findings])
+    crps = np.concatenate([score.crps for score in scores])
     return Report(
         num_images=num_images,
         accuracy=_ratio(hits.sum(), confusion.sum()),
         iou=dict(zip(classes.tolist(), map(_ratio, hits, unions), strict=True)),
-        brier=_ratio(sum(own.squared_error for own in findings), confusion.sum()),
+        brier=_ratio(sum(score.squared_error for score in scores), confusion.sum()),
         coverage=coverage,
         image_coverage=image_coverage,
         count_coverage=count_coverage,
         crps=100 * _ratio(crps.sum(), len(crps)),
-        edges=_ratio(*np.sum([own.edges for own in findings], 0)),
-        pieces=_ratio(*np.sum([own.pieces for own in findings], 0)),
+        edges=_ratio(*np.sum([score.edges for score in scores], 0)),
+        pieces=_ratio(*np.sum([score.pieces for score in scores], 0)),
         note=note,
     )
 
@@ -231,11 +244,11 @@ def _fair_crps(drawn: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 
 def _coverage(by_image: Sequence[np.ndarray]) -> Coverage:
-    counts = np.array([len(own) for own in by_image])
+    counts = np.array([len(covered) for covered in by_image])
     total = int(counts.sum())
     if not total:
         return Coverage(math.nan, math.nan, 0)
-    hits = np.array([own.sum() for own in by_image])
+    hits = np.array([covered.sum() for covered in by_image])
     value = hits.sum() / total
     num_tested = int(np.count_nonzero(counts))
     between_images = ((hits - value * counts) ** 2).sum() / total**2

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from pyro_disco.images.io.image import MOST_COLOURS
-from pyro_disco.images.no_data import is_in_bulk
+from pyro_disco.images.io.no_data import filled, is_in_bulk
 from pyro_disco.runtime.checks import warn
 
 _PERCENTILES = (1, 50, 99.5)  # an image's dark, middle and bright levels
+_LINEAR_RANGE = 8  # standard deviations
 _SAMPLE_SIZE = 20_000
 
 
@@ -23,6 +25,23 @@ def normalized(image: np.ndarray, levels: np.ndarray) -> np.ndarray:
     dark, _, bright = np.nan_to_num(levels)
     spans = np.where(bright > dark, bright - dark, 1)
     return ((image - dark) / spans).astype(np.float32)
+
+
+class Standardization(NamedTuple):
+    """Of each channel, by the training images' mean and scale."""
+
+    means: Sequence[float]
+    scales: Sequence[float]
+    compresses: bool  # far values then stay within a model's range, and keep their order
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        standard = (filled(image) - np.array(self.means)) / np.array(self.scales)
+        if self.compresses:
+            is_far = abs(standard) > _LINEAR_RANGE
+            far = standard[is_far]
+            excess = np.log1p(abs(far) - _LINEAR_RANGE) / 2
+            standard[is_far] = np.sign(far) * (_LINEAR_RANGE + excess)
+        return standard.astype(np.float32)
 
 
 @dataclass(frozen=True)

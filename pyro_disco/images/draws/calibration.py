@@ -1,4 +1,4 @@
-"""Fit the mixture of the smooth noise, as a DISCO Net is fitted: by an energy score of its draws.
+"""Fit the smooth noise to held-out predictions, as a DISCO Net is fitted: by an energy score.
 
 The score compares each held-out image's draws with its truth: in the area of every class at three
 scales, in the length of the boundaries, and in the number of pieces. A penalty keeps the
@@ -14,9 +14,17 @@ from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.noise import BLURS, Race, SmoothNoise, blurs_of, white_noise
-from pyro_disco.images.report import LEVEL, covered_areas
-from pyro_disco.images.tallies import Tallies, tallies_of
+from pyro_disco.images.draws.noise import BLURS, GumbelMax, SmoothNoise, blurs_of, white_noise
+from pyro_disco.images.measures.report import (
+    LEVEL,
+    NUM_DRAWS,
+    ImageScores,
+    Report,
+    covered_areas,
+    report_on,
+    score_image,
+)
+from pyro_disco.images.measures.tallies import Tallies, tallies_of
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.scoring.score import energy_score
 
@@ -48,11 +56,36 @@ def _noise_at(point: np.ndarray) -> SmoothNoise:
 USUAL_NOISE = _noise_at(_USUAL_POINT)
 
 
-class Case(NamedTuple):
+class HeldOut(NamedTuple):
     """An image that the marginals did not learn from."""
 
     probabilities: np.ndarray  # (*shape, L)
     truth: np.ndarray  # (*shape) label indices, and −1 wherever they are not to be predicted
+
+
+class Calibration(NamedTuple):
+    noise: SmoothNoise | None  # None for a model that has honest draws of its own
+    report: Report
+
+
+def calibrate(
+    cases: Sequence[HeldOut],
+    classes: np.ndarray,
+    num_images: int,
+    rng: np.random.Generator,
+    note: str = "",
+) -> Calibration:
+    """:param num_images: of which the model learned from no part."""
+    noise = _fit_noise(cases, int(rng.integers(2**62)))
+    rngs = rng.spawn(len(cases))
+
+    def score(number: int) -> ImageScores:
+        probabilities, truth = cases[number]
+        draws = noise.draws(probabilities, NUM_DRAWS, rngs[number])
+        return score_image(probabilities, truth, draws)
+
+    scores = thread_map(score, range(len(cases)))
+    return Calibration(noise, report_on(scores, classes, num_images, note))
 
 
 Drawer = Callable[[int], Iterable[np.ndarray]]  # from a case's number to its draws
@@ -61,13 +94,13 @@ Drawer = Callable[[int], Iterable[np.ndarray]]  # from a case's number to its dr
 class DrawScore:
     """Lower is better. Each of its terms is 1 for the usual noise, before they are weighed."""
 
-    def __init__(self, cases: Sequence[Case], seed: int) -> None:
+    def __init__(self, cases: Sequence[HeldOut], seed: int) -> None:
         self._cases = cases
         self._seed = seed
         self._num_labels = cases[0].probabilities.shape[-1]
         affordable = _DRAWN_ENTRIES / sum(case.probabilities.size for case in cases)
         self._num_draws = int(np.clip(affordable, _FEWEST_DRAWS, _MOST_DRAWS))
-        self._races = [Race(case.probabilities) for case in cases]
+        self._samplers = [GumbelMax(case.probabilities) for case in cases]
         self._truths = [self._tally(case, [case.truth]) for case in cases]
         self._blurs = self._draw_blurs()
         self._units = self._terms(self._tallies(USUAL_NOISE)) + 1e-9
@@ -106,11 +139,11 @@ class DrawScore:
         pool = waiting_times(fields.reshape(size, -1)).reshape(fields.shape)
 
         def draws_of(number: int) -> Iterable[np.ndarray]:
-            race = self._races[number]
+            sampler = self._samplers[number]
             rng = np.random.default_rng([self._seed, number])
             for _ in range(self._num_draws):
-                chosen = rng.choice(size, race.num_clocks, replace=False)
-                yield race(pool[place, *map(slice, race.shape)].ravel() for place in chosen)
+                chosen = rng.choice(size, sampler.num_clocks, replace=False)
+                yield sampler(pool[place, *map(slice, sampler.shape)].ravel() for place in chosen)
 
         return draws_of
 
@@ -128,11 +161,11 @@ class DrawScore:
         ]
         return np.array(scores)
 
-    def _tally(self, case: Case, images: Iterable[np.ndarray]) -> Tallies:
+    def _tally(self, case: HeldOut, images: Iterable[np.ndarray]) -> Tallies:
         return tallies_of(images, case.truth >= 0, self._num_labels, max(_CUTS))
 
 
-def fit_noise(cases: Sequence[Case], seed: int) -> SmoothNoise:
+def _fit_noise(cases: Sequence[HeldOut], seed: int) -> SmoothNoise:
     """Draws are whole labels, which have no gradient. With three numbers to fit, none is needed."""
     score = DrawScore(cases, seed)
 
@@ -151,4 +184,6 @@ def _statistics(tallies: Tallies) -> list[np.ndarray]:
     """Each is (image, statistic)."""
     count = len(tallies.edges)
     areas = [tallies.areas_in(cuts).reshape(count, -1) for cuts in _CUTS]
-    return [own.astype(float) for own in (*areas, tallies.edges[:, None], tallies.pieces)]
+    return [
+        statistic.astype(float) for statistic in (*areas, tallies.edges[:, None], tallies.pieces)
+    ]

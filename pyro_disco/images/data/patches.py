@@ -57,7 +57,8 @@ def aligned_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]
     patches = []
     for core in product(*parts_by_axis):
         longer = [
-            slice(own.start, own.stop + size % halo) for own, size in zip(core, shape, strict=True)
+            slice(part.start, part.stop + size % halo)
+            for part, size in zip(core, shape, strict=True)
         ]
         patches.append(_with_halo(tuple(longer), halo, shape)._replace(core=core))
     return patches

@@ -76,13 +76,15 @@ class UNet(nn.Module):
 
     def _padded(self, images: Tensor) -> Tensor:
         multiple = 2 ** len(self.encoders)
-        amounts = [own for size in reversed(images.shape[2:]) for own in (0, -size % multiple)]
+        amounts = [
+            margin for size in reversed(images.shape[2:]) for margin in (0, -size % multiple)
+        ]
         return pad(images, amounts, "replicate").contiguous(memory_format=self.layout)
 
     def _blocks_to_pixels(self, blocks: Tensor) -> Tensor:
         count, _, *shape = blocks.shape
         split = blocks.reshape(count, -1, *[2] * self.num_axes, *shape)
         order = [
-            own for axis in range(2, 2 + self.num_axes) for own in (axis + self.num_axes, axis)
+            place for axis in range(2, 2 + self.num_axes) for place in (axis + self.num_axes, axis)
         ]
         return split.permute(0, 1, *order).reshape(count, -1, *(2 * size for size in shape))

@@ -1,31 +1,28 @@
 """The options that the estimators of label images share, and how they read their arguments."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from pyro_disco.images.experience import Experience
+from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.io.channels import is_grey_as_rgb
 from pyro_disco.images.io.image import Header, Layout
-from pyro_disco.images.io.labelled import LabelledImages, read_indices
+from pyro_disco.images.io.labelled import read_indices
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.masks import read_whole_numbers
 from pyro_disco.images.io.pixels import Expectations, read_new_image, shape_of_no_images
 from pyro_disco.images.io.stacks import Entries, Images, check_one_each, split
 from pyro_disco.images.io.survey import read_classes
-from pyro_disco.images.training_set import TrainingSet, collect
-from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, new_rng
+from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.runtime.ranks import current_team
 
 Item = TypeVar("Item")
 
@@ -50,7 +47,7 @@ class Query(NamedTuple):
 
     @property
     def shares_given(self) -> np.ndarray:
-        return np.array([np.mean(own >= 0) for own in self.given])
+        return np.array([np.mean(known >= 0) for known in self.given])
 
     def solve_either(
         self,
@@ -79,7 +76,12 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
     memory_gb: float = 4.0
     normalize: bool | None = None
     classes: ArrayLike | None = None
-    _experience: Experience = Experience()
+    _profile: InputProfile = InputProfile()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_experience" in state:  # in a pickle of 0.1
+            state["_profile"] = state.pop("_experience")
+        super().__setstate__(state)
 
     @abstractmethod
     def _expectations(self) -> Expectations:
@@ -96,13 +98,13 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
     def normalizes_(self) -> bool:
         """Whether each image is scaled by its own percentiles, as ``normalize`` asked or chose."""
         self._expectations()
-        return self._experience.normalizes
+        return self._profile.normalizes
 
     @property
     def channels_(self) -> tuple[str, ...]:
         """The names of the channels, in the order that arrays must have; or none."""
         self._expectations()
-        return self._experience.channels
+        return self._profile.channels
 
     def encode(self, labels: ArrayLike | Tensor) -> Tensor:
         """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
@@ -124,7 +126,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         check_range("indices", indices, -1, highest, "Pass places in classes_, or -1.")
         return self._code.decode(indices.cpu().numpy())
 
-    def _check_shared_options(self) -> None:
+    def _check_options(self) -> None:
         check_count("ignore_label", self.ignore_label, minimum=-(2**31))
         if self.classes is not None:
             read_classes(self.classes, self.ignore_label)
@@ -140,34 +142,6 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         check_count("spatial_dims", self.spatial_dims, 2, 3)
         check_positive("memory_gb", self.memory_gb)
 
-    def _open(
-        self,
-        images: Images,
-        labels: Images,
-        given: Images | None,
-        expected: Expectations,
-        keeps_channels: bool = False,
-    ) -> LabelledImages:
-        layout = Layout(self.spatial_dims, self.channel_axis)
-        return LabelledImages(
-            images, labels, given, layout, expected, self.ignore_label, keeps_channels
-        )
-
-    def _training_rng(self) -> np.random.Generator:
-        """In the same state on every rank."""
-        return current_team().gather(new_rng(self.random_state))[0]
-
-    def _collect(
-        self,
-        source: LabelledImages,
-        pixel_budget: Callable[[int, int], int],
-        reach: int,
-        rng: np.random.Generator,
-    ) -> TrainingSet:
-        # The ranks take different numbers of draws here, and must stay in step afterwards.
-        own_rng = copy.deepcopy(rng)
-        return collect(source, self.classes, pixel_budget, reach, own_rng)
-
     def _read(self, name: str, images: Images, given: Images | None) -> Query:
         expected = self._expectations()
         if given is None and self._expects_given():
@@ -178,27 +152,27 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         layout = self._fitted_layout()
         has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
         entries = split(name, images, layout, has_channels=has_channels)
-        experience = self._experience
+        profile = self._profile
         query = Query(entries, [], [], [])
         size_of_labels = 0
         for number, title in enumerate(entries.names):
             item = entries.items[number]
             image, header = read_new_image(
-                title, item, layout, expected, experience.channels, experience.takes_grey
+                title, item, layout, expected, profile.channels, profile.takes_grey
             )
             size = image[..., 0].size
             size_of_labels += size * self._code.values[0].nbytes
             needed = self._working_bytes(size) + size * (8 * len(self._code.classes) + _TO_DRAW)
             check_fits(needed + size_of_labels, f"Labelling {title}", _LESS_AT_ONCE)
             query.headers.append(header)
-            query.images.append(experience.prepared(title, image))
+            query.images.append(profile.prepared(title, image))
             if not expected.check(title, query.images[-1]):
-                experience.check(title, query.images[-1])
+                profile.check(title, query.images[-1])
         return query._replace(given=self._read_labels("given", given, query))
 
     def _read_batch(self, image: Images, given: Images | None) -> Query:
         query = self._read("image", image, given)
-        if len({own.shape for own in query.images}) > 1:
+        if len({array.shape for array in query.images}) > 1:
             raise ValueError(
                 "image lists images of different sizes. Call the field on each, or use predict()."
             )
@@ -221,7 +195,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
 
     def _fitted_layout(self) -> Layout:
         expected = self._expectations()
-        shape = self._experience.shape
+        shape = self._profile.shape
         return Layout(expected.num_axes, self.channel_axis, shape, expected.num_channels)
 
     def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:

@@ -19,7 +19,7 @@ class Tallies(NamedTuple):
     def areas_in(self, cuts: int) -> np.ndarray:
         """(image, window, label) with fewer windows: ``cuts`` along each axis."""
         count, *windows, num_labels = self.areas.shape
-        split = [size for own in windows for size in (cuts, own // cuts)]
+        split = [size for count in windows for size in (cuts, count // cuts)]
         merged = tuple(range(2, 1 + len(split), 2))
         areas = self.areas.reshape(count, *split, num_labels).sum(merged)
         return areas.reshape(count, -1, num_labels)

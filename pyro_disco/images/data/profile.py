@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_disco.images.background import Background
-from pyro_disco.images.exposure import UsualLevels, normalized
+from pyro_disco.images.data.background import Background
+from pyro_disco.images.data.exposure import UsualLevels, normalized
 from pyro_disco.runtime.checks import warn
 
 
 @dataclass(frozen=True)
-class Experience:
+class InputProfile:
     """The defaults are those of a model that an earlier release fitted."""
 
     shape: tuple[int, ...] | None = None  # if all had the same

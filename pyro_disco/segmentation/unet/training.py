@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from pyro_disco.runtime.muon import Muon
+from pyro_disco.runtime.optim import Muon, Schedule, trapezoid
 from pyro_disco.runtime.ranks import current_team, local_rank
-from pyro_disco.segmentation.crops import Crops
-from pyro_disco.segmentation.distortions import Distortion, exposed, zoomed
-from pyro_disco.segmentation.symmetries import Moves, all_moves, moved
-from pyro_disco.segmentation.unet import UNet
+from pyro_disco.segmentation.unet.augmentation import (
+    Distortion,
+    Moves,
+    all_moves,
+    exposed,
+    moved,
+    zoomed,
+)
+from pyro_disco.segmentation.unet.crops import Crops
+from pyro_disco.segmentation.unet.model import UNet
 
 _FEWEST_STEPS = 200
 _MOST_STEPS = 3200
@@ -28,7 +34,7 @@ _HARMLESS_RISE = 1.2  # of the held-out loss
 _DISTORTED_SHARE = 0.75  # of the batches
 
 
-class Changes(NamedTuple):
+class Augmentation(NamedTuple):
     """What is done at random to the crops that a network learns from."""
 
     moves: Moves = ()
@@ -63,36 +69,40 @@ class Trainer:
         self._on_step = on_step
         hidden = set(network.hidden_weights())
         others = [weight for weight in network.parameters() if weight not in hidden]
-        self._muon = Muon(network.hidden_weights())
-        self._adam = torch.optim.AdamW(others, betas=(0.9, 0.99), foreach=True)
+        self._optimizers = [
+            torch.optim.AdamW(others, _ADAM_RATE, betas=(0.9, 0.99), foreach=True),
+            Muon(network.hidden_weights(), _MUON_RATE),
+        ]
 
-    def run(self, crops: Crops, changes: Changes, num_steps: int, decays: bool = True) -> None:
+    def run(
+        self, crops: Crops, augmentation: Augmentation, num_steps: int, decays: bool = True
+    ) -> None:
         team = current_team()
         batch_size = max(math.ceil(crops.batch_size / team.size), 2)
         self._network.train()
-        for step in range(num_steps):
+        curve = trapezoid(max(num_steps, 1), _WARMUP_STEPS, _DECAYING_SHARE if decays else 0)
+        schedule = Schedule(self._optimizers, curve)
+        for _ in range(num_steps):
             self._network.zero_grad()
-            batch = crops.batch(batch_size, changes.moves, self._rng)
-            for distort in changes.distortions:
+            batch = crops.batch(batch_size, augmentation.moves, self._rng)
+            for distort in augmentation.distortions:
                 if self._rng.random() < _DISTORTED_SHARE:
                     batch = distort(batch, crops.num_channels, self._rng)
             self._loss(*batch).backward()
-            team.average_([own.grad for own in self._network.parameters() if own.grad is not None])
-            decay = (1 - step / num_steps) / _DECAYING_SHARE if decays else 1
-            share = min((step + 1) / _WARMUP_STEPS, decay, 1)
-            self._adam.param_groups[0]["lr"] = share * _ADAM_RATE
-            self._adam.step()
-            self._muon.step(share * _MUON_RATE)
+            team.average_(
+                [weight.grad for weight in self._network.parameters() if weight.grad is not None]
+            )
+            schedule.step()
             self._on_step()
         self._network.eval()
-        statistics = [own for own in self._network.buffers() if own.is_floating_point()]
+        statistics = [buffer for buffer in self._network.buffers() if buffer.is_floating_point()]
         team.average_(statistics)
-        if not all(own.isfinite().all() for own in self._network.state_dict().values()):
+        if not all(tensor.isfinite().all() for tensor in self._network.state_dict().values()):
             raise FloatingPointError("Training diverged. Check the images for extreme values.")
 
     @torch.no_grad()
-    def harmless_changes(self, held_out: Crops) -> Changes:
-        """Those that hardly raise the loss of a network that has seen none.
+    def harmless_augmentation(self, held_out: Crops) -> Augmentation:
+        """The changes that hardly raise the loss of a network that has seen none.
 
         A street scene may be mirrored but not turned over, and a micrograph may be both.
         """
@@ -112,7 +122,7 @@ class Trainer:
             if self._loss(*distort(batch, held_out.num_channels, self._rng))
             <= _HARMLESS_RISE * loss
         ]
-        return current_team().gather(Changes(moves, distortions))[0]
+        return current_team().gather(Augmentation(moves, distortions))[0]
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
         logits = self._network(images.to(self._device))

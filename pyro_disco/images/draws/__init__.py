@@ -1,0 +1,1 @@
+"""Smooth noise, which turns probabilities into whole label images, and its calibration."""
