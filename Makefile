@@ -2,28 +2,33 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-bounds test-latest test-package lint docs notebooks bench
+.PHONY: demo test test-long test-slow test-bounds test-latest test-package lint docs notebooks bench
 
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
 
 # Each worker has one core. A test of threads asks for more, which must then not spin.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 test: .venv/dev-installed
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+test-long: .venv/dev-installed
+	$(PYTEST) -m "long and not slow"
 
 test-slow: .venv/dev-installed
 	$(BIN)/python -m pytest -m slow
 
 # numba's cache does not record the checks, so they get a cache of their own.
 test-bounds: .venv/dev-installed
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/build/bounds $(MAKE) test
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/build/bounds $(MAKE) test test-long
 
-# The newest Python that conda-forge's small torch supports. It gets ArviZ 1.x.
+# The newest Python that conda-forge's small torch supports. It gets ArviZ 1.x and a newer tifffile.
 # `make test-latest TESTS=` runs the whole suite there.
 LATEST_PYTHON ?= 3.14
-TESTS ?= tests/diagnostics tests/plots pyro_disco/diagnostics
+TESTS ?= tests/images/test_files.py tests/diagnostics tests/plots pyro_disco/diagnostics
 test-latest: .venv-latest/installed
-	.venv-latest/bin/python -m pytest $(TESTS)
+	.venv-latest/bin/python -m pytest -m "not slow" $(TESTS)
 
 .venv-latest/installed: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-latest --channel conda-forge python=$(LATEST_PYTHON) "pytorch-cpu<2.16" pip

@@ -19,6 +19,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+LONG_THROUGHOUT = ("tests/distributed", "tests/experiments", "tests/test_notebooks.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(LONG_THROUGHOUT):
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     pyro.set_rng_seed(0)

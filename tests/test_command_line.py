@@ -43,10 +43,15 @@ def read_table(path):
         return list(csv.DictReader(file))
 
 
+@pytest.fixture(scope="module")
+def field():
+    return quick_field().fit(IMAGES, MASKS)
+
+
 @pytest.fixture(autouse=True)
-def _in_a_folder_with_a_model(tmp_path, monkeypatch):
+def _in_a_folder_with_a_model(field, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save(quick_field().fit(IMAGES, MASKS), "model")
+    save(field, "model")
     write(Path("images"), {f"Cell{n}.tif": image for n, image in enumerate(IMAGES)})
     write(Path("masks"), {f"cell{n}_Mask.PNG": mask for n, mask in enumerate(MASKS)})
 
@@ -317,6 +322,7 @@ def test_stacks_volumes_and_colours_are_written_whole():
     assert_array_equal(tifffile.imread("out/volume_mask.tif"), load("model").predict(volumes[0]))
 
 
+@pytest.mark.long
 def test_ranks_share_the_images_out_and_write_one_table(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     command = "predict model images -o two --table two.csv"

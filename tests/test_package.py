@@ -61,8 +61,9 @@ def public_callables():
     for module in (pyro_disco, dissimilarities, plots):
         for name in module.__all__:
             value = getattr(module, name)
-            if name not in NOT_MADE_BY_USERS:
-                yield pytest.param(value, id=name)
+            if name in NOT_MADE_BY_USERS:
+                continue
+            yield pytest.param(value, id=name)
             for member, method in own_members(value):
                 if inspect.isroutine(method) and method.__module__.startswith("pyro_disco"):
                     yield pytest.param(method, id=f"{name}.{member}")

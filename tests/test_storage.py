@@ -173,6 +173,6 @@ def blame_the_file(*arguments):
     ],
 )
 def test_a_lack_of_memory_is_not_called_damage(allocate, saved, monkeypatch):
-    monkeypatch.setattr("pyro_disco.storage._restore", allocate)
+    monkeypatch.setattr("pyro_disco.storage.from_stored_form", allocate)
     with pytest.raises(MemoryError, match="ran out of memory"):
         load(saved)

@@ -1,4 +1,4 @@
-"""Fit the parts, weigh them, and calibrate the draws on images that the parts did not learn from."""
+"""Fit the parts, weigh them, and calibrate the draws on held-out images."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby

@@ -63,12 +63,12 @@ def test_tiff_files_are_read_by_their_axes(axes, options, write):
     assert_array_equal(pixels_of(path), pages)
 
 
-def test_every_page_of_a_tiff_file_is_read(tmp_path, grey_field):
+def test_every_page_of_a_tiff_file_is_read(tmp_path):
     for name, stack in {"x.tif": IMAGES, "y.tif": LABELS.astype(np.uint8)}.items():
         first, *others = map(Image.fromarray, stack)
         first.save(tmp_path / name, save_all=True, append_images=others)
     field = quick_field().fit(tmp_path / "x.tif", str(tmp_path / "y.tif"))
-    expected = grey_field.predict_proba(IMAGES)
+    expected = quick_field().fit(IMAGES, LABELS).predict_proba(IMAGES)
     assert_array_equal(pixels_of(tmp_path / "x.tif", 3)[0, ..., 0], IMAGES)
     for source in (tmp_path / "x.tif", io.BytesIO((tmp_path / "x.tif").read_bytes())):
         with Image.open(source) as opened:

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from pyro_disco.images.validation import fit_and_examine
 from scipy.special import ndtr
 from scipy.stats import norm
 
 from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.draws.calibration import USUAL_NOISE, Case
+from pyro_disco.images.draws.calibration import USUAL_NOISE, HeldOut, calibrate
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise, white_size
-from pyro_disco.images.measures.report import report_on
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
 
@@ -52,8 +50,7 @@ def test_fitting_finds_how_far_errors_reach(blur):
     evidence = smooth(rng, (24, 32, 32), 4)
     truths = (evidence + smooth(rng, evidence.shape, blur) > 0).astype(np.int16)
     probabilities = np.stack([ndtr(-evidence), ndtr(evidence)], -1)
-    noise, findings = fit_and_examine(list(map(Case, probabilities, truths)), rng)
-    report = report_on(findings, np.arange(2), 24)
+    noise, report = calibrate(list(map(HeldOut, probabilities, truths)), np.arange(2), 24, rng)
     near = [
         share
         for share, scale in zip(noise.shares, BLURS, strict=True)

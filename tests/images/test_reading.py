@@ -218,6 +218,6 @@ def test_labels_that_change_between_reads_are_refused():
 
 def test_a_lack_of_memory_is_found_before_the_work_starts(grey_field, monkeypatch):
     monkeypatch.setattr("pyro_disco.runtime.memory.memory_left", lambda: 2e8)
-    monkeypatch.setattr(DecisionTreeField, "_solve", None)
+    monkeypatch.setattr(DecisionTreeField, "_solve", lambda *_, **__: pytest.fail("it began"))
     with pytest.raises(MemoryError, match=r"Labelling images would take .* tiles"):
         grey_field.predict(np.zeros((1000, 1000), np.uint8))

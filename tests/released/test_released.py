@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pyro_disco import load, save
 from pyro_disco.storage import read_model_file
 from tests.released.record import answer, code_of_page, signatures
+from tests.trees.toys import BLOCKS_FILL_WINDOWS
 
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parent.parent
@@ -97,6 +98,8 @@ def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys
     assert arrays.keys() == old_arrays.keys()
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(("release", "page", "code"), recorded("manual"))
 def test_a_released_page_runs_and_passes_its_own_checks(release, page, code, tmp_path, monkeypatch):

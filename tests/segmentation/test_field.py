@@ -1,3 +1,4 @@
+import copy
 import pickle
 from pathlib import Path
 
@@ -65,6 +66,17 @@ def test_intervals_of_areas_hold_on_new_images(model):
     assert not model.validation_.doubt()
 
 
+@pytest.mark.long
+@pytest.mark.full_training
+def test_a_field_trained_as_users_do_is_accurate_and_honest():
+    field = DiscoField(random_state=0).fit(*cells(100))
+    images, labels = cells(300, seed=1)
+    report = field.evaluate(images, labels)
+    assert report.brier < 1.1 * 2 * np.mean((ndtr(images / 0.25) - labels) ** 2)
+    assert report.coverage.value == pytest.approx(0.9, abs=0.04)
+    assert report.image_coverage.value == pytest.approx(0.9, abs=0.07)
+
+
 def test_the_fields_own_draws_would_not_have_held(trees):
     areas = trees(NEW_IMAGES[:40]).sample((39,)).sum((2, 3)).sort(0).values
     truths = torch.from_numpy(NEW_LABELS[:40].sum((1, 2)))
@@ -88,6 +100,18 @@ def test_a_loaded_or_pickled_model_is_the_same(model, tmp_path):
         assert_array_equal(twin.sample(NEW_IMAGES[:2], 5), model.sample(NEW_IMAGES[:2], 5))
         assert repr(twin) == repr(model)
         assert twin.validation_ == model.validation_
+
+
+def test_a_pickle_keeps_what_no_file_can(trees):
+    twin = copy.deepcopy(trees).double()
+    twin.trust.requires_grad_(False)
+    twin.note = "mine"
+    twin.random_state = 7
+    again = pickle.loads(pickle.dumps(twin))
+    assert (again.note, again.random_state) == ("mine", 7)
+    assert (again.trust.dtype, again.trust.requires_grad) == (torch.float64, False)
+    assert torch.equal(again.weights[0], twin.weights[0])
+    assert again.weights[0].requires_grad
 
 
 def test_measure_agrees_with_measuring_the_draws_by_hand(calibrated):

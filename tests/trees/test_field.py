@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pyro
@@ -17,7 +18,7 @@ from pyro_disco import (
     FactorType,
     IntensityTests,
 )
-from tests.trees.toys import ACROSS, DOWN, UNARY, blocks, discs, quick_field
+from tests.trees.toys import ACROSS, BLOCKS_FILL_WINDOWS, DOWN, UNARY, blocks, discs, quick_field
 
 
 def brier(probabilities, labels):
@@ -26,10 +27,16 @@ def brier(probabilities, labels):
 
 @pytest.fixture(scope="module")
 def default_field():
-    return DecisionTreeField(random_state=0, progress=False).fit(*blocks(40, 3, noise=80))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", BLOCKS_FILL_WINDOWS)
+        return DecisionTreeField(random_state=0, progress=False).fit(*blocks(40, 3, noise=80))
 
 
-def test_the_default_field_is_accurate_and_calibrated(default_field):
+@pytest.mark.long
+@pytest.mark.full_training
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
+def test_the_default_field_is_accurate_and_calibrated():
+    default_field = DecisionTreeField(random_state=0).fit(*blocks(150, 3, noise=80))
     images, labels = blocks(200, 3, noise=80, seed=1)
     smoothed = [uniform_filter(images.mean(3), size, axes=(1, 2)) for size in range(1, 6)]
     filtered = max(
@@ -38,10 +45,10 @@ def test_the_default_field_is_accurate_and_calibrated(default_field):
     probabilities = default_field.predict_proba(images)
     accuracy = (probabilities.argmax(3) == labels).mean()
     assert accuracy > filtered + 0.05
-    # Another CPU's rounding acts like another seed. Over ten seeds, these two figures have
-    # means of 0.023 and 0.168, and sds of 0.015 and 0.005.
-    assert abs(probabilities.max(3).mean() - accuracy) < 0.07
-    assert brier(probabilities, labels) < 0.185
+    # Another CPU's rounding acts like another seed. Over five seeds, these two figures have
+    # means of 0.012 and 0.081, and sds of 0.006.
+    assert abs(probabilities.max(3).mean() - accuracy) < 0.03
+    assert brier(probabilities, labels) < 0.1
     assert probabilities.min() > 0
     assert_allclose(probabilities.sum(3), 1, atol=1e-5)
     assert_array_equal(default_field.predict(images), probabilities.argmax(3))
@@ -177,8 +184,8 @@ def test_scribbles_are_kept_and_spread():
 
 
 def test_sparse_annotation_is_enough():
-    images, labels = blocks(30)
-    new_images, new_labels = blocks(10, seed=1)
+    images, labels = blocks(60, side=48)
+    new_images, new_labels = blocks(10, seed=1, side=48)
     sparse = np.where(np.random.default_rng(0).random(labels.shape) < 0.15, labels, 255).astype(
         np.uint8
     )

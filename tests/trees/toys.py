@@ -7,6 +7,8 @@ from pyro_disco import DecisionTreeField, FactorType, IntensityTests
 UNARY = [(0, 0)]
 ACROSS = [(0, 0), (0, 1)]
 DOWN = [(0, 0), (1, 0)]
+# Each block fills one of the report's windows, whose area is then all or nothing.
+BLOCKS_FILL_WINDOWS = "The 90% intervals of areas"
 
 
 def blocks(count, num_labels=2, channels=3, noise=50, side=16, seed=0):

@@ -86,8 +86,8 @@ def oblivious_energies(
                 store(leaves, place * num_columns + column, leaf)
         table = tables[tree]
         for pixel in range(len(leaves)):
-            leaf = load(table, leaves[pixel] * len(width), width)
-            store(energies, pixel * len(width), load(energies, pixel * len(width), width) + leaf)
+            added = load(table, leaves[pixel] * len(width), width)
+            store(energies, pixel * len(width), load(energies, pixel * len(width), width) + added)
     return energies
 
 

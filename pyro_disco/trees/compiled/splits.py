@@ -68,11 +68,11 @@ def _split_classes(
         entropy -= n_log_n[totals[place]]
     counts = np.zeros((limits.tests_per_node, _NUM_RANKS, num_classes + 1), np.uint16)
     for example in examples:
-        place = np.uint32(places[labels[example]])
+        column = np.uint32(places[labels[example]])
         for test, rank in enumerate(
             ranks[example, first_test : first_test + limits.tests_per_node]
         ):
-            counts[test, rank, place] += 1
+            counts[test, rank, column] += 1
             counts[test, rank, num_classes] += 1
     for test in range(limits.tests_per_node):
         left = np.zeros(num_classes, np.uint32)
