@@ -101,12 +101,12 @@ def set_model_of(guide: Any, model: Callable[..., object]) -> None:
 @contextmanager
 def with_model(guide: Any, model: Callable[..., object]) -> Iterator[None]:
     """As :func:`set_model_of`, for a while."""
-    own = guide.model
+    original = guide.model
     set_model_of(guide, model)
     try:
         yield
     finally:
-        set_model_of(guide, own)
+        set_model_of(guide, original)
 
 
 class ELBOWithOwnTraces(Trace_ELBO):
@@ -118,7 +118,9 @@ class ELBOWithOwnTraces(Trace_ELBO):
 
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> TracePairs:
         pyros_traces = super()._get_traces
-        return self._own_traces(lambda own: pyros_traces(own, guide, args, kwargs), model, guide)
+        return self._own_traces(
+            lambda wrapped: pyros_traces(wrapped, guide, args, kwargs), model, guide
+        )
 
 
 # Kernels

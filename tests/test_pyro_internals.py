@@ -73,7 +73,9 @@ def test_particle_plates_are_told_from_the_users():
         with pyro.plate("data", 2):
             handlers = internals.active_handlers()
         return [
-            internals.is_particle_plate(own) for own in handlers if isinstance(own, PlateMessenger)
+            internals.is_particle_plate(handler)
+            for handler in handlers
+            if isinstance(handler, PlateMessenger)
         ]
 
     model, seen = watching(plates)
@@ -111,11 +113,11 @@ def test_a_distributions_mask_is_read():
 def test_a_guide_runs_the_model_that_it_is_lent(make_guide):
     model, seen = watching(lambda: True)
     guide = make_guide(normal)
-    own = guide.model
+    original = guide.model
     with internals.with_model(guide, model):
         guide()
     assert seen
-    assert guide.model is own
+    assert guide.model is original
 
 
 @pytest.mark.parametrize("method", ["loss", "differentiable_loss", "loss_and_grads"])

@@ -30,20 +30,20 @@ def read_edges(edges: Any, weights: Any, num_variables: int) -> tuple[Tensor, Te
                 "edges is a matrix, whose entries are the weights. Leave weights out, or pass "
                 "edges as (E, 2) pairs."
             )
-        listed, own_weights = _entries_of(edges, num_variables)
+        listed, edge_weights = _entries_of(edges, num_variables)
     else:
         listed = _read_list(edges, num_variables)
-        own_weights = None if weights is None else _read_weights(weights, len(listed))
+        edge_weights = None if weights is None else _read_weights(weights, len(listed))
 
     find_pairs = _cached_pairs if len(listed) <= _MOST_CACHED_EDGES else _distinct_pairs
     pairs = find_pairs(listed.numpy().tobytes())
-    if own_weights is None or own_weights.shape[-1] != len(listed):
-        return pairs.variables, own_weights
+    if edge_weights is None or edge_weights.shape[-1] != len(listed):
+        return pairs.variables, edge_weights
     if len(pairs.rows) == len(listed):
-        return pairs.variables, own_weights
+        return pairs.variables, edge_weights
 
-    one_way = own_weights[..., pairs.rows]
-    other_way = own_weights[..., pairs.mirror_rows]
+    one_way = edge_weights[..., pairs.rows]
+    other_way = edge_weights[..., pairs.mirror_rows]
     if not torch.allclose(one_way, other_way, equal_nan=True):
         raise ValueError(
             "edges gives a pair of neighbours different weights in its two directions, as a "
@@ -105,15 +105,15 @@ def _read_list(edges: Any, num_variables: int) -> Tensor:
 
 
 def _read_weights(weights: Any, num_edges: int) -> Tensor:
-    own = as_energies("weights", weights)
-    if not own.dim():
-        return own[None]
-    if own.shape[-1] not in (1, num_edges):
+    values = as_energies("weights", weights)
+    if not values.dim():
+        return values[None]
+    if values.shape[-1] not in (1, num_edges):
         raise ValueError(
-            f"weights has shape {tuple(own.shape)}. Give one weight per edge, after any batch "
+            f"weights has shape {tuple(values.shape)}. Give one weight per edge, after any batch "
             f"axes: (..., {num_edges})."
         )
-    return own
+    return values
 
 
 @torch.inference_mode(False)

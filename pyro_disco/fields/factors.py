@@ -50,8 +50,8 @@ class Factors:
         self.tables: TableFamily = _read_tables(energies, self.arity)
         self.index = _read_index(index, len(self.variables), self.tables.shape[0])
         if weights is not None:
-            own_weights = as_energies("weights", weights)
-            self.tables, self.index = weigh("weights", self.energies, self.index, own_weights)
+            scales = as_energies("weights", weights)
+            self.tables, self.index = weigh("weights", self.energies, self.index, scales)
 
     @classmethod
     def trusted(cls, variables: Tensor, energies: Tensor | TableFamily, index: Tensor) -> "Factors":
@@ -93,8 +93,8 @@ class Factors:
         for position, size in enumerate(self.tables.shape[1:]):
             if position != skip:
                 members = self.variables[:, position].to(labels.device)
-                own_labels = labels.index_select(-1, members).clamp(0, size - 1)
-                entry = entry * size + own_labels
+                member_labels = labels.index_select(-1, members).clamp(0, size - 1)
+                entry = entry * size + member_labels
         return entry
 
     def base_and_weights(self) -> tuple["Factors", Tensor | None]:

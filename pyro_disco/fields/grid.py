@@ -106,11 +106,11 @@ def read_weight_image(
     image = as_energies(name, given)
     if not image.dim():
         return image[None]
-    own_shape = image.shape[-len(shape) :]
+    image_shape = image.shape[-len(shape) :]
     inner = tuple(max(size - abs(step), 0) for size, step in zip(shape, offset, strict=True))
-    if own_shape in (inner, (1,) * len(shape)):
+    if image_shape in (inner, (1,) * len(shape)):
         return image.flatten(-len(shape))
-    if own_shape != shape:
+    if image_shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(image.shape)}. After any batch axes, give it the grid's "
             f"shape, {tuple(shape)}, or that of the pairs which fit, {inner}."

@@ -186,7 +186,7 @@ def _oriented_tables(
     num_tables = sum(len(stack.tables) for stack in stacks)
     oriented = aligned((num_tables, 2, num_labels, padded), FORBIDDEN, dtype)
     first = 0
-    for stack in (shifted_tables(own.tables) for own in stacks):
+    for stack in (shifted_tables(group.tables) for group in stacks):
         count, height, width = stack.shape
         oriented[first : first + count, 0, :width, :height] = stack.transpose(0, 2, 1)
         oriented[first : first + count, 1, :height, :width] = stack

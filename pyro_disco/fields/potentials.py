@@ -87,14 +87,14 @@ class Potentials:
         """(B or 1, E), over all groups: what each pair gains by agreeing, if it does no more."""
         couplings = []
         for stack in self.stacks:
-            own = stack.potts_couplings()
-            if own is None:
+            of_stack = stack.potts_couplings()
+            if of_stack is None:
                 return None
-            couplings.append(own)
+            couplings.append(of_stack)
         if not couplings:
             return None
         num_rows = max(map(len, couplings))
-        return np.hstack([np.broadcast_to(own, (num_rows, own.shape[1])) for own in couplings])
+        return np.hstack([np.broadcast_to(rows, (num_rows, rows.shape[1])) for rows in couplings])
 
     @cached_property
     def attracts(self) -> np.ndarray:

@@ -43,10 +43,10 @@ def potts_groups(
                 "such pair twice. Keep one of the two."
             )
         variables, _ = pairs_at(shape, offset)
-        own_weights = None
+        pair_weights = None
         if image is not None:
-            own_weights = read_weight_image(f"weights[{offset}]", image, shape, offset)
-        groups.append(_agreement(variables, strength, own_weights, unary.shape[-1]))
+            pair_weights = read_weight_image(f"weights[{offset}]", image, shape, offset)
+        groups.append(_agreement(variables, strength, pair_weights, unary.shape[-1]))
     return groups
 
 

@@ -68,9 +68,9 @@ class Pseudolikelihood(TorchDistribution):
         labels = _fill_in_clamps(labels, self.graph._unary)
         energies = _precise_conditional_energies(labels, self.graph._unary, self.graph._factors)
         labels = labels.to(energies.device)
-        own = labels.clamp(min=0)[..., None]
-        is_forbidden = energies.gather(-1, own) >= FORBIDDEN / 2
-        terms = (-energies).log_softmax(-1).gather(-1, own)
+        observed = labels.clamp(min=0)[..., None]
+        is_forbidden = energies.gather(-1, observed) >= FORBIDDEN / 2
+        terms = (-energies).log_softmax(-1).gather(-1, observed)
         terms = terms.masked_fill(is_forbidden, -torch.inf).squeeze(-1)
         terms = terms.masked_fill(labels < 0, 0)
         return self.graph._beside_unaries(terms.sum(-1))
@@ -116,8 +116,8 @@ def _conditional_energies(labels: Tensor, unary: Tensor, factors: Sequence[Facto
             lines = _lines_along(position, tables, unary)
             chosen = lines[group.entries(labels, skip=position)] * is_complete
             if weights is not None:
-                own_weights = weights[..., None].to(chosen.dtype)
-                chosen = weighted(own_weights, chosen).clamp(max=FORBIDDEN)
+                scales = weights[..., None].to(chosen.dtype)
+                chosen = weighted(scales, chosen).clamp(max=FORBIDDEN)
             energies = energies.index_add(-2, variables[:, position], chosen)
     return energies
 

@@ -95,8 +95,8 @@ class JointChain:
             statistics = self._continuous.skip()
         else:
             for block in self.blocks:
-                self.sites, own = block.step(self.sites, temperature)
-                statistics |= own
+                self.sites, traced = block.step(self.sites, temperature)
+                statistics |= traced
         if self._num_steps > self._warmup_steps and self._model.heat.beta == 1:
             for sweep in self._sweeps:
                 sweep.evidence.check_rounding()
@@ -141,5 +141,5 @@ class JointChain:
     def energy(self) -> float:
         """Minus the log density, without the observed fields or the latent ones' normalisers."""
         terms = [-site.log_terms() for site in self.sites.values() if site.graph is None]
-        total = sum(float(in_float64(own).sum()) for own in terms)
+        total = sum(float(in_float64(term).sum()) for term in terms)
         return total + sum(field_energy(self.sites[name]) for name in latent_fields(self.sites))

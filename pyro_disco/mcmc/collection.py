@@ -19,7 +19,7 @@ class Collection:
         self._warmup_steps = warmup_steps
         self._first_stored = 0 if saves_warmup else warmup_steps
         self._num_steps = 0
-        self._stored = {name: own[:, None][:, :0] for name, own in run.draws().items()}
+        self._stored = {name: draws[:, None][:, :0] for name, draws in run.draws().items()}
 
     @property
     def num_kept(self) -> int:
@@ -46,8 +46,8 @@ class Collection:
         """The draws of the warm-up, and the kept ones. Either is empty if it has none."""
         end = max(self._num_steps - self._first_stored, 0)
         middle = min(self._warmup_steps - self._first_stored, end)
-        warmup = {name: own[:, :middle] for name, own in self._stored.items() if middle}
-        kept = {name: own[:, middle:end] for name, own in self._stored.items() if end > middle}
+        warmup = {name: draws[:, :middle] for name, draws in self._stored.items() if middle}
+        kept = {name: draws[:, middle:end] for name, draws in self._stored.items() if end > middle}
         return warmup, kept
 
     def _make_room(self, count: int) -> None:

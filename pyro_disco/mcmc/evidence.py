@@ -104,8 +104,8 @@ class Evidence:
         """The model's sites at these labels. Refuse it unless the evidence gives their terms."""
         assert self._owners is not None
         sites = self._run_at(labels)
-        own_labels = labels.flatten().cpu().numpy()[self._owners.clip(min=0)]
-        expected = self._table[own_labels, np.arange(len(own_labels))]
+        term_labels = labels.flatten().cpu().numpy()[self._owners.clip(min=0)]
+        expected = self._table[term_labels, np.arange(len(term_labels))]
         rounding = 2 * abs(expected) * self._epsilons
         differs = _differ(self._terms(sites), expected, 4, rounding)
         if differs.any():
@@ -205,7 +205,7 @@ class Evidence:
         flat = [terms.detach().flatten().cpu().double() for terms in by_site.values()]
         terms = torch.cat(flat).numpy()
         if np.isnan(terms).any():
-            name = next(name for name, own in by_site.items() if own.isnan().any())
+            name = next(name for name, values in by_site.items() if values.isnan().any())
             raise ValueError(
                 f"The log density at site {name!r} is NaN. Mask missing data, and check the "
                 "parameters."

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyro_disco.mcmc.kept_draws import KeptDraws
 from pyro_disco.mcmc.runs import Run
 from pyro_disco.mcmc.sites import BoundModel, Model, Values
-from pyro_disco.mcmc.starts import own_start, with_start
+from pyro_disco.mcmc.starts import start_of_this_chain, with_start
 from pyro_disco.runtime.checks import as_tensor
 from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 
@@ -61,7 +61,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         :param kwargs: for the model.
         """
         use_one_thread_in_a_worker()
-        start = own_start(self._starts) or {}
+        start = start_of_this_chain(self._starts) or {}
         starts = {name: as_tensor("initial_params", value)[None] for name, value in start.items()}
         self._starts = ()  # else the next sequential chain would start there too
 
@@ -111,7 +111,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
     @property
     def initial_params(self) -> Values | None:
         """Where the next chain will start; or, once it runs, where it is."""
-        start = own_start(self._starts)
+        start = start_of_this_chain(self._starts)
         is_running = start is None and hasattr(self, "_run")
         return self._params() if is_running else start
 
@@ -146,8 +146,8 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         with torch.inference_mode(False) if is_inference else nullcontext():
             for name, values in self._run.draws().items():
                 dtype = np.int64 if name in self._run.fields else None
-                own_copy = np.array(values[0], dtype)
-                self._latest[name] = torch.from_numpy(own_copy).to(self._run.devices[name])
+                copied = np.array(values[0], dtype)
+                self._latest[name] = torch.from_numpy(copied).to(self._run.devices[name])
         return dict(self._latest)
 
     def _count_as_handed_over(self, draw: Values) -> None:

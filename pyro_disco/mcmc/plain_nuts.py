@@ -22,7 +22,9 @@ class NutsRun(TurnsRun):
         if any(len(value) != num_chains for value in starts.values()):
             raise ValueError(f"initial_params needs a leading axis of the {num_chains} chains.")
         chains = [
-            _Chain(kernel, model, warmup_steps, {name: own[chain] for name, own in starts.items()})
+            _Chain(
+                kernel, model, warmup_steps, {name: rows[chain] for name, rows in starts.items()}
+            )
             for chain in range(num_chains)
         ]
         self.fields = []
@@ -60,7 +62,7 @@ class _Chain:
 
     def values(self) -> Values:
         transforms: Any = self.nuts.transforms
-        return {name: transforms[name].inv(own.detach()) for name, own in self._free.items()}
+        return {name: transforms[name].inv(free.detach()) for name, free in self._free.items()}
 
     def report(self) -> Statistics:
         return self.nuts.diagnostics() if self._steps_to_adapt < 0 else {}

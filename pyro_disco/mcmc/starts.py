@@ -17,7 +17,7 @@ def with_start(starts: tuple[Values, ...], start: Values) -> tuple[Values, ...]:
     return (start,)
 
 
-def own_start(starts: tuple[Values, ...]) -> Values | None:
+def start_of_this_chain(starts: tuple[Values, ...]) -> Values | None:
     chain = chain_of_this_worker()
     if chain is None or len(starts) < 2:
         return starts[-1] if starts else None

@@ -32,7 +32,7 @@ class TurnsRun(Run):
     def __init__(self, chains: list[Any], shared: Sequence[object]) -> None:
         """``shared`` holds the user's objects, which a chain keeps when it comes back."""
         self._chains = chains
-        self._shared = {id(own): own for own in shared}
+        self._shared = {id(item): item for item in shared}
         seeds = torch.randint(2**62, (len(chains),), device="cpu").tolist()
         self._random_states = [torch.Generator().manual_seed(seed).get_state() for seed in seeds]
         self._statistics: list[list[Statistics]] = [[] for _ in chains]
@@ -62,7 +62,7 @@ class TurnsRun(Run):
             yield from super().steps(sweeps_by_step)
             return
 
-        shares = [own.tolist() for own in np.array_split(range(num_chains), num_workers)]
+        shares = [share.tolist() for share in np.array_split(range(num_chains), num_workers)]
         jobs = [
             Job(partial(self._steps_of, chains, sweeps_by_step), partial(self._pack, chains))
             for chains in shares
@@ -70,7 +70,7 @@ class TurnsRun(Run):
         self._packed = dict.fromkeys(range(num_chains))
         with closing(side_by_side(jobs, len(sweeps_by_step), self._take_back)) as results:
             for by_worker in results:
-                self._record([step for own in by_worker for step in own])
+                self._record([step for steps in by_worker for step in steps])
                 yield
 
     def forget_after(self, num_steps: int) -> None:
@@ -83,14 +83,14 @@ class TurnsRun(Run):
             yield [self._step(chain, first + done, num_sweeps) for chain in chains]
 
     def _step(self, chain: int, step: int, num_sweeps: int) -> Step:
-        with self._own_random_numbers(chain):
+        with self._random_numbers_of(chain):
             statistics = [self._sweep(self._chains[chain], step) for _ in range(num_sweeps)]
-        if any(own.get("diverging") for own in statistics):  # thinning must not hide one
+        if any(sweep.get("diverging") for sweep in statistics):  # thinning must not hide one
             statistics[-1]["diverging"] = True
         return Step(self._draw_of(self._chains[chain]), statistics[-1])
 
     @contextmanager
-    def _own_random_numbers(self, chain: int) -> Iterator[None]:
+    def _random_numbers_of(self, chain: int) -> Iterator[None]:
         with torch.random.fork_rng([]):
             torch.set_rng_state(self._random_states[chain])
             yield
@@ -128,7 +128,7 @@ class TurnsRun(Run):
         self._reports = {}
 
     def draws(self) -> dict[str, np.ndarray]:
-        return {name: np.stack([own.draw[name] for own in self._latest]) for name in self.devices}
+        return {name: np.stack([step.draw[name] for step in self._latest]) for name in self.devices}
 
     def report(self, chain: int) -> Statistics:
         record = self._statistics[chain]
@@ -146,8 +146,8 @@ def _dumps(value: object, shared: dict[int, object]) -> bytes | None:
     """A fork keeps every address, so an id names the same object in both processes."""
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, own: object) -> int | None:
-            return id(own) if id(own) in shared else None
+        def persistent_id(self, item: object) -> int | None:
+            return id(item) if id(item) in shared else None
 
     file = io.BytesIO()
     try:

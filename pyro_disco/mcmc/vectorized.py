@@ -198,7 +198,7 @@ class VectorizedMCMC(AbstractMCMC):
         reports = chain_reports(self)
         traces = {}
         for key in reports[0]:
-            traces[key] = {f"chain {chain}": own[key] for chain, own in enumerate(reports)}
+            traces[key] = {f"chain {chain}": report[key] for chain, report in enumerate(reports)}
         return traces | by_site
 
     def summary(self, prob: float = 0.9) -> None:

@@ -58,7 +58,7 @@ def accuracy(fit):
         seconds = time.process_time() - start
         with np.load(Path(os.environ["PYRO_DISCO_DATA"], "simulators", f"{task}.npz")) as file:
             pairs = zip(torch.tensor(file["observed"]).float(), file["posterior"], strict=True)
-            scores = [c2st(sample(x, len(own)).numpy(), own) for x, own in pairs]
+            scores = [c2st(sample(x, len(reference)).numpy(), reference) for x, reference in pairs]
         print(f"  {task}: C2ST {np.mean(scores):.3f} {np.round(scores, 2)}, {seconds:.0f} CPU s")
 
 
@@ -72,7 +72,9 @@ def coverage():
         posterior = AmortizedPosterior(model, ["y"]).fit(num_simulations=NUM_SIMULATIONS)
         print(f"  {model.__name__}: {posterior.encoders_}, {time.process_time() - start:.0f} CPU s")
         print(
-            check_calibration(model, lambda data, own=posterior: own.sample(data, 99), ["y"], 500)
+            check_calibration(
+                model, lambda data, fitted=posterior: fitted.sample(data, 99), ["y"], 500
+            )
         )
 
 

@@ -43,7 +43,7 @@ def at_the_critical_point(num_labels, num_chains):
 
     times = best_times(ours, theirs, repeats=1)
     shares = largest_shares(found["ours"].draws["y"], num_labels), np.array(found["theirs"])
-    sizes = [float(effective_sample_size(torch.tensor(own))) for own in shares]
+    sizes = [float(effective_sample_size(torch.tensor(trace))) for trace in shares]
     our_rate, their_rate = np.divide(sizes, times)
     print(
         f"{num_labels} labels, {num_chains} chains: {our_rate:.0f} effective draws/s of the "

@@ -47,7 +47,7 @@ def posterior_draws(*arguments, **options):
 
 @cache
 def prior_agreements(side):
-    runs = [plain.swendsen_wang(side, NUM_LABELS, own, 10_000, 0) for own in COUPLINGS]
+    runs = [plain.swendsen_wang(side, NUM_LABELS, coupling, 10_000, 0) for coupling in COUPLINGS]
     return np.array([agreements[500:].mean() for agreements, _, _ in runs])
 
 
@@ -55,7 +55,9 @@ def by_quadrature(data, is_hidden):
     """The log likelihood has the slope: expected agreement given the data, less that without."""
     if is_hidden:
         logits = dist.Normal(torch.arange(3.0), NOISE).log_prob(data[..., None]).numpy()
-        agreements = np.array([plain.mean_agreement(logits, own, 1500) for own in COUPLINGS])
+        agreements = np.array(
+            [plain.mean_agreement(logits, coupling, 1500) for coupling in COUPLINGS]
+        )
     else:
         agreements = int((data[1:] == data[:-1]).sum() + (data[:, 1:] == data[:, :-1]).sum())
     slopes = agreements - prior_agreements(len(data))

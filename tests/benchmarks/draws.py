@@ -19,7 +19,7 @@ from scipy.stats import gmean
 
 from pyro_disco import DecisionTreeField, DiscoField
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
-from pyro_disco.images.measures.report import NUM_DRAWS, report_on, score_image
+from pyro_disco.images.measures.report import NUM_DRAWS, score_image, report_on
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import megabytes
@@ -63,7 +63,9 @@ def run_estimator(model, task, name):
         f"own validation: cover {model.validation_.coverage}, Brier {model.validation_.brier:.4f}",
     ]
     if isinstance(model, DiscoField):
-        row["remarks"].append(", ".join(f"{part} {own:.2f}" for part, own in model.parts_.items()))
+        row["remarks"].append(
+            ", ".join(f"{part} {weight:.2f}" for part, weight in model.parts_.items())
+        )
     row["remarks"] += [corrections(model, task.test), f"normalises: {model.normalizes_}"]
     if name == "nuclei":
         row["remarks"] += [counts(model, task.test), speed_of_draws(model, task.test.images[0])]
@@ -110,8 +112,8 @@ def run_unet(task, seconds):
     network = train_unet(task.train.images, task.train.labels, seconds, seed=0)
     rng = np.random.default_rng(0)
     findings = [
-        score_image(own, truth, INDEPENDENT.draws(own, NUM_DRAWS, rng))
-        for own, truth in zip(
+        score_image(probabilities, truth, INDEPENDENT.draws(probabilities, NUM_DRAWS, rng))
+        for probabilities, truth in zip(
             unet_probabilities(network, task.test.images), task.test.labels, strict=True
         )
     ]
@@ -151,11 +153,11 @@ def summarise(rows, names):
     for method in ("DiscoField", "DecisionTreeField"):
         pairs = [(rows[method, name], rows["U-Net", name]) for name in names]
         covers, weights = zip(
-            *((own["image_cover"], own["num_areas"]) for own, _ in pairs), strict=True
+            *((ours["image_cover"], ours["num_areas"]) for ours, _ in pairs), strict=True
         )
         print(f"{method}: whole-image cover, pooled {np.average(covers, weights=weights):.3f}")
         for column in ("brier", "crps", "s/MP"):
-            ratios = np.array([own[column] / peer[column] for own, peer in pairs])
+            ratios = np.array([ours[column] / peer[column] for ours, peer in pairs])
             print(f"    {column} over the U-Net's: {ratios.round(3)}, mean {gmean(ratios):.3f}")
 
 

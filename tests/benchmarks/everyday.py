@@ -89,7 +89,7 @@ def forest_draws(x, y, new_x, seed):
 def treeffuser_draws(x, y, new_x, seed):
     from treeffuser import Treeffuser
 
-    x, new_x = (as_numbers(own, 0) for own in with_categories(x, new_x))
+    x, new_x = (as_numbers(table, 0) for table in with_categories(x, new_x))
     fitted = Treeffuser(seed=seed, n_jobs=1).fit(x, y)
     return lambda: fitted.sample(new_x, n_samples=20, seed=seed).reshape(20, -1)
 

@@ -61,8 +61,8 @@ def neighbourhood(image, mask, planes, probes):
     """Each pixel's planes at the ``probes`` (plane, row, column), and its position."""
     rows, columns = np.nonzero(mask)
     places = (
-        np.clip(own[:, None] + probes[:, 1 + axis], 0, mask.shape[axis] - 1)
-        for axis, own in enumerate((rows, columns))
+        np.clip(along[:, None] + probes[:, 1 + axis], 0, mask.shape[axis] - 1)
+        for axis, along in enumerate((rows, columns))
     )
     return np.column_stack(
         [planes(np.atleast_3d(image))[*places, probes[:, 0]], rows, columns]

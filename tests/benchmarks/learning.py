@@ -34,7 +34,7 @@ def pseudolikelihood_pass(name, count):
         objective="pseudolikelihood", subsample=0.01, random_state=0, progress=False
     ).fit(images, labels)
     data = dtf._structure.read(
-        [np.atleast_3d(image) for image in images], [np.full(own.shape, -1) for own in labels]
+        [np.atleast_3d(image) for image in images], [np.full(mask.shape, -1) for mask in labels]
     )
     data.labels[:] = dtf.encode(np.stack(labels)).flatten()
     graphs = [unroll(dtf._structure.forests, data, Tile(image)) for image in range(count)]

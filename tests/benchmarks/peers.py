@@ -92,7 +92,7 @@ def thrml_sampler(unary, pairs, num_sweeps):
     program = thrml.FactorSamplingProgram(
         thrml.BlockGibbsSpec(blocks, []), [conditional] * len(blocks), factors, []
     )
-    start = [jnp.zeros(len(own), dtype) for own in blocks]
+    start = [jnp.zeros(len(members), dtype) for members in blocks]
     schedule = thrml.SamplingSchedule(num_sweeps, 1, 1)
     run = jax.jit(
         lambda key: thrml.sample_states(key, program, schedule, start, [], [everything])[0]

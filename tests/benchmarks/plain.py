@@ -76,15 +76,15 @@ def trws(unary, offsets, tables, index, num_iterations):
                 r, c = (row, column) if direction == 1 else (r, c)
                 message = messages[r, c, kind]
                 table = tables[kind, index[kind, r, c]]
-                for own in range(num_labels):
-                    source[own] = belief[own] / max(num_after, num_before) - message[own]
+                for label in range(num_labels):
+                    source[label] = belief[label] / max(num_after, num_before) - message[label]
                 for other in range(num_labels):
                     least = np.float32(np.inf)
-                    for own in range(num_labels):
+                    for label in range(num_labels):
                         least = min(
                             least,
-                            source[own]
-                            + (table[own, other] if direction == 1 else table[other, own]),
+                            source[label]
+                            + (table[label, other] if direction == 1 else table[other, label]),
                         )
                     message[other] = least
                 bound += message.min()

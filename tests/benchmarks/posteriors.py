@@ -113,13 +113,21 @@ def report(model, infer, count, num_fits):
     start = time.process_time()
     hits = {}
     for _ in range(num_fits):
-        truth = {name: own[0] for name, own in Predictive(model, num_samples=1)(count).items()}
+        truth = {
+            name: values[0] for name, values in Predictive(model, num_samples=1)(count).items()
+        }
         for name, draws in infer(model, (count, truth["y"])).items():
-            own = covers(draws, truth[name].reshape(draws.shape[1:]))
-            parts = {"noisy ": own[::2], "quiet ": own[1::2]} if model is groups else {"": own}
+            covered = covers(draws, truth[name].reshape(draws.shape[1:]))
+            parts = (
+                {"noisy ": covered[::2], "quiet ": covered[1::2]}
+                if model is groups
+                else {"": covered}
+            )
             for kind, part in parts.items():
                 hits.setdefault(kind + name, []).extend(part.ravel())
-    figures = ", ".join(f"{name} {np.mean(own):.1%} of {len(own)}" for name, own in hits.items())
+    figures = ", ".join(
+        f"{name} {np.mean(covered):.1%} of {len(covered)}" for name, covered in hits.items()
+    )
     print(f"  {model.__name__}: {figures}; {time.process_time() - start:.0f} s")
 
 

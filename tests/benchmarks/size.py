@@ -26,7 +26,7 @@ def regions(seed, side):
     """Eight labels in irregular regions about 50 pixels wide."""
     fields = np.random.default_rng(seed).normal(size=(8, side // 64, side // 64)).astype(np.float32)
     return (
-        np.argmax([zoom(own, 8, order=1) for own in fields], 0)
+        np.argmax([zoom(field, 8, order=1) for field in fields], 0)
         .astype(np.uint8)
         .repeat(8, 0)
         .repeat(8, 1)
@@ -95,9 +95,9 @@ def seams(path):
                 for part in patch.core
             )
         ] = True
-    for name, own in (("another seed", again), ("patches", patched)):
-        distances = abs(own - whole).sum(2)[~is_inside] / 2
-        hits = (own.argmax(2) == truth)[~is_inside]
+    for name, probabilities in (("another seed", again), ("patches", patched)):
+        distances = abs(probabilities - whole).sum(2)[~is_inside] / 2
+        hits = (probabilities.argmax(2) == truth)[~is_inside]
         print(
             f"Within 4 pixels of a seam, {name}: total variation {distances.mean():.4f}, "
             f"{hits.mean():.1%} right"

@@ -36,11 +36,13 @@ def one_stroke(region, shape, rng):
 
 def paint(truth, shape, share, rng):
     """The classes take turns, until that share of the image is painted."""
-    classes = [own for own in np.unique(truth) if own >= 0 and (truth == own).mean() > 0.005]
+    classes = [
+        label for label in np.unique(truth) if label >= 0 and (truth == label).mean() > 0.005
+    ]
     is_painted = np.zeros(truth.shape, bool)
     while is_painted.mean() < share:
-        for own in classes:
-            is_painted |= one_stroke(truth == own, shape, rng)
+        for label in classes:
+            is_painted |= one_stroke(truth == label, shape, rng)
     return np.where(is_painted, truth, -1)
 
 
@@ -48,7 +50,9 @@ def cases(name, part, seed):
     images, labels, _ = getattr(load_task(name, 0), part)
     rng = np.random.default_rng(seed)
     usable = [
-        n for n, own in enumerate(labels) if (np.bincount(own[own >= 0]) > own.size / 100).sum() > 1
+        n
+        for n, mask in enumerate(labels)
+        if (np.bincount(mask[mask >= 0]) > mask.size / 100).sum() > 1
     ]
     for shape, share in product(SHAPES, SHARES):
         number = rng.choice(usable)
@@ -97,10 +101,10 @@ def main(names):
         "DiscoField": by_estimator(DiscoField),
     }
     for name, (title, method) in product(names, methods.items()):
-        own_cases = [case for seed in (0, 1) for case in cases(name, "test", seed)]
-        method(*own_cases[0][:2])  # so that compiling is not timed
+        test_cases = [case for seed in (0, 1) for case in cases(name, "test", seed)]
+        method(*test_cases[0][:2])  # so that compiling is not timed
         rows = []
-        for image, strokes, truth in own_cases:
+        for image, strokes, truth in test_cases:
             start = time.process_time()
             probabilities = method(image, strokes)
             rows.append((time.process_time() - start, *scores(probabilities, strokes, truth)))

@@ -34,10 +34,12 @@ def compare(name, measure, step):
     draws = {
         "sample": dtf.sample(images, NUM_DRAWS, given),
         "dtf(image).sample": [dtf.decode(dtf(*pair).sample((NUM_DRAWS,))) for pair in pairs],
-        "truth": [[own] for own in labels],
+        "truth": [[mask] for mask in labels],
     }
     for source, by_image in draws.items():
-        values = [measure(x, draw) for x, own in zip(images, by_image, strict=True) for draw in own]
+        values = [
+            measure(x, draw) for x, masks in zip(images, by_image, strict=True) for draw in masks
+        ]
         print(f"{name}, {measure.__name__}, {source}: {np.mean(values):.3f}", flush=True)
     print(f"{name}, window cover: {dtf.evaluate(images, labels, given).coverage}")
 

@@ -36,7 +36,7 @@ def compare(name, split, size):
         for peer in (ngboost_draws, engression_draws)
     ]
     low, high = np.quantile(draws[0], [0.05, 0.95], 0)
-    scores = [float(energy_score(own, y[test], event_dim=1).mean()) for own in draws]
+    scores = [float(energy_score(samples, y[test], event_dim=1).mean()) for samples in draws]
     return *scores, ((low <= y[test]) & (y[test] <= high)).mean(), seconds
 
 

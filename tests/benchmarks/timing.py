@@ -11,11 +11,11 @@ def best_times(*functions, repeats=5):
     """The least time of each function. They take turns, after one untimed call each to compile."""
     times = [[] for _ in functions]
     for _ in range(repeats + 1):
-        for function, own in zip(functions, times, strict=True):
+        for function, seconds in zip(functions, times, strict=True):
             start = time.perf_counter()
             function()
-            own.append(time.perf_counter() - start)
-    return [min(own[1:]) for own in times]
+            seconds.append(time.perf_counter() - start)
+    return [min(seconds[1:]) for seconds in times]
 
 
 def report(work, ours, peer_name, peer, note=""):

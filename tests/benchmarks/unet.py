@@ -46,7 +46,9 @@ class PlainUNet(nn.Module):
 
 
 def channels_first(images):
-    return torch.from_numpy(np.stack([np.atleast_3d(own) for own in images])).float().movedim(3, 1)
+    return (
+        torch.from_numpy(np.stack([np.atleast_3d(image) for image in images])).float().movedim(3, 1)
+    )
 
 
 def random_crops(images, labels, rng):
@@ -56,7 +58,7 @@ def random_crops(images, labels, rng):
         corner = rng.integers(np.subtract(labels.shape[1:], crop) + 1)
         window = tuple(map(slice, corner, corner + crop))
         pair = images[number, :, *window], labels[number, *window]
-        batch.append([own.flip(-1) for own in pair] if rng.random() < 0.5 else pair)
+        batch.append([tensor.flip(-1) for tensor in pair] if rng.random() < 0.5 else pair)
     return map(torch.stack, zip(*batch, strict=True))
 
 
@@ -79,4 +81,6 @@ def train_unet(images, labels, seconds, seed):
 
 @torch.no_grad()
 def unet_probabilities(network, images):
-    return [network(channels_first([own]))[0].softmax(0).movedim(0, -1).numpy() for own in images]
+    return [
+        network(channels_first([image]))[0].softmax(0).movedim(0, -1).numpy() for image in images
+    ]

@@ -44,7 +44,8 @@ def centred_schools(rng):
         draws.append((mu, tau, theta))
     columns = zip(*draws, strict=True)
     return {
-        name: np.stack(own, 1) for name, own in zip(("mu", "tau", "theta"), columns, strict=True)
+        name: np.stack(chains, 1)
+        for name, chains in zip(("mu", "tau", "theta"), columns, strict=True)
     }
 
 
@@ -82,19 +83,19 @@ BAD = {
         "x": metropolis(rng, two_wells, [[-1], [1], [-1], [1]], 0.4)
     },
     "one chain is half as wide, in 1 of 50": lambda rng: in_one_chain(
-        correlated(rng, 0.3, 50), lambda own: own / 2
+        correlated(rng, 0.3, 50), lambda draws: draws / 2
     ),
     "one chain is off by 0.6 sd, in 1 of 50": lambda rng: in_one_chain(
-        correlated(rng, 0.3, 50), lambda own: own + 0.6
+        correlated(rng, 0.3, 50), lambda draws: draws + 0.6
     ),
     "one chain sticks in a tail for a while": stuck_for_a_while,
     "counts, with one chain off by 1 sd": lambda rng: in_one_chain(
-        rng.poisson(400, (*SHAPE, 3)), lambda own: own + 20
+        rng.poisson(400, (*SHAPE, 3)), lambda draws: draws + 20
     ),
 }
 GOOD = {
     "a normal, by a thinned random walk": lambda rng: {
-        "x": metropolis(rng, lambda own: -np.square(own).sum(1) / 2, np.zeros((4, 3)), 1.4, 5)
+        "x": metropolis(rng, lambda x: -np.square(x).sum(1) / 2, np.zeros((4, 3)), 1.4, 5)
     },
     "50 skewed series": lambda rng: {"x": gamma.ppf(norm.cdf(correlated(rng, 0.5, 50)), 0.5)},
     "50 series that alternate": lambda rng: {"x": correlated(rng, -0.4, 50)},
@@ -115,6 +116,6 @@ if __name__ == "__main__":
     for kind, cases in (("bad", BAD), ("good", GOOD)):
         for name, make in cases.items():
             verdicts = [diagnose(make(np.random.default_rng(seed))) for seed in range(NUM_RUNS)]
-            unusable = sum(not own.usable for own in verdicts)
-            unconverged = sum(not own.converged for own in verdicts)
+            unusable = sum(not verdict.usable for verdict in verdicts)
+            unconverged = sum(not verdict.converged for verdict in verdicts)
             print(f"{kind}: {name:<44}{unusable:4} not usable, {unconverged:4} not converged")

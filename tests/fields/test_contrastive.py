@@ -17,7 +17,8 @@ def test_its_mean_gradient_is_the_likelihoods(share_unknown):
     exact = graph.clamp(labels).log_partition() - graph.log_partition()
     contrast = graph.contrastive().log_prob(labels.expand(20_000, 3, 3)).mean()
     gradients = [
-        torch.autograd.grad(own, (logits, table), retain_graph=True) for own in (exact, contrast)
+        torch.autograd.grad(objective, (logits, table), retain_graph=True)
+        for objective in (exact, contrast)
     ]
     for expected, found in zip(*gradients, strict=True):
         torch.testing.assert_close(found, expected, atol=0.05, rtol=0)

@@ -52,8 +52,10 @@ def test_batched_index_and_clamps_give_each_graph_its_own_answer():
     graph = FactorGraph(energies=unary, factors=[group]).clamp(given)
     assert graph.batch_shape == (2, 3)
     for row, column in np.ndindex(2, 3):
-        own = unary + np.array([[0, 0], [np.inf if row else 0, 0], [0, 0]])
-        naive = NaiveGraph(own, list(zip(variables, tables[index[column]].numpy(), strict=True)))
+        clamped = unary + np.array([[0, 0], [np.inf if row else 0, 0], [0, 0]])
+        naive = NaiveGraph(
+            clamped, list(zip(variables, tables[index[column]].numpy(), strict=True))
+        )
         assert_allclose(graph.marginals()[row, column], naive.marginals(), atol=1e-6)
         assert_allclose(graph.map().energy[row, column], naive.minimum(), atol=1e-6)
 

@@ -80,11 +80,11 @@ def weighted_and_dense(num_labels, base, signed=False, side=6):
 def test_weights_equal_a_table_for_each_factor(num_labels, scale):
     base = scale * np.random.default_rng(1).normal(size=(num_labels, num_labels))
     given = torch.randint(-6, num_labels, (6, 6)).clamp(min=-1)
-    graph, dense = (own.clamp(given) for own in weighted_and_dense(num_labels, base, signed=True))
+    graph, dense = (free.clamp(given) for free in weighted_and_dense(num_labels, base, signed=True))
     labels = dense.sample((3,))
     assert_allclose(graph.energy(labels), dense.energy(labels))
     assert_allclose(graph.log_prob(labels), dense.log_prob(labels), atol=1e-6)
-    objectives = [own.pseudolikelihood().log_prob(labels) for own in (graph, dense)]
+    objectives = [field.pseudolikelihood().log_prob(labels) for field in (graph, dense)]
     assert_allclose(*objectives, atol=1e-6)
     least = dense.map("exact").energy
     best = graph.map("trws")
@@ -121,15 +121,19 @@ def test_distance_tables_are_recognised_and_pass_the_dense_messages(name, monkey
     graphs = weighted_and_dense(12, SHAPES[name], side=8)
     found = []
     find = trws.find_distances
-    monkeypatch.setattr(trws, "find_distances", lambda own: found.append(find(own)) or found[-1])
+    monkeypatch.setattr(
+        trws, "find_distances", lambda tables: found.append(find(tables)) or found[-1]
+    )
     bounds = [graph.map("trws", num_sweeps=3).lower_bound for graph in graphs]
-    assert all((own.reach >= 0).all() for own in found)
+    assert all((distances.reach >= 0).all() for distances in found)
     monkeypatch.setattr(trws, "find_distances", lambda tables: None)
     assert_allclose(bounds, graphs[1].map("trws", num_sweeps=3).lower_bound, rtol=1e-5)
 
 
 def test_gradients_reach_the_coupling_and_the_weights():
-    inputs = [torch.tensor(own, requires_grad=True) for own in (np.float64(0.6), WEIGHTS, LOGITS)]
+    inputs = [
+        torch.tensor(values, requires_grad=True) for values in (np.float64(0.6), WEIGHTS, LOGITS)
+    ]
 
     def log_prob(coupling, weights, logits):
         graph = FactorGraph.potts(coupling, logits=logits, edges=EDGES, weights=weights)

@@ -84,8 +84,10 @@ def test_a_family_is_written_as_dense_tables(graph, tmp_path):
 
 def test_gradients_reach_the_weights():
     weights = torch.tensor(WEIGHTS, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda own: potts_graph(own).log_prob([0, 1, 1, 2]), weights)
-    assert torch.autograd.gradcheck(lambda own: potts_graph(own).marginals(), weights)
+    assert torch.autograd.gradcheck(
+        lambda values: potts_graph(values).log_prob([0, 1, 1, 2]), weights
+    )
+    assert torch.autograd.gradcheck(lambda values: potts_graph(values).marginals(), weights)
 
 
 def test_the_family_reaches_the_solvers_so_that_they_can_take_a_fast_path():

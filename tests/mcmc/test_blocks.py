@@ -34,17 +34,17 @@ def test_set_energies_equals_packing_again(num_labels, num_chains, kind):
     old, new = potentials(), potentials()
     labels = random_labels(old, num_chains, np.random.default_rng(0))
 
-    def chains_on(own):
-        chains = Chains(own, num_chains, np.random.default_rng(1))
+    def chains_on(energies):
+        chains = Chains(energies, num_chains, np.random.default_rng(1))
         chains.labels = labels
         return chains
 
     kept = chains_on(old)
-    for own in (potentials(), new):
+    for energies in (potentials(), new):
         kept.sweep(np.ones(2))
         kept.energies()
-        assert kept.can_set_energies(own)
-        kept.set_energies(own)
+        assert kept.can_set_energies(energies)
+        kept.set_energies(energies)
     kept.labels = labels
     kept.reseed(np.random.default_rng(1))
     fresh = chains_on(new)

@@ -71,7 +71,7 @@ def test_two_halves_equal_one_run(name, num_threads):
     assert halves.num_samples == 40
     for site, draws in whole.draws.items():
         assert_array_equal(halves.draws[site], draws)
-    assert_array_equal(*(own.diagnostics()["energy"]["chain 1"] for own in (whole, halves)))
+    assert_array_equal(*(run.diagnostics()["energy"]["chain 1"] for run in (whole, halves)))
 
 
 @pytest.fixture
@@ -167,7 +167,11 @@ def test_nuts_gives_the_posterior_and_its_statistics():
     mcmc.run()
     logs = np.log(mcmc.draws["scale"])
     assert_allclose([logs.mean(), logs.std()], [0, 0.5], atol=0.06)
-    traces = {name: own["chain 0"] for name, own in mcmc.diagnostics().items() if name != "scale"}
+    traces = {
+        name: by_chain["chain 0"]
+        for name, by_chain in mcmc.diagnostics().items()
+        if name != "scale"
+    }
     expected = dist.Normal(0.0, 0.5).log_prob(torch.tensor(logs[0])).sum(1)
     assert_allclose(traces["lp"][100:], expected, atol=1e-4)
     kinetic = traces["energy"][101:] + traces["lp"][100:-1]

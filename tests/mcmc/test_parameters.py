@@ -128,7 +128,7 @@ def test_exact_draws_replace_inner_chains_that_do_not_mix(always_exchange, monke
     monkeypatch.setattr(exchange, "MOST_TEST_STEPS", 128)
     drawn = []
     draw = exchange.Exact.sample
-    monkeypatch.setattr(exchange.Exact, "sample", lambda *own: drawn.append(1) or draw(*own))
+    monkeypatch.setattr(exchange.Exact, "sample", lambda *args: drawn.append(1) or draw(*args))
     sample(Gibbs(frozen), 4, num_samples=2, warmup_steps=0)
     assert len(drawn) == 6
 
@@ -155,7 +155,7 @@ def test_the_shortcut_matches_quadrature(monkeypatch):
     monkeypatch.setattr(continuous, "_LEAST_RATE", 0)
     steps = []
     step = shortcut.Shortcut.step
-    monkeypatch.setattr(shortcut.Shortcut, "step", lambda *own: steps.append(1) or step(*own))
+    monkeypatch.setattr(shortcut.Shortcut, "step", lambda *args: steps.append(1) or step(*args))
     logs = torch.linspace(-2.5, 2, 200)
     likelihoods = dist.Normal(logs.exp().view(-1, 1, 1, 1) * STATES, 0.8).log_prob(IMAGE)
     joint = FIELD.log_prob(STATES) + likelihoods.sum((2, 3)) - 2 * logs[:, None] ** 2

@@ -91,7 +91,7 @@ def test_many_exact_draws_take_little_more_than_their_own_size(cap_memory):
 @pytest.mark.filterwarnings("ignore:labels holds 256 values")
 def test_tables_of_many_classes_are_refused_before_any_training(cap_memory, monkeypatch):
     labels = np.arange(512).reshape(2, 16, 16) % 256
-    dtf = DecisionTreeField(progress=False)
+    dtf = DecisionTreeField(classes=range(256), progress=False)
     monkeypatch.delattr("pyro_disco.trees.training.fit.fit_stage")
     cap_memory(4 * 10**9)
     with pytest.raises(MemoryError, match="Use fewer classes"):

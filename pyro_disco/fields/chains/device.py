@@ -102,15 +102,15 @@ def _list_slots(potentials: Potentials) -> tuple[Tensor, ...]:
         members = group.variables.long()
         index = group.index.long().expand(potentials.num_graphs, -1)
         padding = (0, width - (group.arity - 1))
-        for own in range(group.arity):
-            turned = tables.movedim(1 + own, -1)
+        for position in range(group.arity):
+            turned = tables.movedim(1 + position, -1)
             lines = pad(turned.flatten(0, -2), (0, potentials.max_labels - turned.shape[-1]))
             per_table, *strides = (turned.shape[axis:-1].numel() for axis in range(1, turned.dim()))
             first_lines = num_lines + per_table * index
-            others = members[:, np.arange(group.arity) != own]
+            others = members[:, np.arange(group.arity) != position]
             neighbours = pad(others, padding)
             steps = pad(members.new_tensor(strides).expand_as(others), padding)
-            parts.append((lines, members[:, own], first_lines.T, neighbours, steps))
+            parts.append((lines, members[:, position], first_lines.T, neighbours, steps))
             num_lines += len(lines)
 
     empty = torch.zeros(0, dtype=torch.long, device="cpu")

@@ -106,14 +106,14 @@ class Chains(BaseChains):
 
     def can_set_energies(self, potentials: Potentials) -> bool:
         """Whether the factors, the clamps and the type of the sums are as they were packed."""
-        own = self.potentials
+        packed = self.potentials
         return (
-            potentials.unary.shape == own.unary.shape
-            and len(potentials.stacks) == len(own.stacks)
-            and all(map(Stack.packs_like, potentials.stacks, own.stacks))
-            and potentials.has_hard_factors == own.has_hard_factors
-            and potentials.needs_float64 == own.needs_float64
-            and np.array_equal(potentials.fixed, own.fixed)
+            potentials.unary.shape == packed.unary.shape
+            and len(potentials.stacks) == len(packed.stacks)
+            and all(map(Stack.packs_like, potentials.stacks, packed.stacks))
+            and potentials.has_hard_factors == packed.has_hard_factors
+            and potentials.needs_float64 == packed.needs_float64
+            and np.array_equal(potentials.fixed, packed.fixed)
         )
 
     def set_energies(self, potentials: Potentials) -> None:

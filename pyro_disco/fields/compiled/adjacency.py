@@ -67,10 +67,10 @@ def fill_slots(
             if weights is not None:
                 weight = weights[graph % len(weights), factor]
             for side in range(2):
-                own = pairs[factor, side]
+                variable = pairs[factor, side]
                 other = pairs[factor, 1 - side]
-                v = np.uint64(graph * size + own)
-                if not first <= np.int64(v) < last or known[own] >= 0:
+                v = np.uint64(graph * size + variable)
+                if not first <= np.int64(v) < last or known[variable] >= 0:
                     continue
                 row = 2 * (first_table + table_of[factor]) + side
                 if known[other] >= 0:

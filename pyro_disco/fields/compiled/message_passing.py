@@ -172,9 +172,9 @@ def extrapolate(
     """Push the messages on in the direction in which they moved since ``earlier``."""
     for number in graphs:
         momentum = momenta[number]
-        own = values[first_factors[number] : first_factors[number + 1]].reshape(-1)
+        messages = values[first_factors[number] : first_factors[number + 1]].reshape(-1)
         before = earlier[first_factors[number] : first_factors[number + 1]].reshape(-1)
-        for place in range(len(own)):
-            present = own[place]
-            own[place] = present + momentum * (present - before[place])
+        for place in range(len(messages)):
+            present = messages[place]
+            messages[place] = present + momentum * (present - before[place])
             before[place] = present

@@ -19,16 +19,16 @@ def _higher_order_energies(
     for slot in range(higher.starts[v], higher.starts[v + 1]):
         factor = higher.incident[slot]
         entry = higher.bases[factor]
-        own_stride = 0
+        label_stride = 0
         for position in range(higher.members.shape[1]):
             member = higher.members[factor, position]
             stride = higher.strides[factor, position]
             if member == v:
-                own_stride += stride
+                label_stride += stride
             else:
                 entry += stride * state[member]
         for label in range(higher.num_labels[v]):
-            energies[label] += higher.values[entry + label * own_stride]
+            energies[label] += higher.values[entry + label * label_stride]
 
 
 @compiled

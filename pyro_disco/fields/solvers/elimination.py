@@ -98,8 +98,8 @@ def _fill_labels(labels: np.ndarray, tables: list[Table], rng: np.random.Generat
     for table in reversed(tables):
         v, *later = table.scope
         later_labels = [labels[..., u] for u in later]
-        own_axis_last = np.moveaxis(table.energies.numpy(), 1, -1)
-        conditional = own_axis_last[(graphs, *later_labels)]
+        variable_last = np.moveaxis(table.energies.numpy(), 1, -1)
+        conditional = variable_last[(graphs, *later_labels)]
         noise = 0 if rng is None else rng.gumbel(size=conditional.shape)
         labels[..., v] = (conditional - noise).argmin(-1)
 
@@ -109,8 +109,8 @@ def _join(tables: list[Table], ranks: Ranks) -> Table:
     variables = {v for table in tables for v in table.scope}
     scope = tuple(sorted(variables, key=ranks.__getitem__))
     terms = []
-    for own_scope, energies in sorted(tables, key=lambda table: table.energies.numel()):
-        sizes = dict(zip(own_scope, energies.shape[1:], strict=True))
+    for table_scope, energies in sorted(tables, key=lambda table: table.energies.numel()):
+        sizes = dict(zip(table_scope, energies.shape[1:], strict=True))
         shape = [sizes.get(v, 1) for v in scope]
         terms.append(energies.reshape(len(energies), *shape))
     return Table(scope, sum(terms[1:], terms[0]))

@@ -146,8 +146,8 @@ def choose(
     :param refusal: replaces the method's own message.
     """
     candidates = METHODS[task]
-    own_names = [method.name for method in candidates if method.name != "auto"]
-    check_choice("method", name, ["auto", *own_names])
+    names = [method.name for method in candidates if method.name != "auto"]
+    check_choice("method", name, ["auto", *names])
     if name != "auto":
         candidates = [method for method in candidates if method.name == name]
     for method in candidates:

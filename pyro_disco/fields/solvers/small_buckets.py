@@ -48,8 +48,8 @@ def free_energy(potentials: Potentials, plan: Plan) -> Tensor:
         parts = flat.split([shape.numel() for shape in shapes])
         unary, *tables = (part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
         groups = tuple(
-            Factors.trusted(group.variables, own, group.index)
-            for group, own in zip(potentials.factors, tables, strict=True)
+            Factors.trusted(group.variables, stack, group.index)
+            for group, stack in zip(potentials.factors, tables, strict=True)
         )
         return eliminate(Potentials(unary, groups, potentials.num_labels), plan, soft_minimum)
 
@@ -155,13 +155,13 @@ def _list_terms(potentials: Potentials, order: np.ndarray) -> tuple[np.ndarray, 
     ranks[order] = np.arange(len(order))
     by_group = [(ranks[:, None], np.array([1]))]
     by_group += [(ranks[group.variables.numpy()], _steps_of(group)) for group in potentials.factors]
-    width = max(len(own_steps) for _, own_steps in by_group)
+    width = max(len(group_steps) for _, group_steps in by_group)
     members = []
     steps = []
-    for own_members, own_steps in by_group:
-        padding = (0, width - len(own_steps))
-        members.append(np.pad(own_members, ((0, 0), padding), constant_values=-1))
-        steps.append(np.tile(np.pad(own_steps, padding), (len(own_members), 1)))
+    for group_members, group_steps in by_group:
+        padding = (0, width - len(group_steps))
+        members.append(np.pad(group_members, ((0, 0), padding), constant_values=-1))
+        steps.append(np.tile(np.pad(group_steps, padding), (len(group_members), 1)))
     return np.concatenate(members), np.concatenate(steps)
 
 

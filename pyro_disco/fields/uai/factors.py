@@ -141,11 +141,11 @@ def _fill(tokens: Tokens, bounds: np.ndarray, homes: np.ndarray, out: _Output) -
         last = int(bounds.searchsorted(stop))
         edges = bounds[first : last + 1]
         # A table's first word declares its size. The first table may have begun earlier.
-        own_edges = edges[int(edges[0] < start) :]
-        heads = own_edges[:-1] - start
+        part_edges = edges[int(edges[0] < start) :]
+        heads = part_edges[:-1] - start
         is_wrong = ~(values > -FORBIDDEN)
         if len(heads):
-            is_wrong[heads] = block.integers(part.start + heads) != np.diff(own_edges) - 1
+            is_wrong[heads] = block.integers(part.start + heads) != np.diff(part_edges) - 1
         if is_wrong.any():
             return start + int(is_wrong.argmax())
         if out is not None:

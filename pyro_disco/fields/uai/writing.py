@@ -63,8 +63,8 @@ def _every_table(potentials: Potentials) -> Iterator[np.ndarray]:
         yield energies[:count]
     for group, tables in zip(potentials.factors, potentials.table_arrays, strict=True):
         for scope, table in zip(group.variables.numpy(), group.index[0].numpy(), strict=True):
-            own_labels = tuple(slice(count) for count in counts[scope])
-            yield tables[table][own_labels]
+            existing_labels = tuple(slice(count) for count in counts[scope])
+            yield tables[table][existing_labels]
 
 
 def _line(values: Iterable[object]) -> str:

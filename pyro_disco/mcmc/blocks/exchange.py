@@ -90,8 +90,8 @@ def _energy_changes(
     potentials: Potentials, others: list[Potentials], is_seen: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
     """(chain, other)"""
-    own = potentials.energies(labels)
-    return np.stack([(other.energies(labels) - own)[:, is_seen].sum(1) for other in others], 1)
+    base = potentials.energies(labels)
+    return np.stack([(other.energies(labels) - base)[:, is_seen].sum(1) for other in others], 1)
 
 
 class ExchangeBlock:
@@ -192,7 +192,7 @@ class ExchangeBlock:
             if is_on_its_way:
                 field.num_steps = 0
             is_early = step < self._warmup_steps
-            information = field.information(here.sites, [own.sites for own in nearby], is_early)
+            information = field.information(here.sites, [point.sites for point in nearby], is_early)
             precision += information / np.outer(spacings, spacings)
 
         if step < self._warmup_steps or step == 0:

@@ -110,7 +110,7 @@ class SummedField:
 
     def _terms(self, site: str) -> Tensor:
         """(term, label)"""
-        by_label = [own[site].flatten().cpu() for own in self._found.terms_by_label]
+        by_label = [terms[site].flatten().cpu() for terms in self._found.terms_by_label]
         return torch.stack(by_label, 1).double()
 
     def log_evidence(self, data: Values, scale: float) -> Tensor | None:

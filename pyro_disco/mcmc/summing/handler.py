@@ -122,7 +122,7 @@ def _is_extreme(value: Tensor) -> bool:
 
 
 def _particle_plate() -> PlateMessenger | None:
-    plates = [own for own in active_handlers() if isinstance(own, PlateMessenger)]
+    plates = [handler for handler in active_handlers() if isinstance(handler, PlateMessenger)]
     if len(plates) > 1 or not all(map(is_particle_plate, plates)):
         raise ValueError(
             f"marginalized(model) is called inside the plate {plates[-1].name!r}. Open that plate "
