@@ -21,7 +21,6 @@ NAMES = [
     "posteriors",
     "amortized",
     "couplings",
-    "releases",
     "verdicts",
     "usability",
     "size",

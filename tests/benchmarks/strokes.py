@@ -36,13 +36,11 @@ def one_stroke(region, shape, rng):
 
 def paint(truth, shape, share, rng):
     """The classes take turns, until that share of the image is painted."""
-    classes = [
-        label for label in np.unique(truth) if label >= 0 and (truth == label).mean() > 0.005
-    ]
+    classes = [kind for kind in np.unique(truth) if kind >= 0 and (truth == kind).mean() > 0.005]
     is_painted = np.zeros(truth.shape, bool)
     while is_painted.mean() < share:
-        for label in classes:
-            is_painted |= one_stroke(truth == label, shape, rng)
+        for kind in classes:
+            is_painted |= one_stroke(truth == kind, shape, rng)
     return np.where(is_painted, truth, -1)
 
 

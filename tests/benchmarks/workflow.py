@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import pyro
 import pyro.distributions as dist
+import torch
 from scipy.stats import chisquare
 
-from pyro_disco import Gibbs, Implicit, VectorizedMCMC, scored
-from tests.benchmarks.hidden_fields import potts
+from pyro_disco import FactorGraph, Gibbs, Implicit, VectorizedMCMC, scored
 from tests.graphs import run_mcmc
 
 
@@ -16,7 +16,7 @@ def small_models(count, image=None, implicit=False):
     """Independent 3×3 models in a plate, each with its own shift of the data."""
     with pyro.plate("models", count, dim=-1):
         shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
-        z = pyro.sample("z", potts(3, 2, 0.6))
+        z = pyro.sample("z", FactorGraph.potts(0.6, logits=torch.zeros(3, 3, 2)))
     loc = shift[:, None, None] + 2.0 * z
     with pyro.plate("columns", 3), pyro.plate("rows", 3), pyro.plate("images", count):
         likelihood = (
