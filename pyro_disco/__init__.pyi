@@ -10,11 +10,11 @@ from .implicit.distribution import Implicit as Implicit
 from .implicit.elbo import EnergyScoreELBO as EnergyScoreELBO
 from .implicit.handler import scored as scored
 from .implicit.network import DiscoNet as DiscoNet
-from .mcmc.annealing import SimulatedAnnealing as SimulatedAnnealing
-from .mcmc.gibbs import Gibbs as Gibbs
+from .mcmc.kernels.annealing import SimulatedAnnealing as SimulatedAnnealing
+from .mcmc.kernels.gibbs import Gibbs as Gibbs
+from .mcmc.kernels.tempering import ParallelTempering as ParallelTempering
+from .mcmc.running.runner import VectorizedMCMC as VectorizedMCMC
 from .mcmc.summing.handler import marginalized as marginalized
-from .mcmc.tempering import ParallelTempering as ParallelTempering
-from .mcmc.vectorized import VectorizedMCMC as VectorizedMCMC
 from .regression.estimator import DiscoRegressor as DiscoRegressor
 from .runtime.checks import PyroDiscoWarning as PyroDiscoWarning
 from .scoring.decisions import decide as decide

@@ -43,7 +43,7 @@ def model(large, frozen):
 
 def main():
     if sys.argv[1] == "forkserver":  # so that the workers share one import
-        torch.multiprocessing.set_forkserver_preload(["pyro_disco.mcmc.gibbs"])
+        torch.multiprocessing.set_forkserver_preload(["pyro_disco.mcmc.kernels.gibbs"])
     torch.multiprocessing.cpu_count = lambda: 8
     torch.set_num_threads(2)
     pyro.set_rng_seed(0)

@@ -1,4 +1,4 @@
-"""A kept packed graph draws what a new one would."""
+"""Blocks come from a table, and a kept packed graph draws what a new one would."""
 
 from dataclasses import replace
 
@@ -9,11 +9,13 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from pyro_disco import FactorGraph, Factors
+from pyro_disco import FactorGraph, Factors, Gibbs, VectorizedMCMC
 from pyro_disco.fields.chains.state import Chains, random_labels
 from pyro_disco.fields.solvers.feasibility import start_chains
-from pyro_disco.mcmc.blocks import site_sweep
-from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.mcmc.blocks import sweep
+from pyro_disco.mcmc.blocks.chain import BLOCKS, JointChain
+from pyro_disco.mcmc.model.sites import BoundModel, latent_values
+from tests.graphs import ising, run_mcmc
 
 
 @pytest.mark.parametrize("kind", ["dense", "weighted", "triples"])
@@ -83,12 +85,56 @@ def test_the_sweep_packs_again_only_if_it_must(change, num_packings, monkeypatch
         packings.append(arguments)
         return start_chains(*arguments)
 
-    monkeypatch.setattr(site_sweep, "start_chains", counted)
+    monkeypatch.setattr(sweep, "start_chains", counted)
     bound = BoundModel(model, (), {})
-    sites = bound.run({"z": torch.zeros(3, dtype=torch.long)})
-    block = site_sweep.SiteSweep(bound, sites, "z", True, np.random.default_rng(0))
-    block.step(sites, 1.0)
+    start = {"z": torch.zeros(3, dtype=torch.long)}
+    chain = JointChain(bound, start, {})
+    chain.start(1.0, 0)
     change(table, evidence)
-    block.step(sites, 1.0)
-    block.step(sites, 1.0)
+    chain.step(1.0)
+    chain.step(1.0)
     assert len(packings) == num_packings
+
+
+def two_means(num_fields=1):
+    means = pyro.sample("low", dist.Normal(0.0, 1.0)), pyro.sample("high", dist.Normal(2.0, 1.0))
+    for number in range(num_fields):
+        z = pyro.sample(f"z{number}", ising(2, 0.3))
+        pixels = dist.Normal(torch.stack(means)[z], 1.0).to_event(2)
+        pyro.sample(f"x{number}", pixels, obs=torch.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("num_fields", "expected"),
+    [(1, [["low", "high", "z0"]]), (2, [["low", "high"], ["z0"], ["z1"]])],
+)
+def test_each_latent_is_in_one_block(num_fields, expected):
+    chain = JointChain(BoundModel(two_means, (num_fields,), {}), {}, {})
+    assert [block.latents for block in chain.blocks] == expected
+
+
+class Counting:
+    """No valid move, but one whose work is plain to see."""
+
+    def __init__(self, model):
+        self.latents = ["low"]
+        self.model = model
+
+    @classmethod
+    def claim(cls, setup, latents):
+        return cls(setup.model) if "low" in latents else None
+
+    def start(self, sites, temperature, warmup_steps):
+        return sites
+
+    def step(self, sites, step, temperature):
+        return self.model.run(latent_values(sites) | {"low": torch.tensor(float(step))}), {}
+
+    def report(self):
+        return {}
+
+
+def test_a_new_kind_of_block_needs_only_a_place_in_the_table(monkeypatch):
+    monkeypatch.setattr("pyro_disco.mcmc.blocks.chain.BLOCKS", [Counting, *BLOCKS])
+    mcmc = run_mcmc(Gibbs(two_means), runner=VectorizedMCMC, num_samples=3, warmup_steps=2)
+    assert mcmc.draws["low"].tolist() == [[2, 3, 4]]

@@ -23,8 +23,8 @@ from pyro_disco import (
     scored,
 )
 from pyro_disco.implicit.scopes import AsDensity
-from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import BoundModel, latent_values
+from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.sites import BoundModel, latent_values
 from tests.graphs import ising, run_mcmc
 
 STATES = torch.tensor(list(itertools.product([0, 1], repeat=9))).view(-1, 3, 3)
@@ -121,20 +121,20 @@ def per_pixel_implicit(z):
 
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
-def test_the_evidence_gives_the_models_own_log_density(name):
+def test_the_likelihood_gives_the_models_own_log_density(name):
     model = hidden(
         LIKELIHOODS[name],
         FactorGraph.grid(energies=torch.zeros(3, 3, 2), pair_energies={(0, 1): torch.zeros(2, 2)}),
     )
     with pyro.validation_enabled(False):
         bound = BoundModel(model, (), {})
-        evidence = Evidence(bound, "z")
-        potentials = evidence.posterior(latent_values(bound.survey()))
+        likelihood = FieldLikelihood(bound, "z")
+        potentials = likelihood.posterior(latent_values(bound.survey()))
         states = STATES[::37]
         with AsDensity():
             traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
         expected = [-trace.log_prob_sum(lambda name, site: name == "x").item() for trace in traces]
-    energies = potentials.energies(states.view(-1, 1, 9).byte().numpy()) + evidence.constants
+    energies = potentials.energies(states.view(-1, 1, 9).byte().numpy()) + likelihood.constants
     np.testing.assert_allclose(energies[:, 0], expected, rtol=1e-5)
 
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pyro.infer import NUTS
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC
-from pyro_disco.mcmc import collection
+from pyro_disco.mcmc.running.kept_draws import KeptDraws
 from pyro_disco.runtime.forks import num_forks
 from tests.graphs import ising
 
@@ -88,7 +88,7 @@ def _ctrl_c_works():
 @pytest.mark.parametrize(("name", "num_threads"), [("field", 1), ("hidden", 1), ("nuts", 2)])
 def test_ctrl_c_keeps_the_draws_so_far(name, num_threads, num_steps, monkeypatch):
     torch.set_num_threads(num_threads)
-    store = collection.Collection._store
+    store = KeptDraws._store
 
     def interrupted(self):
         if self._num_steps == num_steps:
@@ -97,7 +97,7 @@ def test_ctrl_c_keeps_the_draws_so_far(name, num_threads, num_steps, monkeypatch
 
     mcmc = runner(name, 100_000, save_warmup=True)
     with monkeypatch.context() as patches:
-        patches.setattr(collection.Collection, "_store", interrupted)
+        patches.setattr(KeptDraws, "_store", interrupted)
         with pytest.raises(KeyboardInterrupt):
             mcmc.run()
     num_kept = max(num_steps - 40, 0)

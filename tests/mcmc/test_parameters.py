@@ -11,9 +11,9 @@ from pyro import poutine
 from pyro.infer import MCMC
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
-from pyro_disco.mcmc import routes
-from pyro_disco.mcmc.blocks import continuous, exchange, shortcut
-from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.mcmc.blocks import continuous, exchange, surrogate
+from pyro_disco.mcmc.model import routes
+from pyro_disco.mcmc.model.sites import BoundModel
 from tests.benchmarks.timing import threads
 from tests.graphs import run_mcmc
 from tests.mcmc.test_composition import BONDS, IMAGE, MEANS, STATES, assert_mean, sample
@@ -147,15 +147,15 @@ def contrast():
     pyro.sample("x", dist.Normal(size * z, 0.8).to_event(2), obs=IMAGE)
 
 
-def test_the_shortcut_matches_quadrature(monkeypatch):
-    """On nine pixels the stand-in is poor, so its correction has much to do."""
-    monkeypatch.setattr(shortcut, "_LEAST_ACCEPTANCE", 0)
+def test_the_surrogate_matches_quadrature(monkeypatch):
+    """On nine pixels the surrogate is poor, so its correction has much to do."""
+    monkeypatch.setattr(surrogate, "_LEAST_ACCEPTANCE", 0)
     monkeypatch.setattr(continuous, "_LEAST_RATE_IN_TRIALS", 0)
     monkeypatch.setattr(continuous, "_NUTS_INTERVALS", {0: 50})
     monkeypatch.setattr(continuous, "_LEAST_RATE", 0)
     steps = []
-    step = shortcut.Shortcut.step
-    monkeypatch.setattr(shortcut.Shortcut, "step", lambda *args: steps.append(1) or step(*args))
+    step = surrogate._Surrogate.step
+    monkeypatch.setattr(surrogate._Surrogate, "step", lambda *args: steps.append(1) or step(*args))
     logs = torch.linspace(-2.5, 2, 200)
     likelihoods = dist.Normal(logs.exp().view(-1, 1, 1, 1) * STATES, 0.8).log_prob(IMAGE)
     joint = FIELD.log_prob(STATES) + likelihoods.sum((2, 3)) - 2 * logs[:, None] ** 2

@@ -1,15 +1,14 @@
 """Move a model's continuous latents: by NUTS, and by cheaper jumps where those do as well."""
 
-from collections.abc import Collection
-from typing import Any
+from typing import Self
 
 import numpy as np
 
-from pyro_disco.mcmc.blocks.base import Statistics
+from pyro_disco.mcmc.blocks.base import Setup, Statistics
 from pyro_disco.mcmc.blocks.newton import NewtonJump
 from pyro_disco.mcmc.blocks.nuts import Nuts, WhitenedNuts
-from pyro_disco.mcmc.conditional import Conditional, Point, check_unmoved
-from pyro_disco.mcmc.sites import Sites
+from pyro_disco.mcmc.model.conditional import Point, check_unmoved
+from pyro_disco.mcmc.model.sites import Sites, continuous_latents
 
 _MOST_JUMPING_LATENTS = 24
 _SHORTEST_WARM_UP = 40  # that has room to try the jumps
@@ -29,26 +28,26 @@ class ContinuousBlock:
     NUTS now and then reaches the tails that jumps would miss, and shows divergences.
     """
 
-    def __init__(
-        self,
-        density: Conditional,
-        unmoved_fields: Collection[str],
-        nuts_options: dict[str, Any],
-        rng: np.random.Generator,
-    ) -> None:
-        self.density = density
+    def __init__(self, setup: Setup, latents: list[str]) -> None:
+        self.latents = latents
+        self.density = setup.density_of(latents)
         self.jump: NewtonJump | None = None
-        self._unmoved_fields = unmoved_fields
-        self._nuts_options = nuts_options
-        self._rng = rng
+        self._unmoved_fields = setup.routes.constant + setup.routes.exchanged
+        self._nuts_options = setup.nuts_options
+        self._rng = setup.rng
         self._nuts: Nuts | None = None
         self._nuts_interval = 1
-        self._num_steps = 0
+        self._has_warmed_up = False
         self._next_curvature = 0
         self._chances: list[float] = []
         self._divergences: list[int] = []
 
-    def start(self, sites: Sites, warmup_steps: int) -> None:
+    @classmethod
+    def claim(cls, setup: Setup, latents: list[str]) -> Self | None:
+        continuous = [name for name in continuous_latents(setup.sites) if name in latents]
+        return cls(setup, continuous) if continuous else None
+
+    def start(self, sites: Sites, temperature: float, warmup_steps: int) -> Sites:
         self.density.check_start(sites)
         self._first_position = self.density.flatten(self.density.hold(sites)).numpy()
         self._warmup_steps = warmup_steps
@@ -64,25 +63,16 @@ class ContinuousBlock:
             self.jump = NewtonJump(self.density, self._rng)
         else:
             self._nuts = Nuts(self.density, sites, warmup_steps, self._nuts_options)
+        return sites
 
-    @property
-    def would_only_jump(self) -> bool:
-        """Whether the coming step is a plain jump, which another move may then replace."""
-        step = self._num_steps
-        is_special = step <= self._trial_step or step in (
-            *self._curvature_steps,
-            self._last_quarter,
-        )
-        return self.jump is not None and not is_special and not self._is_nuts_due(step)
+    def would_only_jump(self, step: int) -> bool:
+        """Whether this step is a plain jump, which another move may then replace."""
+        tunes = step <= self._trial_step or step in (*self._curvature_steps, self._last_quarter)
+        return self.jump is not None and not tunes and not self._is_nuts_due(step)
 
-    def skip(self) -> Statistics:
-        self._num_steps += 1
-        return self._without_nuts()
-
-    def step(self, sites: Sites, temperature: float) -> tuple[Sites, Statistics]:
+    def step(self, sites: Sites, step: int, temperature: float) -> tuple[Sites, Statistics]:
         before = sites
-        step = self._num_steps
-        self._num_steps += 1
+        self._has_warmed_up = step >= self._warmup_steps
         if self.jump and step == self._trial_step:
             sites = self._try_jumps(self.jump, sites)
         elif self.jump and step == self._last_quarter:
@@ -90,10 +80,10 @@ class ContinuousBlock:
         if self.jump:
             sites = self._move_by_jump(self.jump, self.density.start_from(sites), step).sites
 
-        statistics = self._without_nuts()
+        statistics = self.statistics_of_a_jump()
         if self._nuts and self._is_nuts_due(step):
             sites, statistics = self._nuts.step(sites)
-        if statistics["diverging"] and step >= self._warmup_steps:
+        if statistics["diverging"] and self._has_warmed_up:
             self._divergences.append(step - self._warmup_steps)
             self._nuts_interval = 1  # so that the verdict sees how often it happens
 
@@ -101,7 +91,7 @@ class ContinuousBlock:
         return sites, statistics
 
     def report(self) -> Statistics:
-        if self._num_steps <= self._warmup_steps or self._nuts is None:
+        if not self._has_warmed_up or self._nuts is None:
             return {}
         report = {"divergences": self._divergences}
         if self.jump:
@@ -114,7 +104,7 @@ class ContinuousBlock:
         steps_since = step - self._warmup_steps
         return steps_since >= 0 and steps_since % self._nuts_interval == 0
 
-    def _without_nuts(self) -> Statistics:
+    def statistics_of_a_jump(self) -> Statistics:
         step_size = self._nuts.step_size if self._nuts else 1.0
         return {
             "diverging": False,

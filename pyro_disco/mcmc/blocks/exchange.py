@@ -4,8 +4,8 @@ A random walk proposes parameters, and a labelling is drawn from each field at t
 ratio of the two states, with the parameters exchanged, the partition functions cancel.
 """
 
-from collections.abc import Collection
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,15 +13,14 @@ import torch
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.inner_chains import MOST_TEST_STEPS, InnerChain
-from pyro_disco.mcmc.blocks.base import Statistics
-from pyro_disco.mcmc.conditional import (
-    Conditional,
+from pyro_disco.mcmc.blocks.base import Setup, Statistics
+from pyro_disco.mcmc.model.conditional import (
     Point,
     check_unmoved,
     made_positive,
     root_of_covariance,
 )
-from pyro_disco.mcmc.sites import Site, Sites
+from pyro_disco.mcmc.model.sites import Site, Sites
 
 _TARGET_ACCEPTANCE = 0.3
 _EARLY_GAIN = 0.6  # of the step's log size
@@ -97,32 +96,30 @@ def _energy_changes(
 class ExchangeBlock:
     """Its walk is shaped by Fisher's information, and its size adapts over the warm-up."""
 
-    def __init__(
-        self,
-        density: Conditional,
-        fields: list[str],
-        unmoved_fields: Collection[str],
-        rng: np.random.Generator,
-    ) -> None:
-        self._density = density
-        self._fields = [_Field(name, rng) for name in fields]
-        self._unmoved_fields = unmoved_fields
-        self._rng = rng
+    def __init__(self, setup: Setup, latents: list[str]) -> None:
+        self.latents = latents
+        self._density = density = setup.density_of(latents)
+        self._fields = [_Field(name, setup.rng) for name in setup.routes.exchanged]
+        self._unmoved_fields = setup.routes.constant
+        self._rng = setup.rng
         self._num_proposals = min(_FEWEST_PROPOSALS + density.size - 1, _MOST_PROPOSALS)
         self._log_size = np.log(1.7 / np.sqrt(density.size))
         self._precisions: list[np.ndarray] = []
         self._chances: list[float] = []
-        self._num_steps = 0
 
-    def start(self, sites: Sites, warmup_steps: int) -> None:
+    @classmethod
+    def claim(cls, setup: Setup, latents: list[str]) -> Self | None:
+        parameters = [name for name in latents if name in setup.routes.parameters]
+        return cls(setup, parameters) if parameters else None
+
+    def start(self, sites: Sites, temperature: float, warmup_steps: int) -> Sites:
         self._density.check_start(sites)
         self._warmup_steps = warmup_steps
         self._tests = {warmup_steps * eighths // 8 for eighths in (0, 1, 2, 4, 6, 8)}
         self._tests |= {warmup_steps + _FIRST_RETEST * 2**doublings for doublings in range(40)}
+        return sites
 
-    def step(self, sites: Sites, temperature: float) -> tuple[Sites, Statistics]:
-        step = self._num_steps
-        self._num_steps += 1
+    def step(self, sites: Sites, step: int, temperature: float) -> tuple[Sites, Statistics]:
         if step in self._tests:
             self._calibrate(sites, step)
         point = self._density.start_from(sites, with_gradient=False)

@@ -6,7 +6,7 @@ Gaussian, and the jump then does in two runs of the model what takes NUTS ten or
 
 import numpy as np
 
-from pyro_disco.mcmc.conditional import Conditional, Point, made_positive, root_of_covariance
+from pyro_disco.mcmc.model.conditional import Conditional, Point, made_positive, root_of_covariance
 
 # Going a little past the mean makes up for the labels, which hold the latents back (Adler 1981).
 OVERSHOOT = 0.3

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pyro_disco.mcmc.blocks.base import Statistics
-from pyro_disco.mcmc.conditional import Conditional
-from pyro_disco.mcmc.sites import Sites, Values
+from pyro_disco.mcmc.model.conditional import Conditional
+from pyro_disco.mcmc.model.sites import Sites, Values
 from pyro_disco.pyro_internals import RecordingNUTS
 
 _WHITENED = "whitened"

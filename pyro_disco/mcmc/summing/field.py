@@ -17,8 +17,8 @@ from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.inner_chains import InnerChain
 from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.scopes import is_under_a_guide
-from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import BoundModel, Values
+from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.sites import BoundModel, Values
 from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.precision import in_float64
 
@@ -52,13 +52,13 @@ class SummedField:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._evidence: Evidence | None = None
+        self._likelihood: FieldLikelihood | None = None
         self._rng = np.random.default_rng(0)  # for checks, on which no result depends
         self._chains: dict[str, _PersistentChain] = {}
         self._earlier_data: Values = {}
 
     def probe(self, model: BoundModel, values: Values, data: Values) -> None:
-        self._find_evidence(model, values, data)
+        self._find_likelihood(model, values, data)
         try:
             self._found.check_rounding()
         except ValueError:
@@ -68,29 +68,29 @@ class SummedField:
         else:
             self._num_rounded_probes = 0
 
-    def _find_evidence(self, model: BoundModel, values: Values, data: Values) -> None:
+    def _find_likelihood(self, model: BoundModel, values: Values, data: Values) -> None:
         """Which pixel each term follows is kept from call to call, for as long as it holds."""
         self._has_new_data = data.keys() != self._earlier_data.keys() or not all(
             _same_values(value, self._earlier_data[name]) for name, value in data.items()
         )
         if self._has_new_data:
             self._earlier_data = {name: value.detach().clone() for name, value in data.items()}
-        if self._evidence is not None:
-            self._evidence.model = model
+        if self._likelihood is not None:
+            self._likelihood.model = model
             try:
-                self._evidence.probe(values)
-                self._evidence.check_at_random(self._rng, 1 + self._has_new_data)
+                self._likelihood.probe(values)
+                self._likelihood.check_at_random(self._rng, 1 + self._has_new_data)
                 return
             except ValueError:
                 pass
-        self._evidence = Evidence(model, self.name)
-        self._evidence.probe(values)
-        self._evidence.check_at_random(self._rng)
+        self._likelihood = FieldLikelihood(model, self.name)
+        self._likelihood.probe(values)
+        self._likelihood.check_at_random(self._rng)
 
     @property
-    def _found(self) -> Evidence:
-        assert self._evidence is not None
-        return self._evidence
+    def _found(self) -> FieldLikelihood:
+        assert self._likelihood is not None
+        return self._likelihood
 
     @property
     def graph(self) -> FactorGraph:

@@ -17,7 +17,7 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.implicit.observations import layers_of
 from pyro_disco.implicit.scopes import is_used_as_a_density
-from pyro_disco.mcmc.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
 from pyro_disco.mcmc.summing.field import SummedField, Unavailable
 from pyro_disco.pyro_internals import (
     active_handlers,
@@ -56,7 +56,7 @@ def marginalized(model: Model) -> Callable[..., None]:
 
 
 class _Marginalized(SentToWorkers):
-    """Runs the model once for the outer handlers, then in private to find each pixel's evidence."""
+    """Runs the model once for the outer handlers, then in private to find the likelihood."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

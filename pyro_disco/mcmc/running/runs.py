@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pyro_disco.fields.chains.state import BaseChains
-from pyro_disco.fields.graph import FactorGraph
-from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.feasibility import start_chains
-from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import (
+from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.sites import (
     BoundModel,
     Sites,
     Values,
     has_one_field_alone,
     latent_fields,
     latent_values,
+    read_labels,
 )
 from pyro_disco.runtime.checks import new_rng
 
@@ -84,16 +82,16 @@ class FieldRun(Run):
         self._temperatures: list[float] = []
 
         is_last_site = list(sites)[-1] == self._name
-        self._evidence = None if is_last_site else Evidence(model, self._name)
-        if self._evidence:
-            potentials = self._evidence.posterior(latents)
-            self._evidence.check_rounding()
-            self._evidence.check_at_random(self._rng)
+        self._likelihood = None if is_last_site else FieldLikelihood(model, self._name)
+        if self._likelihood:
+            potentials = self._likelihood.posterior(latents)
+            self._likelihood.check_rounding()
+            self._likelihood.check_at_random(self._rng)
         else:
             potentials = self._graph._potentials(with_copies=True)
         self._potentials, self._constants = potentials.without_constants()
-        if self._evidence:
-            self._constants = self._constants + self._evidence.constants
+        if self._likelihood:
+            self._constants = self._constants + self._likelihood.constants
         self._energies = np.empty((0, num_chains, self._potentials.num_graphs))
 
         labels = self._read_labels(starts) if starts else None
@@ -110,7 +108,7 @@ class FieldRun(Run):
         if step >= self._warmup_steps:
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
         self._record_energies(step, energies + self._constants)
-        self._check_evidence(step)
+        self._check_likelihood(step)
 
     def forget_after(self, num_steps: int) -> None:
         del self._temperatures[num_steps:]
@@ -126,13 +124,13 @@ class FieldRun(Run):
             self._energies = np.concatenate([self._energies, room])
         self._energies[step] = energies
 
-    def _check_evidence(self, step: int) -> None:
+    def _check_likelihood(self, step: int) -> None:
         """Likely labellings may show a coupling that random ones hid. The chains take turns."""
         num_checks, steps_since = divmod(step, _STEPS_BETWEEN_CHECKS)
-        if self._evidence is None or steps_since:
+        if self._likelihood is None or steps_since:
             return
         labels = self.draws()[self._name][num_checks % self._num_chains]
-        self._evidence.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
+        self._likelihood.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
 
     def draws(self) -> dict[str, np.ndarray]:
         return {self._name: self._current_labels().reshape(-1, *self._shape)}
@@ -174,19 +172,6 @@ class FieldRun(Run):
                 "for each chain."
             )
         return read_labels(self._name, self._graph, self._potentials, values[self._name])
-
-
-def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Tensor) -> np.ndarray:
-    """Starting labels (chain, *batch, *event), as the chains take them."""
-    labels = graph._flat_labels(f"initial_params[{name!r}]", value).cpu().numpy()
-    labels = labels.astype(np.uint8).reshape(len(value), *potentials.fixed.shape)
-    is_allowed = np.take_along_axis(potentials.allowed[None], labels[..., None], -1).all()
-    if not is_allowed or np.isinf(potentials.energies(labels)).any():
-        raise ValueError(
-            f"initial_params[{name!r}] has infinite energy. Start from labels that keep to the "
-            "clamps and hard constraints, or leave initial_params out."
-        )
-    return labels
 
 
 def sweeps_of_step(schedule: np.ndarray, step: int, num_sweeps: int) -> np.ndarray:

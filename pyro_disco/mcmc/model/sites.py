@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from pyro import poutine
 from pyro.distributions import MaskedDistribution
@@ -15,6 +16,7 @@ from torch.distributions import Independent, biject_to
 
 from pyro_disco.fields.contrastive import NO_DENSITY, Contrastive
 from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.distribution import Implicit
@@ -256,6 +258,19 @@ def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
     highest = torch.from_numpy(graph._label_counts).to(graph._unary.device, torch.long) - 1
     by_graph = labels.to(highest).reshape(-1, len(highest))
     return torch.minimum(by_graph, highest).reshape(graph.shape())
+
+
+def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Tensor) -> np.ndarray:
+    """Starting labels (chain, *batch, *event), as the chains take them."""
+    labels = graph._flat_labels(f"initial_params[{name!r}]", value).cpu().numpy()
+    labels = labels.astype(np.uint8).reshape(len(value), *potentials.fixed.shape)
+    is_allowed = np.take_along_axis(potentials.allowed[None], labels[..., None], -1).all()
+    if not is_allowed or np.isinf(potentials.energies(labels)).any():
+        raise ValueError(
+            f"initial_params[{name!r}] has infinite energy. Start from labels that keep to the "
+            "clamps and hard constraints, or leave initial_params out."
+        )
+    return labels
 
 
 def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:

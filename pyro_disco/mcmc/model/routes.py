@@ -6,7 +6,7 @@ import torch
 
 from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.solvers.exact import Exact
-from pyro_disco.mcmc.sites import (
+from pyro_disco.mcmc.model.sites import (
     BoundModel,
     Site,
     Sites,

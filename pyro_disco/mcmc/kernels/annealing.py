@@ -3,9 +3,9 @@
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
-from pyro_disco.mcmc.kernel import FieldKernel
-from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
-from pyro_disco.mcmc.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.kernels.base import FieldKernel
+from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.running.runs import FieldRun, Run, sweeps_of_step
 from pyro_disco.runtime.checks import check_positive, warn
 
 _FEWEST_USEFUL_STEPS = 10

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.mcmc.sites import (
+from pyro_disco.mcmc.model.sites import (
     BoundModel,
     Sites,
     Values,

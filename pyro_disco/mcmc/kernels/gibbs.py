@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
+from pyro_disco.mcmc.blocks.chain import JointChain
 from pyro_disco.mcmc.blocks.nuts import check_nuts_options
-from pyro_disco.mcmc.chain import JointChain
-from pyro_disco.mcmc.joint import JointRun
-from pyro_disco.mcmc.kernel import FieldKernel
-from pyro_disco.mcmc.runs import FieldRun, Run, sweeps_of_step
-from pyro_disco.mcmc.sites import BoundModel, Model, Values, has_one_field_alone
+from pyro_disco.mcmc.kernels.base import FieldKernel
+from pyro_disco.mcmc.model.sites import BoundModel, Model, Values, has_one_field_alone
+from pyro_disco.mcmc.running.chain_runs import JointRun
+from pyro_disco.mcmc.running.runs import FieldRun, Run, sweeps_of_step
 from pyro_disco.runtime.checks import check_positive
 
 
@@ -44,8 +44,6 @@ class Gibbs(FieldKernel):
     >>> mcmc.get_samples()["y"].shape
     torch.Size([20, 4, 4])
     """
-
-    cluster_moves = True  # for pickles that lack it
 
     def __init__(
         self,

@@ -2,27 +2,91 @@
 
 Near a reference point, the log density is almost linear in the latents for each pixel and label,
 less one quadratic. Sums of the slopes over the labels are then sufficient statistics, and this
-stand-in has Gibbs steps that need no model. A Metropolis–Hastings test against the true density
+surrogate has Gibbs steps that need no model. A Metropolis–Hastings test against the true density
 makes the step exact (Liu 2001, surrogate transitions).
 """
+
+from contextlib import suppress
+from typing import Self
 
 import numpy as np
 import torch
 
 from pyro_disco.fields.chains.state import Chains
 from pyro_disco.fields.factors import FORBIDDEN
+from pyro_disco.mcmc.blocks.base import Setup, Statistics
+from pyro_disco.mcmc.blocks.continuous import ContinuousBlock
 from pyro_disco.mcmc.blocks.newton import OVERSHOOT
-from pyro_disco.mcmc.blocks.site_sweep import SiteSweep
-from pyro_disco.mcmc.conditional import Conditional, Point
-from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import Sites, latent_values
+from pyro_disco.mcmc.blocks.sweep import SweepBlock
+from pyro_disco.mcmc.model.conditional import Conditional, Point
+from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.sites import Sites, latent_fields, latent_values
 
+_MOST_SLOPES = 2**25
 _LEAST_ACCEPTANCE = 0.7
 _GRACE = 2  # steps that count as accepted, so that one refusal does not end the trial
 
 
-class Shortcut:
-    """For one latent field that no continuous latent moves. It works in whitened coordinates."""
+class SurrogateBlock:
+    """For one latent field, and continuous latents that do not change it.
+
+    A surrogate transition takes the place of a Newton jump and a sweep, while it is accepted often.
+    In all other steps, the latents and the labels move in turn.
+    """
+
+    def __init__(self, setup: Setup, field: str, continuous: list[str]) -> None:
+        self.latents = [*continuous, field]
+        self._continuous = ContinuousBlock(setup, continuous)
+        self._sweep = SweepBlock(setup, field)
+        self._heat = setup.model.heat
+        self._rng = setup.rng
+        self._surrogate: _Surrogate | None = None
+
+    @classmethod
+    def claim(cls, setup: Setup, latents: list[str]) -> Self | None:
+        fields = latent_fields(setup.sites)
+        are_all_unclaimed = len(latents) == len(latent_values(setup.sites))
+        if len(fields) != 1 or not are_all_unclaimed:
+            return None
+        ((field, graph),) = fields.items()
+        continuous = [name for name in latents if name != field]
+        if field not in setup.routes.constant or not continuous:
+            return None
+        num_slopes = graph.shape().numel() * graph.num_labels * setup.density_of(continuous).size
+        return cls(setup, field, continuous) if num_slopes <= _MOST_SLOPES else None
+
+    def start(self, sites: Sites, temperature: float, warmup_steps: int) -> Sites:
+        self._warmup_steps = warmup_steps
+        self._attempts = [1 + warmup_steps * eighths // 8 for eighths in range(2, 7)]
+        sites = self._sweep.start(sites, temperature, warmup_steps)
+        return self._continuous.start(sites, temperature, warmup_steps)
+
+    def step(self, sites: Sites, step: int, temperature: float) -> tuple[Sites, Statistics]:
+        if step <= self._warmup_steps:
+            self._adapt(sites, step)
+        if self._surrogate and self._continuous.would_only_jump(step):
+            return self._surrogate.step(sites), self._continuous.statistics_of_a_jump()
+        sites, statistics = self._continuous.step(sites, step, temperature)
+        sites, _ = self._sweep.step(sites, step, temperature)
+        return sites, statistics
+
+    def report(self) -> Statistics:
+        return self._continuous.report()
+
+    def _adapt(self, sites: Sites, step: int) -> None:
+        """Drop the surrogate when it is refused too often, and now and then fit another."""
+        is_refused = self._surrogate and not self._surrogate.is_accepted
+        if is_refused or step == self._attempts[-1]:
+            self._surrogate = None
+        jump = self._continuous.jump
+        if step in self._attempts and not self._surrogate and jump and self._heat.beta == 1:
+            density = self._continuous.density
+            with suppress(ValueError):  # the model may fail one sd away
+                self._surrogate = _Surrogate(density, self._sweep, sites, jump.root, self._rng)
+
+
+class _Surrogate:
+    """The density near one reference point. It works in whitened coordinates."""
 
     _point: Point
     _labels: np.ndarray  # flat
@@ -31,7 +95,7 @@ class Shortcut:
     def __init__(
         self,
         density: Conditional,
-        sweep: SiteSweep,
+        sweep: SweepBlock,
         sites: Sites,
         root: np.ndarray,
         rng: np.random.Generator,
@@ -46,9 +110,9 @@ class Shortcut:
 
         reference = density.start_from(sites)
         self._origin = reference.position
-        self._posterior = sweep.evidence.posterior(latent_values(sites))
+        self._posterior = sweep.likelihood.posterior(latent_values(sites))
         self._chains = Chains(self._posterior, 1, rng)
-        self._terms = _expand(density, sweep.evidence, reference, root)
+        self._terms = _expand(density, sweep.likelihood, reference, root)
         self._slopes = np.ascontiguousarray(self._terms[:, 1:].T, np.float32)
 
         self._rows = np.arange(self._posterior.fixed.size) * self._posterior.max_labels
@@ -76,8 +140,8 @@ class Shortcut:
         value = sites[self._name].value
         self._density.hold_value(self._name, torch.from_numpy(labels).to(value).view(value.shape))
         proposal = self._density.at(self._origin + self._root @ new_whitened, with_gradient=False)
-        log_ratio = proposal.log_density - self._log_stand_in(new_whitened, sums)
-        log_ratio -= self._point.log_density - self._log_stand_in(whitened, self._sums)
+        log_ratio = proposal.log_density - self._log_surrogate(new_whitened, sums)
+        log_ratio -= self._point.log_density - self._log_surrogate(whitened, self._sums)
         self._chances.append(float(np.exp(min(log_ratio, 0))))
         if self._rng.random() < self._chances[-1]:
             self._point, self._labels, self._sums = proposal, labels, sums
@@ -88,7 +152,7 @@ class Shortcut:
         self._labels = point.sites[self._name].value.byte().flatten().numpy(force=True)
         self._sums = self._terms[self._rows + self._labels].sum(0)
 
-    def _log_stand_in(self, whitened: np.ndarray, sums: np.ndarray) -> float:
+    def _log_surrogate(self, whitened: np.ndarray, sums: np.ndarray) -> float:
         """Without the field's own energy, which the true density leaves out too."""
         gradient = self._gradient_without_labels - sums[1:]
         return float(gradient @ whitened - whitened @ whitened / 2 - sums[0])
@@ -119,9 +183,9 @@ class Shortcut:
 
 
 def _expand(
-    density: Conditional, evidence: Evidence, reference: Point, root: np.ndarray
+    density: Conditional, likelihood: FieldLikelihood, reference: Point, root: np.ndarray
 ) -> np.ndarray:
-    """(pixel·label, 1 + latent): the evidence's energy at the reference, and its slopes.
+    """(pixel·label, 1 + latent): the likelihood's energy at the reference, and its slopes.
 
     The slopes are rounded to float32, in which the sweeps read them.
     """
@@ -129,8 +193,8 @@ def _expand(
     energies = []
     for position in positions:
         sites = density.run(density.unflatten(torch.from_numpy(position)))
-        evidence.posterior(latent_values(sites))
-        energies.append(np.minimum(evidence.energies.ravel(), FORBIDDEN))
+        likelihood.posterior(latent_values(sites))
+        energies.append(np.minimum(likelihood.energies.ravel(), FORBIDDEN))
     terms = np.stack(energies, 1)
     is_possible = (terms < FORBIDDEN).all(1, keepdims=True)
     slopes = np.where(is_possible, terms[:, 1:] - terms[:, :1], 0)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pyro_disco.mcmc.blocks.base import Statistics
-from pyro_disco.mcmc.runs import Run
+from pyro_disco.mcmc.running.runs import Run
 from pyro_disco.runtime.forks import Job, num_forks, side_by_side
 
 _STEPS_WORTH_FORKS = 100  # over all chains
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     statistics: Statistics
 
 
-class TurnsRun(Run):
+class SeparateChainsRun(Run):
     """Each chain has random numbers of its own, so its draws do not depend on where it runs."""
 
     def __init__(self, chains: list[Any], shared: Sequence[object]) -> None:

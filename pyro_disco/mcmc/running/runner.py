@@ -16,12 +16,12 @@ from pyro.infer.mcmc.util import print_summary, select_samples
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
-from pyro_disco.mcmc.collection import Collection
-from pyro_disco.mcmc.kernel import FieldKernel
+from pyro_disco.mcmc.kernels.base import FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
-from pyro_disco.mcmc.plain_nuts import NutsRun
-from pyro_disco.mcmc.runs import Run
-from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.mcmc.model.sites import BoundModel
+from pyro_disco.mcmc.running.chain_runs import NutsRun
+from pyro_disco.mcmc.running.kept_draws import KeptDraws
+from pyro_disco.mcmc.running.runs import Run
 from pyro_disco.pyro_internals import (
     chain_reports,
     model_arguments,
@@ -59,7 +59,7 @@ class VectorizedMCMC(AbstractMCMC):
     torch.Size([16, 100, 5])
     """
 
-    _collection: Collection | None = None
+    _kept: KeptDraws | None = None
 
     def __init__(
         self,
@@ -109,8 +109,8 @@ class VectorizedMCMC(AbstractMCMC):
                 run: Run = NutsRun(self.kernel, model, self.num_chains, self.warmup_steps, starts)
             else:
                 run = self.kernel.start(model, self.num_chains, self.warmup_steps, starts)
-            collection = Collection(run, self.warmup_steps, self.save_warmup)
-            self._go_on(collection, self.num_samples, args, kwargs)
+            kept = KeptDraws(run, self.warmup_steps, self.save_warmup)
+            self._go_on(kept, self.num_samples, args, kwargs)
 
     def extend(self, num_samples: int) -> None:
         """Go on from where the chains stopped, by themselves or by Ctrl-C, with their adaptation.
@@ -118,40 +118,40 @@ class VectorizedMCMC(AbstractMCMC):
         :param num_samples: the draws to add to each chain.
         """
         check_count("num_samples", num_samples)
-        collection = self._collection
-        if collection is None:
+        kept = self._kept
+        if kept is None:
             raise ValueError(
                 "There are no chains to extend. Call run() first; a pickle or a copy holds only "
                 "the draws."
             )
         with _in_private():
-            self._go_on(collection, num_samples, *model_arguments(self))
-        self.num_samples = collection.num_kept
+            self._go_on(kept, num_samples, *model_arguments(self))
+        self.num_samples = kept.num_kept
 
-    def _go_on(self, collection: Collection, num_samples: int, args: Any, kwargs: Any) -> None:
-        sweeps_by_step = collection.plan(num_samples, self.thinning)  # a refusal costs nothing
+    def _go_on(self, kept: KeptDraws, num_samples: int, args: Any, kwargs: Any) -> None:
+        sweeps_by_step = kept.plan(num_samples, self.thinning)  # a refusal costs nothing
         try:
-            collection.add(sweeps_by_step, show_progress=not self.disable_progbar)
+            kept.add(sweeps_by_step, show_progress=not self.disable_progbar)
         except KeyboardInterrupt as interrupt:
-            self._keep(collection, args, kwargs)
-            interrupt.add_note(f"{collection.num_kept} draws a chain are kept. extend() goes on.")
+            self._keep(kept, args, kwargs)
+            interrupt.add_note(f"{kept.num_kept} draws a chain are kept. extend() goes on.")
             raise
         except Exception:
-            if collection is self._collection:  # its chains are in doubt, but its draws are not
-                self._collection = None
+            if kept is self._kept:  # its chains are in doubt, but its draws are not
+                self._kept = None
             raise
-        self._keep(collection, args, kwargs)
+        self._keep(kept, args, kwargs)
 
-    def _keep(self, collection: Collection, args: Any, kwargs: Any) -> None:
-        run = collection.run
-        self._collection = collection
-        self._warmup_draws, self._draws = collection.split()
+    def _keep(self, kept: KeptDraws, args: Any, kwargs: Any) -> None:
+        run = kept.run
+        self._kept = kept
+        self._warmup_draws, self._draws = kept.split()
         self._devices = run.devices
         set_chain_reports(self, [run.report(chain) for chain in range(self.num_chains)])
         set_model_arguments(self, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_collection": None}
+        return vars(self) | {"_kept": None}
 
     @property
     def draws(self) -> dict[str, np.ndarray]:

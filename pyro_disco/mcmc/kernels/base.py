@@ -11,10 +11,10 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyro_disco.mcmc.kept_draws import KeptDraws
-from pyro_disco.mcmc.runs import Run
-from pyro_disco.mcmc.sites import BoundModel, Model, Values
-from pyro_disco.mcmc.starts import start_of_this_chain, with_start
+from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.running.kept_draws import MemoryGuard
+from pyro_disco.mcmc.running.runs import Run
+from pyro_disco.pyro_internals import chain_of_this_worker
 from pyro_disco.runtime.checks import as_tensor
 from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 
@@ -31,7 +31,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
     draws_are_posterior = True
     _run: Run
     _starts: tuple[Values, ...] = ()
-    _kept_draws: KeptDraws | None = None  # it outlives a chain, as the chain's draws do
+    _memory_guard: MemoryGuard | None = None  # it outlives a chain, as the chain's draws do
 
     def __init__(self, model: Model) -> None:
         if isinstance(model, torch.distributions.Distribution) or not callable(model):
@@ -61,7 +61,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         :param kwargs: for the model.
         """
         use_one_thread_in_a_worker()
-        start = start_of_this_chain(self._starts) or {}
+        start = _start_of_this_chain(self._starts) or {}
         starts = {name: as_tensor("initial_params", value)[None] for name, value in start.items()}
         self._starts = ()  # else the next sequential chain would start there too
 
@@ -111,20 +111,20 @@ class FieldKernel(SentToWorkers, MCMCKernel):
     @property
     def initial_params(self) -> Values | None:
         """Where the next chain will start; or, once it runs, where it is."""
-        start = start_of_this_chain(self._starts)
+        start = _start_of_this_chain(self._starts)
         is_running = start is None and hasattr(self, "_run")
         return self._params() if is_running else start
 
     @initial_params.setter
     def initial_params(self, params: Values) -> None:
-        self._starts = with_start(self._starts, params)
+        self._starts = _with_start(self._starts, params)
 
     @property
     def transforms(self) -> dict[str, Any] | None:
         """Pyro reads these when a run ends. A later run must not get its starts or its count."""
         if len(self._starts) > 1:
             self._starts = ()
-        self._kept_draws = None
+        self._memory_guard = None
         return vars(self)["transforms"]
 
     @transforms.setter
@@ -151,17 +151,43 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         return dict(self._latest)
 
     def _count_as_handed_over(self, draw: Values) -> None:
-        if self._kept_draws is None:
-            self._kept_draws = KeptDraws()
-        self._kept_draws.add(sum(draw[name].nbytes for name in self.save_params))
+        if self._memory_guard is None:
+            self._memory_guard = MemoryGuard()
+        self._memory_guard.add(sum(draw[name].nbytes for name in self.save_params))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = vars(self) | {"_latest": {}}
         state.pop("_run", None)
-        state.pop("_kept_draws", None)
+        state.pop("_memory_guard", None)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if start := vars(self).pop("_initial_params", None):  # as older pickles name it
-            self.initial_params = start
+
+def _with_start(starts: tuple[Values, ...], start: Values) -> tuple[Values, ...]:
+    """A start that is no further row of the same tensors replaces those before it.
+
+    Pyro's parallel runner sets every chain's start on one kernel, row after row, and only then
+    starts the workers. So a kernel keeps all the rows, and each worker takes its own.
+    """
+    if starts and start and _is_later_row(start, starts[-1]):
+        return *starts, start
+    return (start,)
+
+
+def _start_of_this_chain(starts: tuple[Values, ...]) -> Values | None:
+    chain = chain_of_this_worker()
+    if chain is None or len(starts) < 2:
+        return starts[-1] if starts else None
+    return starts[chain] if chain < len(starts) else None
+
+
+def _is_later_row(start: Values, previous: Values | None) -> bool:
+    if not previous or start.keys() != previous.keys():
+        return False
+    for name, value in start.items():
+        before = previous[name]
+        if not isinstance(value, Tensor) or not isinstance(before, Tensor):
+            continue
+        is_shared = value.untyped_storage().data_ptr() == before.untyped_storage().data_ptr()
+        if not is_shared or value.storage_offset() < before.storage_offset():
+            return False
+    return True

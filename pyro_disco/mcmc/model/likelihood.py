@@ -1,7 +1,7 @@
 """Find what the rest of a model says about each pixel of a field, and check that it factorises.
 
 The model's log density is a vector of terms. If each term follows one pixel, its owner, then L runs
-with the whole field at one label give every pixel's evidence. Labellings that spell out the bits of
+with the whole field at one label give its likelihood. Labellings that spell out the bits of
 the pixels' numbers show who the owners are.
 """
 
@@ -17,7 +17,7 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.implicit.density import Scored
-from pyro_disco.mcmc.sites import (
+from pyro_disco.mcmc.model.sites import (
     BoundModel,
     Site,
     Sites,
@@ -28,14 +28,16 @@ from pyro_disco.mcmc.sites import (
 )
 
 _ROUNDING = 2e-6  # of float32 terms
-_LEAST_EVIDENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
+_LEAST_DIFFERENCE = 1e-3  # a difference of this size is never put down to a large term's rounding
 _COARSE_STEP = 0.1  # between neighbouring floats, where rounding starts to distort the odds
 _ENOUGH_STEPS = 100
 _FEWEST_PROBES = 4
 _MOST_PROBES = 64
 
 
-class Evidence:
+class FieldLikelihood:
+    """The terms of a model's log density, under each label of the pixel that they follow."""
+
     def __init__(self, model: BoundModel, name: str) -> None:
         self.model = model
         self._name = name
@@ -101,7 +103,7 @@ class Evidence:
 
     @torch.no_grad()
     def check(self, labels: Tensor) -> Sites:
-        """The model's sites at these labels. Refuse it unless the evidence gives their terms."""
+        """The model's sites at these labels. Refuse it unless the table gives their terms."""
         assert self._owners is not None
         sites = self._run_at(labels)
         term_labels = labels.flatten().cpu().numpy()[self._owners.clip(min=0)]
@@ -255,5 +257,5 @@ def _differ(
     first: np.ndarray, second: np.ndarray, slack: float, rounding: np.ndarray | float = 0.0
 ) -> np.ndarray:
     relative = _ROUNDING * (1 + np.minimum(abs(first), abs(second)))
-    tolerance = np.maximum(slack * np.minimum(relative, _LEAST_EVIDENCE), rounding)
+    tolerance = np.maximum(slack * np.minimum(relative, _LEAST_DIFFERENCE), rounding)
     return abs(first - second) > tolerance

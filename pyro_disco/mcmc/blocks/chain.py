@@ -1,0 +1,101 @@
+"""One chain over several latents: a list of blocks, which take turns."""
+
+from typing import Any, Protocol
+
+import torch
+
+from pyro_disco.mcmc.blocks.base import Block, Setup, Statistics
+from pyro_disco.mcmc.blocks.continuous import ContinuousBlock
+from pyro_disco.mcmc.blocks.exchange import ExchangeBlock
+from pyro_disco.mcmc.blocks.surrogate import SurrogateBlock
+from pyro_disco.mcmc.blocks.sweep import SweepBlock
+from pyro_disco.mcmc.model.routes import choose_routes
+from pyro_disco.mcmc.model.sites import (
+    BoundModel,
+    Sites,
+    Values,
+    field_energy,
+    latent_fields,
+    latent_values,
+)
+from pyro_disco.runtime.checks import new_rng
+from pyro_disco.runtime.precision import in_float64
+
+# Each latent goes to the first kind of block that claims it. The blocks also step in this order.
+BLOCKS: list[type[Block]] = [ExchangeBlock, SurrogateBlock, ContinuousBlock, SweepBlock]
+
+
+class Chain(Protocol):
+    """What a run asks of its chains."""
+
+    @property
+    def sites(self) -> Sites: ...
+
+    def start(self, temperature: float, warmup_steps: int) -> None: ...
+
+    def step(self, temperature: float) -> Statistics: ...
+
+    def move_to(self, values: Values) -> None: ...
+
+    def report(self) -> Statistics: ...
+
+
+class JointChain:
+    """Every latent is in one block, and a step of the chain is a step of each."""
+
+    def __init__(
+        self,
+        model: BoundModel,
+        start: Values,
+        nuts_options: dict[str, Any],
+        cluster_moves: bool = True,
+    ) -> None:
+        rng = new_rng()
+        self._model = model
+        with torch.no_grad():
+            self.sites = model.run(start)
+        self.routes = choose_routes(model, self.sites)
+        setup = Setup(model, self.sites, start, self.routes, rng, nuts_options, cluster_moves)
+        self.blocks = _choose_blocks(setup)
+        self._num_steps = 0
+
+    def start(self, temperature: float, warmup_steps: int) -> None:
+        """The fields go first, because the others need labels that are possible."""
+        fields = latent_fields(self.sites).keys()
+        for block in sorted(self.blocks, key=lambda block: fields.isdisjoint(block.latents)):
+            self.sites = block.start(self.sites, temperature, warmup_steps)
+
+    @torch.no_grad()
+    def step(self, temperature: float) -> Statistics:
+        step = self._num_steps
+        self._num_steps += 1
+        statistics: Statistics = {}
+        for block in self.blocks:
+            self.sites, traced = block.step(self.sites, step, temperature)
+            statistics |= traced
+        return statistics | {"energy": self.energy(), "temperature": temperature}
+
+    @torch.no_grad()
+    def move_to(self, values: Values) -> None:
+        self.sites = self._model.run(latent_values(self.sites) | values)
+
+    def report(self) -> Statistics:
+        return {name: value for block in self.blocks for name, value in block.report().items()}
+
+    @torch.no_grad()
+    def energy(self) -> float:
+        """Minus the log density, without the observed fields or the latent ones' normalisers."""
+        terms = [-site.log_terms() for site in self.sites.values() if site.graph is None]
+        total = sum(float(in_float64(term).sum()) for term in terms)
+        return total + sum(field_energy(self.sites[name]) for name in latent_fields(self.sites))
+
+
+def _choose_blocks(setup: Setup) -> list[Block]:
+    blocks = []
+    unclaimed = list(latent_values(setup.sites))
+    for kind in BLOCKS:
+        while unclaimed and (block := kind.claim(setup, unclaimed)):
+            blocks.append(block)
+            unclaimed = [name for name in unclaimed if name not in block.latents]
+    assert not unclaimed
+    return blocks

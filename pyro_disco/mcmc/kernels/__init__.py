@@ -1,0 +1,1 @@
+"""The kernels that users pass to a runner: their settings, and their moves on a field alone."""

@@ -1,0 +1,1 @@
+"""Run chains: the runner, the state of a run, its workers and its kept draws."""
