@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pyro.infer.mcmc.api import AbstractMCMC
 from torch import Tensor
 
-from pyro_disco.mcmc.vectorized import VectorizedMCMC
+from pyro_disco.mcmc.running.runner import VectorizedMCMC
 from pyro_disco.pyro_internals import chain_reports, has_run
 from pyro_disco.runtime.checks import as_array, check_count
 from pyro_disco.runtime.independent import IndependentDraws

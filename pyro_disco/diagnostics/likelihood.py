@@ -13,8 +13,8 @@ from pyro_disco.diagnostics.replay import Replay, Values, in_private
 from pyro_disco.fields.pseudolikelihood import conditional_log_probs
 from pyro_disco.implicit.density import Scored
 from pyro_disco.implicit.observations import is_simulated
-from pyro_disco.mcmc.evidence import Evidence
-from pyro_disco.mcmc.sites import BoundModel
+from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.sites import BoundModel
 from pyro_disco.runtime.checks import as_array, warn
 
 _NEGLIGIBLE = 700  # below a datum's best label, in nats
@@ -32,7 +32,7 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
     names = _names_with_a_likelihood(sites, observed)
     model = BoundModel(replay.model, replay.args, replay.kwargs)
     hidden = [name for name in replay.draws.sites if name in sites and graph_of(sites[name])]
-    fields = {name: Evidence(model, name) for name in hidden}
+    fields = {name: FieldLikelihood(model, name) for name in hidden}
 
     def read(values: Values) -> Arrays:
         sites = replay.sites(values)
@@ -94,7 +94,9 @@ def _plain(site: Any) -> np.ndarray:
     return as_array(site["name"], terms.reshape(*terms.shape[:-1], *graph.event_shape))
 
 
-def _with_labels_summed(evidence: Evidence, values: Values, field: str, sites: Any) -> Arrays:
+def _with_labels_summed(
+    evidence: FieldLikelihood, values: Values, field: str, sites: Any
+) -> Arrays:
     """ln p(datum | all other labels and data), at the sites that depend on the field.
 
     Given its own label, a datum would be predicted by a label that was fitted to it.
