@@ -14,6 +14,7 @@ from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.pyro_internals import is_in_pyros_potential
 from pyro_disco.runtime.checks import new_rng
+from pyro_disco.runtime.pickling import PicklesAsTensors
 
 NO_DENSITY = (
     "contrastive() gives a gradient for training, and no density for MCMC. Use the graph itself "
@@ -48,7 +49,7 @@ class Graph(Protocol):
     def _beside_unaries(self, values: Tensor) -> Tensor: ...
 
 
-class Contrastive(TorchDistribution):
+class Contrastive(PicklesAsTensors, TorchDistribution):
     """``log_prob(y)`` is the energy of a short chain's end, minus that of y, where it started.
 
     It is random, and nears 0 as training succeeds. Draws come from the graph. A label of −1 is

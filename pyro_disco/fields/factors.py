@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_disco.fields.tables import FORBIDDEN, DenseTables, TableFamily, WeightedTables
 from pyro_disco.runtime.checks import as_integers, check_range
+from pyro_disco.runtime.pickling import PicklesAsTensors
 from pyro_disco.runtime.precision import (
     as_exact_tensor,
     float64_device,
@@ -22,7 +23,7 @@ _LEAST_ROUNDED_INTEGER = 2**53
 _HARMLESS_ROUNDING = 1e-5
 
 
-class Factors:
+class Factors(PicklesAsTensors):
     """E factors of k variables each, whose energies are looked up in shared tables.
 
     :param variables: (E, k), the variables of each factor.

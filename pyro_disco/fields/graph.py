@@ -29,6 +29,7 @@ from pyro_disco.fields.uai.writing import write_files
 from pyro_disco.runtime.checks import as_integers, check_count, new_rng, warn
 from pyro_disco.runtime.files import FilePath
 from pyro_disco.runtime.memory import check_fits
+from pyro_disco.runtime.pickling import PicklesAsTensors
 from pyro_disco.runtime.workers import SentToWorkers
 
 _BYTES_PER_DRAWN_LABEL = 12  # an int64, and a few copies as bytes
@@ -45,7 +46,7 @@ class Estimate(NamedTuple):
     stderr: Tensor
 
 
-class FactorGraph(SentToWorkers, TorchDistribution):
+class FactorGraph(SentToWorkers, PicklesAsTensors, TorchDistribution):
     """A distribution over int64 labels: p(y) ∝ exp(−Σᵢ unary[i, yᵢ] − Σ_F table_F[y_F]).
 
     :param energies: (*batch, V, L) unaries. ``+inf`` forbids a label.

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64, lost_precision, lowered
 from pyro_disco.fields.tables import WeightedTables, weighted
+from pyro_disco.runtime.pickling import PicklesAsTensors
 from pyro_disco.runtime.precision import in_float64
 
 
@@ -39,7 +40,7 @@ class Graph(Protocol):
     def _beside_unaries(self, values: Tensor) -> Tensor: ...
 
 
-class Pseudolikelihood(TorchDistribution):
+class Pseudolikelihood(PicklesAsTensors, TorchDistribution):
     """``log_prob(y)`` is Σᵢ ln p(yᵢ | y₋ᵢ): a training objective, not a density.
 
     Draws come from the graph. A label of −1 is unknown, unless the graph clamps it. It has no term,

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pyro_disco.runtime.pickling import PicklesAsTensors
+
 # Stands in for +inf wherever energies are subtracted, so that no NaN can arise. Sums of it fit in
 # float32.
 FORBIDDEN = 1e30
@@ -31,7 +33,7 @@ class TableFamily(Protocol):
 
 
 @dataclass(eq=False)
-class DenseTables:
+class DenseTables(PicklesAsTensors):
     """Tables that store every entry."""
 
     energies: Tensor  # (T, L, …, L)
@@ -45,7 +47,7 @@ class DenseTables:
 
 
 @dataclass(eq=False)
-class WeightedTables:
+class WeightedTables(PicklesAsTensors):
     """Table t is ``weights[t] * base[choice[t]]``. A weight of 0 lifts what a table forbids."""
 
     base: Tensor  # (K, L, …, L)

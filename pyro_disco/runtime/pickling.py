@@ -1,4 +1,4 @@
-"""A fitted model pickles as its stored form, so that its pickles name none of its classes."""
+"""Models and graphs pickle as stored forms, so that their pickles name none of our classes."""
 
 import copy
 from importlib import import_module
@@ -21,11 +21,26 @@ class PicklesAsStored:
     # Copies would go through the pickle too.
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        return _shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+
+class PicklesAsTensors:
+    """A graph, or what it holds or gives."""
+
+    def __reduce__(self) -> Any:
+        return import_module("pyro_disco.fields.pickles").reduce_field(self)
+
+    def __copy__(self) -> Self:
+        """It shares the cached plans too, which the stored form leaves out."""
+        return _shallow_copy(self)
+
+
+def _shallow_copy(original: Any) -> Any:
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original))
+    return twin

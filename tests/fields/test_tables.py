@@ -107,7 +107,8 @@ def test_energies_can_be_read_and_replaced():
 def test_factors_from_before_table_families_unpickle():
     group = Factors([[0, 1]], energies=torch.eye(2))
     old = Factors.__new__(Factors)
-    vars(old).update(variables=group.variables, energies=group.energies, index=group.index)
-    for restored in (pickle.loads(pickle.dumps(old)), copy.deepcopy(group)):
+    state = {"variables": group.variables, "energies": group.energies, "index": group.index}
+    old.__setstate__(state)
+    for restored in (old, pickle.loads(pickle.dumps(old)), copy.deepcopy(group)):
         assert vars(restored).keys() == vars(group).keys()
         assert torch.equal(restored.energies, group.energies)
