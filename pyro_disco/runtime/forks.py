@@ -1,21 +1,26 @@
 """Run Python generators side by side, each in a forked copy of this process."""
 
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from threading import Thread
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from pyro_disco.runtime.threads import num_threads
 
+_SECONDS_PER_BATCH = 0.1
 _SECONDS_TO_STOP = 2.0
 
 
@@ -24,11 +29,10 @@ class Job(NamedTuple):
     state: Callable[[], Any]  # once it has stopped
 
 
-class _Parcel(NamedTuple):
-    item: Any
+class _Batch(NamedTuple):
+    items: list[bytes]  # pickled at once, since the job may change them later
     warnings: list[tuple[str, type[Warning], str, int]]
-    error: BaseException | None = None
-    is_state: bool = False
+    error: Exception | None
 
 
 def num_forks() -> int:
@@ -60,98 +64,109 @@ def side_by_side(
 
     However it ends, ``take_state`` gets the state of each job that can still give it.
     """
-    context = multiprocessing.get_context("fork")
-    must_stop = context.RawValue("b", 0)
-    readers: list[Connection] = []
-    workers = []
-    states: dict[Any, Any] = {}
+    workers: list[_Worker] = []
+    patience: float | None = _SECONDS_TO_STOP
     try:
-        for job in jobs:
-            reader, writer = context.Pipe(duplex=False)
-            readers.append(reader)
-            arguments = (job, writer, readers, must_stop)
-            worker = context.Process(target=_work, args=arguments, daemon=True)
-            with warnings.catch_warnings():  # the workers use none of this process's threads
-                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-                worker.start()
-            workers.append(worker)
-            writer.close()
-        yield from _zipped(readers, length)
-        states = _last_states(readers, patience=None)
-    except (KeyboardInterrupt, GeneratorExit):
-        must_stop.value = 1
-        states = _last_states(readers, _SECONDS_TO_STOP)
-        raise
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
-        for reader in readers:
-            reader.close()
-        for state in states.values():
-            take_state(state)
-
-
-def _zipped(readers: list[Connection], length: int) -> Iterator[list[Any]]:
-    """Whatever arrives is read at once, so that no worker waits for a slower one."""
-    queues: dict[Any, deque[Any]] = {reader: deque() for reader in readers}
-    seen_warnings: dict[Any, Any] = {}
-    for done in range(length):
-        while not all(queues.values()):
-            unfinished = [reader for reader in readers if done + len(queues[reader]) < length]
-            for reader in wait(unfinished):
-                parcel = _receive(reader)
-                for warning in parcel.warnings:
-                    warnings.warn_explicit(*warning, registry=seen_warnings)
-                if parcel.error is not None:
-                    raise parcel.error
-                queues[reader].append(parcel.item)
-        yield [queue.popleft() for queue in queues.values()]
-
-
-def _last_states(readers: list[Connection], patience: float | None) -> dict[Any, Any]:
-    """Items that nobody has asked for are dropped."""
-    states: dict[Any, Any] = {}
-    # An interrupt may have cut a message in two, and a worker may have died.
-    with suppress(pickle.UnpicklingError, RuntimeError, OSError):
-        while waiting := [reader for reader in readers if reader not in states]:
-            ready = wait(waiting, patience)
-            if not ready:
-                break
-            for reader in ready:
-                if (parcel := _receive(reader)).is_state:
-                    states[reader] = parcel.item
-    return states
-
-
-def _receive(reader: Any) -> _Parcel:
-    try:
-        return pickle.loads(reader.recv_bytes())
-    except EOFError:
+        workers.extend(_Worker(job, length) for job in jobs)
+        seen_warnings: dict[Any, Any] = {}
+        for _ in range(length):
+            while not all(worker.items for worker in workers):
+                # Whoever is done goes on at once, so that no worker waits for a slower one.
+                busy = {worker.batch: worker for worker in workers if worker.num_left}
+                for batch in wait(busy, return_when=FIRST_COMPLETED).done:
+                    busy[batch].receive(seen_warnings)
+            yield [pickle.loads(worker.items.popleft()) for worker in workers]
+        patience = None
+    except BrokenExecutor:
         raise RuntimeError(
             "A chain's process died, perhaps for lack of memory. With torch.set_num_threads(1), "
             "the chains take turns in this process."
         ) from None
+    finally:
+        _stop(workers, take_state, patience)
 
 
-def _work(job: Job, writer: Connection, readers: list[Connection], must_stop: Any) -> None:
-    for reader in readers:  # so that a write fails once the parent is gone
-        reader.close()
+class _Worker:
+    """An executor of one process, which so keeps its job from call to call."""
+
+    def __init__(self, job: Job, length: int) -> None:
+        self.items: deque[bytes] = deque()
+        self.num_left = length
+        # A fork inherits the initializer's arguments, so the user's model is never pickled.
+        self.executor = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _adopt, (job,))
+        with warnings.catch_warnings():  # the workers use none of this process's threads
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            self._process = psutil.Process(self.executor.submit(os.getpid).result())
+        self.batch = self.executor.submit(_next_batch)
+
+    def receive(self, seen_warnings: dict[Any, Any]) -> None:
+        batch = self.batch.result()
+        for warning in batch.warnings:
+            warnings.warn_explicit(*warning, registry=seen_warnings)
+        if batch.error is not None:
+            raise batch.error
+        self.items += batch.items
+        self.num_left = max(self.num_left - len(batch.items), 0)
+        if self.num_left:
+            self.batch = self.executor.submit(_next_batch)
+
+    def close(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()  # the executor would wait for a step, however long
+        self.executor.shutdown()
+
+
+def _stop(
+    workers: list[_Worker], take_state: Callable[[Any], None], patience: float | None
+) -> None:
+    try:
+        with suppress(BrokenExecutor):
+            states = [worker.executor.submit(_state) for worker in workers]
+            for state in wait(states, patience).done:
+                take_state(state.result())
+    finally:
+        for worker in workers:
+            worker.close()
+
+
+# The rest runs in the workers.
+_job: Job
+_items: Iterator[Any]
+
+
+def _adopt(job: Job) -> None:
+    global _job, _items
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    Thread(target=_end_with_the_parent, daemon=True).start()
     torch.set_num_threads(1)  # the parent's OpenMP threads are not here
+    _job, _items = job, job.items()
+
+
+def _end_with_the_parent() -> None:
+    """An executor's worker would wait for ever for a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _next_batch() -> _Batch:
+    items = []
+    failure = None
+    end = time.monotonic() + _SECONDS_PER_BATCH
     with warnings.catch_warnings(record=True) as caught:
         try:
-            for item in job.items():
-                raised = [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
-                caught.clear()
-                writer.send_bytes(pickle.dumps(_Parcel(item, raised)))
-                if must_stop.value:
+            for item in _items:
+                items.append(pickle.dumps(item))
+                if time.monotonic() > end:
                     break
-            writer.send_bytes(pickle.dumps(_Parcel(job.state(), [], is_state=True)))
-        except BrokenPipeError:
-            return
         except Exception as error:
-            writer.send_bytes(pickle.dumps(_Parcel(None, [], _portable(error))))
+            failure = _portable(error)
+    raised = [(str(w.message), w.category, w.filename, w.lineno) for w in caught]
+    return _Batch(items, raised, failure)
+
+
+def _state() -> Any:
+    return _job.state()
 
 
 def _portable(error: Exception) -> Exception:
