@@ -4,7 +4,6 @@ import numpy as np
 
 from pyro_disco.fields.compiled.distances import DENSE, Distances
 
-_FEWEST_LABELS = 5  # below, a dense message is as quick
 _ROUNDING = 1e-6
 
 
@@ -13,7 +12,7 @@ def find_distances(tables: np.ndarray) -> Distances | None:
     num_labels = tables.shape[1]
     costs = tables[:, 0, :num_labels]
     candidates = np.flatnonzero((costs[:, 0] == 0) & (tables[:, -1, num_labels - 1] == 0))
-    if num_labels < _FEWEST_LABELS or not len(candidates):
+    if num_labels == 1 or not len(candidates):
         return None
     labels = np.arange(num_labels)
     by_distance = costs[candidates][:, abs(labels[:, None] - labels)]
