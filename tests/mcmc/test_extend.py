@@ -5,12 +5,14 @@ import pickle
 import signal
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from numba.core.event import install_recorder
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro.infer import NUTS
 
@@ -57,17 +59,26 @@ def runner(name, num_samples, **options):
     return VectorizedMCMC(KERNELS[name](), num_samples, **options)
 
 
+@cache
+def run_in_one_go(name):
+    torch.set_num_threads(1)
+    whole = runner(name, 40, thinning=2)
+    whole.run()
+    return whole
+
+
 @pytest.mark.parametrize("num_threads", [1, 2])
 @pytest.mark.parametrize("name", KERNELS)
 def test_two_halves_equal_one_run(name, num_threads):
+    whole = run_in_one_go(name)
     torch.set_num_threads(num_threads)
-    whole = runner(name, 40, thinning=2)
-    whole.run()
     halves = runner(name, 12, thinning=2)
     halves.run()
     torch.rand(5)
     halves.extend(25)
-    halves.extend(3)
+    with install_recorder("numba:compile") as compiles:
+        halves.extend(3)
+    assert not compiles.buffer  # though the chains have come back from other processes
     assert halves.num_samples == 40
     for site, draws in whole.draws.items():
         assert_array_equal(halves.draws[site], draws)

@@ -58,7 +58,7 @@ class ClusterMoves:
         if not self._is_flat:
             unary = padded_unary(potentials, padded).reshape(*potentials.fixed.shape, padded)
         jobs = np.argwhere(np.tile(potentials.attracts, (self._num_chains, 1)))
-        return potts, unary, jobs
+        return potts, unary, np.ascontiguousarray(jobs)  # each layout would be compiled anew
 
     def is_due(self) -> bool:
         """Count a step, and say whether it should have a cluster move."""

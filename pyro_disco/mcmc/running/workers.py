@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pkgutil
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
+from numba.extending import is_jitted
 
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.running.runs import Run
@@ -148,6 +150,12 @@ def _dumps(value: object, shared: dict[int, object]) -> bytes | None:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, item: object) -> int | None:
             return id(item) if id(item) in shared else None
+
+        def reducer_override(self, item: Any) -> Any:
+            # numba would send a loop by value, and the copy would be compiled again.
+            if is_jitted(item) and item.__module__.startswith("pyro_disco."):
+                return pkgutil.resolve_name, (f"{item.__module__}:{item.__name__}",)
+            return super().reducer_override(item)
 
     file = io.BytesIO()
     try:
