@@ -85,7 +85,10 @@ def test_a_kill_during_a_save_leaves_the_old_file(tmp_path):
 @posix
 @pytest.mark.parametrize("has_user_cache", [True, False])
 def test_a_read_only_installation_compiles_elsewhere(has_user_cache, tmp_path):
-    """A file in the place of each cache folder stops even root from writing there."""
+    """A file in the place of each cache folder stops even root from writing there.
+
+    Building a grid runs one small compiled loop.
+    """
     package = shutil.copytree(
         Path(pyro_disco.__file__).parent,
         tmp_path / "pyro_disco",
@@ -103,9 +106,9 @@ def test_a_read_only_installation_compiles_elsewhere(has_user_cache, tmp_path):
     code = """
 from pyro_disco import FactorGraph
 graph = FactorGraph.grid(energies=[[0, 1], [1, 0]], pair_energies={(1,): [[0, 0], [0, 0]]})
-print(graph.marginals().argmax(-1))"""
+print(graph.energy([[0, 1], [1, 0]]))"""
     result = python(code, cwd=tmp_path, env=environment)
-    assert result.stdout == "tensor([0, 1])\n", result.stderr
+    assert result.stdout == "tensor([0., 2.])\n", result.stderr
     assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_user_cache
 
 

@@ -14,7 +14,12 @@ def python(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("context", "form"), [("fork", "script"), ("forkserver", "script"), ("spawn", "notebook")]
+    ("context", "form"),
+    [
+        ("fork", "script"),
+        pytest.param("forkserver", "script", marks=pytest.mark.long),
+        pytest.param("spawn", "notebook", marks=pytest.mark.long),
+    ],
 )
 def test_parallel_chains_finish_from_their_own_starts_with_the_trained_parameters(context, form):
     if context not in multiprocessing.get_all_start_methods():

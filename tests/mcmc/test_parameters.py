@@ -71,7 +71,7 @@ def posterior_of_hidden():
     return *grids, log_weights + dist.Normal(-0.5, 0.3).log_prob(logs)
 
 
-@pytest.mark.parametrize("route", ["exact", "exchange"])
+@pytest.mark.parametrize("route", [pytest.param("exact", marks=pytest.mark.long), "exchange"])
 def test_a_hidden_field_matches_quadrature(route, request):
     if route == "exchange":
         request.getfixturevalue("always_exchange")
@@ -183,6 +183,7 @@ def two_signs():
     pyro.sample("x", dist.Normal(shift * (2 * z - 1), 0.4).to_event(2), obs=torch.ones(2, 2))
 
 
+@pytest.mark.long
 def test_tempering_weighs_modes_that_need_labels_and_latents_to_move_together():
     states = STATES[:, :2, :2].unique(dim=0)
     shifts = torch.linspace(-3, 3, 300)
@@ -197,7 +198,7 @@ def test_tempering_weighs_modes_that_need_labels_and_latents_to_move_together():
     assert_moments(draws, shifts, log_weights)
 
 
-@pytest.mark.parametrize("route", ["exact", "exchange"])
+@pytest.mark.parametrize("route", ["exact", pytest.param("exchange", marks=pytest.mark.long)])
 def test_tempering_keeps_the_posterior_of_a_coupling(route, request):
     if route == "exchange":
         request.getfixturevalue("always_exchange")
