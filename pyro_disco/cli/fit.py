@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         if len(pairs) < team.size:
             raise ValueError(f"{len(pairs)} files are too few for {team.size} ranks. Start fewer.")
         with team.failing_together():
-            images, masks = _open_pairs(dict(team.own(pairs)), layout, options)
+            images, masks = _open_pairs(dict(team.share_of(pairs)), layout, options)
         model = _ESTIMATORS[options.method](
             ignore_label=options.ignore_label,
             random_state=options.seed,

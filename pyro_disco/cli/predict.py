@@ -100,7 +100,7 @@ def _label_all(
     """The ledger's entries for the images that did not fail, from all ranks."""
     counts = Counter((path.parent, comparable(path)) for path in images.values())
     entries = {}
-    names = team.own(list(images))
+    names = team.share_of(list(images))
     for name in progress_bar(names, "Labelling", show=team.rank == 0, unit="file"):
         path = images[name]
         start = options.output / name

@@ -89,7 +89,7 @@ class Team:
                 f"The ranks' fields have different settings. Build the same {estimator} on each."
             )
 
-    def own(self, items: Sequence[Task]) -> list[Task]:
+    def share_of(self, items: Sequence[Task]) -> list[Task]:
         """This rank's share of what all ranks hold."""
         return list(items[self.rank :: self.size])
 
@@ -105,7 +105,7 @@ class Team:
         Each works on its share, and all get every result.
         """
         tasks = list(tasks)
-        shares = self.gather(thread_map(function, self.own(tasks)))
+        shares = self.gather(thread_map(function, self.share_of(tasks)))
         return [shares[number % self.size][number // self.size] for number in range(len(tasks))]
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:

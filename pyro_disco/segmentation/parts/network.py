@@ -138,7 +138,7 @@ def _inputs_for(task: Task) -> NetworkInputs:
 
 def _crops_of_rank(examples: TrainingSet, tiles: list[Tile], inputs: NetworkInputs) -> Crops:
     """Of this rank's share of these shared tiles, and of all its private images."""
-    share = current_team().own(tiles) or tiles
+    share = current_team().share_of(tiles) or tiles
     if any((example.targets() >= 0).any() for example in examples.private):
         first = len(examples.shared)
         private = grouped_tiles(examples.private)

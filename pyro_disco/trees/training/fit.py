@@ -72,7 +72,7 @@ def fit_field(
             expects_given=examples.has_given(),
         )
         kept = _units(recipe, fold.train)
-        training = _unroll(forests, table, team.own(kept))
+        training = _unroll(forests, table, team.share_of(kept))
         validation = _unroll(forests, table, fold.held_out)
         # Boosted unaries are cross-fitted, so given plenty of data all is as good as held out.
         if recipe.refines and recipe.num_stages and not examples.is_scarce:

@@ -74,7 +74,7 @@ class WeightFitter:
         self._recipe = recipe
         self._forests = forests
         self._training = training
-        self._everything = training + team.own(validation)
+        self._everything = training + team.share_of(validation)
         self._rng = rng
         self._show = show
         validation_seed = int(rng.integers(2**62))
