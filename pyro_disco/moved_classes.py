@@ -14,6 +14,8 @@ from types import ModuleType
 MOVED: dict[str, dict[str, str]] = {
     # Fields and chains
     "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
+    "mcmc.kernel": {"FieldKernel": "mcmc.kernels.base"},
+    "mcmc.runs": {"FieldRun": "mcmc.running.runs"},
     # Images
     "images.experience": {"Experience": "images.data.profile:InputProfile"},
     "images.exposure": {"UsualLevels": "images.data.exposure"},
