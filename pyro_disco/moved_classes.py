@@ -1,4 +1,4 @@
-"""Where the classes in users' pickles of fitted models and graphs are today.
+"""Where the classes in users' pickles of fitted models, graphs and runs are today.
 
 Pickles up to version 0.1 name every class by its module. Later ones hold only a stored form and a
 loader's name, so this table never grows. It also serves the paths that the manual of 0.1 showed.
@@ -14,6 +14,10 @@ from types import ModuleType
 MOVED: dict[str, dict[str, str]] = {
     # Fields and chains
     "fields.elimination_order": {"Plan": "fields.solvers.elimination_order"},
+    "mcmc.annealing": {"SimulatedAnnealing": "mcmc.kernels.annealing"},
+    "mcmc.gibbs": {"Gibbs": "mcmc.kernels.gibbs"},
+    "mcmc.tempering": {"ParallelTempering": "mcmc.kernels.tempering"},
+    "mcmc.vectorized": {"VectorizedMCMC": "mcmc.running.runner"},  # its pickle holds draws
     "mcmc.kernel": {"FieldKernel": "mcmc.kernels.base"},
     "mcmc.runs": {"FieldRun": "mcmc.running.runs"},
     # Images

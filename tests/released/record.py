@@ -68,6 +68,10 @@ def code_of_page(page):
     return "\n".join(blocks)
 
 
+def field_model(graph):
+    pyro.sample("y", graph)
+
+
 def normal_model():
     loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
     pyro.sample("y", dist.Normal(loc, 1.0))
@@ -91,6 +95,8 @@ def make_objects():
         energies=IMAGES[0, :2, :6].reshape(2, 3, 2), pair_energies={(0, 1): -np.eye(2)}
     )
     graph.marginals()  # which leaves an elimination plan in it
+    run = pd.VectorizedMCMC(pd.Gibbs(field_model), 100, num_chains=4, disable_progbar=True)
+    run.run(graph)
     net = pd.DiscoNet(2, (), hidden_dims=(4,))
     return {
         "intensity": small_field(pd.IntensityTests(num_tests=8), IMAGES, boosted_stages=1),
@@ -106,6 +112,7 @@ def make_objects():
         "posterior": pd.AmortizedPosterior(normal_model, ["y"]).fit(num_simulations=300),
         "net": net,
         "graph": graph,
+        "run": run,
     }
 
 
@@ -126,6 +133,8 @@ def answer(name, value):
         case "regressor" | "boosted":
             source = value.distribution(ROWS[:3])
             return source.generator(0 * source.noise.sample() + 0.3)
+        case "run":
+            return value.get_samples()["y"].sum(0)
         case "net":
             return value(torch.ones(3, 2)).sample()
     return value.log_prob(torch.eye(2, 3).long())
@@ -152,7 +161,7 @@ def record(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    normal_model.__module__ = "tests.released.record"
+    field_model.__module__ = normal_model.__module__ = "tests.released.record"
     for name in ("tests", "tests.released", "tests.released.record"):  # where the pickles look
         sys.modules[name] = sys.modules["__main__"]
     record(Path(sys.argv[1]))
