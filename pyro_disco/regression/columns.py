@@ -1,6 +1,7 @@
 """Read tables as people have them into one matrix of floats, with NaN for what is missing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 
@@ -52,6 +53,7 @@ class Columns:
                 traits.append(_learn_range(what, matrix[:, number], reading))
                 continue
             reading = reading or Traits(kind=LABELS, missing_texts=missing_texts(codes[number]))
+            reading = reading._replace(had_text=any(isinstance(cell, str) for cell in column))
             keys = _keys(what, column, reading)
             common = _commonest(Counter(keys))
             matrix[:, number] = _codes(keys, common)
@@ -68,7 +70,7 @@ class Columns:
         return self.traits[number] if self.traits else Traits()
 
     def read(
-        self, columns: list[Column], checks_ranges: bool = True, is_in_seconds: bool = False
+        self, columns: list[Column], checks_ranges: bool = True, is_tensor: bool = False
     ) -> np.ndarray:
         """(row, column) float64, in which categories are their codes."""
         matrix = np.empty((len(columns[0]), len(columns)))
@@ -76,12 +78,14 @@ class Columns:
             what = f"Column {self.names[number]} of X"
             traits = self.traits_of(number)
             if categories is not None:
+                if traits.kind == LABELS:
+                    column = _as_in_training(what, column, categories, traits)
                 keys = _keys(what, column, traits)
                 matrix[:, number] = _codes(keys, categories)
                 expects_new = self.had_rare[number] and not traits.stand_ins
                 _warn_of_new_categories(what, column, keys, categories, expects_new)
                 continue
-            matrix[:, number] = values = _finite_values(what, column, traits, is_in_seconds)
+            matrix[:, number] = values = _finite_values(what, column, traits, is_tensor)
             if checks_ranges:
                 _check_range(what, values, traits)
             if not self.had_missing[number] and np.isnan(values).any():
@@ -93,9 +97,9 @@ class Columns:
 
 
 def _finite_values(
-    what: str, column: Column, traits: Traits, is_in_seconds: bool = False
+    what: str, column: Column, traits: Traits, is_tensor: bool = False
 ) -> np.ndarray:
-    values = read_quantities(what, column, traits, is_in_seconds)
+    values = read_quantities(what, column, traits, is_tensor)
     if np.isinf(values).any():
         raise ValueError(
             f"{what} holds inf. Replace it with a number, or with NaN if it is missing."
@@ -144,6 +148,49 @@ def _keys(what: str, column: Column, traits: Traits) -> list[str | None]:
         return as_keys(column)
     keys = (key and key.strip() for key in as_keys(column))
     return [None if key in traits.missing_texts else key for key in keys]
+
+
+def _as_in_training(
+    what: str, column: Column, categories: list[str | None], traits: Traits
+) -> np.ndarray:
+    """pandas reads "007" as 7 and "True" as True, unless the file has other text beside them."""
+    cells = column.tolist()
+    if not traits.had_text:
+        cells = [_parsed(cell) if isinstance(cell, str) else cell for cell in cells]
+    elif any(_value_key(cell) is not None for cell in cells):
+        spellings: dict[object, list[str]] = defaultdict(list)
+        for text in dict.fromkeys([*filter(None, categories), *traits.missing_texts]):
+            if (key := _value_key(_parsed(text))) is not None:
+                spellings[key].append(text)
+        cells = [_spelling(what, cell, spellings.get(_value_key(cell), [])) for cell in cells]
+    return np.fromiter(cells, object, len(cells))
+
+
+def _parsed(text: str) -> bool | float | str:
+    if text.strip().lower() in ("true", "false"):
+        return text.strip().lower() == "true"
+    for number_type in (int, float):
+        with suppress(ValueError):
+            return number_type(text.replace("_", "?"))  # which they would skip
+    return text
+
+
+def _value_key(cell: object) -> str | float | None:
+    """The same for 7 and 7.0, but not for 1 and True."""
+    if isinstance(cell, bool | np.bool_):
+        return str(cell)
+    return float(str(cell)) if isinstance(cell, int | float | np.integer | np.floating) else None
+
+
+def _spelling(what: str, cell: object, texts: list[str]) -> object:
+    if isinstance(cell, int | np.integer):  # it may have more digits than a float
+        texts = [text for text in texts if _parsed(text) == cell]
+    if len(texts) > 1:
+        raise ValueError(
+            f"{what} holds {cell}, which may be any of the categories {texts}. Pass it as text, "
+            "as by pandas.read_csv with dtype=str."
+        )
+    return texts[0] if texts else cell
 
 
 def _commonest(counts: Counter[str | None]) -> list[str | None]:

@@ -1,5 +1,6 @@
 """Read a column of numbers, dates or durations as floats. Times are in seconds."""
 
+import re
 from collections import Counter
 from datetime import date, time, timedelta, tzinfo
 from functools import cache
@@ -10,6 +11,7 @@ import pandas as pd
 
 from pyro_disco.regression.cells import Column, as_key, is_missing
 from pyro_disco.regression.notations import (
+    COMMA,
     MISSING_SIGNS,
     PLAIN,
     Value,
@@ -44,7 +46,10 @@ def learn_reading(what: str, column: Column, codes: list[float | str] | None) ->
         learnt = learn_notations(what, texts, len(others))
         if learnt is None:
             return None
-        traits = traits._replace(notations=learnt[0], unit=learnt[1])
+        notations, unit = learnt
+        has_points = any(re.search(r"\d\.\d", text) for text in texts)
+        groups_by_point = notations == (COMMA,) and has_points
+        traits = traits._replace(notations=notations, unit=unit, groups_by_point=groups_by_point)
 
     found = _read_cells(what, column, traits)
     if len(found.kinds) > 1:
@@ -66,7 +71,7 @@ def missing_texts(codes: list[float | str] | None) -> tuple[str, ...]:
 
 def _missing_numbers(what: str, codes: list[float | str], traits: Traits) -> tuple[float, ...]:
     """Of those codes that are of the column's kind."""
-    traits = traits._replace(missing_texts=())
+    traits = traits._replace(missing_texts=(), groups_by_point=False)
     numbers = []
     for code in codes:
         values = readings(code, traits.unit) if isinstance(code, str) else {PLAIN: code}
@@ -77,7 +82,7 @@ def _missing_numbers(what: str, codes: list[float | str], traits: Traits) -> tup
 
 
 def read_quantities(
-    what: str, column: Column, traits: Traits, is_in_seconds: bool = False
+    what: str, column: Column, traits: Traits, is_tensor: bool = False
 ) -> np.ndarray:
     """Float64, with NaN for what is missing. Dates are on the clock of training's zone."""
     found = _read_cells(what, column, traits)
@@ -87,7 +92,7 @@ def read_quantities(
         if kind == NUMBERS and traits.is_date:
             _check_seconds_since_1970(what, values[is_of_kind], traits)
             offsets[is_of_kind] = 0 if traits.zone else np.nan
-        elif traits.kind not in ("", kind) and not is_in_seconds:
+        elif traits.kind not in ("", kind) and not is_tensor:
             raise ValueError(
                 f"{what} held {traits.kind} in training, but now holds {kind}. Convert them, as "
                 "by pandas.to_timedelta with unit=, or by dividing by a Timedelta."
@@ -96,7 +101,21 @@ def read_quantities(
         values[is_zoned] = on_the_clock(what, values[is_zoned], offsets[is_zoned], traits.zone)
     for code in traits.missing_numbers:  # it may have passed through float32
         values = np.where(np.isclose(values, code, rtol=1e-7, atol=0), np.nan, values)
+    if traits.groups_by_point and not is_tensor:
+        _check_floats(what, column, values)
     return values
+
+
+def _check_floats(what: str, column: Column, values: np.ndarray) -> None:
+    """pandas reads "850.000" as 850.0, unless the file has a cell that is no float."""
+    for row in np.flatnonzero((abs(values) >= 1) & (abs(values) < 1000)):
+        if isinstance(column[row], float | np.floating):
+            raise ValueError(
+                f"{what} had points between thousands in training, and now holds the float "
+                f"{values[row]:.7g}, which may have been '{values[row]:.3f}'. Pass it as text, as "
+                "by pandas.read_csv with dtype=str, or read both tables with thousands='.' and "
+                "decimal=','."
+            )
 
 
 def _check_seconds_since_1970(what: str, numbers: np.ndarray, traits: Traits) -> None:

@@ -129,6 +129,8 @@ def _read_traits(settings: dict[str, Any]) -> Traits:
         missing_texts=tuple(settings["missing_texts"]),
         refuses_codes=bool(settings["refuses_codes"]),
         stand_ins=tuple(map(float, settings["stand_ins"])),
+        groups_by_point=bool(settings.get("groups_by_point", False)),
+        had_text=bool(settings.get("had_text", True)),
     )
     require(
         traits.kind in ("", NUMBERS, DATES, DURATIONS, LABELS)

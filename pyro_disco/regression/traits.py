@@ -31,6 +31,8 @@ class Traits(NamedTuple):
     missing_texts: tuple[str, ...] = ()
     refuses_codes: bool = False
     stand_ins: tuple[float, ...] = ()  # for a gap or a category that training could not learn
+    groups_by_point: bool = False  # its text had thousands as in "1.022.874"
+    had_text: bool = True  # among its categories
 
     def distances(self, values: np.ndarray) -> np.ndarray:
         """Beyond the range of training. They are negative within it."""

@@ -1,6 +1,7 @@
 """A column in any dress gives the clean numbers, or an error that names the fix."""
 
 from datetime import time
+from io import StringIO
 
 import numpy as np
 import pandas as pd
@@ -253,3 +254,48 @@ def test_a_new_category_is_expected_where_training_had_many_rare_ones():
     assert_array_equal(later(towns, ["Rye"] * 100), -1)
     with pytest.warns(PyroDiscoWarning, match=r"categories \['AYR'\]"):
         later(towns, ["AYR", "Rye"])
+
+
+def from_csv(*cells):
+    return pd.read_csv(StringIO("\n".join(["x", *cells])))["x"]
+
+
+def test_a_float_that_may_have_been_grouped_thousands_is_refused():
+    prices = ["1.022.874", "850.000", "99.500", "700"]
+    assert_array_equal(later(prices, from_csv("850.000", "1.022.874")), [850_000, 1_022_874])
+    assert_array_equal(later(prices, from_csv("700")), [700])
+    assert_array_equal(later(prices, [850_000.0]), [850_000])
+    for new in (from_csv("850.000"), from_csv("99.500"), [850.0, "1.022.874"]):
+        with pytest.raises(ValueError, match=r"may have been '\d+\.\d00'.*dtype=str"):
+            later(prices, new)
+    assert_array_equal(later(["8,3", "9,1"], [8.5]), [8.5])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["007", "012", "A12"],
+        ["False", "True", "unknown"],
+        ["1", "TRUE", "unknown"],
+        ["1.0", "2.0", "beta"],
+        ["1.10", "1E3", "beta"],
+        [f"0{2**60}", f"0{2**60 + 1}", "other"],
+    ],
+)
+def test_a_category_is_known_whatever_pandas_made_of_it(labels):
+    for code, label in enumerate(labels):
+        assert later(labels * 2, from_csv(label)) == code
+        assert later(labels * 2, from_csv(label, labels[2]))[0] == code
+
+
+@pytest.mark.parametrize("labels", [["007", "012"], ["False", "True"], ["1.0", "2.50"]])
+def test_a_category_that_training_had_as_a_value_is_known_as_text(labels):
+    with pytest.warns(PyroDiscoWarning, match=r"categories \['beta'\]"):
+        found = later(from_csv(*labels * 2).astype("category"), from_csv(*labels, "beta"))
+    assert_array_equal(found, [0, 1, -1])
+
+
+@pytest.mark.parametrize("labels", [["007", "7", "A"], ["3.1", "3.10", "A"], ["TRUE", "true", "A"]])
+def test_a_value_that_two_categories_give_is_refused(labels):
+    with pytest.raises(ValueError, match=r"may be any of the categories.*dtype=str"):
+        later(labels * 2, from_csv(labels[0]))
