@@ -9,7 +9,7 @@ from sklearn.utils import check_array, check_random_state
 from torch import Tensor
 
 from pyro_disco.regression.cells import Column, as_key, as_keys
-from pyro_disco.regression.codes import check_training_values
+from pyro_disco.regression.codes import Suspects, suspects_in_training
 from pyro_disco.regression.frames import split_columns, values_of
 from pyro_disco.regression.members import NUM_MEMBERS
 from pyro_disco.regression.quantities import learn_reading, read_quantities
@@ -48,8 +48,9 @@ def split_outputs(y: Any) -> tuple[list[Column], tuple[int, ...]]:
 
 def read_targets(
     y: object, outputs: list[Column], codes: list[list[float | str] | None], is_used: np.ndarray
-) -> np.ndarray:
+) -> tuple[np.ndarray, list[Suspects]]:
     """(row, output) float64, with times in seconds. NaN is where one of the codes stood."""
+    suspects = []
     targets = np.empty((len(is_used), len(outputs)))
     is_bad = np.zeros(targets.shape, bool)
     for number, name in enumerate(output_names(y, len(outputs))):
@@ -70,9 +71,9 @@ def read_targets(
                 key = as_key(cells[row])
                 is_bad[row, number] = key is None or key.strip() not in traits.missing_texts
         if traits.refuses_codes:
-            check_training_values(what, values[is_used], traits.is_date)
+            suspects.append(suspects_in_training(what, values[is_used], traits.is_date))
     _check_finite(y, is_bad)
-    return targets
+    return targets, suspects
 
 
 def output_names(y: object, num_outputs: int) -> list[object]:

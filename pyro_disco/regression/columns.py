@@ -1,6 +1,7 @@
 """Read tables as people have them into one matrix of floats, with NaN for what is missing."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -9,7 +10,12 @@ import numpy as np
 import pandas as pd
 
 from pyro_disco.regression.cells import Column, as_keys, is_missing
-from pyro_disco.regression.codes import check_training_values, check_values
+from pyro_disco.regression.codes import (
+    Suspects,
+    refuse_suspects,
+    suspects_in_prediction,
+    suspects_in_training,
+)
 from pyro_disco.regression.quantities import learn_reading, missing_texts, read_quantities
 from pyro_disco.regression.traits import DATES, DURATIONS, LABELS, Traits, with_range
 from pyro_disco.runtime.checks import warn
@@ -50,7 +56,7 @@ class Columns:
             if reading and not is_categorical[number]:
                 matrix[:, number] = _finite_values(what, column, reading)
                 categories.append(None)
-                traits.append(_learn_range(what, matrix[:, number], reading))
+                traits.append(_learn_range(matrix[:, number], reading))
                 continue
             reading = reading or Traits(kind=LABELS, missing_texts=missing_texts(codes[number]))
             reading = reading._replace(had_text=any(isinstance(cell, str) for cell in column))
@@ -69,6 +75,20 @@ class Columns:
     def traits_of(self, number: int) -> Traits:
         return self.traits[number] if self.traits else Traits()
 
+    def training_suspects(self, matrix: np.ndarray) -> list[Suspects]:
+        return [
+            suspects_in_training(what, values, traits.is_date)
+            for what, values, traits, _ in self._numeric(matrix)
+            if traits.refuses_codes
+        ]
+
+    def _numeric(self, matrix: np.ndarray) -> Iterator[tuple[str, np.ndarray, Traits, bool]]:
+        """Each numeric column's name in messages, values, traits, and whether it had gaps."""
+        for number, name in enumerate(self.names):
+            if self.categories[number] is None:
+                what = f"Column {name} of X"
+                yield what, matrix[:, number], self.traits_of(number), self.had_missing[number]
+
     def read(
         self, columns: list[Column], checks_ranges: bool = True, is_tensor: bool = False
     ) -> np.ndarray:
@@ -84,11 +104,18 @@ class Columns:
                 matrix[:, number] = _codes(keys, categories)
                 expects_new = self.had_rare[number] and not traits.stand_ins
                 _warn_of_new_categories(what, column, keys, categories, expects_new)
-                continue
-            matrix[:, number] = values = _finite_values(what, column, traits, is_tensor)
+            else:
+                matrix[:, number] = _finite_values(what, column, traits, is_tensor)
+        if checks_ranges:
+            refuse_suspects(
+                suspects_in_prediction(what, values, traits)
+                for what, values, traits, _ in self._numeric(matrix)
+                if traits.refuses_codes
+            )
+        for what, values, traits, had_missing in self._numeric(matrix):
             if checks_ranges:
-                _check_range(what, values, traits)
-            if not self.had_missing[number] and np.isnan(values).any():
+                _warn_of_range(what, values, traits)
+            if not had_missing and np.isnan(values).any():
                 warn(
                     f"{what} has missing values, but had none in training. Typical values stand "
                     "in for them, so those rows are less certain."
@@ -107,20 +134,16 @@ def _finite_values(
     return values
 
 
-def _learn_range(what: str, values: np.ndarray, traits: Traits) -> Traits:
+def _learn_range(values: np.ndarray, traits: Traits) -> Traits:
     known = values[~np.isnan(values)]
     if not len(known):
         return traits
-    if traits.refuses_codes:
-        check_training_values(what, known, traits.is_date)
     if len(known) == len(values):
         traits = traits._replace(stand_ins=_stand_ins(np.sort(known)))
     return with_range(traits, known)
 
 
-def _check_range(what: str, values: np.ndarray, traits: Traits) -> None:
-    if traits.refuses_codes:
-        check_values(what, values, traits)
+def _warn_of_range(what: str, values: np.ndarray, traits: Traits) -> None:
     if (traits.distances(values) > traits.reach).any():
         # Formats 1 to 3 keep their draws.
         result = "Those rows get wide intervals" if traits.kind else "Refit to widen the intervals"

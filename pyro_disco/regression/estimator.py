@@ -202,7 +202,7 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
         weights = read_weights(sample_weight, len(cells[0]))
         labels = list(getattr(X, "columns", range(self.n_features_in_)))
         _, codes = codes_by_column(self.missing_values, labels, output_names(y, len(cells)))
-        targets = read_targets(y, cells, [listed or [] for listed in codes], weights > 0)
+        targets, _ = read_targets(y, cells, [listed or [] for listed in codes], weights > 0)
         check_consistent_length(means, targets)
         is_known = ~np.isnan(targets).any(1)
         means = means.reshape(len(means), -1)

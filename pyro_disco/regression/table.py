@@ -16,7 +16,7 @@ from pyro_disco.regression.arguments import (
     read_weights,
     split_outputs,
 )
-from pyro_disco.regression.codes import MissingValues, codes_by_column
+from pyro_disco.regression.codes import MissingValues, codes_by_column, refuse_suspects
 from pyro_disco.regression.columns import Columns
 from pyro_disco.regression.frames import split_columns
 from pyro_disco.regression.support import Support, Wanted, check_support, read_supports
@@ -57,20 +57,21 @@ def read_table(
     labels = list(getattr(X, "columns", range(len(values))))
     input_codes, output_codes = codes_by_column(missing_values, labels, names)
 
-    outputs = read_targets(y, cells, output_codes, weights > 0)
+    outputs, suspects = read_targets(y, cells, output_codes, weights > 0)
     is_used = (weights > 0) & ~np.isnan(outputs).any(1)
     check_balance(weights[is_used])
     if not is_used.all():
         values = [column[is_used] for column in values]
         outputs = outputs[is_used]
         weights = weights[is_used]
-    for name, given, output in zip(names, supports, outputs.T, strict=True):
-        if given:
-            check_support(name, given, output)
 
     columns, matrix = Columns.learn(
         column_names, values, is_categorical, input_codes, outputs[:, 0]
     )
+    refuse_suspects(columns.training_suspects(matrix) + suspects)
+    for name, given, output in zip(names, supports, outputs.T, strict=True):
+        if given:
+            check_support(name, given, output)
     return Table(
         columns=columns,
         matrix=torch.from_numpy(matrix),

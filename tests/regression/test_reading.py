@@ -1,5 +1,6 @@
 """A column in any dress gives the clean numbers, or an error that names the fix."""
 
+import re
 from datetime import time
 from io import StringIO
 
@@ -299,3 +300,52 @@ def test_a_category_that_training_had_as_a_value_is_known_as_text(labels):
 def test_a_value_that_two_categories_give_is_refused(labels):
     with pytest.raises(ValueError, match=r"may be any of the categories.*dtype=str"):
         later(labels * 2, from_csv(labels[0]))
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (lambda rng: rng.normal(0, 2000, 300), -9999),
+        (lambda rng: rng.uniform(-9900, 9900, 300).round(), -9999),
+        (lambda rng: rng.lognormal(7, 1.5, 300) - 50, -9999),
+        (lambda rng: rng.normal(5000, 1200, 300).round(), 9999),
+        (lambda rng: rng.integers(18, 80, 300) * (np.arange(300) % 3 > 0), 999),
+        (lambda rng: rng.choice([9.99, 19.99, 29.99], 300), 9999),
+        (lambda rng: rng.integers(5, size=300), 1e20),
+    ],
+)
+def test_a_code_that_is_repeated_at_the_extreme_is_refused(rng, make, code):
+    values = make(rng).astype(float)
+    values[::30] = code
+    for x, y in ((values, np.arange(300)), (np.arange(300), values)):
+        with pytest.raises(ValueError, match=re.escape(f"missing_values=[{code:.10g}]")):
+            table_of(x, y)
+
+
+def test_every_suspect_is_listed(rng):
+    x, y = rng.normal(0, 2000, (2, 300))
+    with pytest.raises(ValueError, match=r"missing_values=\[-9999, -8888\]"):
+        later(x, [-8888, 0, -9999])
+    x[::30], x[1::30], y[::30] = -9999, -8888, 99999
+    with pytest.raises(
+        ValueError, match=r"X holds -9999 and -8888.*y holds 99999.*=\[-9999, -8888, 99999\]"
+    ):
+        table_of(x, y)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        [99, 199, 299, 499, 999],
+        [0, 49, 149, 999],
+        [9.99, 19.99, 29.99, 99.99],
+        np.float32([9.99, 19.99, 29.99, 99.99]),
+        [1, 2, 3, 5, 10, 15, 20, 25, 50, 75, 99],
+        range(100),
+        range(-999, 1000),
+    ],
+)
+def test_prices_and_the_ends_of_ranges_are_no_codes(rng, levels):
+    for count in (100, 1000, 10_000):
+        values = rng.choice(levels, count)
+        assert_array_equal(table_of(values, values).matrix[:, 0], values)
