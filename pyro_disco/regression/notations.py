@@ -31,7 +31,15 @@ _GROUPED = r"[-+]?[1-9]\d{0,2}(?P<mark>[%s\s'’])(\d\d\d?(?P=mark))*\d{3}"  # l
 _WITH_POINT = re.compile(_GROUPED % "," + r"(\.\d*)?")
 _WITH_COMMA = re.compile(rf"({_GROUPED % '.'}|[-+]?\d*)(,\d+([eE][-+]?\d+)?)?")
 _SYMBOL = "[$¢£¥₠-₿%‰°]"
-_UNIT = re.compile(rf"[-+−]?([A-Z]{{0,2}}{_SYMBOL})[-−\s\d].*|.*\d(\s?{_SYMBOL}[CF]?|\s[^\W\d]+)")
+_CURRENCY = (
+    "AED|ARS|AUD|BRL|CAD|CHF|CLP|CNY|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KES|KRW|MXN|MYR"
+    r"|NGN|NOK|NZD|PKR|PLN|RMB|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR|Rp|Rs\.?|kr\.?"
+)
+_UNIT = re.compile(
+    rf"[-+−]?([A-Z]{{0,2}}{_SYMBOL}|{_CURRENCY})[-−\s\d.].*"
+    # "2nd" and "12B" are labels.
+    rf"|.*?\d(?!(?:st|nd|rd|th|[A-Z])$)\s?((?:{_SYMBOL}|[^\W\d_])\D*(?:(?<=m)[23])?)"
+)
 _NUMBER_LIKE = re.compile(
     rf"([-+−<>~≤≥=(\s]|{_SYMBOL})*[.,]?\d[\d\s'’]*([.,]\d{{3}})*([.,]\d*)?\s*[-)]?"
 )
@@ -41,6 +49,7 @@ _MONTH = (
     "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
+_YEAR = r"(?<![\d.,])(?:19|20)\d\d(?!\d)"
 # pandas would fill in what a date lacks and swap what does not fit, so its shape is checked first.
 _DATE = re.compile(
     r"(?:(?P<year_first>\d{4}[-/.]\d\d?[-/.]\d\d?)|(?P<year_last>\d\d?[-/.] ?\d\d?[-/.] ?\d{4})"
@@ -56,19 +65,29 @@ _PERIOD = re.compile(
 )
 _DATE_LIKE = re.compile(
     r"(\d{1,4}[-/]\d\d?[-/]\d{1,4}|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d|\d{4}-W\d\d)(?![-.\d])"
-    rf"|\d\d?\.?[- ][^\W\d]+\.?[- ]\d{{4}}$|({_DAY}[-/ ]?)?{_MONTH}[-/ ]?\d\d?\b",
+    rf"|\d\d?\.?[- ][^\W\d]+\.?[- ]\d{{4}}$|({_DAY}[-/ ]?)?{_MONTH}[-/ ]?\d\d?\b"
+    # A year with a time of day, or with two more numbers.
+    rf"|(?=.*{_YEAR})(.*\d:\d\d|\d+\D+\d+\D+\d)|(19|20)\d{{6}}[T_ ]\d{{4}}",
     re.IGNORECASE,
 )
 _DURATION = re.compile(
-    r"-?\d+ days?,? \+?\d+:\d\d:\d\d(\.\d+)?|-?\d+ days|P(?=.*\d[DHMS])(\d+D)?T.+"
+    r"-?\d+ days?,? \+?\d+:\d\d:\d\d(\.\d+)?|-?\d+(\.\d\d?)? days?|P(?=.*\d[DHMS])(\d+D)?T.+"
 )
 _CLOCK = re.compile(r"(-?\d+):([0-5]\d)(:[0-5]\d(?:\.\d+)?)?(?: ?([ap])m)?", re.IGNORECASE)
+
+_NUMBER = re.compile(r"\d+([.,]\d+)*")
+# Names such as "ward 3" but not "pH 7.4", ranks such as "2nd", and bands such as "18-25".
+_LABEL = re.compile(
+    r"(?!.*(\s\d+[.,]\d|\d:\d\d))#?[^\W\d].*|#\d+|\d+(st|nd|rd|th)\b.*"
+    r"|\D*[\d.,]+\D{0,3}([-–]| to )\D{0,3}[\d.,]+\D*|[(\[].+, .+[)\]]"
+)
+_MOST_OF_A_PATTERN = 10  # distinct texts that may be plain categories
 
 
 def readings(text: str, unit: str = "") -> dict[str, Value]:
     """By notation. It is empty for text that is no number, date or duration in any."""
     text = text.replace("−", "-")
-    bare = re.sub(rf"\s*{re.escape(unit)}\s*", "", text, count=1) if unit else text
+    bare = _without_unit(text) if unit and _stem(_unit_of(text)) == _stem(unit) else text
     try:
         return _as_number(bare) or _as_date(text) or _as_duration(text)
     except (ValueError, OverflowError):  # such as a 25th hour
@@ -181,6 +200,15 @@ def _unit_of(text: str) -> str:
     return (parts[1] or parts[2]).strip() if parts else ""
 
 
+def _without_unit(text: str) -> str:
+    return text.replace(_unit_of(text), "", 1).replace("- ", "-").strip()
+
+
+def _stem(unit: str) -> str:
+    """The same for "year" and "years", but not for "m" and "ms"."""
+    return re.sub(r"(?<=[a-z]{2})(es|e|s)$", "", unit, flags=re.IGNORECASE)
+
+
 def _grouping_of_whole_numbers(
     texts: Collection[str], notations: Collection[str]
 ) -> tuple[str, ...]:
@@ -216,9 +244,19 @@ def _check_categories(what: str, found: dict[str, dict[str, Value]], num_others:
             "it, as by pandas.to_datetime with format=. Or list that text in missing_values=, or "
             "make the column categorical."
         )
-    words = [t for t in unread if not _NUMBER_LIKE.fullmatch(t.replace(_unit_of(t), ""))]
-    if len(found) + num_others > 10 * len(words) + 10:
+    patterns = {text: _pattern_of(text) for text in found}
+    counts = Counter(filter(None, patterns.values())) + Counter({"0": num_others})
+    common = {pattern for pattern, count in counts.items() if count > _MOST_OF_A_PATTERN}
+    if sum(counts[pattern] for pattern in common) > (len(found) + num_others) / 2:
+        words = [text for text in unread if patterns[text] not in common]
         raise ValueError(
             f"{what} holds numbers, and the text {(words or unread)[:3]}. If that means missing, "
             "list it in missing_values=. Otherwise convert the column, or make it categorical."
         )
+
+
+def _pattern_of(text: str) -> str | None:
+    """What surrounds its digits, or None for a label. All numbers with a unit have one pattern."""
+    if _NUMBER_LIKE.fullmatch(_without_unit(text)):
+        return "0"
+    return None if _LABEL.fullmatch(text) else _NUMBER.sub("0", text)

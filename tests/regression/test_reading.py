@@ -55,6 +55,9 @@ def seconds(times):
         (["$1,200.50", "-$3", "$ 7"], [1200.5, -3, 7]),
         (["12,5 %", "7 %"], [12.5, 7]),
         (["12 kg", "7.5 kg"], [12, 7.5]),
+        (["1 year", "2 years", "10 years"], [1, 2, 10]),
+        (["2 inches", "1 inch"], [2, 1]),
+        (["1 day", "2 days", "1.5 days"], [86400, 172800, 129600]),
         ([" −5 ", "+3", "#N/A", "", None, 2.5], [-5, 3, np.nan, np.nan, np.nan, 2.5]),
         (["08:30", "1:05 PM", "12:00 am"], [30600, 47100, 0]),
         (["1 days 02:00:00", "-00:00:01.5", time(0, 1)], [93600, -1.5, 60]),
@@ -349,3 +352,73 @@ def test_prices_and_the_ends_of_ranges_are_no_codes(rng, levels):
     for count in (100, 1000, 10_000):
         values = rng.choice(levels, count)
         assert_array_equal(table_of(values, values).matrix[:, 0], values)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *("{}kg", "{}mm", "{}h", "{}k", "{} km/h", "{} mg/dL", "{} sq ft", "{} min.", "{} m2"),
+        *("USD {}", "CHF {:.2f}"),
+    ],
+)
+def test_numbers_with_a_unit_are_numbers(layout):
+    cells = [layout.format(number) for number in range(30)]
+    assert_array_equal(learnt(cells), range(30))
+    assert_array_equal(later(cells, [layout.format(7.5)]), [7.5])
+    with pytest.raises(ValueError, match="not written as they were"):
+        later(cells, ["7 ms"])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "%a %b %d %H:%M:%S %Y",
+        "%Y%m%dT%H%M%S",
+        "%Y:%m:%d %H:%M:%S",
+        "%d/%b/%Y:%H:%M:%S +0000",
+        "%Y_%m_%d",
+        "%H:%M %d/%m/%Y",
+        "%Y年%m月%d日",
+    ],
+)
+def test_dates_in_other_layouts_are_refused(layout):
+    for days in (DAYS, DAYS[:3]):
+        with pytest.raises(ValueError, match=r"seems to hold dates.*format="):
+            learnt(days.strftime(layout))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [*range(15), "unknown"],
+        [*map(str, range(15)), "unknown", "refused"],
+        [f"{n}{unit}" for n in range(8) for unit in ("m", "ms")],
+        *(
+            [layout.format(n, n + 1) for n in range(15)]
+            for layout in ("{}K", "{}h {}m", "{}/{}", "{}'{}\"", "pH {}.{}", "{} L/100km")
+        ),
+    ],
+)
+def test_many_texts_of_one_pattern_are_categories_only_if_marked(cells):
+    with pytest.raises(ValueError, match=r"holds numbers, and the text.*categorical"):
+        learnt(cells * 2)
+    assert set(learnt(pd.Categorical(cells * 2))) == set(range(len(cells)))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "A{}",
+        "ward {}",
+        "{}-{}",
+        "{} to {} years",
+        "({}, {}]",
+        "patient_{}",
+        "E{}.{}",
+        "{}th",
+        "#{}",
+    ],
+)
+def test_many_numbered_labels_stay_categories(layout):
+    cells = [layout.format(n, n + 7) for n in range(18, 58)]
+    assert set(learnt(cells * 2)) == set(range(40))
