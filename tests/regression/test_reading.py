@@ -292,7 +292,7 @@ def test_a_category_is_known_whatever_pandas_made_of_it(labels):
         assert later(labels * 2, from_csv(label, labels[2]))[0] == code
 
 
-@pytest.mark.parametrize("labels", [["007", "012"], ["False", "True"], ["1.0", "2.50"]])
+@pytest.mark.parametrize("labels", [["007", "008"], ["False", "True"], ["1.0", "2.50"]])
 def test_a_category_that_training_had_as_a_value_is_known_as_text(labels):
     with pytest.warns(PyroDiscoWarning, match=r"categories \['beta'\]"):
         found = later(from_csv(*labels * 2).astype("category"), from_csv(*labels, "beta"))
