@@ -3,46 +3,47 @@
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import Tags
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.regression.arguments import (
-    Seed,
-    new_generator,
+from pyro_disco.regression.migration import upgrade_pickle
+from pyro_disco.regression.model.predictor import VALUES_AT_ONCE
+from pyro_disco.regression.reading.frames import split_columns
+from pyro_disco.regression.reading.missing_codes import MissingValues, codes_by_column
+from pyro_disco.regression.reading.training_set import (
     output_names,
     read_targets,
+    read_training_set,
     read_weights,
     split_outputs,
 )
-from pyro_disco.regression.codes import MissingValues, codes_by_column
-from pyro_disco.regression.fitting import fit_predictor
-from pyro_disco.regression.frames import split_columns
-from pyro_disco.regression.predictor import VALUES_AT_ONCE
 from pyro_disco.regression.summaries import (
     DRAWS_FOR_MEAN,
     draws_to_resolve,
     exact_mean,
     has_exact_mean,
+    plain_mean,
     quantiles,
-    sampled_mean,
+    weighted_mean,
 )
 from pyro_disco.regression.support import Support, Wanted
-from pyro_disco.regression.table import read_table
-from pyro_disco.runtime.checks import as_array, check_count
+from pyro_disco.regression.training.fit import fit_predictor
+from pyro_disco.runtime.checks import as_array, check_count, new_rng
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.precision import float64_device
 
+Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
 _COST_OF_A_ROW = 32  # in draws: what the networks take to read it
 
 
@@ -65,11 +66,6 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
     ((200, 7), (2, 7))
     """
 
-    # For regressors that were saved without them.
-    support: Wanted = "auto"
-    missing_values: MissingValues = None
-    _num_rows = 0
-
     def __init__(
         self,
         random_state: Seed = None,
@@ -87,9 +83,7 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
     def support_(self) -> Support | list[Support]:
         """What the draws keep to, with ``low``, ``high`` and ``is_whole``. A list if y is 2-D."""
         check_is_fitted(self)
-        outcomes = self._predictor.outcomes
-        bounded = [Support(*ends) for ends in self._predictor.bounds.T.tolist()]
-        supports = outcomes.supports if outcomes else bounded
+        supports = self._predictor.outcomes.supports
         return supports if self.output_shape_ else supports[0]
 
     def fit(
@@ -110,8 +104,10 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
             so that the intervals hold for new ones.
         """
         num_steps = None if self.num_steps is None else check_count("num_steps", self.num_steps)
-        table = read_table(X, y, sample_weight, groups, self.support, self.missing_values)
-        generator = new_generator(self.random_state)
+        training_set = read_training_set(
+            X, y, sample_weight, groups, self.support, self.missing_values
+        )
+        generator = _new_generator(self.random_state)
         with (
             # Its operations are small, and threads that share busy cores slow them tenfold.
             # OpenMP's limit holds for this thread alone, where torch's holds for the process.
@@ -120,13 +116,13 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            predictor = fit_predictor(table, num_steps, generator)
+            predictor = fit_predictor(training_set, num_steps, generator)
 
-        self._match_features(X, table.matrix.shape[1], reset=True)
-        self._columns = table.columns
-        self._num_rows = len(table.matrix)
+        self._match_features(X, training_set.matrix.shape[1], reset=True)
+        self._columns = training_set.columns
+        self._num_rows = len(training_set.matrix)
         self._predictor = predictor
-        self.output_shape_ = table.output_shape
+        self.output_shape_ = training_set.output_shape
         return self
 
     def sample(
@@ -146,7 +142,7 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
 
         seed = self.random_state if random_state is None else random_state
         salt = zlib.crc32(matrix.numpy().data)  # other rows get other noise, even under one seed
-        generator = new_generator(seed, salt)
+        generator = _new_generator(seed, salt)
 
         results = np.empty((num_samples, len(matrix), predictor.num_outputs))
         for rows in self._row_blocks(len(matrix), num_samples):
@@ -167,7 +163,7 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
         if has_exact_mean(predictor):
             return self._by_blocks(lambda rows: exact_mean(predictor, rows)[None], matrix, 0)[0]
         noise = predictor.even_noise(DRAWS_FOR_MEAN)
-        mean_of = partial(sampled_mean, predictor, noise)
+        mean_of = partial(weighted_mean if self._num_rows else plain_mean, predictor, noise)
         return self._by_blocks(lambda rows: mean_of(rows)[None], matrix, len(noise))[0]
 
     def predict_quantiles(self, X: ArrayLike | Tensor, q: ArrayLike | Tensor) -> np.ndarray:
@@ -273,9 +269,23 @@ class DiscoRegressor(PicklesAsStored, RegressorMixin, BaseEstimator):
         step = max(VALUES_AT_ONCE // values_per_row, 1)
         return (slice(first, first + step) for first in range(0, num_rows, step))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade_pickle(state))
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.input_tags.string = True
         tags.target_tags.multi_output = True
         return tags
+
+
+def _new_generator(random_state: Seed, salt: int = 0) -> torch.Generator:
+    if isinstance(random_state, np.random.Generator):
+        rng = random_state
+    elif random_state is None:
+        rng = new_rng()
+    else:
+        rng = new_rng(check_random_state(random_state).randint(2**31))
+    seed = int(rng.integers(2**62))
+    return torch.Generator().manual_seed(seed ^ salt)

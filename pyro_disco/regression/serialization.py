@@ -3,51 +3,57 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyro_disco.regression.codes import MissingValues, as_codes
-from pyro_disco.regression.columns import Columns
+from pyro_disco.regression.compiled.routing import LEAF
 from pyro_disco.regression.estimator import DiscoRegressor
-from pyro_disco.regression.extremes import NUM_EXTREMES, Extremes
-from pyro_disco.regression.forest_arrays import TableShape, forests_from_arrays, forests_to_arrays
-from pyro_disco.regression.members import NUM_MEMBERS
-from pyro_disco.regression.notations import NOTATIONS
-from pyro_disco.regression.outcomes import Outcomes
-from pyro_disco.regression.predictor import Predictor
+from pyro_disco.regression.migration import upgrade_tensors
+from pyro_disco.regression.model.ensemble import NUM_MEMBERS
+from pyro_disco.regression.model.extremes import NUM_EXTREMES, Extremes
+from pyro_disco.regression.model.forests import Forest
+from pyro_disco.regression.model.predictor import Predictor
+from pyro_disco.regression.reading.columns import Columns
+from pyro_disco.regression.reading.missing_codes import MissingValues, as_codes
+from pyro_disco.regression.reading.notations import NOTATIONS
+from pyro_disco.regression.reading.time_zones import zone_named
+from pyro_disco.regression.reading.traits import DATES, DURATIONS, LABELS, NUMBERS, Traits
 from pyro_disco.regression.support import Support, Wanted
-from pyro_disco.regression.traits import DATES, DURATIONS, LABELS, NUMBERS, Traits
-from pyro_disco.regression.zones import zone_named
 from pyro_disco.runtime.checks import check_count, require
+
+_FOREST_DTYPES = {
+    "roots": np.int32,
+    "columns": np.int32,
+    "values": np.float64,
+    "children": np.int32,
+    "encodings": np.float64,
+}
 
 
 def regressor_to_parts(regressor: DiscoRegressor) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     check_is_fitted(regressor)
     seed = regressor.random_state
-    settings: dict[str, Any] = {
+    predictor = regressor._predictor
+    settings = {
         "random_state": seed if isinstance(seed, numbers.Integral) else None,
         "num_steps": regressor.num_steps,
         "columns": _column_settings(regressor._columns),
         "feature_names": list(getattr(regressor, "feature_names_in_", ())),
         "output_shape": regressor.output_shape_,
         "missing_values": _missing_settings(regressor.missing_values),
+        "support": _support_settings(regressor),
+        "num_rows": regressor._num_rows,
+        "traits": [traits._asdict() for traits in regressor._columns.traits],
+        "reads_opinions": predictor.reads_trees,
+        "has_extremes": predictor.extremes is not None,
+        "num_forests": [len(folds) for folds in predictor.forests],
     }
-    predictor = regressor._predictor
-    if predictor.outcomes:
-        settings |= {
-            "support": _support_settings(regressor),
-            "num_rows": regressor._num_rows,
-            "traits": [own._asdict() for own in regressor._columns.traits or ()],
-            "reads_opinions": predictor.reads_opinions,
-            "has_extremes": predictor.extremes is not None,
-            "num_forests": [len(own) for own in predictor.opinions],
-        }
-    arrays = {key: own.detach().numpy() for key, own in _tensors_by_key(predictor).items()}
-    return settings, arrays | forests_to_arrays(predictor.opinions)
+    arrays = {key: tensor.numpy() for key, tensor in _tensors_by_key(predictor).items()}
+    return settings, arrays | _forests_to_arrays(predictor.forests)
 
 
 def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> DiscoRegressor:
@@ -75,16 +81,16 @@ def regressor_from_parts(settings: dict[str, Any], arrays: dict[str, np.ndarray]
 def _support_settings(regressor: DiscoRegressor) -> str | list[Any]:
     """A word as it is. Any other form becomes a list with an entry for each output."""
     outcomes = regressor._predictor.outcomes
-    if isinstance(regressor.support, str) or outcomes is None:
-        return str(regressor.support)
+    if isinstance(regressor.support, str):
+        return regressor.support
     pairs = zip(outcomes.supports, outcomes.is_inferred, strict=True)
-    return ["auto" if is_inferred else astuple(own) for own, is_inferred in pairs]
+    return ["auto" if is_inferred else astuple(support) for support, is_inferred in pairs]
 
 
 def _read_support(settings: str | list[Any]) -> Wanted:
     if isinstance(settings, str):
         return settings
-    return [own if isinstance(own, str) else Support(*own) for own in settings]
+    return [entry if isinstance(entry, str) else Support(*entry) for entry in settings]
 
 
 def _missing_settings(missing_values: MissingValues) -> Any:
@@ -161,64 +167,22 @@ def _read_columns(settings: dict[str, Any], traits: list[Any] | None) -> Columns
         categories=settings["categories"],
         had_rare=settings["had_rare"],
         had_missing=settings["had_missing"],
-        traits=None if traits is None else list(map(_read_traits, traits)),
+        traits=list(map(_read_traits, traits)) if traits else [Traits()] * len(settings["names"]),
     )
     if settings.keys() != _column_settings(columns).keys():
         raise ValueError("its columns are described with unknown keys")
     for number, categories in enumerate(columns.categories):
         if categories is not None:  # the trees look codes up
-            codes = set(columns.traits_of(number).stand_ins)
+            codes = set(columns.traits[number].stand_ins)
             require(codes <= set(range(len(categories))), "stand-in for a category")
     return columns
 
 
 def _tensors_by_key(predictor: Predictor) -> dict[str, Tensor]:
-    members = predictor.members
-    smoother = predictor.smoother
-    tensors = {
-        "smoother_share": predictor.smoother_share,
-        "stretch": predictor.stretch,
-        "extra_noise": predictor.extra_noise,
-        "bounds": predictor.bounds,
-        "members.frequencies": members.frequencies,
-        "members.phases": members.phases,
-        "members.probes": members.probes,
-        "smoother.anchors": smoother.anchors,
-        "smoother.coefficients": smoother.coefficients,
-        "smoother.log_rates": smoother.log_rates,
-        "smoother.log_variances": smoother.log_variances,
-    }
-    if outcomes := predictor.outcomes:
-        tensors["outcomes.limits"] = outcomes.limits
-        tensors["outcomes.margins"] = outcomes.margins
-        tensors["outcomes.is_whole"] = outcomes.is_whole
-        tensors["outcomes.is_inferred"] = outcomes.is_inferred
-        tensors["outcomes.offsets"] = outcomes.offsets
-        tensors["outcomes.tops"] = outcomes.tops
-        tensors["outcomes.knots"] = outcomes.knots
-        tensors["trees_share"] = predictor.trees_share
+    """So the names of the predictor's modules and buffers are fixed too."""
+    tensors = predictor.state_dict()
     if extremes := predictor.extremes:
-        tensors["extremes.values"] = extremes.values
-        tensors["extremes.chances"] = extremes.chances
-    scalings = {"inputs.scaling": predictor.inputs.scaling, "targets": predictor.targets}
-    for prefix, scaling in scalings.items():
-        tensors[f"{prefix}.median"] = scaling.median
-        tensors[f"{prefix}.spread"] = scaling.spread
-        tensors[f"{prefix}.is_heavy"] = scaling.is_heavy
-        tensors[f"{prefix}.mean"] = scaling.mean
-        tensors[f"{prefix}.deviation"] = scaling.deviation
-    layers: dict[str, Any] = {
-        "members.encoder.0": members.encoder[0],
-        "members.encoder.1": members.encoder[1],
-        "members.encoder.2": members.encoder[2],
-        "members.readout": members.readout,
-        "members.skip": members.skip,
-        "members.join": members.join,
-        "members.head": members.head,
-    }
-    for prefix, layer in layers.items():
-        tensors[f"{prefix}.weight"] = layer.weight
-        tensors[f"{prefix}.bias"] = layer.bias
+        tensors |= {"extremes.values": extremes.values, "extremes.chances": extremes.chances}
     return tensors
 
 
@@ -232,28 +196,30 @@ def _read_predictor(
         raise ValueError("its trees and outputs do not add up")
 
     def empty() -> Predictor:
-        outcomes = Outcomes(num_outputs) if columns.traits else None
-        predictor = Predictor(columns, num_outputs, num_anchors, outcomes)
+        predictor = Predictor(columns, num_outputs, num_anchors)
         if settings.get("reads_opinions") and num_forests:
-            predictor.feed_opinions_to_members()
+            predictor.feed_trees_to_members()
         if settings.get("has_extremes"):
             zeros = torch.zeros(2, num_outputs, NUM_EXTREMES, dtype=torch.float64)
             predictor.extremes = Extremes(*zeros)
         return predictor.double()
 
+    tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    if "traits" not in settings:
+        tensors = upgrade_tensors(tensors)
     with torch.device("meta"):  # nothing is allocated until the shapes are known to agree
         expected = empty()
     for key, tensor in _tensors_by_key(expected).items():
-        _check_array(key, torch.from_numpy(arrays[key]), tensor)
+        _check_array(key, tensors[key], tensor)
 
     with torch.device("cpu"):
         predictor = empty().requires_grad_(False)
     for key, tensor in _tensors_by_key(predictor).items():
-        tensor.copy_(torch.from_numpy(arrays[key]))
-    most_categories = max((len(own or ()) for own in columns.categories), default=0)
+        tensor.copy_(tensors[key])
+    most_categories = max((len(known or ()) for known in columns.categories), default=0)
     inputs = predictor.inputs
-    shape = TableShape(inputs.num_compact, inputs.num_categorical, most_categories)
-    predictor.opinions = forests_from_arrays(arrays, num_forests, shape)
+    shape = _InputShape(inputs.num_compact, inputs.num_categorical, most_categories)
+    predictor.forests = _forests_from_arrays(arrays, num_forests, shape)
     return predictor
 
 
@@ -280,3 +246,62 @@ def _check_types(columns: Columns, feature_names: Any) -> None:
 
 def _is_list_of(values: object, kind: Any) -> bool:
     return isinstance(values, list) and all(isinstance(value, kind) for value in values)
+
+
+class _InputShape(NamedTuple):
+    num_columns: int
+    num_categorical: int
+    most_categories: int
+
+
+def _forests_to_arrays(by_output: list[list[Forest]]) -> dict[str, np.ndarray]:
+    return {
+        f"forest.{output}.{fold}.{key}": getattr(forest, key)
+        for output, forests in enumerate(by_output)
+        for fold, forest in enumerate(forests)
+        for key in _FOREST_DTYPES
+    }
+
+
+def _forests_from_arrays(
+    arrays: dict[str, np.ndarray], counts: list[int], shape: _InputShape
+) -> list[list[Forest]]:
+    by_output = []
+    for output, count in enumerate(counts):
+        folds = range(check_count("num_forests", count))
+        by_output.append([_read_forest(arrays, f"forest.{output}.{fold}", shape) for fold in folds])
+    return by_output
+
+
+def _read_forest(arrays: dict[str, np.ndarray], prefix: str, shape: _InputShape) -> Forest:
+    """Every index is checked before a compiled loop sees it."""
+    parts = {key: arrays[f"{prefix}.{key}"] for key in _FOREST_DTYPES}
+    forest = Forest(**parts)
+    are_plain = all(
+        part.dtype == _FOREST_DTYPES[key] and np.isfinite(part).all() for key, part in parts.items()
+    )
+    if not (are_plain and _has_its_shapes(forest, shape) and _reaches_leaves(forest, shape)):
+        raise ValueError(f"its trees {prefix} are wrong")
+    return forest
+
+
+def _has_its_shapes(forest: Forest, shape: _InputShape) -> bool:
+    count = forest.columns.size
+    return (
+        forest.roots.ndim == 1
+        and forest.columns.shape == forest.values.shape == (count,)
+        and forest.children.shape == (count, 2)
+        and forest.encodings.shape == (shape.num_categorical, 1 + shape.most_categories)
+    )
+
+
+def _reaches_leaves(forest: Forest, shape: _InputShape) -> bool:
+    """Children come after their parents, so no path is endless."""
+    count = len(forest.columns)
+    parents = np.flatnonzero(forest.columns != LEAF)
+    children = forest.children[parents]
+    return bool(
+        ((forest.roots >= 0) & (forest.roots < count)).all()
+        and ((forest.columns >= LEAF) & (forest.columns < shape.num_columns)).all()
+        and ((children > parents[:, None]) & (children < count)).all()
+    )

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.members import NUM_BRANCHES, NUM_MEMBERS
-from pyro_disco.regression.predictor import Predictor
+from pyro_disco.regression.model.ensemble import NUM_BRANCHES, NUM_MEMBERS
+from pyro_disco.regression.model.predictor import Predictor
 from pyro_disco.runtime.checks import warn
 
 DRAWS_FOR_MEAN = 512
@@ -24,8 +24,6 @@ def has_exact_mean(predictor: Predictor) -> bool:
     outcomes = predictor.outcomes
     if scaling.is_heavy.any() or predictor.extremes or predictor.bounds.isfinite().any():
         return False
-    if outcomes is None:
-        return True
     is_near = (outcomes.limits - scaling.median).abs() < _OUT_OF_REACH * scaling.spread
     is_coarse = outcomes.is_whole & (scaling.spread < _FINE_SPREAD)
     return not (is_near | is_coarse | outcomes.is_logarithmic).any()
@@ -35,23 +33,28 @@ def exact_mean(predictor: Predictor, matrix: Tensor) -> Tensor:
     """(row, output)."""
     _, _, centres = predictor.encode(matrix, widens=False)
     means = predictor.targets.inverse(centres.mean((0, 1)).T)
-    return predictor.outcomes.bound(means) if predictor.outcomes else means
+    return predictor.outcomes.bound(means)
 
 
-def sampled_mean(predictor: Predictor, noise: Tensor, matrix: Tensor) -> Tensor:
+def plain_mean(predictor: Predictor, noise: Tensor, matrix: Tensor) -> Tensor:
+    """(row, output), as models of formats 1 and 2 have always answered."""
+    return predictor.draw(matrix, noise[:_DRAWS_FOR_PLAIN_MEAN]).mean(0)
+
+
+def weighted_mean(predictor: Predictor, noise: Tensor, matrix: Tensor) -> Tensor:
     """(row, output), from even noise.
 
     Rare, large values carry much of a mean. So every member and branch is drawn from, with noise
     that is widened and then weighted back.
     """
-    if predictor.outcomes is None or not len(matrix):  # as formats 1 and 2 predicted
-        return predictor.draw(matrix, noise[:_DRAWS_FOR_PLAIN_MEAN]).mean(0)
+    if not len(matrix):
+        return matrix.new_empty(0, predictor.num_outputs)
     encoded, means, centres = predictor.encode(matrix, widens=False)
     _, extra, with_branch = predictor.split_noise(noise)
-    own = with_branch[1:]
-    widening = 1 + _WIDENING / len(own) ** 0.5
-    weights = ((1 - widening**2) * own.square().sum((0, 2)) / 2).softmax(0)
-    deviations = predictor.members.deviations(encoded.hidden, widening * own)
+    members_noise = with_branch[1:]
+    widening = 1 + _WIDENING / len(members_noise) ** 0.5
+    weights = ((1 - widening**2) * members_noise.square().sum((0, 2)) / 2).softmax(0)
+    deviations = predictor.members.deviations(encoded.hidden, widening * members_noise)
     extra_noise = predictor.extra_noise[:, None] * extra.transpose(0, 1)
     shifts = centres - predictor.stretch * means + extra_noise
 
@@ -88,6 +91,5 @@ def quantiles(predictor: Predictor, noise: Tensor, levels: np.ndarray, matrix: T
     blocks = predictor.draw_blocks(len(noise), max(len(matrix), 1))
     draws = torch.cat([predictor.draw(matrix, noise[block]) for block in blocks]).numpy()
     found = np.quantile(draws, levels, 0, method="hazen")
-    if predictor.outcomes:
-        found = np.where(predictor.outcomes.is_whole.numpy(), found.round(), found)
+    found = np.where(predictor.outcomes.is_whole.numpy(), found.round(), found)
     return torch.from_numpy(found)

@@ -52,7 +52,7 @@ def read_supports(wanted: Wanted, names: Sequence[object]) -> list[Support | Non
         raise ValueError(
             f"support has {len(wanted)} entries, and y has {len(names)} outputs. Give one for each."
         )
-    return [_read_one(own) for own in wanted]
+    return [_read_one(entry) for entry in wanted]
 
 
 def _is_pair(wanted: Sequence[object]) -> bool:

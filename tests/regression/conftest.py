@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from pyro_disco.regression import boosting, smoother
+from pyro_disco.regression.model import gaussian_process
+from pyro_disco.regression.training import boosting
 
 
 @pytest.fixture
@@ -10,8 +11,8 @@ def rng():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _short_second_opinions():
+def _short_fits_of_the_means():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(smoother, "_NUM_STEPS", 4)
+        patch.setattr(gaussian_process, "_NUM_STEPS", 4)
         patch.setattr(boosting, "_MOST_TREES", 60)
         yield

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from pyro_disco import load, save
-from pyro_disco.regression.boosting import boost, flatten
-from pyro_disco.regression.order import neighbours_leak
+from pyro_disco.regression.training.boosting import boost, flatten
+from pyro_disco.regression.training.folds import neighbours_leak
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.regression.fits import fit
 

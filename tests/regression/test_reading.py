@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pyro_disco.regression.frames import split_columns
-from pyro_disco.regression.table import read_table
+from pyro_disco.regression.reading.frames import split_columns
+from pyro_disco.regression.reading.training_set import read_training_set
 from pyro_disco.runtime.checks import PyroDiscoWarning
 
 UNITS = ["s", "ms", "us", "ns"]
@@ -22,7 +22,7 @@ NEEDS_PANDAS_3 = pytest.mark.skipif(pd.__version__ < "3", reason="it fails on so
 
 def table_of(cells, y=None, missing_values=None):
     y = np.arange(len(cells)) if y is None else y
-    return read_table(pd.DataFrame({"x": cells}), y, None, None, "auto", missing_values)
+    return read_training_set(pd.DataFrame({"x": cells}), y, None, None, "auto", missing_values)
 
 
 def learnt(cells, **options):

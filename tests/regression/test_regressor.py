@@ -11,16 +11,17 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro.infer import SVI, Predictive
 from pyro.infer.autoguide import AutoNormal
+from sklearn import config_context
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
-from pyro_disco.regression import smoother
-from pyro_disco.regression.fitting import fit_predictor
+from pyro_disco.regression.model import gaussian_process
+from pyro_disco.regression.reading.training_set import read_training_set
 from pyro_disco.regression.serialization import regressor_to_parts
-from pyro_disco.regression.table import read_table
+from pyro_disco.regression.training.fit import fit_predictor
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.regression.fits import fit
 
@@ -61,7 +62,7 @@ def messy():
 
 @pytest.mark.filterwarnings("ignore:Skipping check", "ignore:Column .* has missing values")
 def test_it_passes_the_checks_of_scikit_learn(monkeypatch):
-    monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
+    monkeypatch.setattr(gaussian_process, "_NUM_STEPS", 1)
     results = check_estimator(DiscoRegressor(num_steps=5), expected_failed_checks=EXCEPTIONS)
     assert {
         result["check_name"] for result in results if result["status"] == "xfail"
@@ -89,19 +90,18 @@ def test_a_fit_takes_one_thread_and_leaves_other_threads_theirs(rng, monkeypatch
     assert (*counts, torch.get_num_threads()) == (1, 2, 2)
 
 
-def test_every_tensor_has_a_key_in_the_file(messy):
+def test_the_arrays_have_the_keys_of_format_4(messy):
     _, arrays = regressor_to_parts(messy)
-    state = messy._predictor.state_dict()
-    assert {key for key in arrays if not key.startswith("forest.")} == state.keys()
-    for key, tensor in state.items():
-        assert_array_equal(arrays[key], tensor)
+    _, pinned = read_model_file(Path(__file__).parents[1] / "format_4/regressor.safetensors")
+    differing = arrays.keys() ^ pinned.keys()
+    assert {key for key in differing if not key.startswith(("forest.", "extremes."))} == set()
 
 
 def test_the_smoother_leaves_each_row_out_as_a_refit_would():
     x, y, fitted = (
         torch.randn(20, 2).double(),
         torch.randn(20, 1).double(),
-        smoother.Smoother(20, 2, 1),
+        gaussian_process.GaussianProcess(20, 2, 1),
     )
     fitted.anchors = x
     found = fitted._solve(y, torch.ones(20), torch.tensor([17, 19]))
@@ -160,7 +160,7 @@ def test_numbers_and_dates_are_read_in_any_dress(spoil):
     table = (
         spoil(pd.Series(pd.to_datetime(["1970-01-02", None, "1970-01-05"]))).to_frame().to_numpy()
     )
-    matrix = read_table(table, np.arange(3), None, None, "auto", None).matrix
+    matrix = read_training_set(table, np.arange(3), None, None, "auto", None).matrix
     assert_array_equal(matrix[:, 0], [86400, np.nan, 4 * 86400])
 
 
@@ -313,3 +313,20 @@ def test_a_file_with_a_wrong_reading_is_refused(column, key, value, tmp_path):
     write_model_file(tmp_path / "model", header, arrays)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("support", [(0, None), range(20), {0: "count"}, ["real"]])
+def test_a_pickle_keeps_the_arguments_as_given(support):
+    x = np.arange(9.0)[:, None]
+    options = {"num_steps": 1, "support": support, "missing_values": (-1, pd.Timestamp(0))}
+    regressor = DiscoRegressor(np.random.default_rng(0), **options).fit(x, x)
+    twin = pickle.loads(pickle.dumps(regressor))
+    assert twin.get_params() == options | {"random_state": twin.random_state}
+    assert_array_equal(twin.sample(x, 3), regressor.sample(x, 3))
+
+
+def test_a_pickle_keeps_the_requests_for_metadata():
+    with config_context(enable_metadata_routing=True):
+        regressor = DiscoRegressor(0, num_steps=1).set_fit_request(groups=True)
+        twin = pickle.loads(pickle.dumps(regressor.fit(np.eye(3), np.arange(3))))
+        assert twin.get_metadata_routing().fit.requests["groups"] is True

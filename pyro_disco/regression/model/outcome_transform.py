@@ -14,7 +14,7 @@ _MARGIN = 0.05  # in spreads
 _FAR = 0.25  # likewise
 
 
-class Outcomes(nn.Module):
+class OutcomeTransform(nn.Module):
     limits: Tensor  # (2, output)
     margins: Tensor  # (2, output): what falls beyond a limit is squeezed into this much within it
     is_whole: Tensor
@@ -86,7 +86,7 @@ class Outcomes(nn.Module):
         if not self.knots.any():
             return values
         pairs = zip(values.unbind(-1), self.knots, strict=True)
-        return torch.stack([_follow(own, knots) for own, knots in pairs], -1)
+        return torch.stack([_follow(column, knots) for column, knots in pairs], -1)
 
     def bound(self, values: Tensor) -> Tensor:
         for sign, limit, margin in zip((1, -1), self.limits, self.margins, strict=True):

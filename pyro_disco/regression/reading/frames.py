@@ -1,14 +1,15 @@
-"""Take a DataFrame, an array or a tensor apart into its columns."""
+"""Take a DataFrame, an array or a tensor apart into its columns, and tell their cells apart."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 from torch import Tensor
 
-from pyro_disco.regression.cells import Column
 from pyro_disco.runtime.checks import as_array
+
+Column: TypeAlias = np.ndarray | pd.DatetimeIndex  # NumPy has no times with a zone
 
 
 def split_columns(table: Any, min_rows: int = 1) -> tuple[list[str], list[Column], list[bool]]:
@@ -45,3 +46,25 @@ def values_of(series: Any) -> Column:
     if zone := getattr(series.dtype, "time_zone", None):  # Polars gives its times in UTC
         return pd.DatetimeIndex(series.to_numpy(), tz="UTC").tz_convert(zone)
     return series.to_numpy()
+
+
+def is_missing(value: Any) -> bool:
+    if value is None or value is pd.NA or value is pd.NaT:
+        return True
+    is_float = isinstance(value, float | np.floating | np.datetime64 | np.timedelta64)
+    return is_float and bool(value != value)
+
+
+def as_keys(column: Column) -> list[str | None]:
+    return [as_key(value) for value in column.tolist()]
+
+
+def as_key(value: Any) -> str | None:
+    """Text that is the same for 1, 1.0 and True."""
+    if is_missing(value):
+        return None
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    is_integer = isinstance(value, int | np.integer | np.bool_)
+    if is_whole_float or (is_integer and not isinstance(value, np.timedelta64)):
+        return str(int(value))
+    return str(value)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.folds import Folds
-from pyro_disco.regression.members import Members
-from pyro_disco.regression.rows import Rows
+from pyro_disco.regression.model.ensemble import Ensemble
+from pyro_disco.regression.training.batches import Examples
+from pyro_disco.regression.training.folds import Folds
 from pyro_disco.scoring.losses import EUCLIDEAN
 from pyro_disco.scoring.score import score
 
@@ -42,7 +42,7 @@ class HeldOut:
     def __init__(
         self,
         folds: Folds,
-        data: Rows,
+        data: Examples,
         bounds: Tensor,
         conform: Callable[[Tensor], Tensor],
         noise_size: int,
@@ -68,7 +68,7 @@ class HeldOut:
         self._extra = torch.randn(extra_shape, generator=generator, dtype=torch.float32)
 
     @torch.no_grad()
-    def score(self, members: Members) -> float:
+    def score(self, members: Ensemble) -> float:
         """The better of two corrections' scores, since the spread overfits before the mean does."""
         errors, deviations = self._draw(members)
         plain = self._corrected(errors, deviations, Correction())
@@ -77,7 +77,7 @@ class HeldOut:
 
     @torch.no_grad()
     def calibrate(
-        self, members: Members, smoothed: Tensor | None, boosted: Tensor | None
+        self, members: Ensemble, smoothed: Tensor | None, boosted: Tensor | None
     ) -> tuple[Correction, Tensor]:
         """The best correction by coordinate descent, and its extra noise's standard deviations."""
         errors, deviations = self._draw(members)
@@ -108,7 +108,7 @@ class HeldOut:
                     least_cost = cost
         return best, best.extra_noise * self._typical(blended(best))
 
-    def _draw(self, members: Members) -> tuple[Tensor, Tensor]:
+    def _draw(self, members: Ensemble) -> tuple[Tensor, Tensor]:
         """The means' errors (member, row, output), and the draws about the means (draw, ...)."""
         encoded = members(self._inputs)
         means = members.means(encoded)

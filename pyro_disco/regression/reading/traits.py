@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.regression.notations import PLAIN
+from pyro_disco.regression.reading.notations import PLAIN
 
 DAY = 86_400.0
 NUMBERS, DATES, DURATIONS, LABELS = "numbers", "dates", "durations", "labels"

@@ -1,16 +1,14 @@
 """Train the members on the energy score, each on all rows but its own held-out ones."""
 
-import copy
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from pyro_disco.regression.calibration import HeldOut
-from pyro_disco.regression.members import NUM_BRANCHES, NUM_MEMBERS, Members
-from pyro_disco.regression.rows import Rows
+from pyro_disco.regression.model.ensemble import NUM_BRANCHES, Ensemble
+from pyro_disco.regression.training.batches import Examples, draw_batches
+from pyro_disco.regression.training.calibration import HeldOut
+from pyro_disco.runtime.optim import EarlyStopping, Schedule, WeightAverage, cosine_decay
 from pyro_disco.scoring.mixtures import mixture_score
 
 _RATE = 0.02
@@ -20,12 +18,11 @@ _BARRIER = 2e-3
 _WARM_STEPS = 30
 _NUM_CHECKPOINTS = 12
 _AVERAGED_SHARE = 0.05  # of the steps so far
-_BATCHES_AT_ONCE = 64
 
 
 def train(
-    members: Members,
-    data: Rows,
+    members: Ensemble,
+    data: Examples,
     held_out: HeldOut,
     num_steps: int,
     batch_size: int,
@@ -34,42 +31,33 @@ def train(
     """Start afresh, and leave ``members`` at the best running average of their weights."""
     starts, logits = _branch_starts(data.targets, held_out.bounds)
     members.randomize(starts, logits, generator)
-    learner = copy.deepcopy(members)
-    average = copy.deepcopy(members).requires_grad_(False)
-    weights: list[Tensor] = list(learner.parameters())
-    averaged_weights: list[Tensor] = list(average.parameters())
-    optimizer = _new_optimizer(weights)
-    batches = _batches(data, held_out.is_unseen, batch_size, generator)
+    optimizer = _new_optimizer(list(members.parameters()))
+    schedule = Schedule([optimizer], cosine_decay(num_steps, _WARM_STEPS))
+    average = WeightAverage(members, lambda step: 1 / (1 + _AVERAGED_SHARE * step))
+    # Only once it has been overfitting for long.
+    stopping = EarlyStopping(lambda best_step: 3 * best_step + 101, rise=1.05)
+    batches = draw_batches(data, held_out.is_unseen, batch_size, generator)
     checkpoints = _checkpoints(num_steps)
 
-    best_score = math.inf
-    best_step = 0
     for step in range(1, num_steps + 1):
         inputs, targets = next(batches)
-        _set_rates(optimizer, step, num_steps)
         optimizer.zero_grad()
-        _loss(learner, inputs, targets, held_out.bounds, generator).backward()
-        optimizer.step()
-        update_average = get_ema_multi_avg_fn(decay=1 - 1 / (1 + _AVERAGED_SHARE * step))
-        update_average(averaged_weights, weights, step)
-
-        if step not in checkpoints:
-            continue
-        score = held_out.score(average)
-        if score < best_score:
-            best_score = score
-            best_step = step
-            members.load_state_dict(average.state_dict())
-        elif step > 4 * best_step + 100 and score > 1.05 * best_score:
-            break  # it has been overfitting for long
-    if not best_step:
+        _loss(members, inputs, targets, held_out.bounds, generator).backward()
+        schedule.step()
+        average.update()
+        if step in checkpoints and stopping.should_stop(
+            average.module, step, held_out.score(average.module)
+        ):
+            break
+    if stopping.best_state is None:
         raise FloatingPointError(
             "Training diverged. Look for extreme values in X, y and sample_weight."
         )
+    members.load_state_dict(stopping.best_state)
 
 
 def _loss(
-    members: Members,
+    members: Ensemble,
     inputs: Tensor,
     targets: Tensor,
     bounds: Tensor | None,
@@ -99,17 +87,9 @@ def _loss(
 
 def _new_optimizer(weights: list[Tensor]) -> torch.optim.AdamW:
     """The first two weights are the waves' frequencies and phases."""
-    waves = {"params": weights[:2], "weight_decay": 0}
-    layers = {"params": weights[2:], "weight_decay": _DECAY}
+    waves = {"params": weights[:2], "lr": _WAVE_RATE, "weight_decay": 0}
+    layers = {"params": weights[2:], "lr": _RATE, "weight_decay": _DECAY}
     return torch.optim.AdamW([waves, layers], betas=(0.9, 0.99), fused=True)
-
-
-def _set_rates(optimizer: torch.optim.AdamW, step: int, num_steps: int) -> None:
-    warm_up = min(step / _WARM_STEPS, 1)
-    cool_down = math.cos(math.pi / 2 * step / (num_steps + 1)) ** 2
-    waves, layers = optimizer.param_groups
-    waves["lr"] = _WAVE_RATE * warm_up * cool_down
-    layers["lr"] = _RATE * warm_up * cool_down
 
 
 def _checkpoints(num_steps: int) -> set[int]:
@@ -138,18 +118,3 @@ def _branch_starts(targets: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tens
     nearest = torch.cdist(targets, starts).argmin(1)
     shares = nearest.bincount(minlength=NUM_BRANCHES) / len(targets)
     return starts, (shares + 0.003).log()
-
-
-def _batches(
-    data: Rows, is_unseen: Tensor, size: int, generator: torch.Generator
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each member's inputs and targets, of rows drawn by their weights."""
-    data = data.expanded_if_small()
-    totals = data.weights.where(~is_unseen, 0).cumsum(1)
-    last_row = totals.shape[1] - 1
-    shape = (NUM_MEMBERS, _BATCHES_AT_ONCE * size)
-    while True:
-        uniform = torch.rand(shape, generator=generator, dtype=torch.float64)
-        rows = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
-        for batch in rows.clamp(max=last_row).split(size, 1):
-            yield data.take(batch)

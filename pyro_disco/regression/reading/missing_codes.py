@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy.special import pdtrc
 
-from pyro_disco.regression.traits import DAY, Traits, with_range
+from pyro_disco.regression.reading.traits import DAY, Traits, with_range
 
 Code: TypeAlias = float | str | date | timedelta | np.datetime64
 Codes: TypeAlias = Code | Iterable[Code] | None

@@ -1,30 +1,34 @@
 """Read tables as people have them into one matrix of floats, with NaN for what is missing."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 
 import numpy as np
 import pandas as pd
 
-from pyro_disco.regression.cells import Column, as_keys, is_missing
-from pyro_disco.regression.codes import (
+from pyro_disco.regression.reading.categories import (
+    RARE,
+    category_codes,
+    category_keys,
+    commonest,
+    spelt_as_in_training,
+    warn_of_new_categories,
+)
+from pyro_disco.regression.reading.frames import Column, is_missing
+from pyro_disco.regression.reading.missing_codes import (
     Suspects,
     refuse_suspects,
     suspects_in_prediction,
     suspects_in_training,
 )
-from pyro_disco.regression.quantities import learn_reading, missing_texts, read_quantities
-from pyro_disco.regression.traits import DATES, DURATIONS, LABELS, Traits, with_range
+from pyro_disco.regression.reading.quantities import learn_reading, missing_texts, read_quantities
+from pyro_disco.regression.reading.traits import LABELS, Traits, with_range
 from pyro_disco.runtime.checks import warn
 
-_MOST_CATEGORIES = 10_000
-_FEWEST_OF_A_CATEGORY = 2
 _FEWEST_RARE_ROWS = 20  # from which to learn what a new category is like
 _LEVELS = (0.04, 0.3, 0.5, 0.7, 0.96)  # of the stand-ins, one for each member
-RARE = -1  # the code of categories that are too rare to learn from, or new
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Columns:
     categories: list[list[str | None] | None]
     had_rare: list[bool]
     had_missing: list[bool]
-    traits: list[Traits] | None = None  # formats 1 and 2 have none
+    traits: list[Traits]
 
     @classmethod
     def learn(
@@ -60,9 +64,9 @@ class Columns:
                 continue
             reading = reading or Traits(kind=LABELS, missing_texts=missing_texts(codes[number]))
             reading = reading._replace(had_text=any(isinstance(cell, str) for cell in column))
-            keys = _keys(what, column, reading)
-            common = _commonest(Counter(keys))
-            matrix[:, number] = _codes(keys, common)
+            keys = category_keys(what, column, reading)
+            common = commonest(Counter(keys))
+            matrix[:, number] = category_codes(keys, common)
             categories.append(common)
             traits.append(_learn_rarity(name, matrix[:, number], target, reading))
         had_rare = [
@@ -71,9 +75,6 @@ class Columns:
         ]
         had_missing = [bool(np.isnan(values).any()) for values in matrix.T]
         return cls(names, categories, had_rare, had_missing, traits), matrix
-
-    def traits_of(self, number: int) -> Traits:
-        return self.traits[number] if self.traits else Traits()
 
     def training_suspects(self, matrix: np.ndarray) -> list[Suspects]:
         return [
@@ -87,7 +88,7 @@ class Columns:
         for number, name in enumerate(self.names):
             if self.categories[number] is None:
                 what = f"Column {name} of X"
-                yield what, matrix[:, number], self.traits_of(number), self.had_missing[number]
+                yield what, matrix[:, number], self.traits[number], self.had_missing[number]
 
     def read(
         self, columns: list[Column], checks_ranges: bool = True, is_tensor: bool = False
@@ -96,14 +97,14 @@ class Columns:
         matrix = np.empty((len(columns[0]), len(columns)))
         for number, (column, categories) in enumerate(zip(columns, self.categories, strict=True)):
             what = f"Column {self.names[number]} of X"
-            traits = self.traits_of(number)
+            traits = self.traits[number]
             if categories is not None:
                 if traits.kind == LABELS:
-                    column = _as_in_training(what, column, categories, traits)
-                keys = _keys(what, column, traits)
-                matrix[:, number] = _codes(keys, categories)
+                    column = spelt_as_in_training(what, column, categories, traits)
+                keys = category_keys(what, column, traits)
+                matrix[:, number] = category_codes(keys, categories)
                 expects_new = self.had_rare[number] and not traits.stand_ins
-                _warn_of_new_categories(what, column, keys, categories, expects_new)
+                warn_of_new_categories(what, column, keys, categories, expects_new)
             else:
                 matrix[:, number] = _finite_values(what, column, traits, is_tensor)
         if checks_ranges:
@@ -164,68 +165,6 @@ def _holds_times(column: Column) -> bool:
     return all(isinstance(cell, date | timedelta | pd.Period) for cell in cells)
 
 
-def _keys(what: str, column: Column, traits: Traits) -> list[str | None]:
-    if traits.kind in (DATES, DURATIONS):
-        return as_keys(read_quantities(what, column, traits))
-    if traits.kind != LABELS:  # formats 1 to 3
-        return as_keys(column)
-    keys = (key and key.strip() for key in as_keys(column))
-    return [None if key in traits.missing_texts else key for key in keys]
-
-
-def _as_in_training(
-    what: str, column: Column, categories: list[str | None], traits: Traits
-) -> np.ndarray:
-    """pandas reads "007" as 7 and "True" as True, unless the file has other text beside them."""
-    cells = column.tolist()
-    if not traits.had_text:
-        cells = [_parsed(cell) if isinstance(cell, str) else cell for cell in cells]
-    elif any(_value_key(cell) is not None for cell in cells):
-        spellings: dict[object, list[str]] = defaultdict(list)
-        for text in dict.fromkeys([*filter(None, categories), *traits.missing_texts]):
-            if (key := _value_key(_parsed(text))) is not None:
-                spellings[key].append(text)
-        cells = [_spelling(what, cell, spellings.get(_value_key(cell), [])) for cell in cells]
-    return np.fromiter(cells, object, len(cells))
-
-
-def _parsed(text: str) -> bool | float | str:
-    if text.strip().lower() in ("true", "false"):
-        return text.strip().lower() == "true"
-    for number_type in (int, float):
-        with suppress(ValueError):
-            return number_type(text.replace("_", "?"))  # which they would skip
-    return text
-
-
-def _value_key(cell: object) -> str | float | None:
-    """The same for 7 and 7.0, but not for 1 and True."""
-    if isinstance(cell, bool | np.bool_):
-        return str(cell)
-    return float(str(cell)) if isinstance(cell, int | float | np.integer | np.floating) else None
-
-
-def _spelling(what: str, cell: object, texts: list[str]) -> object:
-    if isinstance(cell, int | np.integer):  # it may have more digits than a float
-        texts = [text for text in texts if _parsed(text) == cell]
-    if len(texts) > 1:
-        raise ValueError(
-            f"{what} holds {cell}, which may be any of the categories {texts}. Pass it as text, "
-            "as by pandas.read_csv with dtype=str."
-        )
-    return texts[0] if texts else cell
-
-
-def _commonest(counts: Counter[str | None]) -> list[str | None]:
-    ranked = sorted(counts, key=lambda key: (-counts[key], str(key)))
-    return [key for key in ranked[:_MOST_CATEGORIES] if counts[key] >= _FEWEST_OF_A_CATEGORY]
-
-
-def _codes(keys: list[str | None], categories: list[str | None]) -> list[int]:
-    code_of = {key: code for code, key in enumerate(categories)}
-    return [code_of.get(key, RARE) for key in keys]
-
-
 def _learn_rarity(name: str, codes: np.ndarray, target: np.ndarray, traits: Traits) -> Traits:
     is_rare = codes == RARE
     if is_rare.mean() > 0.5:
@@ -240,22 +179,3 @@ def _learn_rarity(name: str, codes: np.ndarray, target: np.ndarray, traits: Trai
         ranked = known[np.lexsort((known, means[known]))]
         traits = traits._replace(stand_ins=_stand_ins(ranked.astype(float)))
     return traits._replace(rare_share=float(is_rare.mean()))
-
-
-def _warn_of_new_categories(
-    what: str,
-    column: Column,
-    keys: list[str | None],
-    categories: list[str | None],
-    expects_new: bool,
-) -> None:
-    new = set(keys).difference(categories)
-    if new and expects_new:  # but not a known one in other capitals
-        folded = {str(key).casefold() for key in categories}
-        new = {key for key in new if str(key).casefold() in folded}
-    if new:
-        examples = sorted({str(column[row]) for row, key in enumerate(keys) if key in new})[:5]
-        warn(
-            f"{what} has the categories {examples}, which training had seldom or never. They "
-            "count as no category in particular, so those rows are less certain."
-        )

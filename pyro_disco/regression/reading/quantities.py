@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pyro_disco.regression.cells import Column, as_key, is_missing
-from pyro_disco.regression.notations import (
+from pyro_disco.regression.reading.frames import Column, as_key, is_missing
+from pyro_disco.regression.reading.notations import (
     COMMA,
     MISSING_SIGNS,
     PLAIN,
@@ -19,8 +19,8 @@ from pyro_disco.regression.notations import (
     learn_notations,
     readings,
 )
-from pyro_disco.regression.traits import DATES, DURATIONS, NUMBERS, Traits
-from pyro_disco.regression.zones import learn_zone, offsets_at, on_the_clock
+from pyro_disco.regression.reading.time_zones import learn_zone, offsets_at, on_the_clock
+from pyro_disco.regression.reading.traits import DATES, DURATIONS, NUMBERS, Traits
 
 _FEWEST_STEPS = 100  # of float64 across a column's range
 _EARLIEST_SECONDS = 1e8  # since 1970. Less may be a count of days, or 20241231

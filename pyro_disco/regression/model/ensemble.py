@@ -47,7 +47,7 @@ class _Linear(nn.Module):
             tensor.uniform_(-bound, bound, generator=generator)
 
 
-class Members(nn.Module):
+class Ensemble(nn.Module):
     """A draw is loc + scale·(head(hidden, z) + ε/2), on a branch that more noise picks.
 
     A network is continuous in z, so it would leave mass between modes. The choice of branch jumps.
@@ -90,8 +90,8 @@ class Members(nn.Module):
 
         logit_biases, loc_biases, _, _ = self.readout.bias.split(self._sizes, 1)
         logit_biases += logits[:, None]
-        _, own_locs = self._common_and_own(loc_biases)
-        own_locs += starts[..., None]
+        _, branch_locs = self._common_and_by_branch(loc_biases)
+        branch_locs += starts[..., None]
 
         half = self.probes[:, ::2].normal_(generator=generator)
         self.probes[:, 1::2] = -half
@@ -104,13 +104,13 @@ class Members(nn.Module):
         for layer in self.encoder:
             hidden = silu(layer(hidden))
         logits, locs, scales, hidden = self.readout(hidden).split(self._sizes, 1)
-        locs = torch.add(*self._common_and_own(locs))
-        scales = torch.add(*self._common_and_own(scales))
+        locs = torch.add(*self._common_and_by_branch(locs))
+        scales = torch.add(*self._common_and_by_branch(scales))
         shares = logits.softmax(1)
         trend = self.skip(inputs)[:, None]
         return Encoded(shares, locs + trend, softplus(scales), hidden)
 
-    def _common_and_own(self, values: Tensor) -> tuple[Tensor, Tensor]:
+    def _common_and_by_branch(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Views (member, 1, output, row) and (member, branch, output, row)."""
         by_output = values.unflatten(1, (-1, self.num_outputs))
         return by_output.split([1, NUM_BRANCHES], 1)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_disco.regression.columns import Columns
+from pyro_disco.regression.reading.columns import Columns
+from pyro_disco.runtime.scaling import RobustScaling
 
 _KNEE = 4.0  # the spreads from the median at which a heavy tail's scale turns logarithmic
 _HEAVY = 5.0
@@ -62,7 +63,9 @@ class Scaling(nn.Module):
         self, number: int, column: Tensor, median: Tensor, spread: Tensor, is_heavy: Tensor
     ) -> None:
         varies = (column != median).any()
-        scaled = _draw_in((column - median) / spread, is_heavy) if varies else column * 0
+        scaled = (
+            RobustScaling(median, spread, _KNEE, is_heavy).apply(column) if varies else column * 0
+        )
         self.median[number] = median
         self.spread[number] = spread
         self.is_heavy[number] = is_heavy
@@ -72,41 +75,35 @@ class Scaling(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         """A column that was constant becomes 0, whatever it holds now."""
         varies = self.deviation > 0
-        scaled = _draw_in((values - self.median) / self.spread.where(varies, 1), self.is_heavy)
-        return (scaled - self.mean) / self.deviation.where(varies, torch.inf)
+        robust = RobustScaling(self.median, self.spread.where(varies, 1), _KNEE, self.is_heavy)
+        return (robust.apply(values) - self.mean) / self.deviation.where(varies, torch.inf)
 
     def inverse(self, standard: Tensor) -> Tensor:
-        scaled = standard * self.deviation + self.mean
-        stretched = _KNEE * (scaled / _KNEE).clamp(-30, 30).sinh()
-        return stretched.where(self.is_heavy, scaled) * self.spread + self.median
+        robust = RobustScaling(self.median, self.spread, _KNEE, self.is_heavy)
+        return robust.invert(standard * self.deviation + self.mean, most_knees=30)
 
 
-def _draw_in(scaled: Tensor, is_heavy: Tensor) -> Tensor:
-    return (_KNEE * (scaled / _KNEE).asinh()).where(is_heavy, scaled)
-
-
-class Inputs(nn.Module):
+class InputEncoder(nn.Module):
     """From a table's matrix to the networks' inputs, in two steps, to keep no one-hot matrix."""
-
-    _cycles: tuple[tuple[int, float], ...] = ()  # a column of dates, and a period in it
 
     def __init__(self, columns: Columns) -> None:
         super().__init__()
-        self._numeric = [number for number, own in enumerate(columns.categories) if own is None]
+        self._numeric = [number for number, known in enumerate(columns.categories) if known is None]
         self._flagged = [number for number, had in enumerate(columns.had_missing) if had]
         self._categorical = [
-            number for number, own in enumerate(columns.categories) if own is not None
+            number for number, known in enumerate(columns.categories) if known is not None
         ]
+        # Each is a column of dates, and a period in it.
         self._cycles = tuple(
             (number, period)
             for number in self._numeric
-            for period in columns.traits_of(number).periods
+            for period in columns.traits[number].periods
         )
         self.num_numeric = len(self._numeric) + 2 * len(self._cycles)
         self._first_code = self.num_numeric + len(self._flagged)
 
         indicators: list[tuple[int, int]] = []  # a compact column, and a code in it
-        sizes = [len(own) for own in columns.categories if own is not None]
+        sizes = [len(known) for known in columns.categories if known is not None]
         self.leaves_categories_out = max(sizes, default=0) > _MOST_INDICATORS
         for place, size in enumerate(sizes, self._first_code):
             indicators += [(place, code) for code in range(min(size, _MOST_INDICATORS))]

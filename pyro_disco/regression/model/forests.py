@@ -1,4 +1,4 @@
-"""Boosted trees as flat arrays. They give an opinion on each output's mean."""
+"""Boosted trees as flat arrays. They predict each output's mean."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.columns import RARE
 from pyro_disco.regression.compiled.routing import sum_leaves
+from pyro_disco.regression.reading.categories import RARE
 
 _STEP = 0.25  # in sds of an input: wide enough to average over many thresholds
 
@@ -35,25 +35,25 @@ def encode(compact: np.ndarray, encodings: np.ndarray) -> np.ndarray:
     return rows
 
 
-def consult(opinions: list[list[Forest]], compact: Tensor, num_numeric: int) -> Tensor:
-    """(row, opinion), each the mean over its folds.
+def predict_by_forests(forests: list[list[Forest]], compact: Tensor, num_numeric: int) -> Tensor:
+    """(row, output), each the mean over its folds.
 
     Trees are flat between their steps, so the gradient is their slope across many steps.
     """
-    if not opinions:
+    if not forests:
         return compact[:, :0]
     rows = compact.detach().numpy()
-    results = _means(opinions, rows)
+    results = _means(forests, rows)
     if not compact.requires_grad or not num_numeric:
         return results
     steps = _STEP * np.eye(num_numeric, rows.shape[1])[:, None]
-    above = _means(opinions, np.concatenate(rows + steps))
-    below = _means(opinions, np.concatenate(rows - steps))
+    above = _means(forests, np.concatenate(rows + steps))
+    below = _means(forests, np.concatenate(rows - steps))
     slopes = (above - below).view(num_numeric, *results.shape) / (2 * _STEP)
     zeros = (compact - compact.detach())[:, :num_numeric]
     return results + torch.einsum("ri,iro->ro", zeros, slopes)
 
 
-def _means(opinions: list[list[Forest]], rows: np.ndarray) -> Tensor:
-    means = [np.mean([forest.predict(rows) for forest in own], 0) for own in opinions]
+def _means(forests: list[list[Forest]], rows: np.ndarray) -> Tensor:
+    means = [np.mean([forest.predict(rows) for forest in folds], 0) for folds in forests]
     return torch.from_numpy(np.stack(means, 1))

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.columns import RARE, Columns
-from pyro_disco.regression.members import NUM_MEMBERS
+from pyro_disco.regression.model.ensemble import NUM_MEMBERS
+from pyro_disco.regression.reading.categories import RARE
+from pyro_disco.regression.reading.columns import Columns
 
 _SPREAD_PER_REACH = 2.0  # in the target's sds. A trend moves about 3.5 across a column's range
 _MOST_REACHES = 100.0
@@ -16,7 +17,7 @@ class Novelty:
     """It is made from the columns' traits, and has no state of its own to save."""
 
     def __init__(self, columns: Columns) -> None:
-        traits = [columns.traits_of(number) for number in range(len(columns.names))]
+        traits = columns.traits
         self._is_coded = np.array([known is not None for known in columns.categories])
         self._ranges = np.array(
             [

@@ -6,18 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.boosting import boost
-from pyro_disco.regression.calibration import HeldOut
-from pyro_disco.regression.folds import Folds, folds_of_groups, folds_of_rows, held_out_places
-from pyro_disco.regression.matching import match_extremes, match_frequencies
-from pyro_disco.regression.order import blocks_of_neighbours, neighbours_leak
-from pyro_disco.regression.outcomes import Outcomes
-from pyro_disco.regression.predictor import Predictor
-from pyro_disco.regression.rows import Rows
-from pyro_disco.regression.smoother import MOST_ANCHORS
+from pyro_disco.regression.model.gaussian_process import MOST_ANCHORS
+from pyro_disco.regression.model.predictor import Predictor
+from pyro_disco.regression.reading.training_set import TrainingSet
 from pyro_disco.regression.support import has_many_ties, infer_support
-from pyro_disco.regression.table import Table
-from pyro_disco.regression.training import train
+from pyro_disco.regression.training.batches import Examples
+from pyro_disco.regression.training.boosting import boost
+from pyro_disco.regression.training.calibration import HeldOut
+from pyro_disco.regression.training.folds import (
+    Folds,
+    blocks_of_neighbours,
+    folds_of_groups,
+    folds_of_rows,
+    held_out_places,
+    neighbours_leak,
+)
+from pyro_disco.regression.training.loop import train
+from pyro_disco.regression.training.quantile_mapping import match_extremes, match_frequencies
 
 _NUM_STEPS = 1700
 _BATCH_SIZE = 128
@@ -30,26 +35,29 @@ _ROWS_AT_ONCE = 2**16
 _FARTHEST_FOR_TREES = 20  # sds
 
 
-def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generator) -> Predictor:
-    num_rows, num_outputs = table.targets.shape
+def fit_predictor(
+    training_set: TrainingSet, num_steps: int | None, generator: torch.Generator
+) -> Predictor:
+    num_rows, num_outputs = training_set.targets.shape
     # The smoother would follow each group's own level, which a new group does not share.
-    has_smoother = num_rows <= _MUCH_DATA and table.groups is None
+    has_smoother = num_rows <= _MUCH_DATA and training_set.groups is None
     num_anchors = min(num_rows, MOST_ANCHORS) if has_smoother else 0
     has_trees = num_rows >= _FEWEST_FOR_TREES and num_outputs <= _MOST_BOOSTED
-    outcomes = Outcomes(num_outputs)
-    predictor = Predictor(table.columns, num_outputs, num_anchors, outcomes)
-    _learn_scales(predictor, outcomes, table)
-    data = _standardised(predictor, table)
-    if table.groups is None and neighbours_leak(data.inputs.numpy(), data.targets[:, 0].numpy()):
+    predictor = Predictor(training_set.columns, num_outputs, num_anchors)
+    _learn_scales(predictor, training_set)
+    data = _standardised(predictor, training_set)
+    if training_set.groups is None and neighbours_leak(
+        data.inputs.numpy(), data.targets[:, 0].numpy()
+    ):
         blocks = torch.from_numpy(blocks_of_neighbours(num_rows))
-        return fit_predictor(table._replace(groups=blocks), num_steps, generator)
+        return fit_predictor(training_set._replace(groups=blocks), num_steps, generator)
 
     order = torch.randperm(num_rows, generator=generator)
     places = held_out_places(num_rows, end=num_anchors or num_rows)
-    if table.groups is None:
+    if training_set.groups is None:
         folds = folds_of_rows(order, places)
     else:
-        folds = folds_of_groups(order, table.groups)
+        folds = folds_of_groups(order, training_set.groups)
 
     smoothed = None
     if num_anchors:
@@ -61,13 +69,13 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
 
     boosted = None
     if has_trees:
-        opinions = _learn_trees(predictor, data, folds, generator)
-        boosted = opinions[folds.held_out]
+        by_trees = _learn_trees(predictor, data, folds, generator)
+        boosted = by_trees[folds.held_out]
         # Members lean on trees that they read. That pays only if the trees know more.
         have_seen_more = num_rows > MOST_ANCHORS or predictor.inputs.leaves_categories_out
         if have_seen_more and _trees_keep_up(boosted, smoothed, data.targets[folds.held_out]):
-            predictor.feed_opinions_to_members()
-            data = data._replace(opinions=opinions)
+            predictor.feed_trees_to_members()
+            data = data._replace(boosted=by_trees)
 
     is_bound = predictor.bounds.isfinite()
     bounds = predictor.to_standard(predictor.bounds).where(is_bound, predictor.bounds).float()
@@ -85,8 +93,8 @@ def fit_predictor(table: Table, num_steps: int | None, generator: torch.Generato
     predictor.smoother_share.fill_(correction.smoother_share / (2 - correction.smoother_share))
     predictor.trees_share.fill_(correction.trees_share / (2 - correction.trees_share))
     predictor.double().requires_grad_(False)
-    match_frequencies(predictor, outcomes, table, generator)
-    match_extremes(predictor, outcomes, table, generator)
+    match_frequencies(predictor, training_set, generator)
+    match_extremes(predictor, training_set, generator)
     return predictor
 
 
@@ -96,12 +104,13 @@ def _trees_keep_up(boosted: Tensor, smoothed: Tensor | None, targets: Tensor) ->
     return bool((boosted - targets).norm() < _MOST_LAG * (smoothed - targets).norm())
 
 
-def _learn_scales(predictor: Predictor, outcomes: Outcomes, table: Table) -> None:
-    rows = table.rows_in_proportion()
-    predictor.inputs.learn(table.matrix[rows])
-    targets = table.targets[rows]
-    for output, given in enumerate(table.supports):
-        support = given or infer_support(table.targets[:, output].numpy())
+def _learn_scales(predictor: Predictor, training_set: TrainingSet) -> None:
+    outcomes = predictor.outcomes
+    rows = training_set.rows_in_proportion()
+    predictor.inputs.learn(training_set.matrix[rows])
+    targets = training_set.targets[rows]
+    for output, given in enumerate(training_set.supports):
+        support = given or infer_support(training_set.targets[:, output].numpy())
         values = targets[:, output].numpy()
         outcomes.learn(output, values, support, is_inferred=given is None)
         low = support.low if has_many_ties(values, support.low) else -np.inf
@@ -110,11 +119,15 @@ def _learn_scales(predictor: Predictor, outcomes: Outcomes, table: Table) -> Non
     predictor.targets.learn(outcomes(targets), is_light=outcomes.is_logarithmic)
 
 
-def _standardised(predictor: Predictor, table: Table) -> Rows:
-    blocks = [predictor.inputs.compact(rows).float() for rows in table.matrix.split(_ROWS_AT_ONCE)]
-    targets = predictor.to_standard(table.targets).float()
-    no_opinions = targets[:, :0]
-    return Rows(torch.cat(blocks), no_opinions, targets, table.weights, predictor.inputs.expand)
+def _standardised(predictor: Predictor, training_set: TrainingSet) -> Examples:
+    blocks = [
+        predictor.inputs.compact(rows).float() for rows in training_set.matrix.split(_ROWS_AT_ONCE)
+    ]
+    targets = predictor.to_standard(training_set.targets).float()
+    no_predictions = targets[:, :0]
+    return Examples(
+        torch.cat(blocks), no_predictions, targets, training_set.weights, predictor.inputs.expand
+    )
 
 
 def _conform(predictor: Predictor, standard: Tensor) -> Tensor:
@@ -122,17 +135,17 @@ def _conform(predictor: Predictor, standard: Tensor) -> Tensor:
 
 
 def _learn_trees(
-    predictor: Predictor, data: Rows, folds: Folds, generator: torch.Generator
+    predictor: Predictor, data: Examples, folds: Folds, generator: torch.Generator
 ) -> Tensor:
-    """Return each row's opinions, from trees that did not see it."""
+    """Return each row's predictions, by trees that did not see it."""
     rng = np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
     compact = data.inputs.numpy()
     num_categorical = predictor.inputs.num_categorical
-    opinions = []
+    by_trees = []
     for target in data.targets.clamp(-_FARTHEST_FOR_TREES, _FARTHEST_FOR_TREES).T.double().numpy():
         forests, predictions = boost(
             compact, num_categorical, target, data.weights.numpy(), folds.of_rows.numpy(), rng
         )
-        predictor.opinions.append(forests)
-        opinions.append(torch.from_numpy(predictions).float())
-    return torch.stack(opinions, 1)
+        predictor.forests.append(forests)
+        by_trees.append(torch.from_numpy(predictions).float())
+    return torch.stack(by_trees, 1)

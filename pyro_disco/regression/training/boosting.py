@@ -3,9 +3,9 @@
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-from pyro_disco.regression.columns import RARE
 from pyro_disco.regression.compiled.routing import LEAF
-from pyro_disco.regression.forests import Forest, encode
+from pyro_disco.regression.model.forests import Forest, encode
+from pyro_disco.regression.reading.categories import RARE
 
 _MOST_ROWS = 100_000
 _MOST_TREES = 300
@@ -30,20 +30,20 @@ def boost(
     forests = []
     predictions = np.empty(len(target))
     for fold in range(folds.max() + 1):
-        is_own = folds == fold
-        seen = np.where(is_own, 0, weights)
+        is_held_out = folds == fold
+        seen = np.where(is_held_out, 0, weights)
         encodings = _category_means(codes, target, seen)
         rows = encode(compact, encodings)
-        _hide_own_targets(rows, codes, target, seen, folds)
+        _encode_out_of_fold(rows, codes, target, seen, folds)
 
-        train = rng.permutation(np.flatnonzero(~is_own))[:_MOST_ROWS]
-        check = rng.permutation(np.flatnonzero(is_own))[: _MOST_ROWS // 10]
+        train = rng.permutation(np.flatnonzero(~is_held_out))[:_MOST_ROWS]
+        check = rng.permutation(np.flatnonzero(is_held_out))[: _MOST_ROWS // 10]
         trees = _new_trees(len(train), int(rng.integers(2**31)))
         checks = {"X_val": rows[check], "y_val": target[check], "sample_weight_val": weights[check]}
         # Equal weights take a faster path if they are left out.
         trees.fit(rows[train], target[train], weights[train] if np.ptp(weights) else None, **checks)
         forests.append(flatten(trees, encodings))
-        predictions[is_own] = forests[-1].predict_encoded(rows[is_own])
+        predictions[is_held_out] = forests[-1].predict_encoded(rows[is_held_out])
     return forests, predictions
 
 
@@ -64,22 +64,22 @@ def _new_trees(num_rows: int, seed: int) -> HistGradientBoostingRegressor:
 def _category_means(codes: np.ndarray, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
     size = codes.max(initial=0) + 1
     means = np.empty((len(codes), size))
-    for column, own in enumerate(codes):
-        totals = np.bincount(own, weights * target, size)
-        means[column] = totals / (np.bincount(own, weights, size) + _PRIOR_ROWS)
+    for column, labels in enumerate(codes):
+        totals = np.bincount(labels, weights * target, size)
+        means[column] = totals / (np.bincount(labels, weights, size) + _PRIOR_ROWS)
     return means
 
 
-def _hide_own_targets(
+def _encode_out_of_fold(
     rows: np.ndarray, codes: np.ndarray, target: np.ndarray, weights: np.ndarray, folds: np.ndarray
 ) -> None:
     """A small category's mean gives its rows' targets away, so they get that of other folds."""
-    for column, own in enumerate(codes, rows.shape[1] - len(codes)):
-        is_small = np.bincount(own)[own] < _FEW_OF_A_CATEGORY
+    for column, labels in enumerate(codes, rows.shape[1] - len(codes)):
+        is_small = np.bincount(labels)[labels] < _FEW_OF_A_CATEGORY
         for fold in np.unique(folds[is_small]):
-            (means,) = _category_means(own[None], target, weights * (folds != fold))
+            (means,) = _category_means(labels[None], target, weights * (folds != fold))
             is_hidden = is_small & (folds == fold)
-            rows[is_hidden, column] = means[own[is_hidden]]
+            rows[is_hidden, column] = means[labels[is_hidden]]
 
 
 def flatten(trees: HistGradientBoostingRegressor, encodings: np.ndarray) -> Forest:
@@ -94,6 +94,5 @@ def flatten(trees: HistGradientBoostingRegressor, encodings: np.ndarray) -> Fore
     values = np.where(is_leaf, nodes["value"], nodes["num_threshold"])
     values[: sizes[0]][is_leaf[: sizes[0]]] += trees._baseline_prediction.item()
     children = np.stack([nodes["left"], nodes["right"]], 1) + roots.repeat(sizes)[:, None]
-    indices = (own.astype(np.int32) for own in (roots, columns, children))
-    roots, columns, children = indices
+    roots, columns, children = (index.astype(np.int32) for index in (roots, columns, children))
     return Forest(roots, columns, values, children, encodings)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +9,14 @@ from pyro.distributions import Normal
 from torch import Tensor, nn
 
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.regression.columns import Columns
-from pyro_disco.regression.extremes import Extremes
-from pyro_disco.regression.forests import Forest, consult
-from pyro_disco.regression.members import NUM_MEMBERS, Encoded, Members
-from pyro_disco.regression.novelty import Novelty
-from pyro_disco.regression.outcomes import Outcomes
-from pyro_disco.regression.scaling import Inputs, Scaling
-from pyro_disco.regression.smoother import Smoother
+from pyro_disco.regression.model.ensemble import NUM_MEMBERS, Encoded, Ensemble
+from pyro_disco.regression.model.extremes import Extremes
+from pyro_disco.regression.model.forests import Forest, predict_by_forests
+from pyro_disco.regression.model.gaussian_process import GaussianProcess
+from pyro_disco.regression.model.novelty import Novelty
+from pyro_disco.regression.model.outcome_transform import OutcomeTransform
+from pyro_disco.regression.model.scaling import InputEncoder, Scaling
+from pyro_disco.regression.reading.columns import Columns
 from pyro_disco.scoring.digits import WHOLE_IN_FLOAT32, move
 
 # The spread is calibrated on single members, so it already covers most of their disagreement.
@@ -28,28 +27,21 @@ VALUES_AT_ONCE = 2**15  # drawn together. Each takes up to a kilobyte on its way
 class Predictor(nn.Module):
     smoother_share: Tensor  # how far the draws move from the members' mean to the smoother's
     trees_share: Tensor  # and then to the trees'
-    reads_opinions = False  # whether the members get the trees' predictions as inputs
-    novelty: Novelty | None = None  # earlier pickles have none
-    extremes: Extremes | None = None
     stretch: Tensor  # of a member's draws about its mean
     extra_noise: Tensor  # (output,) standard deviations
     bounds: Tensor  # (2, output), finite where many targets lie on their least or greatest value
 
-    def __init__(
-        self,
-        columns: Columns,
-        num_outputs: int,
-        num_anchors: int,
-        outcomes: Outcomes | None,  # formats 1 and 2 have none
-    ) -> None:
+    def __init__(self, columns: Columns, num_outputs: int, num_anchors: int) -> None:
         super().__init__()
-        self.outcomes = outcomes
-        self.opinions: list[list[Forest]] = []  # for each, the forests of its folds
-        self.inputs = Inputs(columns)
+        self.outcomes = OutcomeTransform(num_outputs)
+        self.extremes: Extremes | None = None
+        self.reads_trees = False  # whether the members get the trees' predictions as inputs
+        self.forests: list[list[Forest]] = []  # by output and fold
+        self.inputs = InputEncoder(columns)
         self.novelty = Novelty(columns)
         self.targets = Scaling(num_outputs)
-        self.members = Members(self.inputs.size, self.inputs.num_numeric, num_outputs)
-        self.smoother = Smoother(num_anchors, self.inputs.size, num_outputs)
+        self.members = Ensemble(self.inputs.size, self.inputs.num_numeric, num_outputs)
+        self.smoother = GaussianProcess(num_anchors, self.inputs.size, num_outputs)
         self.num_outputs = num_outputs
         # The choices of member and branch, the member's own noise, and the extra noise.
         self.noise_size = 2 + self.members.noise_size + num_outputs
@@ -63,26 +55,17 @@ class Predictor(nn.Module):
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
-    def feed_opinions_to_members(self) -> None:
+    def feed_trees_to_members(self) -> None:
         count = self.num_outputs
-        self.members = Members(count + self.inputs.size, count + self.inputs.num_numeric, count)
-        self.reads_opinions = True
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "opinions" not in state:  # a pickle from before there were either
-            self.outcomes = None
-            self.opinions = []
+        self.members = Ensemble(count + self.inputs.size, count + self.inputs.num_numeric, count)
+        self.reads_trees = True
 
     def to_standard(self, targets: Tensor) -> Tensor:
-        return self.targets(self.outcomes(targets) if self.outcomes else targets)
+        return self.targets(self.outcomes(targets))
 
     def from_standard(self, standard: Tensor) -> Tensor:
         """Values within the supports."""
-        values = self.targets.inverse(standard)
-        if self.outcomes is None:
-            return values.clamp(*self.bounds)
-        return self.outcomes.conform(self.outcomes.inverse(values))
+        return self.outcomes.conform(self.outcomes.inverse(self.targets.inverse(standard)))
 
     def forward(self, matrix: Tensor, event_shape: tuple[int, ...], like: Tensor) -> Implicit:
         """Of a matrix (*batch, column). Noise and draws take the dtype and device of ``like``."""
@@ -108,7 +91,7 @@ class Predictor(nn.Module):
     def draw_freely(self, matrix: Tensor, noise: Tensor) -> Tensor:
         """The same, before the draws are moved into their supports."""
         values = self.targets.inverse(self._draw_standard(*self.encode(matrix), noise))
-        return self.outcomes.inverse(values) if self.outcomes else values
+        return self.outcomes.inverse(values)
 
     def draw_blocks(self, count: int, num_rows: int) -> Iterator[slice]:
         """Slices of the draws that are small enough to work out at once."""
@@ -132,8 +115,6 @@ class Predictor(nn.Module):
 
     def encode(self, matrix: Tensor, widens: bool = True) -> tuple[Encoded, Tensor, Tensor]:
         """The members' state, their means, and the centres that their draws are moved to."""
-        if self.novelty is None:
-            return self._encode(matrix)
         versions = [self._encode(version) for version in self.novelty.completions(matrix)]
         encoded, means, centres = versions[0] if len(versions) == 1 else _one_each(versions)
         if not matrix.requires_grad:
@@ -147,15 +128,15 @@ class Predictor(nn.Module):
     def _check_trends(self, is_outside: np.ndarray, centres: Tensor) -> None:
         """For rows like those of training, the limits are known to hold."""
         is_new = torch.as_tensor(is_outside[:, self.inputs.light_tailed].any(1), device="cpu")
-        if self.outcomes and is_new.any():
+        if is_new.any():
             middles = self.targets.inverse(centres.mean((0, 1)).T[is_new])
             self.outcomes.check_centres(self.outcomes.inverse(middles), self.targets.spread)
 
     def _encode(self, matrix: Tensor) -> tuple[Encoded, Tensor, Tensor]:
         compact = self.inputs.compact(matrix)
         inputs = self.inputs.expand(compact)
-        opinions = consult(self.opinions, compact, self.inputs.num_numeric)
-        features = torch.cat([opinions, inputs], 1) if self.reads_opinions else inputs
+        boosted = predict_by_forests(self.forests, compact, self.inputs.num_numeric)
+        features = torch.cat([boosted, inputs], 1) if self.reads_trees else inputs
         encoded = self.members(features.T.expand(NUM_MEMBERS, -1, -1))
         means = self.members.means(encoded)
         # Beyond a bound, draws may lie anywhere, so there the members' means are not comparable.
@@ -164,8 +145,8 @@ class Predictor(nn.Module):
         centres = means.mean(0).lerp(means, kept[:, None])
         if self.smoother_share > 0:
             centres = centres.lerp(self.smoother(inputs).T, self.smoother_share)
-        if self.opinions:
-            centres = centres.lerp(opinions.T, self.trees_share)
+        if self.forests:
+            centres = centres.lerp(boosted.T, self.trees_share)
         return encoded, means, centres
 
     def split_noise(self, noise: Tensor) -> tuple[Tensor, ...]:
@@ -182,8 +163,8 @@ class Predictor(nn.Module):
     def _draw_standard(
         self, encoded: Encoded, means: Tensor, centres: Tensor, noise: Tensor
     ) -> Tensor:
-        pick, extra, own = self.split_noise(noise)
-        deviations = self.members.draw(encoded, own) - means
+        pick, extra, members_noise = self.split_noise(noise)
+        deviations = self.members.draw(encoded, members_noise) - means
         draws = centres + self.stretch * deviations
 
         uniform = torch.special.ndtr(pick)

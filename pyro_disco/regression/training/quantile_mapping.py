@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_disco.regression.extremes import NUM_EXTREMES, Extremes, are_extreme, learn_extremes
-from pyro_disco.regression.outcomes import NUM_KNOTS, Outcomes
-from pyro_disco.regression.predictor import VALUES_AT_ONCE, Predictor
+from pyro_disco.regression.model.extremes import NUM_EXTREMES, Extremes, are_extreme, learn_extremes
+from pyro_disco.regression.model.outcome_transform import NUM_KNOTS
+from pyro_disco.regression.model.predictor import VALUES_AT_ONCE, Predictor
+from pyro_disco.regression.reading.training_set import TrainingSet
 from pyro_disco.regression.support import Support
-from pyro_disco.regression.table import Table
 
 _MOST_ROWS = 20_000
 _NUM_DRAWS = 200_000
@@ -26,20 +26,23 @@ _SLOPES = (0.5, 3.0)  # of a tail
 
 
 def match_frequencies(
-    predictor: Predictor, outcomes: Outcomes, table: Table, generator: torch.Generator
+    predictor: Predictor,
+    training_set: TrainingSet,
+    generator: torch.Generator,
 ) -> None:
     """Set the knots of the outputs that are skewed, heavy-tailed or tied, and mostly noise."""
+    outcomes = predictor.outcomes
     has_ties = predictor.bounds.isfinite().any(0)
     is_uneven = outcomes.is_logarithmic | predictor.targets.is_heavy | has_ties
     if not is_uneven.any():
         return
-    rows = torch.arange(len(table.targets))[table.rows_in_proportion()]
+    rows = torch.arange(len(training_set.targets))[training_set.rows_in_proportion()]
     rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
-    draws = _free_draws(predictor, table.matrix[rows], generator)
+    draws = _free_draws(predictor, training_set.matrix[rows], generator)
     bounded = outcomes.bound(draws)
     is_noisy = bounded.var(0).mean(0) > _LEAST_NOISE * bounded.var((0, 1))
     for output in (is_uneven & is_noisy).nonzero()[:, 0].tolist():
-        targets = table.targets[rows, output].numpy()
+        targets = training_set.targets[rows, output].numpy()
         targets = targets[~are_extreme(targets)]  # match_extremes sees to those
         knots = _knots(draws[..., output].numpy(), targets, outcomes.supports[output])
         if knots is not None:
@@ -47,19 +50,24 @@ def match_frequencies(
 
 
 def match_extremes(
-    predictor: Predictor, outcomes: Outcomes, table: Table, generator: torch.Generator
+    predictor: Predictor,
+    training_set: TrainingSet,
+    generator: torch.Generator,
 ) -> None:
     """Give the draws the few huge targets that they miss."""
-    rows = torch.arange(len(table.targets))[table.rows_in_proportion()]
+    outcomes = predictor.outcomes
+    rows = torch.arange(len(training_set.targets))[training_set.rows_in_proportion()]
 
     found = np.zeros((2, predictor.num_outputs, NUM_EXTREMES))
-    for output, targets in enumerate(table.targets[rows].T.numpy()):
+    for output, targets in enumerate(training_set.targets[rows].T.numpy()):
         is_extreme = are_extreme(targets)
         if not is_extreme.any():
             continue
         some = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
         draws, draws_there = (
-            outcomes.conform(_free_draws(predictor, table.matrix[part], generator))[..., output]
+            outcomes.conform(_free_draws(predictor, training_set.matrix[part], generator))[
+                ..., output
+            ]
             for part in (some, rows[is_extreme][:_MOST_ROWS])
         )
         found[:, output] = learn_extremes(targets, is_extreme, draws.numpy(), draws_there.numpy())

@@ -1,4 +1,4 @@
-"""A Gaussian process's mean, as a second opinion on where the networks' draws belong.
+"""A Gaussian process's mean, as a second estimate of where the networks' draws belong.
 
 It needs fewer rows than a network for a smooth trend, and follows detail too fine for one.
 """
@@ -7,6 +7,8 @@ import math
 
 import torch
 from torch import Tensor, nn
+
+from pyro_disco.runtime.optim import Schedule, linear_decay
 
 MOST_ANCHORS = 5000
 _ROWS_PER_STEP = 200
@@ -18,7 +20,7 @@ _LEAST_NOISE = 1e-6
 _ENTRIES_AT_ONCE = 2**18
 
 
-class Smoother(nn.Module):
+class GaussianProcess(nn.Module):
     """A Matérn 5/2 kernel plus an exponential one, each with its own rate along each input."""
 
     anchors: Tensor
@@ -112,17 +114,17 @@ class Smoother(nn.Module):
         """By the marginal likelihood of a few rows at a time."""
         prior_mean = self.log_rates.clone()
         learned = [self.log_rates.requires_grad_(), self.log_variances.requires_grad_()]
-        optimizer = torch.optim.Adam(learned, betas=(0.8, 0.9))
+        optimizer = torch.optim.Adam(learned, lr=0.25, betas=(0.8, 0.9))
         has_detail = len(self.anchors) >= _FEW_ROWS and self.anchors.shape[1] <= _FEW_INPUTS
         num_steps = 2 * _NUM_STEPS if has_detail else _NUM_STEPS
+        schedule = Schedule([optimizer], linear_decay(num_steps, num_warmup=1))
         for step in range(num_steps):
             rows = self._some_rows(among, step % 8 > 0, generator)
             misfit = self._surrogate_loss(rows, targets, noise)
             penalty = (self.log_rates - prior_mean).square().sum() / (2 * _PRIOR_SD**2)
             optimizer.zero_grad()
             (misfit + penalty).backward()
-            optimizer.param_groups[0]["lr"] = 0.25 * (1 - step / num_steps)
-            optimizer.step()
+            schedule.step()
         self.log_rates = self.log_rates.detach()
         self.log_variances = self.log_variances.detach()
 

@@ -1,0 +1,1 @@
+"""The parts of a fitted regressor, which turn a matrix and noise into draws."""

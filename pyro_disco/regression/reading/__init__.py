@@ -1,0 +1,1 @@
+"""Read tables as people have them: exactly, or not at all."""
