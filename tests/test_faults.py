@@ -178,7 +178,7 @@ def test_a_diverged_model_says_so_and_predicts_nothing(monkeypatch):
     net.layers[1].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="diverged"):
         net(x).sample()
-    monkeypatch.setattr("pyro_disco.regression.training._RATE", 1e30)
+    monkeypatch.setattr("pyro_disco.regression.training.loop._RATE", 1e30)
     with pytest.raises(FloatingPointError, match="diverged"):
         DiscoRegressor(num_steps=5).fit(torch.randn(30, 2), torch.randn(30))
     dtf = quick_field().fit(*blocks(2))

@@ -95,6 +95,8 @@ def test_a_file_gives_the_answers_that_it_gave_and_is_written_with_the_same_keys
     header, arrays = read_model_file(tmp_path / "again")
     old_header["settings"].pop("traits", None)  # format 4 has other keys there
     assert includes(header["settings"], old_header["settings"])
+    if path.stem == "regressor" and old_header["version"] < 3:  # loading fills these in
+        old_arrays |= {key: 0 for key in arrays if key.startswith(("outcomes.", "trees_share"))}
     assert arrays.keys() == old_arrays.keys()
 
 
