@@ -53,7 +53,8 @@ def _value_key(cell: object) -> str | float | None:
     """The same for 7 and 7.0, but not for 1 and True."""
     if isinstance(cell, bool | np.bool_):
         return str(cell)
-    return float(str(cell)) if isinstance(cell, int | float | np.integer | np.floating) else None
+    is_number = isinstance(cell, int | float | np.integer | np.floating)
+    return float(str(cell)) if is_number and not isinstance(cell, np.timedelta64) else None
 
 
 def _spelling(what: str, cell: object, texts: list[str]) -> object:

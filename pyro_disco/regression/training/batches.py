@@ -9,7 +9,6 @@ from torch import Tensor
 from pyro_disco.regression.model.ensemble import NUM_MEMBERS
 
 _BATCHES_AT_ONCE = 64
-_MOST_EXPANDED = 2**24
 
 
 class Examples(NamedTuple):
@@ -18,12 +17,6 @@ class Examples(NamedTuple):
     targets: Tensor
     weights: Tensor
     expand: Callable[[Tensor], Tensor]
-
-    def expanded_if_small(self) -> "Examples":
-        """Saves expanding each batch."""
-        if len(self.inputs) * self.expand(self.inputs[:1]).numel() > _MOST_EXPANDED:
-            return self
-        return self._replace(inputs=self.expand(self.inputs), expand=lambda inputs: inputs)
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """(member, feature, row) and (member, output, row), of rows (member, row)."""
@@ -36,7 +29,6 @@ def draw_batches(
     data: Examples, is_unseen: Tensor, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each member's inputs and targets, of rows drawn by their weights."""
-    data = data.expanded_if_small()
     totals = data.weights.where(~is_unseen, 0).cumsum(1)
     last_row = totals.shape[1] - 1
     shape = (NUM_MEMBERS, _BATCHES_AT_ONCE * size)
