@@ -74,6 +74,7 @@ def test_numbers_for_dates_are_refused(daily, number):
         daily.predict(pd.DataFrame({"day": [number]}))
 
 
+@pytest.mark.long
 def test_a_date_gives_its_weekday_and_season(rng):
     def truth(days):
         return 2.0 * (days % 7 >= 5) + np.sin(2 * np.pi * days / 365.25)

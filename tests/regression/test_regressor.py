@@ -21,6 +21,7 @@ from pyro_disco import DiscoRegressor, EnergyScoreELBO, load, save
 from pyro_disco.regression.model import gaussian_process
 from pyro_disco.regression.reading.training_set import read_training_set
 from pyro_disco.regression.serialization import regressor_to_parts
+from pyro_disco.regression.training import calibration
 from pyro_disco.regression.training.fit import fit_predictor
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.regression.fits import fit
@@ -63,6 +64,7 @@ def messy():
 @pytest.mark.filterwarnings("ignore:Skipping check", "ignore:Column .* has missing values")
 def test_it_passes_the_checks_of_scikit_learn(monkeypatch):
     monkeypatch.setattr(gaussian_process, "_NUM_STEPS", 1)
+    monkeypatch.setattr(calibration, "_CHOICES", {"smoother_share": (0.5, 1.0), "stretch": (2.0,)})
     results = check_estimator(DiscoRegressor(num_steps=5), expected_failed_checks=EXCEPTIONS)
     assert {
         result["check_name"] for result in results if result["status"] == "xfail"
@@ -118,6 +120,7 @@ def test_two_modes_get_their_weights_and_an_empty_gap(rng):
     assert (residuals > 0).mean() == pytest.approx(0.3, abs=0.04)
 
 
+@pytest.mark.long
 def test_intervals_cover_under_skew_and_changing_spread(rng):
     x = rng.uniform(size=(4000, 2))
     y = np.exp(2 * x[:, 0] + (0.3 + x[:, 1]) * rng.normal(size=4000))

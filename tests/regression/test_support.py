@@ -18,6 +18,7 @@ def coverage(draws, y, rng):
     return np.mean(abs(ranks / (len(draws) + 1) - 0.5) < 0.45)
 
 
+@pytest.mark.long
 def test_a_positive_target_has_positive_draws_that_cover_at_every_scale(rng):
     x = rng.uniform(size=(3000, 2))
     y = rng.gamma(0.7, np.exp(3 * x[:, 0]))
@@ -29,6 +30,7 @@ def test_a_positive_target_has_positive_draws_that_cover_at_every_scale(rng):
         assert 0.85 < coverage(draws[:, is_chosen], y[1000:][is_chosen], rng) < 0.95
 
 
+@pytest.mark.long
 def test_counts_are_whole_and_have_their_chances(rng):
     x = rng.uniform(size=(3000, 2))
     y = rng.poisson(0.3 + x[:, 0])
@@ -43,6 +45,7 @@ def test_counts_are_whole_and_have_their_chances(rng):
     assert abs(regressor.predict(x[:200]) - 0.3 - x[:200, 0]).mean() < 0.1
 
 
+@pytest.mark.long
 def test_claims_keep_their_mean(rng):
     x = rng.uniform(size=(3000, 2))
     y = (rng.random(3000) < 0.05 + 0.1 * x[:, 0]) * rng.lognormal(6, 1.2, 3000)
@@ -117,6 +120,7 @@ def test_whole_draws_keep_a_gradient(rng):
     assert inputs.grad.mean() == pytest.approx(50, rel=0.3)
 
 
+@pytest.mark.long
 def test_far_quantiles_are_resolved_or_reported(rng):
     x = rng.uniform(size=(21_000, 1))
     regressor = fit(x, rng.normal(size=21_000), 200)
@@ -138,6 +142,7 @@ def test_uneven_targets_keep_their_mean(rng, make):
     assert fit(x, y, 60).sample(x, 200).mean() == pytest.approx(y.mean(), rel=0.05)
 
 
+@pytest.mark.long
 def test_mildly_skewed_prices_of_new_groups_get_the_true_lower_bounds():
     rng = np.random.default_rng(2)
     street = np.repeat(np.arange(40), 10)
