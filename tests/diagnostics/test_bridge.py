@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from pyro.infer import MCMC, NUTS, Predictive
 
 from pyro_disco import DiscoRegressor, Gibbs, VectorizedMCMC, diagnose, to_arviz
-from pyro_disco.regression import smoother
+from pyro_disco.regression.model import gaussian_process
 from tests.graphs import ising, run_mcmc
 
 IS_OLD = arviz.__version__.startswith("0.")
@@ -101,7 +101,7 @@ def test_pyros_own_nuts_brings_its_divergences():
 
 
 def test_a_regressors_draws_are_predictive(monkeypatch):
-    monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
+    monkeypatch.setattr(gaussian_process, "_NUM_STEPS", 1)
     x = np.linspace(0, 1, 12)[:, None]
     draws = DiscoRegressor(0, num_steps=2).fit(x, x[:, 0]).sample(x, 30)
     data = to_arviz(draws, observed_data=x[:, 0], dims={"y": ["row"]})

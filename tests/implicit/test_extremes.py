@@ -12,7 +12,7 @@ from pyro.distributions import Normal
 
 from pyro_disco import DiscoNet, DiscoRegressor, Implicit, scored
 from pyro_disco.dissimilarities import Euclidean
-from pyro_disco.regression import predictor, smoother
+from pyro_disco.regression.model import gaussian_process, predictor
 from tests.accelerator import pretend_accelerator
 
 NOW = 1_700_000_000
@@ -37,7 +37,7 @@ def spread(scale, dtype):
 def regressor():
     x = np.random.default_rng(0).normal(size=(40, 2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(smoother, "_NUM_STEPS", 4)
+        patch.setattr(gaussian_process, "_NUM_STEPS", 4)
         return DiscoRegressor(0, num_steps=10).fit(x, x + NOW)
 
 
@@ -133,7 +133,7 @@ def test_draws_that_need_float64_stay_off_a_device_without_it(regressor):
 
 
 def test_the_regressor_refuses_integers_that_float64_blurs(monkeypatch):
-    monkeypatch.setattr(smoother, "_NUM_STEPS", 1)
+    monkeypatch.setattr(gaussian_process, "_NUM_STEPS", 1)
     steps = np.arange(20)
     with pytest.raises(ValueError, match="Column 0 of X varies in digits"):
         DiscoRegressor(0, num_steps=2).fit(2**60 + steps[:, None], steps / 2)
