@@ -255,7 +255,7 @@ def use(model, case):
     """On the inputs that were stored beside the model."""
     if "series" in case:
         draws = model.sample({name: case[name] for name in ("rows", "series", "single")}, 3)
-        assert all(len(own) == 3 for own in draws.values())
+        assert all(len(values) == 3 for values in draws.values())
         return
     if "day" in case:
         inputs = pd.DataFrame({name: case[name] for name in ("size", "kind", "day")})

@@ -34,7 +34,7 @@ def advise(
 
 def _has_a_field(draws: Draws) -> bool:
     """Only such a model can be tempered."""
-    has_labels = any(is_labels(own) and own.ndim > 2 for own in draws.sites.values())
+    has_labels = any(is_labels(values) and values.ndim > 2 for values in draws.sites.values())
     return "temperature" in draws.stats or (has_labels and not draws.stats)
 
 

@@ -106,7 +106,7 @@ def compact(values: np.ndarray) -> np.ndarray:
 
 
 def _from_mapping(source: Mapping[str, object], num_chains: int | None) -> Draws:
-    sites = {name: as_array(f"source[{name!r}]", own) for name, own in source.items()}
+    sites = {name: as_array(f"source[{name!r}]", values) for name, values in source.items()}
     if isinstance(source, IndependentDraws):
         return Draws({name: values[None] for name, values in sites.items()}, is_independent=True)
     return Draws({name: _by_chain(name, values, num_chains) for name, values in sites.items()})
@@ -156,7 +156,9 @@ def _from_mcmc(mcmc: Any) -> Draws:
     return Draws(
         sites=sites,
         is_tempered="swap_rates" in reports[0],
-        fields=frozenset(name for name, own in sites.items() if has_fields and is_labels(own)),
+        fields=frozenset(
+            name for name, values in sites.items() if has_fields and is_labels(values)
+        ),
         stats=stats,
         warmup_stats={name: trace[:, :num_warmup] for name, trace in traces.items() if num_warmup},
         is_posterior=getattr(mcmc.kernel, "draws_are_posterior", True),

@@ -40,7 +40,7 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
             found = {name: _plain(sites[name]) for name in names}
             for name, evidence in fields.items():
                 found |= _with_labels_summed(
-                    evidence, values, name, {own: sites[own] for own in names}
+                    evidence, values, name, {site: sites[site] for site in names}
                 )
         return found
 
@@ -109,7 +109,9 @@ def _with_labels_summed(
         owners = evidence.owners_of(name)
         if not (owners >= 0).any():
             continue
-        terms = np.stack([as_array(name, own[name]) for own in evidence.terms_by_label], -1)
+        terms = np.stack(
+            [as_array(name, terms_of_label[name]) for terms_of_label in evidence.terms_by_label], -1
+        )
         terms, owners = _by_datum(terms.astype(float), owners, len(site["fn"].event_shape))
         best = terms.max(-1, keepdims=True)
         relative = (terms - best).clip(min=-_NEGLIGIBLE)

@@ -24,9 +24,9 @@ def with_log_density(source: Any, draws: Draws) -> Draws:
     num_free = 0
     with pyro.poutine.block(), pyro.validation_enabled(False), torch.no_grad():
         for index in range(int(np.prod(draws.shape))):
-            draw = {name: own[index] for name, own in samples.items()}
+            draw = {name: column[index] for name, column in samples.items()}
             free = draw | {name: to_free(draw[name]) for name, to_free in transforms.items()}
             values.append(-float(kernel.potential_fn(free)))
-            num_free = sum(own.numel() for own in free.values())
+            num_free = sum(value.numel() for value in free.values())
     stats = draws.stats | {"lp": np.reshape(values, draws.shape)}
     return replace(draws, stats=stats, num_momenta=num_free if isinstance(kernel, HMC) else 0)

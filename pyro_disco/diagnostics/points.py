@@ -39,11 +39,11 @@ def _lattice_steps(values: np.ndarray) -> np.ndarray:
     steps = np.zeros(values.shape[1])
     gaps = np.diff(np.sort(values, 0), axis=0)
     for column in np.flatnonzero((gaps == 0).mean(0) > 0.25):
-        own = gaps[:, column][gaps[:, column] > 0]
+        nonzero_gaps = gaps[:, column][gaps[:, column] > 0]
         if (values[:, column] == values[:, column].round()).all():
             steps[column] = 1
-        if len(own) > 4 and np.median(own) < 1.01 * own.min():
-            steps[column] = own.min()
+        if len(nonzero_gaps) > 4 and np.median(nonzero_gaps) < 1.01 * nonzero_gaps.min():
+            steps[column] = nonzero_gaps.min()
     return steps
 
 

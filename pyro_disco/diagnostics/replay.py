@@ -33,10 +33,10 @@ class Replay:
 
     def values(self, chain: int, draw: int) -> Values:
         values = {}
-        for name, own in self.draws.sites.items():
-            dtype = torch.long if is_labels(own) and own.dtype != bool else None
+        for name, draws in self.draws.sites.items():
+            dtype = torch.long if is_labels(draws) and draws.dtype != bool else None
             values[name] = torch.tensor(
-                own[chain, draw], dtype=dtype, device=self.devices.get(name)
+                draws[chain, draw], dtype=dtype, device=self.devices.get(name)
             )
         return values
 
@@ -54,13 +54,14 @@ class Replay:
         for chain, draw in progress_bar(list(np.ndindex(shape)), title, delay=1):
             found = read(self.values(chain, draw))
             if not results:
-                num_bytes = int(np.prod(shape)) * sum(own.nbytes for own in found.values())
+                num_bytes = int(np.prod(shape)) * sum(array.nbytes for array in found.values())
                 check_fits(num_bytes, title, "Keep fewer draws.")
                 results = {
-                    name: np.empty(shape + own.shape, own.dtype) for name, own in found.items()
+                    name: np.empty(shape + array.shape, array.dtype)
+                    for name, array in found.items()
                 }
-            for name, own in results.items():
-                own[chain, draw] = found[name]
+            for name, array in results.items():
+                array[chain, draw] = found[name]
         return results
 
 
@@ -87,7 +88,9 @@ def replay_of(
         with torch.random.fork_rng([]):
             source = source.get_samples(1)
     if isinstance(source, Mapping):
-        devices = {name: own.device for name, own in source.items() if isinstance(own, Tensor)}
+        devices = {
+            name: value.device for name, value in source.items() if isinstance(value, Tensor)
+        }
     return None if model is None or not draws.sites else Replay(model, args, kwargs, draws, devices)
 
 
@@ -102,7 +105,9 @@ def draw_from_guide(
         for _ in range(count):
             nodes = poutine.trace(guide).get_trace(*args, **kwargs).nodes
             draws.append({name: site["value"] for name, site in nodes.items() if _is_drawn(site)})
-    return IndependentDraws({name: torch.stack([own[name] for own in draws]) for name in draws[0]})
+    return IndependentDraws(
+        {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
+    )
 
 
 def _is_variable(site: Any) -> bool:

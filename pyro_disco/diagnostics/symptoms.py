@@ -22,10 +22,14 @@ class Funnel(NamedTuple):
 
 
 def find_funnel(draws: Draws) -> Funnel | None:
-    real = [(name, own) for name, own in draws.sites.items() if not is_labels(own)][:_MOST_SITES]
-    flat = {name: own.reshape(np.prod(draws.shape), -1) for name, own in real}
+    real = [(name, values) for name, values in draws.sites.items() if not is_labels(values)][
+        :_MOST_SITES
+    ]
+    flat = {name: values.reshape(np.prod(draws.shape), -1) for name, values in real}
     spreads = {name: _ranks(_spread(values)) for name, values in flat.items()}
-    scales = {name: _ranks(own) for name, own in flat.items() if own.shape[1] <= _MOST_SCALES}
+    scales = {
+        name: _ranks(values) for name, values in flat.items() if values.shape[1] <= _MOST_SCALES
+    }
     best = _LEAST_FUNNEL
     funnel = None
     for scale, site in permutations(flat, 2):

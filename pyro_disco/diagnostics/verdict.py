@@ -93,7 +93,9 @@ def diagnose(source: Source, *, num_chains: int | None = None) -> Diagnosis:
 
 
 def diagnose_draws(draws: Draws) -> Diagnosis:
-    sites = {name: compact(own) for name, own in draws.sites.items() if name not in draws.derived}
+    sites = {
+        name: compact(values) for name, values in draws.sites.items() if name not in draws.derived
+    }
     draws = replace(draws, sites=sites or draws.sites)
     if reason := _why_undecidable(draws):
         return Diagnosis(False, None, np.nan, np.nan, 0, (f"Cannot tell: {reason}",), {})

@@ -58,10 +58,10 @@ class Estimate:
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         count = max(len(self.influences), len(other.influences))  # one may have more runs
-        own, others = (
+        influences, others = (
             np.pad(part.influences, (0, count - len(part.influences))) for part in (self, other)
         )
-        return Estimate(self.value - other.value, own - others)
+        return Estimate(self.value - other.value, influences - others)
 
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} ± {self.stderr:{spec}}"

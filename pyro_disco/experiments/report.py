@@ -43,9 +43,9 @@ class Report:
         self.data = data
         self.is_original = is_original
         self.reductions = [
-            f"{name.replace('_', ' ')} {own} (in full: {full or 'all'})"
-            for name, (own, full) in sizes.items()
-            if own != full
+            f"{name.replace('_', ' ')} {size} (in full: {full or 'all'})"
+            for name, (size, full) in sizes.items()
+            if size != full
         ]
         self.folder.mkdir(parents=True, exist_ok=True)
         print(f"# {self.name}\n\nReduced: {'; '.join(self.reductions) or 'nothing'}.", flush=True)
@@ -109,10 +109,10 @@ class Report:
 
 def _text(cell: Cell, published: Cell, digits: int) -> str:
     if cell is None or (isinstance(cell, Estimate) and math.isnan(cell.value)):
-        own = "–"
+        text = "–"
     else:
-        own = str(cell) if isinstance(cell, str | int) else f"{cell:.{digits}f}"
-    return own if published is None else f"{own} [{published}]"
+        text = str(cell) if isinstance(cell, str | int) else f"{cell:.{digits}f}"
+    return text if published is None else f"{text} [{published}]"
 
 
 def _markdown(lines: list[list[str]]) -> str:

@@ -65,7 +65,10 @@ def search_grid(examples: Tensor, loss: Euclidean, power: float) -> Tensor:
     draws = (_transform(noise, candidate, power) for candidate in GRID)
     return GRID[
         torch.stack(
-            [energy_score(own, examples, event_dim=1, dissimilarity=loss).mean() for own in draws]
+            [
+                energy_score(samples, examples, event_dim=1, dissimilarity=loss).mean()
+                for samples in draws
+            ]
         ).argmin()
     ]
 
@@ -92,8 +95,8 @@ def _report_errors(
         for trained, fit in fits.items()
     }
     report.table(f"Test loss under MEU, with σ read as {reading}", rows, digits=3)
-    for own, other in ("AB", "BA"):
+    for matching, other in ("AB", "BA"):
         report.finding(
-            f"With {reading}, training on Δ_{own} gives the lower Δ_{own}",
-            errors[other, own] - errors[own, own],
+            f"With {reading}, training on Δ_{matching} gives the lower Δ_{matching}",
+            errors[other, matching] - errors[matching, matching],
         )

@@ -39,8 +39,8 @@ def has_nonlinear_dependence(draws: Tensor) -> bool:
     residuals = decorrelate(by_datum / by_datum.std(-1, keepdim=True).clamp(min=1e-30))
     features = torch.cat(_features(residuals.permute(2, 0, 1)), -1).flatten(0, 1)
     correlations = features.T @ features / len(features)
-    is_own = torch.eye(size, dtype=torch.bool, device=draws.device).repeat(2, 2)
-    strongest = float(correlations.masked_fill(is_own, 0).abs().max())
+    is_same_output = torch.eye(size, dtype=torch.bool, device=draws.device).repeat(2, 2)
+    strongest = float(correlations.masked_fill(is_same_output, 0).abs().max())
     return strongest > max(_LEAST_NONLINEAR_CORRELATION, _STANDARD_ERRORS / len(features) ** 0.5)
 
 

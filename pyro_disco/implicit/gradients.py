@@ -77,7 +77,7 @@ def _slopes_fall_short(base: Run, low: Run, high: Run, name: str, step: Tensor, 
 
 def _points(run: Run, base: Run) -> Tensor:
     """(K, all data and coordinates), on the scale of the base run."""
-    parts = [standardize(run.draws[site], own).flatten(1) for site, own in base.draws.items()]
+    parts = [standardize(run.draws[site], draws).flatten(1) for site, draws in base.draws.items()]
     return torch.cat(parts, 1)
 
 

@@ -324,8 +324,8 @@ class ScoreHandler(SimulatorHandler):
 
     def _check_not_enumerated(self, name: str, scores: Tensor) -> None:
         names = [
-            own
-            for own, dim in self._enumerated.items()
+            site
+            for site, dim in self._enumerated.items()
             if scores.dim() >= -dim and scores.shape[dim] > 1
         ]
         if names:

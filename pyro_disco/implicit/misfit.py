@@ -52,6 +52,6 @@ class Misfit:
 
 def _chi_square_per_datum(counts: Tensor) -> float:
     bins = counts.double().tensor_split(_NUM_BINS)
-    found = torch.stack([own.sum() for own in bins]) / counts.sum()
-    expected = torch.tensor([len(own) / len(counts) for own in bins])
+    found = torch.stack([in_bin.sum() for in_bin in bins]) / counts.sum()
+    expected = torch.tensor([len(in_bin) / len(counts) for in_bin in bins])
     return float(((found - expected).square() / expected).sum())

@@ -60,10 +60,10 @@ def observe(
         if isinstance(layer, MaskedDistribution)
     ]
     is_seen = None
-    for own, event_dim in [*masks, (mask, source.event_dim)]:
-        if own is not None and own is not True:
+    for layer_mask, event_dim in [*masks, (mask, source.event_dim)]:
+        if layer_mask is not None and layer_mask is not True:
             spread = _spread_mask(
-                name, torch.as_tensor(own, device=samples.device), event_dim, shape
+                name, torch.as_tensor(layer_mask, device=samples.device), event_dim, shape
             )
             is_seen = spread if is_seen is None else is_seen & spread
     if is_seen is not None:

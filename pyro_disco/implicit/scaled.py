@@ -37,7 +37,7 @@ class _Score(NamedTuple):
         return -(spacing_score(draws, data, self.order) * self.is_counted).sum(-1)
 
     def with_slopes(self, draws: Tensor, data: Tensor) -> tuple[Tensor, ...]:
-        leaves = [own.detach().requires_grad_() for own in (draws, data)]
+        leaves = [tensor.detach().requires_grad_() for tensor in (draws, data)]
         with torch.enable_grad():
             values = self.log_density(*leaves)
             return values.detach(), *torch.autograd.grad(values.sum(), leaves)
@@ -70,8 +70,8 @@ class _WithCurvature(torch.autograd.Function):
 def _bends(score: _Score, draws: Tensor, data: Tensor) -> tuple[Tensor, ...]:
     """Zeros, whose derivatives are the Hessian."""
     of_half = score._replace(order=max(score.order // 2, 2))
-    moves = [own - own.detach() for own in (draws, data)]
-    moves = [own if own.requires_grad else own.requires_grad_() for own in moves]
+    moves = [tensor - tensor.detach() for tensor in (draws, data)]
+    moves = [move if move.requires_grad else move.requires_grad_() for move in moves]
     changes = []
     for half, moved in zip(draws.chunk(2, -1), moves[0].chunk(2, -1), strict=True):
         _, by_draws, by_data = of_half.with_slopes(half, data)

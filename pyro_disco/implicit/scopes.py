@@ -46,7 +46,9 @@ def is_conditioned_without_a_guide() -> bool:
 
 
 def is_under_a_guide() -> bool:
-    return any(isinstance(own, ReplayMessenger | GuideMessenger) for own in active_handlers())
+    return any(
+        isinstance(handler, ReplayMessenger | GuideMessenger) for handler in active_handlers()
+    )
 
 
 def is_under_a_messenger_guide() -> bool:
@@ -55,24 +57,26 @@ def is_under_a_messenger_guide() -> bool:
 
 def guided_sites() -> list[Any]:
     """The latents that a guide has drawn for this run."""
-    traces = [own.trace for own in active_handlers() if isinstance(own, ReplayMessenger)]
+    traces = [
+        handler.trace for handler in active_handlers() if isinstance(handler, ReplayMessenger)
+    ]
     sites = [site for trace in traces if trace for _, site in trace.iter_stochastic_nodes()]
     return [site for site in sites if not site_is_subsample(site)]
 
 
 def traced_parameters() -> list[Any]:
     """The sites of the ``pyro.param`` calls so far, if this run is traced."""
-    traces = [own.trace for own in active_handlers() if isinstance(own, TraceMessenger)]
+    traces = [handler.trace for handler in active_handlers() if isinstance(handler, TraceMessenger)]
     return [site for trace in traces for site in trace.nodes.values() if site["type"] == "param"]
 
 
 @contextmanager
 def same_noise(seed: int, site: str) -> Iterator[None]:
     """Give a site the same random numbers every time, and leave everyone else's alone."""
-    own_seed = zlib.crc32(f"{seed} {site}".encode())
+    site_seed = zlib.crc32(f"{seed} {site}".encode())
     on_gpu = torch.cuda.is_initialized()
     with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
-        torch.default_generator.manual_seed(own_seed)
+        torch.default_generator.manual_seed(site_seed)
         if on_gpu:
-            torch.cuda.manual_seed_all(own_seed)
+            torch.cuda.manual_seed_all(site_seed)
         yield

@@ -125,8 +125,8 @@ def plot_r_hat(source: Source, *, site: str | None = None, ax: Axes | None = Non
     :param ax: the matplotlib axes to draw on; by default new ones.
     """
     draws = read_draws(source)
-    chosen = {name: own for name, own in draws.sites.items() if site in (None, name)}
-    if chosen and not any(is_labels(own) and own.ndim > 3 for own in chosen.values()):
+    chosen = {name: values for name, values in draws.sites.items() if site in (None, name)}
+    if chosen and not any(is_labels(values) and values.ndim > 3 for values in chosen.values()):
         return plot_r_hat_of_parameters(chosen, ax)
     name, labels = _label_images(source, site)
     r_hat, _ = label_statistics(labels)

@@ -89,8 +89,8 @@ def _sums_and_slopes(points: Tensor, beta: float, needs_slopes: bool) -> tuple[T
             sums[data] += powers.sum((1, 2)) / 2
             if needs_slopes:
                 pulls = distances.pow_(beta - 2).nan_to_num_(posinf=0)  # ties pull nowhere
-                own = rows * pulls.sum(2, keepdim=True)
-                slope = torch.baddbmm(own, pulls, columns, beta=beta, alpha=-beta)
+                weighted_rows = rows * pulls.sum(2, keepdim=True)
+                slope = torch.baddbmm(weighted_rows, pulls, columns, beta=beta, alpha=-beta)
                 slopes[data, first : first + num_rows] = slope
     return sums, slopes
 
@@ -99,10 +99,10 @@ def _distances(rows: Tensor, columns: Tensor, first_row: int) -> Tensor:
     """By the fast product, except for data with two points too close together for it."""
     left, right = distance_factors(columns)
     squares = torch.bmm(left[:, first_row : first_row + rows.shape[1]], right)
-    own = squares.diagonal(first_row, 1, 2).fill_(torch.inf)
+    diagonal = squares.diagonal(first_row, 1, 2).fill_(torch.inf)
     rounding = torch.finfo(rows.dtype).eps * right[:, -1].amax(1)
     is_close = squares.amin((1, 2)) <= _LEAST_SAFE_SQUARE * rounding
-    own.fill_(0)
+    diagonal.fill_(0)
     distances = squares.clamp_(min=0).sqrt_()
     if is_close.any():
         distances[is_close] = exact_distances(rows[is_close], columns[is_close])

@@ -89,9 +89,9 @@ def _maps(count: int, order: int, dtype: torch.dtype, device: torch.device) -> _
     ranks = np.unique(np.round(places * (count - 1)).astype(int))
     gaps = np.arange(count - 1)
     changes = [of_fewer[gaps + (gaps < rank)] - spacings for rank in ranks]
-    counts = [np.interp(np.arange(count), ranks, own).sum() for own in np.eye(len(ranks))]
+    counts = [np.interp(np.arange(count), ranks, unit).sum() for unit in np.eye(len(ranks))]
     arrays = spacings, np.concatenate(changes, 1), np.array(counts)
-    return _Maps(*(torch.tensor(own, dtype=dtype, device=device) for own in arrays))
+    return _Maps(*(torch.tensor(array, dtype=dtype, device=device) for array in arrays))
 
 
 def _gap_weights(count: int, order: int) -> np.ndarray:

@@ -38,7 +38,7 @@ def draw_inside(
             if all(_is_inside(simulator, name, one | data) for name in names):
                 kept.append(one)
             if len(kept) == count:
-                return {name: torch.stack([own[name] for own in kept]) for name in draws}
+                return {name: torch.stack([sample[name] for sample in kept]) for name in draws}
     raise ValueError(
         f"Nearly all draws of {names} fall outside the bounds that other sites set. Check that the "
         "model could have made these data."

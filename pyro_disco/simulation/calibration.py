@@ -76,7 +76,8 @@ def check_calibration(
             ranks.append(rank(draws[name], truths[name]))
         joint.append(rank_jointly(draws, truths))
     stacked = {
-        name: Ranks(*map(torch.stack, zip(*own, strict=True))) for name, own in results.items()
+        name: Ranks(*map(torch.stack, zip(*by_run, strict=True)))
+        for name, by_run in results.items()
     }
     return judge(stacked, simulations.latents, torch.stack(joint))
 
@@ -124,15 +125,15 @@ def _like(truth: Tensor, name: str, draws: Mapping[str, Any]) -> Tensor:
     if name not in draws:
         raise ValueError(f"infer returned no draws of {name!r}. Add them, or set latents=.")
     what = f"infer's draws of {name!r}"
-    own = as_tensor(what, draws[name]).detach().cpu()
+    values = as_tensor(what, draws[name]).detach().cpu()
     if (
-        own.dim() == 0
-        or len(own) < _FEWEST_DRAWS
-        or own[0].squeeze().shape != truth.squeeze().shape
+        values.dim() == 0
+        or len(values) < _FEWEST_DRAWS
+        or values[0].squeeze().shape != truth.squeeze().shape
     ):
         raise ValueError(
-            f"{what} have shape {tuple(own.shape)}. Return at least {_FEWEST_DRAWS} draws of shape "
+            f"{what} have shape {tuple(values.shape)}. Return at least {_FEWEST_DRAWS} draws of shape "
             f"{tuple(truth.shape)} along one leading axis, with the chains joined."
         )
-    check_finite(what, own, "Find what broke in the inference.")
-    return own.reshape(len(own), *truth.shape)
+    check_finite(what, values, "Find what broke in the inference.")
+    return values.reshape(len(values), *truth.shape)

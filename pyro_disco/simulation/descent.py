@@ -69,7 +69,9 @@ class _Optimizer:
     def __init__(self, weights: list[nn.Parameter]) -> None:
         self._weights = weights
         self._muon = Muon([weight for weight in weights if _is_matrix(weight)])
-        self._adam = torch.optim.Adam([own for own in weights if not _is_matrix(own)], fused=True)
+        self._adam = torch.optim.Adam(
+            [weight for weight in weights if not _is_matrix(weight)], fused=True
+        )
 
     def step(self, gradients: tuple[Tensor, ...], share: float) -> None:
         for weight, gradient in zip(self._weights, gradients, strict=True):
@@ -88,7 +90,7 @@ def _is_matrix(weight: Tensor) -> bool:
 
 @torch.no_grad()
 def _follow(averaged: nn.Module, module: nn.Module, share: float) -> None:
-    for own, new in zip(averaged.parameters(), module.parameters(), strict=True):
-        own.lerp_(new, share)
+    for average, new in zip(averaged.parameters(), module.parameters(), strict=True):
+        average.lerp_(new, share)
     for own_buffer, new_buffer in zip(averaged.buffers(), module.buffers(), strict=True):
         own_buffer.copy_(new_buffer)

@@ -40,17 +40,17 @@ def fit_network(
     simulations: Simulations,
     latents: list[Latent],
     sites: dict[str, Site],
-    own_encoders: Mapping[str, nn.Module],
+    users_encoders: Mapping[str, nn.Module],
     generator: str,
     num_steps: int | None,
 ) -> Fit:
     data = simulations.data
     codes = encode(latents, simulations.latents)
-    groups = _groups(data, sites, codes, own_encoders)
-    network = PosteriorNetwork(latents, groups, own_encoders).eval()
+    groups = _groups(data, sites, codes, users_encoders)
+    network = PosteriorNetwork(latents, groups, users_encoders).eval()
     network.fit_scales(codes, data)
     inputs = network.prepare(data)
-    num_features = network.all_features([own.take(torch.arange(2)) for own in inputs]).shape[1]
+    num_features = network.all_features([part.take(torch.arange(2)) for part in inputs]).shape[1]
     network.build(num_features, "disco" if generator == "disco" else "flow")
 
     scaled = network.scaled(codes)
@@ -61,7 +61,7 @@ def fit_network(
     scores = {}
     if network.generator is not None:
         scores = _choose(network, features, scaled, split, num_steps if generator == "auto" else 0)
-    statistics = torch.cat([own.statistics for own in inputs], 1)
+    statistics = torch.cat([part.statistics for part in inputs], 1)
     return Fit(network, features, statistics, len(split.held_out), scores)
 
 
@@ -77,24 +77,24 @@ class _Split:
 
 
 def _groups(
-    data: dict[str, Tensor], sites: dict[str, Site], codes: Codes, own_encoders: Mapping[str, Any]
+    data: dict[str, Tensor], sites: dict[str, Site], codes: Codes, users_encoders: Mapping[str, Any]
 ) -> list[Group]:
     latents = torch.cat([codes.numbers, codes.categories], 1)
     scaling = Scaling(latents.shape[1])
     scaling.fit(latents)
-    others = {name: values for name, values in data.items() if name not in own_encoders}
-    own = [Group("own", {name: None}, 1, data[name][0].numel()) for name in own_encoders]
-    return own + find_groups(others, sites, scaling(latents))
+    others = {name: values for name, values in data.items() if name not in users_encoders}
+    users_groups = [Group("own", {name: None}, 1, data[name][0].numel()) for name in users_encoders]
+    return users_groups + find_groups(others, sites, scaling(latents))
 
 
 def _whole_task(inputs: list[Inputs], scaled: Codes, split: _Split) -> Task[PosteriorNetwork]:
     def batch_loss(network: PosteriorNetwork) -> Tensor:
         index = split.batch()
-        features = network.features([own.take(index) for own in inputs])
+        features = network.features([part.take(index) for part in inputs])
         return network.loss(features, scaled.take(index))
 
     def held_out_loss(network: PosteriorNetwork) -> Tensor:
-        features = network.all_features([own.take(split.held_out) for own in inputs])
+        features = network.all_features([part.take(split.held_out) for part in inputs])
         return network.loss(features, scaled.take(split.held_out))
 
     return Task("Fitting", batch_loss, held_out_loss)
@@ -124,4 +124,4 @@ def _choose(
         gains = scores["flow"] - scores["disco"]
         if gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
             network.use("disco", rival)
-    return {name: float(own.mean()) for name, own in scores.items()}
+    return {name: float(score.mean()) for name, score in scores.items()}

@@ -28,7 +28,9 @@ class Flow(nn.Module):
             "univariate": partial(zuko.MonotonicRQSTransform, bound=4.0),
             "shapes": [(_NUM_BINS,), (_NUM_BINS,), (_NUM_BINS - 1,)],
         }
-        splines = [_transform(size, context_size, own, **spline) for own in range(_NUM_SPLINES)]
+        splines = [
+            _transform(size, context_size, number, **spline) for number in range(_NUM_SPLINES)
+        ]
         self.transforms = nn.ModuleList([_transform(size, context_size, 1), *splines])
 
     def loss(self, values: Tensor, context: Tensor) -> Tensor:

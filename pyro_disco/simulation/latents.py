@@ -85,8 +85,10 @@ def decode(latents: list[Latent], codes: Codes) -> dict[str, Tensor]:
     for latent in latents:
         is_numbers = latent.categories is None
         size = latent.coded_shape.numel()
-        own, rests[is_numbers] = rests[is_numbers].tensor_split([size], 1)
-        values[latent.name] = latent.decode(own.reshape(len(own), *latent.coded_shape))
+        site_codes, rests[is_numbers] = rests[is_numbers].tensor_split([size], 1)
+        values[latent.name] = latent.decode(
+            site_codes.reshape(len(site_codes), *latent.coded_shape)
+        )
     return values
 
 

@@ -27,13 +27,13 @@ class PosteriorNetwork(nn.Module):
         self,
         latents: list[Latent],
         groups: list[Group],
-        own_encoders: Mapping[str, nn.Module],
+        users_encoders: Mapping[str, nn.Module],
     ) -> None:
         """Call ``fit_scales``, or set ``is_free``, and then ``build``."""
         super().__init__()
         self.latents = latents
         self._encoders = nn.ModuleList(
-            GroupEncoder(group, own_encoders.get(next(iter(group.axes)))) for group in groups
+            GroupEncoder(group, users_encoders.get(next(iter(group.axes)))) for group in groups
         )
         self.scaling = Scaling(num_numbers(latents))
         self.register_buffer("is_free", torch.ones(num_numbers(latents), dtype=torch.bool))
@@ -73,7 +73,7 @@ class PosteriorNetwork(nn.Module):
         return codes._replace(numbers=self.scaling(codes.numbers)[:, self.is_free])
 
     def features(self, inputs: list[Inputs]) -> Tensor:
-        parts = [encoder(own) for encoder, own in zip(self.encoders, inputs, strict=True)]
+        parts = [encoder(part) for encoder, part in zip(self.encoders, inputs, strict=True)]
         return torch.cat(parts, 1)
 
     @torch.no_grad()
@@ -110,18 +110,18 @@ class PosteriorNetwork(nn.Module):
         if self.generator is not None:
             scaled[:, self.is_free] = self.generator.sample(self.joined(context, categories))
         values = decode(self.latents, Codes(self.scaling.inverse(scaled), categories))
-        return {name: own.unflatten(0, (count, -1)) for name, own in values.items()}
+        return {name: draws.unflatten(0, (count, -1)) for name, draws in values.items()}
 
 
 def rows_per_simulation(inputs: list[Inputs]) -> int:
     """A measure of the encoders' work."""
-    return sum(max(own.rows.shape[1:], default=1) for own in inputs if own.rows.numel()) + 1
+    return sum(max(part.rows.shape[1:], default=1) for part in inputs if part.rows.numel()) + 1
 
 
 def _pieces(inputs: list[Inputs]) -> Iterator[list[Inputs]]:
     size = max(_ROWS_AT_ONCE // rows_per_simulation(inputs), 1)
     for index in torch.arange(len(inputs[0].rows)).split(size):
-        yield [own.take(index) for own in inputs]
+        yield [part.take(index) for part in inputs]
 
 
 class _Trunk(nn.Module):

@@ -99,14 +99,16 @@ class AmortizedPosterior:
         _check_simulations(simulations)
         latents = [describe(name, simulations.latents[name], supports[name]) for name in names]
         fit = fit_network(simulations, latents, example, encoders, self.generator, self.num_steps)
-        first = {name: own[0] for name, own in (simulations.latents | simulations.data).items()}
+        first = {
+            name: values[0] for name, values in (simulations.latents | simulations.data).items()
+        }
         bounded = checkable(simulator, latents, first)
         novelty = fit_novelty(fit.statistics)
         validation = _validate(fit, simulations)
 
         self._network = fit.network
         self._novelty = novelty
-        self._shapes = {name: tuple(own.shape[1:]) for name, own in simulations.data.items()}
+        self._shapes = {name: tuple(values.shape[1:]) for name, values in simulations.data.items()}
         self._bounded = bounded
         self._simulator = simulator if bounded else None
         self.scores_ = fit.scores
@@ -141,9 +143,9 @@ class AmortizedPosterior:
         self._check_is_fitted()
         check_count("num_samples", num_samples)
         values = self._read(data)
-        inputs = self._network.prepare({name: own[None] for name, own in values.items()})
+        inputs = self._network.prepare({name: value[None] for name, value in values.items()})
         if not extrapolate:
-            self._check_is_familiar(torch.cat([own.statistics for own in inputs], 1))
+            self._check_is_familiar(torch.cat([part.statistics for part in inputs], 1))
         features = self._network.features(inputs)
 
         def draw() -> dict[str, Tensor]:
@@ -155,8 +157,8 @@ class AmortizedPosterior:
             draws = draw()
         else:
             draws = draw_inside(draw, self._simulator, self._bounded, values)
-        for name, own in draws.items():
-            check_finite(f"The posterior of {name!r}", own, "Check the units of the data.")
+        for name, site_draws in draws.items():
+            check_finite(f"The posterior of {name!r}", site_draws, "Check the units of the data.")
         return IndependentDraws(draws)
 
     def _check_is_fitted(self) -> None:
@@ -191,14 +193,16 @@ class AmortizedPosterior:
             raise ValueError(f"data is {found}. Pass a dict of the sites {list(self._shapes)}.")
         values = {}
         for name, shape in self._shapes.items():
-            own = as_exact_tensor(f"data[{name!r}]", data[name]).detach().cpu()
-            if own.squeeze().shape != tuple(size for size in shape if size != 1):
+            value = as_exact_tensor(f"data[{name!r}]", data[name]).detach().cpu()
+            if value.squeeze().shape != tuple(size for size in shape if size != 1):
                 raise ValueError(
-                    f"data[{name!r}] has shape {tuple(own.shape)}, but the simulations had "
+                    f"data[{name!r}] has shape {tuple(value.shape)}, but the simulations had "
                     f"{shape}. Pass one data set at a time. For another size, fit anew."
                 )
-            check_finite(f"data[{name!r}]", own, "Let the model draw only the data that you have.")
-            values[name] = own.reshape(shape)
+            check_finite(
+                f"data[{name!r}]", value, "Let the model draw only the data that you have."
+            )
+            values[name] = value.reshape(shape)
         return values
 
     def _check_is_familiar(self, statistics: Tensor) -> None:
@@ -220,7 +224,7 @@ def encoders_by_site(encoder: Any, observed: list[str]) -> dict[str, nn.Module]:
         return {}
     encoders = dict(encoder) if isinstance(encoder, Mapping) else dict.fromkeys(observed, encoder)
     is_clear = isinstance(encoder, Mapping) or len(observed) == 1
-    are_modules = all(isinstance(own, nn.Module) for own in encoders.values())
+    are_modules = all(isinstance(module, nn.Module) for module in encoders.values())
     if not (is_clear and are_modules and encoders.keys() <= set(observed)):
         raise ValueError(f"Pass the encoder as {{site: torch module}}, for any of {observed}.")
     return encoders
@@ -232,7 +236,7 @@ def _check_simulations(simulations: Simulations) -> None:
             f"Only {len(simulations)} simulations did not fail. Raise num_simulations, or narrow "
             "the prior."
         )
-    if all((own == own[0]).all() for own in simulations.data.values()):
+    if all((values == values[0]).all() for values in simulations.data.values()):
         raise ValueError(
             f"All simulations gave the same {list(simulations.data)}. Name sites that the model "
             "draws, and do not seed random numbers inside it."
@@ -240,7 +244,7 @@ def _check_simulations(simulations: Simulations) -> None:
 
 
 def _validate(fit: Fit, simulations: Simulations) -> CalibrationReport:
-    truths = {name: own[: fit.num_held_out] for name, own in simulations.latents.items()}
+    truths = {name: values[: fit.num_held_out] for name, values in simulations.latents.items()}
     pieces = fit.features[: fit.num_held_out].split(_DRAWS_AT_ONCE // _DRAWS_FOR_VALIDATION)
     parts = [fit.network.sample(piece, _DRAWS_FOR_VALIDATION) for piece in pieces]
     draws = {name: torch.cat([part[name] for part in parts], 1) for name in truths}

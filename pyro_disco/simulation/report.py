@@ -118,7 +118,9 @@ class CalibrationReport:
             entries = ranks.reshape(count, -1)[:, :_MOST_LINES]
             shares = (entries <= grid[:, None, None]).mean(1)
             handles.append(ax.plot(grid, shares - grid[:, None], color=f"C{number}")[0])
-        legend = ax.legend(handles, [f"{name}: {own}" for name, own in self.verdicts.items()])
+        legend = ax.legend(
+            handles, [f"{name}: {verdict}" for name, verdict in self.verdicts.items()]
+        )
         for text in legend.get_texts():
             text.set_parse_math(False)
         ax.set(xlabel="rank of the truth", ylabel="excess share of runs", xlim=(0, 1))
@@ -138,13 +140,13 @@ def judge(results: dict[str, Ranks], truths: dict[str, Tensor], joint: Tensor) -
         culprits = _wrong_jointly(joint.numpy(), sites, FALSE_ALARMS * joint_share)
         verdicts |= dict.fromkeys(culprits, _WRONG_JOINTLY)
     narrowing = {}
-    for name, own in results.items():
+    for name, result in results.items():
         prior = _width(truths[name])
-        ratios = own.widths.mean(0)[prior > 0] / prior[prior > 0]
+        ratios = result.widths.mean(0)[prior > 0] / prior[prior > 0]
         narrowing[name] = float((1 - ratios.mean()).nan_to_num())
     return CalibrationReport(
         ranks,
-        {name: float((abs(own - 0.5) <= LEVEL / 2).mean()) for name, own in ranks.items()},
+        {name: float((abs(values - 0.5) <= LEVEL / 2).mean()) for name, values in ranks.items()},
         narrowing,
         verdicts,
     )

@@ -100,9 +100,9 @@ class _Recorder(Messenger):
         msg["value"] = value
 
         dims = tuple(frame.dim for frame in msg["cond_indep_stack"] if frame.vectorized)
-        own = as_tensor(f"Site {name!r}", value).clone()  # a simulator may reuse its buffer
+        snapshot = as_tensor(f"Site {name!r}", value).clone()  # a simulator may reuse its buffer
         kinds = is_deterministic(msg), is_simulated(msg), has_data
-        self.sites[name] = Site(own, source, dims, noise, *kinds)
+        self.sites[name] = Site(snapshot, source, dims, noise, *kinds)
         if name == self._until:
             raise _FarEnough
 

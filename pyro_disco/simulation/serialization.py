@@ -43,19 +43,19 @@ def posterior_to_parts(posterior: AmortizedPosterior) -> tuple[dict[str, Any], A
         "verdicts": report.verdicts,
     }
     state = network.state_dict(prefix="network.")
-    state |= {f"novelty.{name}": own for name, own in posterior._novelty._asdict().items()}
-    ranks = {f"ranks.{name}": own for name, own in report.ranks.items()}
+    state |= {f"novelty.{name}": tensor for name, tensor in posterior._novelty._asdict().items()}
+    ranks = {f"ranks.{name}": values for name, values in report.ranks.items()}
     return settings, {name: tensor.numpy() for name, tensor in state.items()} | ranks
 
 
 def posterior_from_parts(
     settings: dict[str, Any], arrays: Arrays, encoder: Any = None
 ) -> AmortizedPosterior:
-    latents = [_latent_from(own) for own in settings["latents"]]
-    groups = [_group_from(own) for own in settings["groups"]]
+    latents = [_latent_from(entry) for entry in settings["latents"]]
+    groups = [_group_from(entry) for entry in settings["groups"]]
     shapes = {name: tuple(shape) for name, shape in settings["shapes"].items()}
     _check_groups(groups, shapes)
-    encoders = _own_encoders(groups, encoder)
+    encoders = _users_encoders(groups, encoder)
     state = _part(arrays, "network.")
     with torch.random.fork_rng([]):  # new layers draw their weights
         network = PosteriorNetwork(latents, groups, encoders)
@@ -68,7 +68,7 @@ def posterior_from_parts(
     except RuntimeError as error:
         require(encoders, "network")
         raise WrongNetworkError(f"network is not like the saved encoder. {error}") from None
-    spreads = [own.spread for own in network.modules() if isinstance(own, Scaling)]
+    spreads = [module.spread for module in network.modules() if isinstance(module, Scaling)]
     require(all((spread > 0).all() for spread in spreads), "scaling")
 
     names = [latent.name for latent in latents]
@@ -102,7 +102,7 @@ def _check_groups(groups: list[Group], shapes: dict[str, tuple[int, ...]]) -> No
         require(has_rows and size == group.length * group.num_channels, "layout of the data")
 
 
-def _own_encoders(groups: list[Group], encoder: Any) -> dict[str, nn.Module]:
+def _users_encoders(groups: list[Group], encoder: Any) -> dict[str, nn.Module]:
     names = [name for group in groups if group.kind == "own" for name in group.axes]
     if isinstance(encoder, nn.Module) and not isinstance(encoder, nn.ModuleDict):
         encoder = dict.fromkeys(names[:1] or [""], encoder)
@@ -124,10 +124,10 @@ def _part(arrays: Arrays, prefix: str) -> dict[str, Tensor]:
 
 
 def _novelty_from(tensors: dict[str, Tensor], network: PosteriorNetwork) -> Novelty:
-    novelty = Novelty(**{name: own.float() for name, own in tensors.items()})
+    novelty = Novelty(**{name: tensor.float() for name, tensor in tensors.items()})
     size = sum(len(encoder.scaling.centre) for encoder in network.encoders)
     expected = [(size,), (size,), (size, size), (len(novelty.references), size), (1,)]
-    require([own.shape for own in novelty] == expected, "record of the simulations")
+    require([tensor.shape for tensor in novelty] == expected, "record of the simulations")
     return novelty
 
 
@@ -139,7 +139,7 @@ def _latent_settings(latent: Latent) -> dict[str, Any]:
         "shape": latent.shape,
         "dtype": str(latent.dtype).removeprefix("torch."),
         "kind": support.kind,
-    } | {name: None if own is None else own.tolist() for name, own in tensors.items()}
+    } | {name: None if tensor is None else tensor.tolist() for name, tensor in tensors.items()}
 
 
 def _latent_from(settings: dict[str, Any]) -> Latent:

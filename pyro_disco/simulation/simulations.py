@@ -88,7 +88,7 @@ def simulate(
     parts = list(_draw(simulator, example, names, count, watch))
     values = {name: torch.cat([part[name] for part in parts])[:count].cpu() for name in names}
 
-    is_finite = {name: own.isfinite().reshape(count, -1).all(1) for name, own in values.items()}
+    is_finite = {name: draws.isfinite().reshape(count, -1).all(1) for name, draws in values.items()}
     is_kept = torch.stack(list(is_finite.values())).all(0)
     num_failed = count - int(is_kept.sum())
     culprits = [name for name in names if not is_finite[name].all()]

@@ -88,7 +88,7 @@ def read_support(name: str, priors: list[Any]) -> Support:
         all(same_bound(bound, bounds_of(other)[end]) for other in others)
         for end, bound in enumerate(bounds)
     ]
-    lower, upper = (bound if own else None for bound, own in zip(bounds, is_fixed, strict=True))
+    lower, upper = (bound if stays else None for bound, stays in zip(bounds, is_fixed, strict=True))
     return Support("integer" if first.is_discrete else "real", lower, upper, not all(is_fixed))
 
 

@@ -73,7 +73,7 @@ def coverage():
         print(f"  {model.__name__}: {posterior.encoders_}, {time.process_time() - start:.0f} CPU s")
         print(
             check_calibration(
-                model, lambda data, fitted=posterior: fitted.sample(data, 99), ["y"], 500
+                model, lambda data, posterior=posterior: posterior.sample(data, 99), ["y"], 500
             )
         )
 

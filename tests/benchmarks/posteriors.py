@@ -117,16 +117,16 @@ def report(model, infer, count, num_fits):
             name: values[0] for name, values in Predictive(model, num_samples=1)(count).items()
         }
         for name, draws in infer(model, (count, truth["y"])).items():
-            covered = covers(draws, truth[name].reshape(draws.shape[1:]))
+            is_covered = covers(draws, truth[name].reshape(draws.shape[1:]))
             parts = (
-                {"noisy ": covered[::2], "quiet ": covered[1::2]}
+                {"noisy ": is_covered[::2], "quiet ": is_covered[1::2]}
                 if model is groups
-                else {"": covered}
+                else {"": is_covered}
             )
             for kind, part in parts.items():
                 hits.setdefault(kind + name, []).extend(part.ravel())
     figures = ", ".join(
-        f"{name} {np.mean(covered):.1%} of {len(covered)}" for name, covered in hits.items()
+        f"{name} {np.mean(flags):.1%} of {len(flags)}" for name, flags in hits.items()
     )
     print(f"  {model.__name__}: {figures}; {time.process_time() - start:.0f} s")
 

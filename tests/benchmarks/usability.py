@@ -44,8 +44,8 @@ def centred_schools(rng):
         draws.append((mu, tau, theta))
     columns = zip(*draws, strict=True)
     return {
-        name: np.stack(chains, 1)
-        for name, chains in zip(("mu", "tau", "theta"), columns, strict=True)
+        name: np.stack(column, 1)
+        for name, column in zip(("mu", "tau", "theta"), columns, strict=True)
     }
 
 

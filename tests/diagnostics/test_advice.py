@@ -41,7 +41,7 @@ def is_mended(mcmc):
 
 
 def check(verdict, title):
-    return next(own for own in verdict.checks if own.title == title)
+    return next(entry for entry in verdict.checks if entry.title == title)
 
 
 def test_a_short_run_has_converged_and_is_not_usable(rng):

@@ -48,7 +48,9 @@ def data(request):
 
 def test_replicas_that_are_the_data_are_refused():
     replicas = Predictive(model, num_samples=3)(IMAGES)
-    observed = {name: own[0].squeeze() for name, own in replicas.items() if (own == IMAGES).all()}
+    observed = {
+        name: draws[0].squeeze() for name, draws in replicas.items() if (draws == IMAGES).all()
+    }
     with pytest.raises(ValueError, match=r"equals the observed data.*obs=None"):
         to_arviz(None, posterior_predictive=replicas, observed_data=observed)
 

@@ -181,10 +181,10 @@ def test_loo_prefers_a_field_for_a_patchy_image():
         pyro.sample("x", dist.Normal(2.0 * z, 1.0).to_event(2), obs=image)
 
     runs = {
-        name: short(Gibbs(model), own, num_samples=50)
-        for name, own in (("no", 0.0), ("field", 0.5))
+        name: short(Gibbs(model), coupling, num_samples=50)
+        for name, coupling in (("no", 0.0), ("field", 0.5))
     }
-    fits = {name: to_arviz(own, log_likelihood=True) for name, own in runs.items()}
+    fits = {name: to_arviz(mcmc, log_likelihood=True) for name, mcmc in runs.items()}
     assert arviz.compare(fits).index[0] == "field"
 
 

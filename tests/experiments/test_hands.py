@@ -93,5 +93,5 @@ def test_each_method_decides_as_the_supplement_says():
 def test_bic_takes_skew_for_two_modes_where_find_modes_does_not():
     normal = np.random.default_rng(0).normal(size=1000)
     samples = normal, np.exp(normal / 2), normal + 8 * (np.arange(1000) % 2)
-    assert [bic_prefers_two(own) for own in samples] == [False, True, True]
-    assert [len(find_modes(own).weights) for own in samples] == [1, 1, 2]
+    assert [bic_prefers_two(sample) for sample in samples] == [False, True, True]
+    assert [len(find_modes(sample).weights) for sample in samples] == [1, 1, 2]

@@ -60,7 +60,7 @@ def test_ten_independent_outputs_are_calibrated_without_a_warning():
 def test_anisotropic_outputs_under_one_weight_get_a_warning(root):
     with pytest.warns(UserWarning, match="'y' are anisotropic.*Whiten") as warnings:
         fit_groups(100, root, num_steps=20, num_samples=8)
-    assert sum("anisotropic" in str(own.message) for own in warnings) == 1
+    assert sum("anisotropic" in str(warning.message) for warning in warnings) == 1
 
 
 @pytest.mark.parametrize(

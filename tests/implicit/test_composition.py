@@ -36,8 +36,8 @@ def stacked(y, last=shifted, observed=True):
     loc = pyro.sample("loc", dist.Normal(0.0, 5.0))
     shared = pyro.sample("shared", shifted(loc, 0.6))
     with pyro.plate("data", len(y)):
-        own = pyro.sample("own", shifted(shared, 0.8))
-        pyro.sample("y", last(own, 0.01), obs=y if observed else None)
+        per_datum = pyro.sample("per_datum", shifted(shared, 0.8))
+        pyro.sample("y", last(per_datum, 0.01), obs=y if observed else None)
 
 
 def log_density(model, *arguments, **options):
@@ -75,8 +75,8 @@ def test_the_graph_for_render_model_has_the_generators_parents():
     assert relations["sample_sample"] == {
         "loc": [],
         "shared": ["loc"],
-        "own": ["shared"],
-        "y": ["own"],
+        "per_datum": ["shared"],
+        "y": ["per_datum"],
     }
     assert get_model_relations(regression, (DiscoNet(1, ()), torch.zeros(3, 1)))["sample_dist"] == {
         "y": "Implicit"
@@ -134,7 +134,7 @@ def test_guides_fit_latents_above_stacked_stages_and_do_not_see_those(make_guide
     for _ in range(80):
         svi.step(y)
     assert abs(guide.median(y)["loc"] - 2) < 0.6
-    assert not any("own" in name or "shared" in name for name in pyro.get_param_store())
+    assert not any("per_datum" in name or "shared" in name for name in pyro.get_param_store())
 
 
 def test_upstream_noise_is_redrawn_for_each_sample():
@@ -162,7 +162,7 @@ def test_a_net_reads_the_draws_of_another():
 )
 def test_a_density_below_an_implicit_stage_is_refused(observed, kind):
     with pytest.raises(
-        ValueError, match=f"{kind} 'y' depends on an unobserved implicit site .*'own'"
+        ValueError, match=f"{kind} 'y' depends on an unobserved implicit site .*'per_datum'"
     ):
         scored(stacked)(torch.zeros(3), dist.Normal, observed)
 
@@ -237,8 +237,8 @@ def test_what_cannot_be_scored_is_refused(model, message):
 
 
 def test_conditioning_outside_the_score_is_refused():
-    with pytest.raises(ValueError, match="'own' was conditioned after it was scored"):
-        poutine.condition(scored(stacked), {"own": torch.zeros(3)})(torch.zeros(3))
+    with pytest.raises(ValueError, match="'per_datum' was conditioned after it was scored"):
+        poutine.condition(scored(stacked), {"per_datum": torch.zeros(3)})(torch.zeros(3))
 
 
 @pytest.mark.parametrize("loss", [MaxJointError(), FrameWithin(1), Hamming()])
@@ -400,5 +400,5 @@ def test_a_messenger_guide_runs_the_scored_model():
     for _ in range(80):
         svi.step(y)
     assert abs(guide.median(y)["loc"] - 2) < 0.6
-    with pytest.raises(ValueError, match=r"implicit sites \['shared', 'own'\]"):
+    with pytest.raises(ValueError, match=r"implicit sites \['shared', 'per_datum'\]"):
         EnergyScoreELBO().loss(stacked, autoguide.AutoNormalMessenger(stacked), y)

@@ -49,8 +49,8 @@ def poses(seed, count):
 
 def assert_is_best(choice, samples, loss):
     sums = [sum(LOSSES[loss](candidate, other) for other in samples) for candidate in samples]
-    own = sum(LOSSES[loss](choice, other) for other in samples)
-    assert own == pytest.approx(min(sums), rel=1e-3)
+    chosen_sum = sum(LOSSES[loss](choice, other) for other in samples)
+    assert chosen_sum == pytest.approx(min(sums), rel=1e-3)
 
 
 def at_scale(loss, scale):

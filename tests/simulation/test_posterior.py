@@ -41,7 +41,7 @@ def same_draws(first, second, data):
     for posterior in (first, second):
         torch.manual_seed(0)
         results.append(posterior.sample(data, 20))
-    return all(torch.equal(own, results[1][name]) for name, own in results[0].items())
+    return all(torch.equal(draws, results[1][name]) for name, draws in results[0].items())
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,8 @@ def score_draws(
                 values[method][name].append(factor * loss(decision, truth[rows], 2))
     return {
         method: {
-            name: Estimate.mean(torch.cat(own).numpy(), _NUM_BLOCKS) for name, own in row.items()
+            name: Estimate.mean(torch.cat(batches).numpy(), _NUM_BLOCKS)
+            for name, batches in row.items()
         }
         for method, row in values.items()
     }
@@ -63,11 +64,11 @@ def count_bimodal(parts: Iterable[Tensor], truth: Tensor) -> dict[str, Estimate]
     ]
     verdicts = {
         "BIC": map(bic_prefers_two, errors),
-        "find_modes": (len(find_modes(own).weights) > 1 for own in errors),
+        "find_modes": (len(find_modes(frame_errors).weights) > 1 for frame_errors in errors),
     }
     return {
-        name: Estimate.mean(100 * np.fromiter(own, float), _NUM_BLOCKS)
-        for name, own in verdicts.items()
+        name: Estimate.mean(100 * np.fromiter(is_bimodal, float), _NUM_BLOCKS)
+        for name, is_bimodal in verdicts.items()
     }
 
 

@@ -72,16 +72,18 @@ def run(report: Report, data: Path | None) -> None:
     report.details["frames"] = [len(part) for part in (split.train, split.validation, split.test)]
     trials = _train_all(report, split, sizes)
     pyro.set_rng_seed(report.seed)
-    working = {name: own for name, own in trials.items() if math.isfinite(_mean_loss(own))}
+    working = {name: runs for name, runs in trials.items() if math.isfinite(_mean_loss(runs))}
     by_seed: dict[str, list[Scores]] = defaultdict(list)
-    for name, own_trials in working.items():
-        for trial in own_trials:
-            for row, own in _score(name, trial.network, split.test).items():
-                by_seed[row].append(own)
+    for name, runs in working.items():
+        for trial in runs:
+            for row, row_scores in _score(name, trial.network, split.test).items():
+                by_seed[row].append(row_scores)
     report.details["scores of each seed"] = by_seed
-    scores = {row: _over_seeds(own) for row, own in by_seed.items()}
+    scores = {row: _over_seeds(seeds) for row, seeds in by_seed.items()}
     for method in METHODS:
-        rows: dict[str, dict[str, Cell]] = {name: dict(own[method]) for name, own in scores.items()}
+        rows: dict[str, dict[str, Cell]] = {
+            name: dict(row_scores[method]) for name, row_scores in scores.items()
+        }
         rows |= {name: {"ProbLoss": "diverged"} for name in trials if name not in working}
         report.table(
             f"Under {method}: ProbLoss, MeJEE and MaJEE in mm, and FF(80 mm) in %",

@@ -113,14 +113,14 @@ def _solve_forest(
         return _solve(part, partial(model.graph, weight=weight), field.decode, sizes.iterations)
 
     weights = _HISTOGRAM_WEIGHTS if len(field.factor_types_) > 1 else (0.0,)
-    return solve(test, validation.best(weights, lambda own: solve(validation, own).labels))
+    return solve(test, validation.best(weights, lambda weight: solve(validation, weight).labels))
 
 
 def _choose_scale(
     fit: Callable[[str, int, float], DecisionTreeField], validation: Labelled, sizes: Sizes
 ) -> float:
     return validation.best(
-        sizes.pair_priors, lambda own: _solve_field(fit(FULL, 6, own), sizes, validation).labels
+        sizes.pair_priors, lambda prior: _solve_field(fit(FULL, 6, prior), sizes, validation).labels
     )
 
 
@@ -215,7 +215,7 @@ def _report(
 
     report.table(
         f"The depth of the pairwise trees at {FULL}",
-        {f"Depth {depth}": own.row for depth, own in by_depth.items()},
+        {f"Depth {depth}": result.row for depth, result in by_depth.items()},
         digits=2,
     )
     curve = {depth: outcome.row["Per part, %"] for depth, outcome in by_depth.items()}
@@ -224,8 +224,8 @@ def _report(
     axes = figure.subplots()
     axes.errorbar(
         list(curve),
-        [own.value for own in curve.values()],
-        [own.stderr for own in curve.values()],
+        [estimate.value for estimate in curve.values()],
+        [estimate.stderr for estimate in curve.values()],
         marker="o",
     )
     axes.set(

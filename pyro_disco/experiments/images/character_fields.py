@@ -57,7 +57,7 @@ def choose_scales(
     """First that of the pairs, and then the unary one."""
 
     def best(designs: list[Design]) -> Design:
-        return validation.best(designs, lambda own: own.predict(train, validation))
+        return validation.best(designs, lambda design: design.predict(train, validation))
 
     design = best([design._replace(pair_scale=scale) for scale in pair_scales])
     return best([design._replace(unary_scale=scale) for scale in unary_scales])

@@ -92,13 +92,18 @@ def run(report: Report, data: Path | None) -> None:
                 for number in range(len(test))
             ]
             mpm = (
-                [own.mpm for own in solutions]
+                [solution.mpm for solution in solutions]
                 if name == _PAPER
                 else field.predict(test.images, test.given)
             )
-            predictions |= {f"{name}: MPM": mpm, f"{name}: MAP": [own.map for own in solutions]}
+            predictions |= {
+                f"{name}: MPM": mpm,
+                f"{name}: MAP": [solution.map for solution in solutions],
+            }
             orders[f"{name}: {size} box"] = _compare_energies(solutions)
-            report.details[f"energies, {name}, {size}"] = [own.energies for own in solutions]
+            report.details[f"energies, {name}, {size}"] = [
+                solution.energies for solution in solutions
+            ]
         for name, predicted in predictions.items():
             accuracies.setdefault(name, {})[f"{size.title()} box"] = test.accuracy(predicted)
         _export(fields[_PAPER], test, sizes.exported_problems, report.folder / "uai", size)
@@ -197,7 +202,10 @@ def _compare_energies(solutions: list[Solution]) -> dict[str, Estimate]:
     ]
     return {
         f"{low[0].upper()}{low[1:]} < {high}": Estimate.mean(
-            [100 * (own.energies[low] < own.energies[high] - _TIE) for own in solutions]
+            [
+                100 * (solution.energies[low] < solution.energies[high] - _TIE)
+                for solution in solutions
+            ]
         )
         for low, high in pairs
     }

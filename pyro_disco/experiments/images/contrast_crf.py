@@ -29,8 +29,8 @@ def describe(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.nda
     )
     near, far = (gaussian_filter(planes, scale * width, axes=(0, 1)) for width in (1.2, 4))
     around = [
-        look_around(own, rows, columns, (-scale * step, 0, scale * step))
-        for own, step in ((near, 3), (far, 11))
+        look_around(blurred, rows, columns, (-scale * step, 0, scale * step))
+        for blurred, step in ((near, 3), (far, 11))
     ]
     return np.column_stack(
         [planes[rows, columns], *around, rows / image.shape[0], columns / image.shape[1]]

@@ -29,13 +29,15 @@ class HistogramField:
         for image, truth in zip(train.images, train.labels, strict=True):
             labels = np.asarray(field.encode(truth))[image > 0]
             is_drawn = rng.random(len(labels)) < (field.subsample or 1)
-            for own, (members, leaves) in zip(counts, self._factors(image), strict=True):
+            for histogram, (members, leaves) in zip(counts, self._factors(image), strict=True):
                 is_counted = (labels[members] >= 0).all(1) & is_drawn[members].any(1)
-                np.add.at(own, (leaves[is_counted], *labels[members[is_counted]].T), 1)
+                np.add.at(histogram, (leaves[is_counted], *labels[members[is_counted]].T), 1)
         unary, *pairs = counts
         self._votes = unary / unary.sum(1, keepdims=True).clip(min=1)
-        smoothed = [own + _PRIOR_COUNT for own in pairs]
-        self._energies = [-np.log(own / own.sum((1, 2), keepdims=True)) for own in smoothed]
+        smoothed = [histogram + _PRIOR_COUNT for histogram in pairs]
+        self._energies = [
+            -np.log(histogram / histogram.sum((1, 2), keepdims=True)) for histogram in smoothed
+        ]
 
     def graph(self, image: np.ndarray, weight: float) -> FactorGraph:
         """Over the foreground pixels, row by row."""

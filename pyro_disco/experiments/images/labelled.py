@@ -70,8 +70,8 @@ class Labelled:
             mask & among(truth) for mask, truth in zip(self.targets(), self.labels, strict=True)
         ]
         hits = [
-            (own == truth)[mask].sum()
-            for own, truth, mask in zip(predictions, self.labels, masks, strict=True)
+            (predicted == truth)[mask].sum()
+            for predicted, truth, mask in zip(predictions, self.labels, masks, strict=True)
         ]
         return Estimate.ratio(100 * np.array(hits), [mask.sum() for mask in masks])
 
@@ -80,8 +80,8 @@ class Labelled:
         classes = np.unique(np.concatenate([truth[truth >= 0] for truth in self.labels]))
         each = [self.accuracy(predictions, label.__eq__) for label in classes]
         return Estimate(
-            float(np.mean([own.value for own in each])),
-            np.mean([own.influences for own in each], 0),
+            float(np.mean([estimate.value for estimate in each])),
+            np.mean([estimate.influences for estimate in each], 0),
         )
 
     def fit(self, field: DecisionTreeField) -> DecisionTreeField:
@@ -92,7 +92,7 @@ class Labelled:
         return (
             settings[0]
             if len(settings) == 1
-            else max(settings, key=lambda own: self.accuracy(predict(own)).value)
+            else max(settings, key=lambda setting: self.accuracy(predict(setting)).value)
         )
 
 

@@ -63,13 +63,16 @@ def run(report: Report, data: Path | None) -> None:
             predictions[name] += predicted
     tested = Labelled(
         *(
-            [own for _, test in folds for own in getattr(test, kind)]
+            [item for _, test in folds for item in getattr(test, kind)]
             for kind in ("images", "labels")
         )
     )
     rows = {
-        name: {"Per pixel": tested.accuracy(own), "Per class": tested.class_accuracy(own)}
-        for name, own in predictions.items()
+        name: {
+            "Per pixel": tested.accuracy(predicted),
+            "Per class": tested.class_accuracy(predicted),
+        }
+        for name, predicted in predictions.items()
     }
     report.table("Accuracy in %", rows, {name: {"Per pixel": 67.5} for name in (_CRF, _PAPER)})
     margin = rows[_CRF]["Per pixel"] - rows[_PAPER]["Per pixel"]
@@ -88,10 +91,10 @@ def _run_baselines(
     probabilities = forest_probabilities(
         PixelForest(describe, fitted, 30, num_pixels // 2, seed), held_out
     )
-    weights = held_out.best(WEIGHTS, lambda own: smooth(held_out.images, probabilities, own))
+    weights = held_out.best(WEIGHTS, lambda weight: smooth(held_out.images, probabilities, weight))
     probabilities = forest_probabilities(PixelForest(describe, train, 50, num_pixels, seed), test)
     return {
-        "Forest": [own.argmax(2) for own in probabilities],
+        "Forest": [chances.argmax(2) for chances in probabilities],
         _CRF: smooth(test.images, probabilities, weights),
     }
 
@@ -111,5 +114,7 @@ def _run_paper_field(
     return predict(
         train,
         test,
-        held_out.at_most(24).best(scales, lambda own: predict(fitted, held_out.at_most(24), own)),
+        held_out.at_most(24).best(
+            scales, lambda scale: predict(fitted, held_out.at_most(24), scale)
+        ),
     )

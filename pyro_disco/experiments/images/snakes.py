@@ -118,15 +118,18 @@ def _trws(field: DecisionTreeField, part: Labelled) -> Images:
 
 
 def _report_accuracies(report: Report, test: Labelled, predictions: dict[str, Images]) -> None:
-    overall = {name: test.accuracy(own) for name, own in predictions.items()}
+    overall = {name: test.accuracy(predicted) for name, predicted in predictions.items()}
     rows = {
         "All pixels": overall,
         "Without the background": {
-            name: test.accuracy(own, lambda truth: truth > 0) for name, own in predictions.items()
+            name: test.accuracy(predicted, lambda truth: truth > 0)
+            for name, predicted in predictions.items()
         },
     }
     for label in np.arange(LENGTH + 1):
-        by_model = {name: test.accuracy(own, label.__eq__) for name, own in predictions.items()}
+        by_model = {
+            name: test.accuracy(predicted, label.__eq__) for name, predicted in predictions.items()
+        }
         rows[f"Cell {label}" if label else "Background"] = by_model
     report.table("Accuracy in %", rows)
     for baseline in ("Forest", "Unary", "MRF"):
