@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-_LINEAR_RANGE = 3.0  # in units of the spread
+from pyro_disco.runtime.scaling import RobustScaling
+
+_KNEE = 3.0
 _MOST_ROWS = 20_000
 
 
 class Scaling(nn.Module):
-    """Of the last axis. It is linear in the bulk, logarithmic in the tails, and has an inverse."""
+    """A robust scaling of the last axis, by the median and the median distance from it."""
 
     centre: Tensor
     spread: Tensor
@@ -30,9 +32,7 @@ class Scaling(nn.Module):
         self.spread = 1.5 * typical.nan_to_num(1)
 
     def forward(self, values: Tensor) -> Tensor:
-        standard = (values.double() - self.centre) / self.spread
-        return (_LINEAR_RANGE * (standard / _LINEAR_RANGE).asinh()).float()
+        return RobustScaling(self.centre, self.spread, _KNEE).apply(values.double()).float()
 
     def inverse(self, scaled: Tensor) -> Tensor:
-        standard = _LINEAR_RANGE * (scaled.double() / _LINEAR_RANGE).sinh()
-        return self.centre + self.spread * standard
+        return RobustScaling(self.centre, self.spread, _KNEE).invert(scaled.double())
