@@ -3,9 +3,9 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from pyro_disco.diagnostics.agreement import Quantities
+from pyro_disco.diagnostics.convergence.mixing import ChainStatistics
+from pyro_disco.diagnostics.convergence.standards import entry_name
 from pyro_disco.diagnostics.draws import Arrays, is_labels
-from pyro_disco.diagnostics.standards import entry_name
 from pyro_disco.mcmc.label_statistics import label_statistics
 from pyro_disco.plots.canvas import axes_or_new
 
@@ -20,7 +20,10 @@ def plot_r_hat_of_parameters(sites: Arrays, ax: Axes | None) -> Axes:
     entries = []
     for name, values in sites.items():
         flat = values.reshape(num_chains, num_draws, -1)
-        r_hats = label_statistics(flat)[0] if is_labels(flat) else Quantities.of_series(flat).r_hat
+        if is_labels(flat):
+            r_hats = label_statistics(flat)[0]
+        else:
+            r_hats = ChainStatistics.of_series(flat).r_hat
         for index in np.flatnonzero(~np.isnan(r_hats)):
             entries.append((r_hats[index], entry_name(name, int(index), values.shape[2:])))
     shown = sorted(entries)[-_MOST_SHOWN:]

@@ -11,10 +11,16 @@ from numpy.typing import ArrayLike
 from scipy.special import entr
 from torch import Tensor
 
-from pyro_disco.diagnostics.draws import Draws, Source, is_labels, is_run, read_draws
-from pyro_disco.diagnostics.log_density import with_log_density
-from pyro_disco.diagnostics.modes import Modes, find_modes
-from pyro_disco.diagnostics.verdict import diagnose, diagnose_draws
+from pyro_disco.diagnostics.draws import (
+    Draws,
+    Source,
+    is_labels,
+    is_run,
+    read_draws,
+    with_log_density,
+)
+from pyro_disco.diagnostics.modes.search import Modes, find_modes
+from pyro_disco.diagnostics.report.verdict import diagnose, diagnose_draws
 from pyro_disco.mcmc.label_statistics import distinct_labels, label_statistics
 from pyro_disco.plots.canvas import axes_or_new, show_map
 from pyro_disco.plots.parameters import plot_r_hat_of_parameters

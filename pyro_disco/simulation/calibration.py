@@ -10,8 +10,15 @@ from torch import Tensor
 
 from pyro_disco.runtime.checks import as_tensor, check_count, check_finite
 from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.simulation.report import CalibrationReport, Ranks, judge, rank, rank_jointly
-from pyro_disco.simulation.simulations import as_names, check_sites, latents_of, prepare, simulate
+from pyro_disco.simulation.ranks import Ranks, rank, rank_jointly
+from pyro_disco.simulation.report import CalibrationReport, judge
+from pyro_disco.simulation.simulator.simulations import (
+    as_names,
+    check_sites,
+    latents_of,
+    prepare,
+    simulate,
+)
 
 _FEWEST_RUNS = 20
 _FEWEST_DRAWS = 10
@@ -132,8 +139,8 @@ def _like(truth: Tensor, name: str, draws: Mapping[str, Any]) -> Tensor:
         or values[0].squeeze().shape != truth.squeeze().shape
     ):
         raise ValueError(
-            f"{what} have shape {tuple(values.shape)}. Return at least {_FEWEST_DRAWS} draws of shape "
-            f"{tuple(truth.shape)} along one leading axis, with the chains joined."
+            f"{what} have shape {tuple(values.shape)}. Return at least {_FEWEST_DRAWS} draws of "
+            f"shape {tuple(truth.shape)} along one leading axis, with the chains joined."
         )
     check_finite(what, values, "Find what broke in the inference.")
     return values.reshape(len(values), *truth.shape)

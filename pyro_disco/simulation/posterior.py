@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.runtime.independent import IndependentDraws
 from pyro_disco.runtime.precision import as_exact_tensor
-from pyro_disco.simulation.bounds import checkable, draw_inside
-from pyro_disco.simulation.fitting import Fit, fit_network
-from pyro_disco.simulation.latents import describe
-from pyro_disco.simulation.novelty import EDGE, FAR_OUT, fit_novelty
-from pyro_disco.simulation.report import CalibrationReport, judge, rank, rank_jointly
-from pyro_disco.simulation.runs import Simulator, Site
-from pyro_disco.simulation.simulations import (
+from pyro_disco.simulation.model.bounds import checkable, draw_inside
+from pyro_disco.simulation.model.latents import describe, read_support
+from pyro_disco.simulation.model.novelty import EDGE, FAR_OUT, fit_novelty
+from pyro_disco.simulation.ranks import rank, rank_jointly
+from pyro_disco.simulation.report import CalibrationReport, judge
+from pyro_disco.simulation.simulator.runs import Simulator, Site
+from pyro_disco.simulation.simulator.simulations import (
     Simulations,
     as_names,
     check_sites,
@@ -24,7 +24,7 @@ from pyro_disco.simulation.simulations import (
     prepare,
     simulate,
 )
-from pyro_disco.simulation.supports import read_support
+from pyro_disco.simulation.training import Fit, fit_network
 
 _FEWEST_SIMULATIONS = 200
 _MOST_NUMBERS = 64  # in the latents that are inferred by default

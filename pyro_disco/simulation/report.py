@@ -1,14 +1,13 @@
 """Judge posteriors by where the true values rank among their draws."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from scipy import stats
 from torch import Tensor
 
-from pyro_disco.simulation.joint import chosen_numbers, joint_quantities, pairs
+from pyro_disco.simulation.ranks import Ranks, chosen_numbers, mean_distance, pairs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,39 +20,6 @@ _LEAST_NARROWING = 0.05
 _MOST_LINES = 12
 _CONSISTENT = "calibrated"
 _WRONG_JOINTLY = "wrong jointly"
-
-
-class Ranks(NamedTuple):
-    ranks: Tensor  # (…, *site), uniform on (0, 1) if the posterior is right
-    widths: Tensor  # the draws' mean distance from each other
-
-
-def rank(draws: Tensor, truth: Tensor) -> Ranks:
-    """Of ``truth`` among ``draws``, which have one more leading axis."""
-    return Ranks(_share_below(draws, truth), _width(draws))
-
-
-def rank_jointly(draws: dict[str, Tensor], truths: dict[str, Tensor]) -> Tensor:
-    """(quantity,): for one run, the ranks of functions of all sites. A single number has none."""
-    truth = torch.cat([truths[name].flatten().double() for name in draws])
-    if len(truth) < 2:
-        return truth[:0]
-    joined = torch.cat([values.reshape(len(values), -1).double() for values in draws.values()], 1)
-    return torch.cat([_share_below(rows[1:], rows[0]) for rows in joint_quantities(joined, truth)])
-
-
-def _share_below(draws: Tensor, truth: Tensor) -> Tensor:
-    """Ties are broken at random."""
-    num_below = (draws < truth).sum(0)
-    num_tied = (draws == truth).sum(0) + 1
-    shares = torch.rand(truth.shape, dtype=torch.float64)
-    return (num_below + shares * num_tied) / (len(draws) + 1)
-
-
-def _width(draws: Tensor) -> Tensor:
-    count = len(draws)
-    weights = 2 * torch.arange(count, dtype=torch.float64) - (count - 1)
-    return draws.double().sort(0).values.movedim(0, -1) @ weights * 2 / (count * (count - 1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,7 +107,7 @@ def judge(results: dict[str, Ranks], truths: dict[str, Tensor], joint: Tensor) -
         verdicts |= dict.fromkeys(culprits, _WRONG_JOINTLY)
     narrowing = {}
     for name, result in results.items():
-        prior = _width(truths[name])
+        prior = mean_distance(truths[name])
         ratios = result.widths.mean(0)[prior > 0] / prior[prior > 0]
         narrowing[name] = float((1 - ratios.mean()).nan_to_num())
     return CalibrationReport(

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pyro_disco.runtime.checks import WrongNetworkError, require
-from pyro_disco.simulation.latents import Latent
-from pyro_disco.simulation.layout import Group
-from pyro_disco.simulation.network import PosteriorNetwork
-from pyro_disco.simulation.novelty import Novelty
+from pyro_disco.simulation.model.exchangeability import Group
+from pyro_disco.simulation.model.latents import Latent, Support
+from pyro_disco.simulation.model.network import PosteriorNetwork
+from pyro_disco.simulation.model.novelty import Novelty
+from pyro_disco.simulation.model.scaling import Scaling
 from pyro_disco.simulation.posterior import AmortizedPosterior
 from pyro_disco.simulation.report import CalibrationReport
-from pyro_disco.simulation.scaling import Scaling
-from pyro_disco.simulation.supports import Support
 
 Arrays = dict[str, np.ndarray]
 

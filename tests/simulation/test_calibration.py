@@ -8,7 +8,8 @@ import torch
 from scipy import stats
 
 from pyro_disco import check_calibration
-from pyro_disco.simulation.report import judge, rank, rank_jointly
+from pyro_disco.simulation.ranks import rank, rank_jointly
+from pyro_disco.simulation.report import judge
 from tests.simulators import STANDARD
 
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from pyro_disco import scored
-from pyro_disco.simulation.batching import Batcher
-from pyro_disco.simulation.layout import find_groups
-from pyro_disco.simulation.randomness import GeneratorWatch
-from pyro_disco.simulation.simulations import latents_of, prepare, simulate
+from pyro_disco.simulation.model.exchangeability import find_groups
+from pyro_disco.simulation.simulator.batching import Batcher
+from pyro_disco.simulation.simulator.seeds import GeneratorWatch
+from pyro_disco.simulation.simulator.simulations import latents_of, prepare, simulate
 from tests import simulators
 from tests.simulators import STANDARD
 

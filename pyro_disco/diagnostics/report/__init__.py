@@ -1,0 +1,1 @@
+"""Tell the user whether a run can be used, and what to try if not."""

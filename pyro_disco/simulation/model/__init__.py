@@ -1,0 +1,1 @@
+"""The network from data to a distribution of the latents, and the limits of what it knows."""

@@ -1,0 +1,1 @@
+"""Run a Pyro model forwards, for pairs of latents and data."""

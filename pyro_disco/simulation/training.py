@@ -1,0 +1,194 @@
+"""Train a posterior network on simulations, and keep the weights that do best on held-out ones."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pyro_disco.runtime.optim import EarlyStopping, Muon, Schedule, WeightAverage, linear_decay
+from pyro_disco.runtime.progress import progress_bar
+from pyro_disco.simulation.model.encoders import Inputs
+from pyro_disco.simulation.model.exchangeability import Group, find_groups
+from pyro_disco.simulation.model.generators import log_distance_score
+from pyro_disco.simulation.model.latents import Codes, Latent, encode
+from pyro_disco.simulation.model.network import PosteriorNetwork, rows_per_simulation
+from pyro_disco.simulation.model.scaling import Scaling
+from pyro_disco.simulation.simulator.runs import Site
+from pyro_disco.simulation.simulator.simulations import Simulations
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 2000
+_SIMULATIONS_PER_STEP = 6
+_LEAST_STEPS = 300
+_LARGEST_BATCH = 256
+_SMALLEST_BATCH = 48
+_LEAST_BATCHES = 16  # in the simulations
+_ROWS_IN_A_BATCH = 30_000
+_DRAWS_FOR_CHOOSING = 16
+_STANDARD_ERRORS = 2
+
+Module = TypeVar("Module", bound=nn.Module)
+_MUON_RATE = 0.02
+_ADAM_RATE = 0.003
+_NARROWEST_FOR_MUON = 16
+_WARMUP_STEPS = 50
+_MEMORY = 0.98
+_LARGEST_GRADIENT = 5.0
+_NUM_CHECKS = 35
+_LEAST_STEPS_BETWEEN_CHECKS = 10
+_PATIENCE = 0.3  # of all steps
+
+
+class Task(NamedTuple, Generic[Module]):
+    title: str
+    batch_loss: Callable[[Module], Tensor]
+    held_out_loss: Callable[[Module], Tensor]
+
+
+class Fit(NamedTuple):
+    network: PosteriorNetwork
+    features: Tensor  # of all simulations; the held-out ones come first
+    statistics: Tensor
+    num_held_out: int
+    scores: dict[str, float]  # of each generator that was tried
+
+
+def fit_network(
+    simulations: Simulations,
+    latents: list[Latent],
+    sites: dict[str, Site],
+    users_encoders: Mapping[str, nn.Module],
+    generator: str,
+    num_steps: int | None,
+) -> Fit:
+    data = simulations.data
+    codes = encode(latents, simulations.latents)
+    groups = _groups(data, sites, codes, users_encoders)
+    network = PosteriorNetwork(latents, groups, users_encoders).eval()
+    network.fit_scales(codes, data)
+    inputs = network.prepare(data)
+    num_features = network.all_features([part.take(torch.arange(2)) for part in inputs]).shape[1]
+    network.build(num_features, "disco" if generator == "disco" else "flow")
+
+    scaled = network.scaled(codes)
+    split = _Split(len(simulations), inputs)
+    num_steps = num_steps or max(len(simulations) // _SIMULATIONS_PER_STEP, _LEAST_STEPS)
+    descend(network, _whole_task(inputs, scaled, split), num_steps)
+    features = network.all_features(inputs)
+    scores = {}
+    if network.generator is not None:
+        scores = _choose(network, features, scaled, split, num_steps if generator == "auto" else 0)
+    statistics = torch.cat([part.statistics for part in inputs], 1)
+    return Fit(network, features, statistics, len(split.held_out), scores)
+
+
+class _Split:
+    def __init__(self, count: int, inputs: list[Inputs]) -> None:
+        self._count = count
+        self.held_out = torch.arange(min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT))
+        affordable = min(_ROWS_IN_A_BATCH // rows_per_simulation(inputs), count // _LEAST_BATCHES)
+        self._batch_size = min(max(affordable, _SMALLEST_BATCH), _LARGEST_BATCH)
+
+    def batch(self) -> Tensor:
+        return torch.randint(len(self.held_out), self._count, (self._batch_size,))
+
+
+def _groups(
+    data: dict[str, Tensor], sites: dict[str, Site], codes: Codes, users_encoders: Mapping[str, Any]
+) -> list[Group]:
+    latents = torch.cat([codes.numbers, codes.categories], 1)
+    scaling = Scaling(latents.shape[1])
+    scaling.fit(latents)
+    others = {name: values for name, values in data.items() if name not in users_encoders}
+    users_groups = [Group("own", {name: None}, 1, data[name][0].numel()) for name in users_encoders]
+    return users_groups + find_groups(others, sites, scaling(latents))
+
+
+def _whole_task(inputs: list[Inputs], scaled: Codes, split: _Split) -> Task[PosteriorNetwork]:
+    def batch_loss(network: PosteriorNetwork) -> Tensor:
+        index = split.batch()
+        features = network.features([part.take(index) for part in inputs])
+        return network.loss(features, scaled.take(index))
+
+    def held_out_loss(network: PosteriorNetwork) -> Tensor:
+        features = network.all_features([part.take(split.held_out) for part in inputs])
+        return network.loss(features, scaled.take(split.held_out))
+
+    return Task("Fitting", batch_loss, held_out_loss)
+
+
+@torch.no_grad()
+def _choose(
+    network: PosteriorNetwork, features: Tensor, scaled: Codes, split: _Split, num_steps: int
+) -> dict[str, float]:
+    """A DISCO Net on the flow's context takes its place, if it scores clearly better."""
+    context = network.joined(network.trunk(features), scaled.categories)
+
+    def held_out_scores(generator: Any) -> Tensor:
+        draws = generator.sample(context[split.held_out].repeat(_DRAWS_FOR_CHOOSING, 1))
+        by_simulation = draws.unflatten(0, (_DRAWS_FOR_CHOOSING, -1))
+        return log_distance_score(by_simulation, scaled.numbers[split.held_out])
+
+    def batch_loss(generator: Any) -> Tensor:
+        index = split.batch()
+        return generator.loss(scaled.numbers[index], context[index])
+
+    scores = {network.generator_name: held_out_scores(network.generator)}
+    if num_steps:
+        rival = network.new_generator("disco")
+        descend(rival, Task("Trying a DISCO Net", batch_loss, held_out_scores), num_steps // 2 + 1)
+        scores["disco"] = held_out_scores(rival)
+        gains = scores["flow"] - scores["disco"]
+        if gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
+            network.use("disco", rival)
+    return {name: float(score.mean()) for name, score in scores.items()}
+
+
+def descend(module: Module, task: Task[Module], num_steps: int) -> None:
+    weights = [weight for weight in module.parameters() if weight.requires_grad]
+    schedule = Schedule(_optimizers(weights), linear_decay(num_steps, _WARMUP_STEPS))
+    average = WeightAverage(module, lambda step: max(1 - _MEMORY, 8 / (step + 7)))
+    stopping = EarlyStopping(lambda best_step: _PATIENCE * num_steps)
+    interval = max(num_steps // _NUM_CHECKS, _LEAST_STEPS_BETWEEN_CHECKS)
+
+    module.train()
+    for step in progress_bar(range(1, num_steps + 1), task.title):
+        with torch.enable_grad():
+            _set_gradients(task.batch_loss(module).mean(), weights)
+        schedule.step()
+        average.update()
+        if step % interval and step < num_steps:
+            continue
+        with torch.no_grad():
+            held_out_loss = float(task.held_out_loss(average.module).mean())
+        if stopping.should_stop(average.module, step, held_out_loss):
+            break
+
+    if stopping.best_state is None:
+        raise FloatingPointError(
+            "Training gave no finite loss. Look for huge values among the simulated data, and in "
+            "the output of your encoder."
+        )
+    module.load_state_dict(stopping.best_state)
+    module.eval().zero_grad()
+
+
+def _optimizers(weights: list[nn.Parameter]) -> list[torch.optim.Optimizer]:
+    matrices = [weight for weight in weights if _is_matrix(weight)]
+    others = [weight for weight in weights if not _is_matrix(weight)]
+    return [torch.optim.Adam(others, _ADAM_RATE, fused=True), Muon(matrices, _MUON_RATE)]
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.dim() == 2 and min(weight.shape) >= _NARROWEST_FOR_MUON
+
+
+def _set_gradients(loss: Tensor, weights: list[nn.Parameter]) -> None:
+    """Clipped; or none if they are not finite, so that the step is skipped."""
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient.contiguous()
+    if not nn.utils.clip_grad_norm_(weights, _LARGEST_GRADIENT, foreach=True).isfinite():
+        for weight in weights:
+            weight.grad = None
