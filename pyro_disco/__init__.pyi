@@ -1,6 +1,6 @@
-from .diagnostics.bridge import to_arviz as to_arviz
-from .diagnostics.modes import find_modes as find_modes
-from .diagnostics.verdict import diagnose as diagnose
+from .diagnostics.export.inference_data import to_arviz as to_arviz
+from .diagnostics.modes.search import find_modes as find_modes
+from .diagnostics.report.verdict import diagnose as diagnose
 from .fields.factors import Factors as Factors
 from .fields.graph import FactorGraph as FactorGraph
 from .images.measures.quantities import Measurement as Measurement

@@ -13,7 +13,7 @@ import pytest
 import pyro_disco
 from pyro_disco import DecisionTreeField, Gibbs, VectorizedMCMC
 from pyro_disco.__main__ import main
-from pyro_disco.diagnostics.library import import_arviz
+from pyro_disco.diagnostics.lazy_arviz import import_arviz
 from pyro_disco.runtime.jit import SOURCES
 from pyro_disco.runtime.memory import memory_left
 from pyro_disco.runtime.ranks import Team
