@@ -44,12 +44,12 @@ class AmortizedPosterior:
         prior, unless there are several and they hold more than 64 numbers.
     :param encoder: a module from data (batch, *site) to features, or {site: module}. A copy of it
         is trained, on the CPU. By default, sets and series are recognised, and get their own.
-    :param generator: ``"flow"``, ``"disco"``, or ``"auto"`` to choose on held-out simulations.
+    :param generator: ``"flow"``, which ``"auto"`` stands for, or ``"disco"`` for a DISCO Net.
     :param num_steps: the most steps of training; by default one for every 6 simulations.
 
     :ivar generator_: ``"flow"`` or ``"disco"``.
     :ivar encoders_: for each observed site, ``"flat"``, ``"set"``, ``"series"`` or ``"own"``.
-    :ivar scores_: the held-out score of each generator that was tried. Lower is better.
+    :ivar scores_: {generator: its score on held-out simulations}. Lower is better.
     :ivar validation_: the calibration on held-out simulations.
     :ivar num_failed_: the simulations that gave NaN or infinite values, and were left out.
     """
@@ -98,7 +98,8 @@ class AmortizedPosterior:
         simulations = simulate(simulator, example, names, num_simulations)
         _check_simulations(simulations)
         latents = [describe(name, simulations.latents[name], supports[name]) for name in names]
-        fit = fit_network(simulations, latents, example, encoders, self.generator, self.num_steps)
+        generator = "flow" if self.generator == "auto" else self.generator
+        fit = fit_network(simulations, latents, example, encoders, generator, self.num_steps)
         first = {
             name: values[0] for name, values in (simulations.latents | simulations.data).items()
         }

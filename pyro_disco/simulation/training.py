@@ -1,7 +1,7 @@
 """Train a posterior network on simulations, and keep the weights that do best on held-out ones."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,8 @@ _LARGEST_BATCH = 256
 _SMALLEST_BATCH = 48
 _LEAST_BATCHES = 16  # in the simulations
 _ROWS_IN_A_BATCH = 30_000
-_DRAWS_FOR_CHOOSING = 16
-_STANDARD_ERRORS = 2
+_DRAWS_FOR_THE_SCORE = 16
 
-Module = TypeVar("Module", bound=nn.Module)
 _MUON_RATE = 0.02
 _ADAM_RATE = 0.003
 _NARROWEST_FOR_MUON = 16
@@ -40,18 +38,12 @@ _LEAST_STEPS_BETWEEN_CHECKS = 10
 _PATIENCE = 0.3  # of all steps
 
 
-class Task(NamedTuple, Generic[Module]):
-    title: str
-    batch_loss: Callable[[Module], Tensor]
-    held_out_loss: Callable[[Module], Tensor]
-
-
 class Fit(NamedTuple):
     network: PosteriorNetwork
     features: Tensor  # of all simulations; the held-out ones come first
     statistics: Tensor
     num_held_out: int
-    scores: dict[str, float]  # of each generator that was tried
+    scores: dict[str, float]  # of the generator, if the latents need one
 
 
 def fit_network(
@@ -69,16 +61,16 @@ def fit_network(
     network.fit_scales(codes, data)
     inputs = network.prepare(data)
     num_features = network.all_features([part.take(torch.arange(2)) for part in inputs]).shape[1]
-    network.build(num_features, "disco" if generator == "disco" else "flow")
+    network.build(num_features, generator)
 
     scaled = network.scaled(codes)
     split = _Split(len(simulations), inputs)
     num_steps = num_steps or max(len(simulations) // _SIMULATIONS_PER_STEP, _LEAST_STEPS)
-    descend(network, _whole_task(inputs, scaled, split), num_steps)
+    _train(network, inputs, scaled, split, num_steps)
     features = network.all_features(inputs)
     scores = {}
     if network.generator is not None:
-        scores = _choose(network, features, scaled, split, num_steps if generator == "auto" else 0)
+        scores[generator] = _held_out_score(network, features, scaled, split.held_out)
     statistics = torch.cat([part.statistics for part in inputs], 1)
     return Fit(network, features, statistics, len(split.held_out), scores)
 
@@ -105,64 +97,27 @@ def _groups(
     return users_groups + find_groups(others, sites, scaling(latents))
 
 
-def _whole_task(inputs: list[Inputs], scaled: Codes, split: _Split) -> Task[PosteriorNetwork]:
-    def batch_loss(network: PosteriorNetwork) -> Tensor:
-        index = split.batch()
-        features = network.features([part.take(index) for part in inputs])
-        return network.loss(features, scaled.take(index))
-
-    def held_out_loss(network: PosteriorNetwork) -> Tensor:
-        features = network.all_features([part.take(split.held_out) for part in inputs])
-        return network.loss(features, scaled.take(split.held_out))
-
-    return Task("Fitting", batch_loss, held_out_loss)
-
-
-@torch.no_grad()
-def _choose(
-    network: PosteriorNetwork, features: Tensor, scaled: Codes, split: _Split, num_steps: int
-) -> dict[str, float]:
-    """A DISCO Net on the flow's context takes its place, if it scores clearly better."""
-    context = network.joined(network.trunk(features), scaled.categories)
-
-    def held_out_scores(generator: Any) -> Tensor:
-        draws = generator.sample(context[split.held_out].repeat(_DRAWS_FOR_CHOOSING, 1))
-        by_simulation = draws.unflatten(0, (_DRAWS_FOR_CHOOSING, -1))
-        return log_distance_score(by_simulation, scaled.numbers[split.held_out])
-
-    def batch_loss(generator: Any) -> Tensor:
-        index = split.batch()
-        return generator.loss(scaled.numbers[index], context[index])
-
-    scores = {network.generator_name: held_out_scores(network.generator)}
-    if num_steps:
-        rival = network.new_generator("disco")
-        descend(rival, Task("Trying a DISCO Net", batch_loss, held_out_scores), num_steps // 2 + 1)
-        scores["disco"] = held_out_scores(rival)
-        gains = scores["flow"] - scores["disco"]
-        if gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
-            network.use("disco", rival)
-    return {name: float(score.mean()) for name, score in scores.items()}
-
-
-def descend(module: Module, task: Task[Module], num_steps: int) -> None:
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
+def _train(
+    network: PosteriorNetwork, inputs: list[Inputs], scaled: Codes, split: _Split, num_steps: int
+) -> None:
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
     schedule = Schedule(_optimizers(weights), linear_decay(num_steps, _WARMUP_STEPS))
-    average = WeightAverage(module, lambda step: max(1 - _MEMORY, 8 / (step + 7)))
+    average = WeightAverage(network, lambda step: max(1 - _MEMORY, 8 / (step + 7)))
     stopping = EarlyStopping(lambda best_step: _PATIENCE * num_steps)
     interval = max(num_steps // _NUM_CHECKS, _LEAST_STEPS_BETWEEN_CHECKS)
 
-    module.train()
-    for step in progress_bar(range(1, num_steps + 1), task.title):
+    network.train()
+    for step in progress_bar(range(1, num_steps + 1), "Fitting"):
+        batch = split.batch()
         with torch.enable_grad():
-            _set_gradients(task.batch_loss(module).mean(), weights)
+            features = network.features([part.take(batch) for part in inputs])
+            _set_gradients(network.loss(features, scaled.take(batch)).mean(), weights)
         schedule.step()
         average.update()
         if step % interval and step < num_steps:
             continue
-        with torch.no_grad():
-            held_out_loss = float(task.held_out_loss(average.module).mean())
-        if stopping.should_stop(average.module, step, held_out_loss):
+        loss = _held_out_loss(average.module, inputs, scaled, split.held_out)
+        if stopping.should_stop(average.module, step, loss):
             break
 
     if stopping.best_state is None:
@@ -170,8 +125,27 @@ def descend(module: Module, task: Task[Module], num_steps: int) -> None:
             "Training gave no finite loss. Look for huge values among the simulated data, and in "
             "the output of your encoder."
         )
-    module.load_state_dict(stopping.best_state)
-    module.eval().zero_grad()
+    network.load_state_dict(stopping.best_state)
+    network.eval().zero_grad()
+
+
+@torch.no_grad()
+def _held_out_loss(
+    network: PosteriorNetwork, inputs: list[Inputs], scaled: Codes, held_out: Tensor
+) -> float:
+    features = network.all_features([part.take(held_out) for part in inputs])
+    return float(network.loss(features, scaled.take(held_out)).mean())
+
+
+@torch.no_grad()
+def _held_out_score(
+    network: PosteriorNetwork, features: Tensor, scaled: Codes, held_out: Tensor
+) -> float:
+    """It needs only draws, so it compares a flow with a DISCO Net, as their losses do not."""
+    context = network.joined(network.trunk(features), scaled.categories)[held_out]
+    draws = network.generator.sample(context.repeat(_DRAWS_FOR_THE_SCORE, 1))
+    by_simulation = draws.unflatten(0, (_DRAWS_FOR_THE_SCORE, -1))
+    return float(log_distance_score(by_simulation, scaled.numbers[held_out]).mean())
 
 
 def _optimizers(weights: list[nn.Parameter]) -> list[torch.optim.Optimizer]:

@@ -55,7 +55,7 @@ def test_it_finds_the_conjugate_posterior(fitted):
     assert float(draws.mean()) == pytest.approx(20 / 21, abs=0.06)
     assert float(draws.std()) == pytest.approx(21**-0.5, rel=0.15)
     assert fitted.encoders_ == {"y": "set"}
-    assert fitted.scores_.keys() == {"flow", "disco"}
+    assert fitted.scores_.keys() == {"flow"}
 
 
 def test_its_intervals_hold(fitted):

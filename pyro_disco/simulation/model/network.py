@@ -55,16 +55,9 @@ class PosteriorNetwork(nn.Module):
         context_size = max(_LEAST_CONTEXT, 2 * (size + len(counts)))
         self.trunk = _Trunk(num_features, context_size).float()
         self.categories = Categories(counts, context_size).float() if counts else None
-        self._context_size = context_size + len(counts) * max(counts, default=0)
-        self.use(generator, self.new_generator(generator))
-
-    def new_generator(self, name: str) -> Any:
-        size = int(self.is_free.sum())
-        return GENERATORS[name](size, self._context_size).float() if size else None
-
-    def use(self, name: str, generator: Any) -> None:
-        self.generator_name = name
-        self.generator = generator
+        joined_size = context_size + len(counts) * max(counts, default=0)
+        self.generator_name = generator
+        self.generator: Any = GENERATORS[generator](size, joined_size).float() if size else None
 
     def prepare(self, data: dict[str, Tensor]) -> list[Inputs]:
         return [encoder.prepare(data) for encoder in self.encoders]
