@@ -119,11 +119,6 @@ class ScoreHandler(SimulatorHandler):
         self._stages = Stages(0)
         self._inspector = Inspector()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        ScoreHandler.__init__(self, state["options"])  # older pickles lack some of this
-        state.pop("_count", None)
-        vars(self).update(state)
-
     @property
     def stage_names(self) -> list[str]:
         """Of the last run."""
