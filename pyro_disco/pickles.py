@@ -18,6 +18,7 @@ _TORCHS_TABLES = ("_modules", "_parameters", "_buffers")
 
 def reduce_model(model: Any) -> tuple[Any, ...] | None:
     """None for a model that has no stored form, such as a field with the user's own tests."""
+    model, rest = model._split_for_pickle()
     try:
         header, arrays = stored_form(model)
     except (TypeError, ValueError):
@@ -25,7 +26,7 @@ def reduce_model(model: Any) -> tuple[Any, ...] | None:
     text = json.dumps(header, default=lambda scalar: scalar.item())
     network = model._users_network()
     bare = from_stored_form(json.loads(text), arrays, network)
-    extras = {"attributes": _attributes_beyond(bare, model)}
+    extras = {"attributes": _attributes_beyond(bare, model), "rest": rest}
     if type(model) is not type(bare):
         extras["subclass"] = type(model)  # type: ignore[assignment]
     if isinstance(model, nn.Module):
@@ -44,6 +45,7 @@ def restore_model(
     model.__class__ = extras.get("subclass", type(model))
     for name, value in extras["attributes"].items():
         setattr(model, name, value)
+    model._rejoin(extras["rest"])
     for name, tensor in _tensors_of(model).items() if "tensors" in extras else ():
         if (like := extras["tensors"].get(name)) is not None:
             tensor.data = tensor.data.to(like)
@@ -58,9 +60,12 @@ def _attributes_beyond(bare: Any, model: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in _attributes_of(model).items()
-        if name not in stored
-        or (name in arguments and (callable(value) or repr(value) != repr(stored[name])))
+        if name not in stored or (name in arguments and _may_differ(value, stored[name]))
     }
+
+
+def _may_differ(first: Any, second: Any) -> bool:
+    return first is not second and (callable(first) or repr(first) != repr(second))
 
 
 def _attributes_of(model: Any) -> dict[str, Any]:

@@ -12,6 +12,13 @@ class PicklesAsStored:
         """What ``load`` would need as its ``network``."""
         return None
 
+    def _split_for_pickle(self) -> tuple[Self, Any]:
+        """A model that has a stored form, and what it lacks of this one, in none of our classes."""
+        return self, None
+
+    def _rejoin(self, rest: Any) -> None:
+        """Take back the second part of ``_split_for_pickle``."""
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_fitted = any(name.endswith("_") for name in vars(self))
         # That module knows the models, so it cannot be imported before them.

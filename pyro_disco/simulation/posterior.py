@@ -1,7 +1,8 @@
 """A posterior that is learnt once from simulations, and then serves any data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from copy import copy, deepcopy
+from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from pyro_disco.runtime.checks import check_choice, check_count, check_finite, warn
 from pyro_disco.runtime.independent import IndependentDraws
+from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.precision import as_exact_tensor
 from pyro_disco.simulation.model.bounds import checkable, draw_inside
 from pyro_disco.simulation.model.latents import describe, read_support
@@ -35,7 +37,7 @@ _LEAST_COVERAGE = 0.85
 _DRAWS_AT_ONCE = 20_000
 
 
-class AmortizedPosterior:
+class AmortizedPosterior(PicklesAsStored):
     """A network from a model's data to its latents. It needs no density and no gradient.
 
     :param model: a Pyro model. A simulator's result becomes a site by ``pyro.deterministic``.
@@ -124,8 +126,7 @@ class AmortizedPosterior:
 
     @property
     def encoders_(self) -> dict[str, str]:
-        groups = [encoder.group for encoder in self._network.encoders]
-        return {name: group.kind for group in groups for name in group.axes}
+        return {name: encoder.group.kind for name, encoder in self._network.encoder_of_site.items()}
 
     @torch.no_grad()
     def sample(
@@ -161,6 +162,29 @@ class AmortizedPosterior:
         for name, site_draws in draws.items():
             check_finite(f"The posterior of {name!r}", site_draws, "Check the units of the data.")
         return IndependentDraws(draws)
+
+    def _users_network(self) -> dict[str, nn.Module]:
+        return {
+            name: encoder.network
+            for name, encoder in self._network.encoder_of_site.items()
+            if encoder.group.kind == "own" and encoder.network is not None
+        }
+
+    def _split_for_pickle(self) -> tuple[Self, Any]:
+        """The user's encoders go whole, since they may hold more than arrays."""
+        encoders = self._users_network()
+        storable = copy(self)
+        stand_ins = {id(encoder): nn.Identity() for encoder in encoders.values()}
+        storable._network = deepcopy(self._network, stand_ins)
+        storable._bounded = []
+        simulator = None if self._simulator is None else vars(self._simulator)
+        return storable, {"encoders": encoders, "bounded": self._bounded, "simulator": simulator}
+
+    def _rejoin(self, rest: Any) -> None:
+        for name, encoder in rest["encoders"].items():
+            self._network.encoder_of_site[name].network = encoder
+        self._bounded = rest["bounded"]
+        self._simulator = None if rest["simulator"] is None else Simulator(**rest["simulator"])
 
     def _check_is_fitted(self) -> None:
         if not hasattr(self, "_network"):

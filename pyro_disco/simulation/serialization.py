@@ -127,7 +127,7 @@ def _novelty_from(tensors: dict[str, Tensor], network: PosteriorNetwork) -> Nove
     size = sum(len(encoder.scaling.centre) for encoder in network.encoders)
     expected = [(size,), (size,), (size, size), (len(novelty.references), size), (1,)]
     require([tensor.shape for tensor in novelty] == expected, "record of the simulations")
-    return novelty
+    return novelty._replace(farthest=tensors["farthest"].double())
 
 
 def _latent_settings(latent: Latent) -> dict[str, Any]:

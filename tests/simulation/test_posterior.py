@@ -1,5 +1,6 @@
 """Amortised posteriors against exact ones."""
 
+import io
 import pickle
 import subprocess
 import sys
@@ -42,6 +43,21 @@ def same_draws(first, second, data):
         torch.manual_seed(0)
         results.append(posterior.sample(data, 20))
     return all(torch.equal(draws, results[1][name]) for name, draws in results[0].items())
+
+
+def pickled(posterior):
+    """A copy, through a pickle that names nothing of ours but its loader."""
+    named = set()
+
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    twin = Watcher(io.BytesIO(pickle.dumps(posterior))).load()
+    ours = {name for name in named if name.startswith("pyro_disco")}
+    assert ours == {"pyro_disco.pickles.restore_model"}
+    return twin
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +126,11 @@ def test_it_is_saved_and_pickled(fitted, tmp_path):
     save(fitted, tmp_path / "file")
     loaded = load(tmp_path / "file")
     assert same_draws(fitted, loaded, {"y": Y})
-    assert same_draws(fitted, pickle.loads(pickle.dumps(fitted)), {"y": Y})
+    assert same_draws(fitted, pickled(loaded), {"y": Y})
+    twin = pickled(fitted)
+    assert same_draws(fitted, twin, {"y": Y})
+    for name in ("model", "observed", "latents", "generator", "num_steps", "scores_"):
+        assert getattr(twin, name) == getattr(fitted, name)
     assert repr(loaded.validation_) == repr(fitted.validation_)
     with pytest.raises(ValueError, match="unlike all"):
         loaded.sample({"y": Y + 20})
@@ -204,8 +224,11 @@ def test_bounds_that_another_latent_sets_are_kept(tmp_path):
     posterior = briefly(simulators.moving_average)
     draws = posterior.sample({"y": torch.randn(100)}, 300)
     assert (draws["second"] >= draws["first"].abs() - 1).all()
-    with pytest.raises(ValueError, match=r"bounds of \['second'\].*Pickle"):
-        save(posterior, tmp_path / "file")
+    twin = pickled(posterior)
+    assert same_draws(posterior, twin, {"y": torch.randn(100)})
+    for bounded in (posterior, twin):
+        with pytest.raises(ValueError, match=r"bounds of \['second'\].*Pickle"):
+            save(bounded, tmp_path / "file")
 
 
 def test_a_covariate_and_its_response_are_read_together():
@@ -308,6 +331,25 @@ def test_no_result_or_warning_depends_on_other_data_sets(of_every_layout, data_s
 
     one_by_one = torch.cat([features([data]) for data in data_sets])
     assert torch.allclose(features(data_sets), one_by_one, atol=1e-4)
+
+
+class Labelled(nn.Linear):
+    """Its state holds more than arrays."""
+
+    def get_extra_state(self):
+        return {"label": "mine"}
+
+    def set_extra_state(self, state):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:On held-out simulations")
+def test_a_pickle_keeps_the_users_encoders_as_given_and_as_trained(of_every_layout):
+    assert outcome(pickled(of_every_layout), new_data(0)) == outcome(of_every_layout, new_data(0))
+    posterior = briefly(normal, encoder=Labelled(20, 4))
+    twin = pickled(posterior)
+    assert same_draws(posterior, twin, {"y": Y})
+    assert torch.equal(twin.encoder.weight, posterior.encoder.weight)
 
 
 def test_a_refused_fit_leaves_the_earlier_one(of_every_layout):

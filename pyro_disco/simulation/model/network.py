@@ -42,6 +42,10 @@ class PosteriorNetwork(nn.Module):
     def encoders(self) -> list[GroupEncoder]:
         return cast(list[GroupEncoder], list(self._encoders))
 
+    @property
+    def encoder_of_site(self) -> dict[str, GroupEncoder]:
+        return {name: encoder for encoder in self.encoders for name in encoder.group.axes}
+
     def fit_scales(self, codes: Codes, data: dict[str, Tensor]) -> None:
         self.scaling.fit(codes.numbers)
         self.is_free = (codes.numbers != codes.numbers[0]).any(0)
