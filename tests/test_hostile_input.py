@@ -185,7 +185,6 @@ def for_a_while():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*does not sum to 1")
 def test_fuzzed_uai_files_are_refused_or_usable(tmp_path):
     random_graph(0, 4, 3, (2, 3), forbidden=0.1)[0].to_uai(path := tmp_path / "graph.uai")
     original = path.read_bytes().split()
@@ -281,7 +280,7 @@ def test_fuzzed_model_files_with_valid_checksums_are_refused_or_usable(tmp_path)
         write_model_file(tmp_path / "model", header, parts)
         try:
             model = load(tmp_path / "model")
-        except ValueError:
+        except (ValueError, MemoryError):  # a setting may ask for a huge network
             outcomes.add("refused")
             continue
         with clear_errors():

@@ -33,11 +33,9 @@ def advice_on(run):
     return verdict.findings[-1]
 
 
-def is_mended(mcmc):
-    """These runs are barely long enough, so one request for more draws is granted."""
-    if more := re.search(r"Next: draw (\d+) more", repr(diagnose(mcmc))):
-        mcmc.extend(int(more[1]))
-    return diagnose(mcmc).usable
+def is_usable(kernel, *args):
+    """1,000 or so effective draws leave R-hat and the ESS far from their limits, on any CPU."""
+    return diagnose(sample(kernel, *args, num_samples=1500, warmup_steps=200)).usable
 
 
 def check(verdict, title):
@@ -97,46 +95,76 @@ def test_no_tempering_without_a_field(rng):
     assert "Tempering" not in advice
 
 
-def test_a_non_centred_form_for_a_funnel():
-    def funnel():
-        tau = pyro.sample("tau", dist.LogNormal(0.0, 1.5))
-        with pyro.plate("groups", 5):
-            pyro.sample("theta", dist.Normal(0.0, tau))
+def funnel():
+    tau = pyro.sample("tau", dist.LogNormal(0.0, 1.5))
+    with pyro.plate("groups", 5):
+        pyro.sample("theta", dist.Normal(0.0, tau))
 
-    advice = advice_on(sample(NUTS(funnel, max_tree_depth=5), num_samples=100, warmup_steps=60))
-    assert advice.startswith("Next: tau sets the spread of 'theta'")
+
+@pytest.fixture(scope="module")
+def advice_on_the_funnel():
+    pyro.set_rng_seed(0)
+    return advice_on(sample(NUTS(funnel, max_tree_depth=5), num_samples=100, warmup_steps=60))
+
+
+def test_a_funnel_is_named(advice_on_the_funnel):
+    assert advice_on_the_funnel.startswith("Next: tau sets the spread of 'theta'")
+
+
+@pytest.mark.long
+def test_the_non_centred_form_mends_the_funnel(advice_on_the_funnel):
     names = {"poutine": poutine, "model": funnel, "LocScaleReparam": LocScaleReparam}
-    mended = eval(re.search(r"poutine.reparam.*\)", advice)[0], names)
-    assert is_mended(sample(NUTS(mended)))
+    mended = eval(re.search(r"poutine.reparam.*\)", advice_on_the_funnel)[0], names)
+    assert is_usable(NUTS(mended))
 
 
-def test_an_order_for_swapped_entries():
-    y = torch.cat([torch.randn(20) - 4, torch.randn(20) + 4])
-    prior = dist.Normal(torch.zeros(2), 3.0).to_event(1)
+UNORDERED = dist.Normal(torch.zeros(2), 3.0).to_event(1)
 
-    def mixture(prior):
-        parts = dist.Normal(pyro.sample("means", prior), 1.0)
-        pyro.factor("y", parts.log_prob(y[:, None]).logsumexp(1).sum())
 
+def two_clusters():
+    return torch.cat([torch.randn(20) - 4, torch.randn(20) + 4])
+
+
+def mixture(prior, y):
+    parts = dist.Normal(pyro.sample("means", prior), 1.0)
+    pyro.factor("y", parts.log_prob(y[:, None]).logsumexp(1).sum())
+
+
+def test_swapped_entries_ask_for_an_order():
     starts = {"means": torch.tensor([[-4.0, 4.0], [4.0, -4.0]])}
-    swapped = sample(NUTS(mixture), prior, num_samples=50, warmup_steps=30, initial_params=starts)
+    options = {"num_samples": 50, "warmup_steps": 30, "initial_params": starts}
+    swapped = sample(NUTS(mixture), UNORDERED, two_clusters(), **options)
     assert re.search("entries of 'means'.*OrderedTransform", advice_on(swapped))
-    ordered = dist.TransformedDistribution(prior, OrderedTransform())
-    assert is_mended(sample(NUTS(mixture), ordered))
 
 
-def test_smaller_steps_for_divergences():
-    def wall():
-        pyro.factor("wall", -(6 * pyro.sample("x", dist.Normal(0.0, 1.0))).exp())
+@pytest.mark.long
+def test_an_order_mends_swapped_entries():
+    ordered = dist.TransformedDistribution(UNORDERED, OrderedTransform())
+    assert is_usable(NUTS(mixture), ordered, two_clusters())
 
+
+def wall():
+    pyro.factor("wall", -(6 * pyro.sample("x", dist.Normal(0.0, 1.0))).exp())
+
+
+def test_divergences_ask_for_smaller_steps():
     assert "target_accept_prob=0.99" in advice_on(sample(NUTS(wall, target_accept_prob=0.6)))
+
+
+@pytest.mark.long
+def test_smaller_steps_mend_divergences():
     mended = sample(NUTS(wall, target_accept_prob=0.99), num_samples=150)
     assert check(diagnose(mended), "Divergences").passes
 
 
-def test_deeper_trees():
-    def normal():
-        pyro.sample("x", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+def normal():
+    pyro.sample("x", dist.Normal(torch.zeros(3), 1.0).to_event(1))
 
+
+def test_cut_trees_ask_for_more_depth():
     assert "max_tree_depth=10" in advice_on(sample(NUTS(normal, max_tree_depth=1)))
-    assert is_mended(sample(NUTS(normal, max_tree_depth=10)))
+
+
+@pytest.mark.long
+def test_more_depth_mends_cut_trees():
+    assert is_usable(NUTS(normal, max_tree_depth=10))

@@ -44,11 +44,12 @@ def check_calibration(means, locs, sds, exact_sd):
     assert 0.86 <= ((means - locs).abs() < 1.645 * sds).float().mean() <= 0.94
 
 
-@pytest.mark.parametrize("scale", [0.01, 100])
+@pytest.mark.parametrize("scale", [0.01, pytest.param(100, marks=pytest.mark.long)])
 def test_the_posterior_is_calibrated_at_any_scale(scale):
     check_calibration(*fit_groups(600, torch.eye(1), scale), (1 + GROUP_SIZE) ** -0.5)
 
 
+@pytest.mark.long
 def test_ten_independent_outputs_are_calibrated_without_a_warning():
     check_calibration(*fit_groups(60, torch.eye(10)), (1 + GROUP_SIZE) ** -0.5)
 
@@ -64,7 +65,11 @@ def test_anisotropic_outputs_under_one_weight_get_a_warning(root):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_samples": 8, "dissimilarity": Euclidean(weights=[1, 4])}]
+    "options",
+    [
+        pytest.param({}, marks=pytest.mark.long),
+        {"num_samples": 8, "dissimilarity": Euclidean(weights=[1, 4])},
+    ],
 )
 def test_outputs_of_unequal_scales_are_calibrated(options):
     sds = torch.tensor([1, 0.5])
@@ -85,6 +90,7 @@ def mean_model(y, scale):
         )
 
 
+@pytest.mark.long
 def test_nuts_finds_the_posterior_with_the_defaults():
     y = 3 + torch.randn(100)
     y = y.mean() + (y - y.mean()) / y.std()

@@ -11,7 +11,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, autoguide
 from pyro.infer.inspect import get_model_relations
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
-from pyro.optim import Adam
+from pyro.optim import Adam, ClippedAdam
 from torch.testing import assert_close
 
 from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score, scored
@@ -130,8 +130,9 @@ def test_ordinary_terms_equal_those_of_trace_elbo():
 )
 def test_guides_fit_latents_above_stacked_stages_and_do_not_see_those(make_guide, particles):
     y, guide = 2 + torch.randn(100), make_guide(stacked)
-    svi = SVI(stacked, guide, Adam({"lr": 0.1}), EnergyScoreELBO(**particles))
-    for _ in range(80):
+    optimizer = ClippedAdam({"lr": 0.3, "lrd": 0.93, "betas": (0.5, 0.99)})
+    svi = SVI(stacked, guide, optimizer, EnergyScoreELBO(**particles))
+    for _ in range(40):
         svi.step(y)
     assert abs(guide.median(y)["loc"] - 2) < 0.6
     assert not any("per_datum" in name or "shared" in name for name in pyro.get_param_store())
@@ -303,8 +304,9 @@ def test_a_nets_sampled_weights_are_shared_by_the_data(particles):
             pyro.sample("y", net(x), obs=y)
 
     guide, y = autoguide.AutoNormal(model), 4 + torch.randn(50)
-    svi = SVI(model, guide, Adam({"lr": 0.1}), EnergyScoreELBO(**particles))
-    for _ in range(200):
+    optimizer = ClippedAdam({"lr": 0.4, "lrd": 0.96, "betas": (0.5, 0.99)})
+    svi = SVI(model, guide, optimizer, EnergyScoreELBO(**particles))
+    for _ in range(70):
         svi.step(y)
     assert guide.median()["layers.1.weight"].shape == (1, 4)
     draws = Predictive(model, guide=guide, num_samples=20, parallel=bool(particles))()["y"]

@@ -12,6 +12,8 @@ from pyro_disco.simulation.ranks import rank, rank_jointly
 from pyro_disco.simulation.report import judge
 from tests.simulators import STANDARD
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 
 def model(size=()):
     loc = pyro.sample("loc", STANDARD.expand(size).to_event())
@@ -50,6 +52,7 @@ def test_one_bad_entry_among_many_is_found():
     assert report.verdicts == {"loc": "too narrow"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("correlation", [0.0, 0.99])
 def test_false_alarms_are_rare(correlation):
     def is_flagged():

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-import subprocess
+import runpy
 import sys
 import warnings
 from copy import deepcopy
@@ -19,9 +19,12 @@ from pyro.distributions.transforms import OrderedTransform
 from torch import nn
 
 from pyro_disco import AmortizedPosterior, PyroDiscoWarning, check_calibration, load, save, to_arviz
+from pyro_disco.simulation.model import generators
 from pyro_disco.storage import read_model_file, write_model_file
 from tests import simulators
 from tests.simulators import STANDARD
+
+pytestmark = pytest.mark.usefixtures("small_heap")
 
 Y = 1 + torch.linspace(-1.6, 1.6, 20)
 
@@ -379,8 +382,10 @@ def test_it_is_fitted_saved_and_loaded_under_a_default_of_float64(of_every_layou
         torch.set_default_dtype(torch.float32)
 
 
-def test_importing_it_leaves_the_checks_of_distributions_on():
-    code = (
-        "from pyro_disco import AmortizedPosterior; import pyro; pyro.distributions.Normal(0, -1)"
-    )
-    assert b"ValueError" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+def test_importing_it_leaves_the_checks_of_distributions_on(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "zuko"]:
+        monkeypatch.delitem(sys.modules, name)
+    runpy.run_path(generators.__file__)
+    assert "zuko" in sys.modules
+    with pytest.raises(ValueError, match="scale"):
+        dist.Normal(0, -1)

@@ -57,6 +57,7 @@ def test_each_datum_comes_from_its_own_latents_and_noise(model):
 @pytest.mark.parametrize(
     "model", [broadcasts, simulators.hidden_autoregression, simulators.moving_average]
 )
+@pytest.mark.usefixtures("small_heap")
 def test_a_model_that_broadcasts_is_run_many_times_at_once(model):
     assert Batcher(*prepare(model, (), {}, ["y"]), 400).works(GeneratorWatch())
 
@@ -101,6 +102,7 @@ def test_a_rare_event_is_as_frequent_as_it_should_be():
     assert abs(int((simulations.data["y"] > 25).sum()) - 30) < 4 * (600 * 0.05 * 0.95) ** 0.5
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_a_rare_event_from_a_source_that_cannot_be_watched_shows_in_the_replays():
     calls = iter(range(1, 10**9))
     simulations = draw(with_noise(lambda: 50.0 * (next(calls) % 50 == 0)))
@@ -165,12 +167,14 @@ def test_watching_leaves_other_generators_and_a_profiler_alone():
     assert rng.random() == np.random.default_rng(1).random()
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_the_real_data_are_replaced_and_a_scored_model_is_taken():
     model = scored(simulators.hidden_autoregression)
     simulations = draw(model, args=(torch.zeros(100),), observed=None)
     assert float(simulations.data["y"].std()) == pytest.approx(1.02, abs=0.05)
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_failed_simulations_are_counted_and_left_out():
     def model():
         pyro.sample("y", dist.Normal(pyro.sample("theta", STANDARD).sqrt(), 1.0))
@@ -203,6 +207,7 @@ def subsampled(theta):
         (lambda theta: pyro.deterministic("y", theta * torch.nan), "400 of 400 .* Mend"),
     ],
 )
+@pytest.mark.usefixtures("small_heap")
 def test_what_cannot_be_simulated_is_refused(rest, message):
     with pytest.raises(ValueError, match=message):
         draw(lambda: rest(pyro.sample("theta", STANDARD)))
@@ -231,6 +236,7 @@ def in_a_plate(likelihood, size):
         (simulators.moving_average, "series", False),
     ],
 )
+@pytest.mark.usefixtures("small_heap")
 def test_only_exchangeable_data_are_taken_as_a_set(model, kind, has_positions):
     simulations = draw(model, 1000)
     latents = torch.stack(list(simulations.latents.values()), 1)
