@@ -28,7 +28,7 @@ def reduce_model(model: Any) -> tuple[Any, ...] | None:
     bare = from_stored_form(json.loads(text), arrays, network)
     extras = {"attributes": _attributes_beyond(bare, model), "rest": rest}
     if type(model) is not type(bare):
-        extras["subclass"] = type(model)  # type: ignore[assignment]
+        extras["subclass"] = type(model)
     if isinstance(model, nn.Module):
         # Empty tensors carry the device and the type, and follow torch.load's map_location.
         extras["tensors"] = {
