@@ -258,8 +258,10 @@ def use(model, case):
         return
     if "day" in case:
         inputs = pd.DataFrame({name: case[name] for name in ("size", "kind", "day")})
+    elif "image" in case:
+        inputs = [case["image"]]  # its first axis may be the channels'
     else:
-        inputs = next(case[name] for name in ("images", "image", "x") if name in case)
+        inputs = case["images" if "images" in case else "x"]
     assert len(model.predict(inputs)) == len(inputs)
 
 
