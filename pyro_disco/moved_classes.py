@@ -35,21 +35,42 @@ MOVED: dict[str, dict[str, str]] = {
     "trees.model": {"Structure": "trees.model.structure"},
     "trees.planes": {"Bank": "trees.features.planes"},
     # Posteriors
+    "simulation.encoders": dict.fromkeys(
+        ("GroupEncoder", "_SeriesNetwork", "_SetNetwork"), "simulation.model.encoders"
+    ),
+    "simulation.generators": dict.fromkeys(
+        ("Categories", "Disco", "Flow"), "simulation.model.generators"
+    ),
+    "simulation.latents": {"Latent": "simulation.model.latents"},
+    "simulation.layout": {"Group": "simulation.model.exchangeability"},
+    "simulation.network": dict.fromkeys(("PosteriorNetwork", "_Trunk"), "simulation.model.network"),
+    "simulation.novelty": {"Novelty": "simulation.model.novelty"},
+    "simulation.runs": {"Simulator": "simulation.simulator.runs"},
+    "simulation.scaling": {"Scaling": "simulation.model.scaling"},
+    "simulation.supports": {"Support": "simulation.model.latents"},
     # Regressors
     "implicit.regression": {},
-    "implicit.regression.columns": {"Columns": "regression.columns"},
     "implicit.regression.estimator": {"DiscoRegressor": "regression.estimator"},
-    "implicit.regression.members": {
-        "Encoded": "regression.members",
-        "Members": "regression.members",
-        "_Linear": "regression.members",
+    **{
+        f"{package}.{module}": classes
+        for package in ("implicit.regression", "regression")
+        for module, classes in {
+            "columns": {"Columns": "regression.reading.columns"},
+            "forests": {"Forest": "regression.model.forests"},
+            "members": {
+                "Members": "regression.model.ensemble:Ensemble",
+                "_Linear": "regression.model.ensemble",
+            },
+            "outcomes": {"Outcomes": "regression.model.outcome_transform:OutcomeTransform"},
+            "predictor": {"Predictor": "regression.model.predictor"},
+            "scaling": {
+                "Scaling": "regression.model.scaling",
+                "Inputs": "regression.model.scaling:InputEncoder",
+            },
+            "smoother": {"Smoother": "regression.model.gaussian_process:GaussianProcess"},
+            "traits": {"Traits": "regression.reading.traits"},
+        }.items()
     },
-    "implicit.regression.predictor": {"Predictor": "regression.predictor"},
-    "implicit.regression.scaling": {
-        "Scaling": "regression.scaling",
-        "Inputs": "regression.scaling",
-    },
-    "implicit.regression.smoother": {"Smoother": "regression.smoother"},
 }
 
 

@@ -19,7 +19,7 @@ from scipy.stats import gmean
 
 from pyro_disco import DecisionTreeField, DiscoField
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
-from pyro_disco.images.measures.report import NUM_DRAWS, score_image, report_on
+from pyro_disco.images.measures.report import NUM_DRAWS, report_on, score_image
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import megabytes
