@@ -38,9 +38,9 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
         sites = replay.sites(values)
         with in_private():
             found = {name: _plain(sites[name]) for name in names}
-            for name, evidence in fields.items():
+            for name, likelihood in fields.items():
                 found |= _with_labels_summed(
-                    evidence, values, name, {site: sites[site] for site in names}
+                    likelihood, values, name, {site: sites[site] for site in names}
                 )
         return found
 
@@ -95,28 +95,29 @@ def _plain(site: Any) -> np.ndarray:
 
 
 def _with_labels_summed(
-    evidence: FieldLikelihood, values: Values, field: str, sites: Any
+    likelihood: FieldLikelihood, values: Values, field: str, sites: Any
 ) -> Arrays:
     """ln p(datum | all other labels and data), at the sites that depend on the field.
 
     Given its own label, a datum would be predicted by a label that was fitted to it.
     """
-    evidence.posterior(values)
-    prior, _ = conditional_log_probs(evidence.graph, values[field])
-    by_pixel = as_array(field, prior).reshape(evidence.energies.shape)
+    likelihood.posterior(values)
+    prior, _ = conditional_log_probs(likelihood.graph, values[field])
+    by_pixel = as_array(field, prior).reshape(likelihood.energies.shape)
     results = {}
     for name, site in sites.items():
-        owners = evidence.owners_of(name)
+        owners = likelihood.owners_of(name)
         if not (owners >= 0).any():
             continue
         terms = np.stack(
-            [as_array(name, terms_of_label[name]) for terms_of_label in evidence.terms_by_label], -1
+            [as_array(name, terms_of_label[name]) for terms_of_label in likelihood.terms_by_label],
+            -1,
         )
         terms, owners = _by_datum(terms.astype(float), owners, len(site["fn"].event_shape))
         best = terms.max(-1, keepdims=True)
         relative = (terms - best).clip(min=-_NEGLIGIBLE)
         # A label that this datum rules out still has its share of the prediction.
-        energies = np.where(relative == -_NEGLIGIBLE, _NEGLIGIBLE, evidence.energies[owners])
+        energies = np.where(relative == -_NEGLIGIBLE, _NEGLIGIBLE, likelihood.energies[owners])
         joint = by_pixel[owners] - energies
         summed = logsumexp(joint, -1) - logsumexp(joint - relative, -1)
         results[name] = best[..., 0] + np.where(owners >= 0, summed, 0)
