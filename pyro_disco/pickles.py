@@ -21,11 +21,11 @@ def reduce_model(model: Any) -> tuple[Any, ...] | None:
     model, rest = model._split_for_pickle()
     try:
         header, arrays = stored_form(model)
+        text = json.dumps(header, default=lambda scalar: scalar.item())
+        network = model._users_network()
+        bare = from_stored_form(json.loads(text), arrays, network)
     except (TypeError, ValueError):
         return None
-    text = json.dumps(header, default=lambda scalar: scalar.item())
-    network = model._users_network()
-    bare = from_stored_form(json.loads(text), arrays, network)
     extras = {"attributes": _attributes_beyond(bare, model), "rest": rest}
     if type(model) is not type(bare):
         extras["subclass"] = type(model)
@@ -55,7 +55,8 @@ def restore_model(
 
 def _attributes_beyond(bare: Any, model: Any) -> dict[str, Any]:
     """The arguments that the stored form does not give back, and whatever the user has added."""
-    arguments = inspect.signature(type(bare)).parameters
+    # A module's mode and hooks are the user's too.
+    arguments = {*inspect.signature(type(bare)).parameters, *vars(nn.Module())}
     stored = _attributes_of(bare)
     return {
         name: value

@@ -103,12 +103,12 @@ def test_a_loaded_or_pickled_model_is_the_same(model, tmp_path):
 
 
 def test_a_pickle_keeps_what_no_file_can(trees):
-    twin = copy.deepcopy(trees).double()
+    twin = copy.deepcopy(trees).double().eval()
     twin.trust.requires_grad_(False)
     twin.note = "mine"
     twin.random_state = 7
     again = pickle.loads(pickle.dumps(twin))
-    assert (again.note, again.random_state) == ("mine", 7)
+    assert (again.note, again.random_state, again.training) == ("mine", 7, False)
     assert (again.trust.dtype, again.trust.requires_grad) == (torch.float64, False)
     assert torch.equal(again.weights[0], twin.weights[0])
     assert again.weights[0].requires_grad
