@@ -59,7 +59,7 @@ def run_demo(output: Path, seed: int, quick: bool) -> dict[str, Scores]:
 
     field = complete_with_field(dtf, test)
     chains = to_arviz(
-        run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), 4000, NUM_CHAINS, warmup_steps=200)
+        run_chains(Gibbs(field_model), graph_of(dtf, test[:1]), 4000, NUM_CHAINS, warmup_steps=1000)
     )
     verdict = diagnose(chains)
     print(f"\n{NUM_CHAINS} Gibbs chains on the first digit:\n{verdict}\n")

@@ -25,7 +25,7 @@ from pyro_disco.segmentation.parts.base import Part, Task, Training
 from pyro_disco.segmentation.parts.trees import BoostedTrees
 from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
 
-_NUM_FOLDS = 4  # every second one is used
+_NUM_FOLDS = 4  # the last group's is used, and the next but one
 _USERS_NOTE = "This holds only if the network was trained on other images than these."
 
 
@@ -45,7 +45,9 @@ def fit_parts(
     """Every rank passes a generator in the same state, and gets the same result."""
     tiles = grouped_tiles(examples.shared)
     if task.module is None:
-        folds = group_folds(tiles, _NUM_FOLDS, examples.shared)[::2]
+        last = max(tile.group for tile in tiles)
+        every = group_folds(tiles, _NUM_FOLDS, examples.shared)
+        folds = [every[last % _NUM_FOLDS], every[(last - 2) % _NUM_FOLDS]]
         folds = [fold for fold in folds if fold.held_out] or folds[:1]
     else:  # the user's network has seen none of the images
         folds = [Fold([], [tile._replace(group=0) for tile in tiles])]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from pyro_disco.segmentation.unet.training import training_device
 from tests.distributed import worker
 from tests.distributed.launch import LOOPBACK, free_port, torchrun
-from tests.trees.toys import blocks, quick_field
+from tests.trees.toys import BLOCKS_FILL_WINDOWS, blocks, quick_field
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +25,7 @@ def test_two_ranks_on_half_the_data_have_the_gradient_of_one_on_all(ranks, job):
         assert_close(results[job], getattr(worker, job)(0, 1), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
 def test_two_ranks_fit_one_field_that_is_as_good_as_one_ranks(ranks):
     images, labels = blocks(40, 3, seed=2)
     for name, alone in worker.fields(0, 1).items():

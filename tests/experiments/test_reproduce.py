@@ -68,6 +68,7 @@ def test_body_parts_marks_the_papers_figures_as_not_comparable(reproduce, capsys
     assert "from other data, and not comparable" in printed
 
 
+@pytest.mark.filterwarnings("ignore:The 90% intervals of areas")  # it learns from four tiny images
 def test_scenes_runs_on_files_in_stanfords_format(reproduce, tmp_path):
     write_stanford(tmp_path / "iccv09Data")
     results, (rows,) = reproduce("scenes", "--data", tmp_path)

@@ -63,7 +63,7 @@ def grouped_tiles(
 def group_folds(
     tiles: Sequence[Tile], num_folds: int, examples: Sequence[Example] | None = None
 ) -> list[Fold]:
-    """The groups take turns, from the last. With few groups, the last folds hold nothing out.
+    """The groups take turns. With few groups, the last folds hold nothing out.
 
     :param examples: if given, no fold holds out nearly all of a class.
     """
@@ -72,7 +72,7 @@ def group_folds(
     folds = []
     for fold in range(num_folds):
         groups: list[int] = []
-        for group in range(num_groups - 1 - fold, -1, -num_folds):
+        for group in reversed(range(fold, num_groups, num_folds)):
             if (counts[[*groups, group]].sum(0) <= MOST_IN_ONE_FOLD * counts.sum(0)).all():
                 groups.append(group)
         train = [tile for tile in tiles if tile.group not in groups]

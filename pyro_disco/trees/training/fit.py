@@ -40,6 +40,7 @@ from pyro_disco.trees.training.field_trees import grow_forests
 from pyro_disco.trees.training.selection import WeightFitter
 from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
 
+_FIRST_HELD_OUT = 3  # of the groups; fewer can spare none
 _STROKES_COUPLING = 0.1
 _UNCHECKED = empty_report("Use evaluate() on other images, or fit with the default settings.")
 
@@ -178,11 +179,10 @@ def _grow(
 
 def _hold_out(recipe: Recipe, tiles: list[Tile], examples: TrainingSet) -> Fold:
     """For the tables. Boosted stages learn from all groups, so with them these can spare more."""
-    if not recipe.refines:
+    if not recipe.refines or max(tile.group for tile in tiles) < _FIRST_HELD_OUT:
         return Fold(tiles, [])
     num_folds = 3 if recipe.num_stages and examples.is_scarce else 7
-    # A late fold, so that fewer than three or four groups spare none.
-    return group_folds(tiles, num_folds, examples.shared)[min(num_folds - 1, 3)]
+    return group_folds(tiles, num_folds, examples.shared)[_FIRST_HELD_OUT % num_folds]
 
 
 def _units(recipe: Recipe, tiles: list[Tile]) -> list[Tile]:
