@@ -40,6 +40,7 @@ def test_the_readmes_field_cleans_the_image(capsys):
     assert "R-hat" in capsys.readouterr().out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "page",
     [page for page in sorted(ROOT.glob("docs/*.md")) if code_blocks(page)],

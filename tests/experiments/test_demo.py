@@ -5,6 +5,7 @@ from pyro_disco.__main__ import main
 from pyro_disco.experiments.demo import run_demo
 
 
+@pytest.mark.filterwarnings("ignore:The 90% intervals of areas")  # it checks on very few digits
 def test_the_quick_demo_prints_its_table_and_saves_its_figure(tmp_path, capsys):
     main(["demo", "--quick", "--output", str(tmp_path / "figure.png")])
     printed = capsys.readouterr().out

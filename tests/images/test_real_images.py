@@ -7,7 +7,7 @@ from scipy.ndimage import gaussian_filter
 
 from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
 from pyro_disco.images.data.exposure import levels_of
-from tests.trees.toys import blocks, discs, quick_field
+from tests.trees.toys import BLOCKS_FILL_WINDOWS, blocks, discs, quick_field
 
 IMAGES, LABELS = blocks(8, channels=1, noise=10)
 ESTIMATORS = [quick_field, lambda **options: DiscoField(random_state=0, num_steps=20, **options)]
@@ -95,6 +95,7 @@ def test_images_unlike_those_of_training_get_a_warning_each(change, message, tmp
 
 
 @pytest.mark.parametrize("make", ESTIMATORS)
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
 def test_normalising_is_chosen_where_exposure_varies(make, tmp_path):
     images, labels = blocks(24, channels=1, noise=25)
     assert not make().fit(images, labels).normalizes_

@@ -143,6 +143,7 @@ def test_factors_of_three_pixels_learn_a_parity_that_pairs_cannot_see():
 
 
 @pytest.mark.full_training
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
 def test_refinement_improves_on_pseudolikelihood():
     train = blocks(60, channels=1, noise=120)
     images, labels = blocks(30, channels=1, noise=120, seed=1)
