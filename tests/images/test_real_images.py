@@ -98,10 +98,10 @@ def test_images_unlike_those_of_training_get_a_warning_each(change, message, tmp
 @pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
 def test_normalising_is_chosen_where_exposure_varies(make, tmp_path):
     images, labels = blocks(24, channels=1, noise=25)
-    assert not make().fit(images, labels).normalizes_
+    assert not make(normalize=None).fit(images, labels).normalizes_
     rng = np.random.default_rng(0)
     varied = images * rng.uniform(0.3, 3, (24, 1, 1)) + rng.uniform(0, 300, (24, 1, 1))
-    save(make().fit(varied, labels), tmp_path / "model")
+    save(make(normalize=None).fit(varied, labels), tmp_path / "model")
     field = load(tmp_path / "model")
     assert field.normalizes_
     assert (field.predict(7.0 * images - 100) == labels).mean() > 0.95
@@ -136,9 +136,10 @@ def test_an_empty_image_is_refused_if_normalising_leaves_its_class_open():
 
 def test_position_is_tested_only_where_it_clearly_helps():
     images, labels = blocks(12, channels=1, side=32)
-    assert quick_field().fit(images, labels).features_.position is False
+    undecided = IntensityTests(max_offset=2, num_tests=20)
+    assert quick_field(undecided).fit(images, labels).features_.position is False
     labels[:, 10:20] = 2
-    field = quick_field().fit(images, labels)
+    field = quick_field(undecided).fit(images, labels)
     assert field.features_.position is True
     with pytest.warns(UserWarning, match="If it is a tile"):
         field.predict(images[0, :16, :16])

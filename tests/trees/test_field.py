@@ -185,12 +185,13 @@ def test_scribbles_are_kept_and_spread():
 
 
 def test_sparse_annotation_is_enough():
-    images, labels = blocks(60, side=48)
-    new_images, new_labels = blocks(10, seed=1, side=48)
+    images, labels = blocks(120)
+    new_images, new_labels = blocks(10, seed=1)
     sparse = np.where(np.random.default_rng(0).random(labels.shape) < 0.15, labels, 255).astype(
         np.uint8
     )
-    dtf = quick_field(ignore_label=255, objective="contrastive").fit(images, sparse)
+    dtf = quick_field(ignore_label=255, objective="contrastive", boosted_stages=1)
+    dtf.fit(images, sparse)
     assert dtf.classes_.tolist() == [0, 1]
     assert (dtf.predict(new_images) == new_labels).mean() > 0.97
 

@@ -26,9 +26,10 @@ def quick_field(features=None, **options):
     """The paper's convex fit of a small model, which takes a fraction of a second."""
     factor_types = [FactorType(UNARY, 2, 4), FactorType(ACROSS, 1, 2), FactorType(DOWN, 1, 2)]
     options = {"objective": "pseudolikelihood", "random_state": 0, "progress": False} | options
-    return DecisionTreeField(
-        factor_types, features or IntensityTests(max_offset=2, num_tests=20), **options
-    )
+    # The trials that settle these two would take most of the time.
+    options.setdefault("normalize", False)
+    features = features or IntensityTests(max_offset=2, num_tests=20, position=False)
+    return DecisionTreeField(factor_types, features, **options)
 
 
 def discs(depths, side=48, seed=0):
