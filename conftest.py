@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.short import shorten_training
+from pyro_disco.segmentation.encoder import checkpoints
+from pyro_disco.segmentation.encoder.checkpoints import find_backbone
+from tests.short import leave_out_default_encoder, shorten_training
 
 settings.register_profile(
     "seeded",
@@ -42,6 +44,19 @@ def _fresh_state():
 def _short_training(request, monkeypatch):
     if not {"full_training", "slow"} & {marker.name for marker in request.node.iter_markers()}:
         shorten_training(monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_default_encoder():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        leave_out_default_encoder(monkeypatch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _real_encoder(request, monkeypatch):
+    if request.node.get_closest_marker("real_encoder"):
+        monkeypatch.setattr(checkpoints, "find_backbone", find_backbone)
 
 
 @pytest.fixture(scope="session")

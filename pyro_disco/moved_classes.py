@@ -26,7 +26,7 @@ MOVED: dict[str, dict[str, str]] = {
     "images.measurement": {"Measurement": "images.measures.quantities"},
     "images.noise": {"SmoothNoise": "images.draws.noise"},
     "images.report": {"Coverage": "images.measures.report", "Report": "images.measures.report"},
-    "segmentation.parts": {"NetworkInputs": "segmentation.parts.network"},
+    "segmentation.parts": {"NetworkInputs": "segmentation.unet.inputs"},
     "segmentation.unet": {"UNet": "segmentation.unet.model"},
     "images.labels": {"LabelCode": "images.io.labels"},
     # Trees

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,10 @@ from pyro_disco.images.io.image import Header, Image, Layout
 from pyro_disco.images.io.masks import read_mask
 from pyro_disco.images.io.stacks import Entries
 from pyro_disco.runtime.files import check_writable, is_same_file
+from pyro_disco.segmentation.encoder.checkpoints import AUTO
 from pyro_disco.segmentation.field import DiscoField
 from pyro_disco.storage import is_model_file, save
 from pyro_disco.trees.field import DecisionTreeField
-
-_ESTIMATORS = {"disco-field": DiscoField, "trees": DecisionTreeField}
 
 
 class _Pages:
@@ -42,6 +41,7 @@ class _Pages:
 def run(options: argparse.Namespace) -> int:
     if options.objects and (options.classes or options.ignore_label in (0, 1)):
         raise ValueError("--objects makes the classes 0 and 1. Leave out the flag that differs.")
+    estimator = _estimator(options.method, options.encoder)
     layout = Layout(3 if options.volumes else 2)
     with ranks_of_torchrun() as team, plain_warnings():
         pairs = _find_pairs(options, is_told=team.rank == 0)
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
             raise ValueError(f"{len(pairs)} files are too few for {team.size} ranks. Start fewer.")
         with team.failing_together():
             images, masks = _open_pairs(dict(team.share_of(pairs)), layout, options)
-        model = _ESTIMATORS[options.method](
+        model = estimator(
             ignore_label=options.ignore_label,
             random_state=options.seed,
             spatial_dims=layout.num_axes,
@@ -63,6 +63,15 @@ def run(options: argparse.Namespace) -> int:
             print(f"Learned the classes {model.classes_.tolist()} from {len(pairs)} files.")
             print(f"The model is in {options.output}.\n\n{model.validation_}")
     return 0
+
+
+def _estimator(method: str, encoder: str) -> Callable[..., DiscoField | DecisionTreeField]:
+    is_none = encoder.lower() == "none"
+    if method == "disco-field":
+        return partial(DiscoField, encoder=None if is_none else encoder)
+    if encoder != AUTO and not is_none:
+        raise ValueError("--method trees takes no encoder. Leave out one of the two flags.")
+    return DecisionTreeField
 
 
 def _find_pairs(options: argparse.Namespace, is_told: bool) -> list[tuple[Path, Path]]:

@@ -105,6 +105,13 @@ def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     )
     fit.add_argument("--volumes", action="store_true", help="read a file's pages as one volume")
     fit.add_argument(
+        "--encoder",
+        default="auto",
+        metavar="NAME",
+        help="a pretrained backbone's name on the Hugging Face hub, its folder, or none; by "
+        "default facebook/dinov2-small, which the first fit downloads",
+    )
+    fit.add_argument(
         "--normalize",
         action=argparse.BooleanOptionalAction,
         help="scale each image by its own percentiles (default: if held-out images gain by it)",

@@ -183,5 +183,34 @@ def local_rank() -> int:
     return distributed.get_rank() if _is_group_running() else 0
 
 
+def training_device() -> torch.device:
+    """The GPU that the user has set, or else this rank's own."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    # A launcher may show each rank only its own GPU, or start more ranks than there are GPUs.
+    return torch.device("cuda", chosen or local_rank() % torch.cuda.device_count())
+
+
+def side_by_side(function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
+    """``thread_map`` of small networks' work, for which a core each is faster than all for one.
+
+    Ranks must send their messages in one order, and a GPU has one queue, so there they take turns.
+    """
+    tasks = list(tasks)
+    if current_team().size > 1 or training_device().type != "cpu":
+        return list(map(function, tasks))
+    total = torch.get_num_threads()
+
+    def run(task: Task) -> Result:
+        torch.set_num_threads(max(total // len(tasks), 1))  # each thread has its own setting
+        return function(task)
+
+    try:
+        return thread_map(run, tasks)
+    finally:
+        torch.set_num_threads(total)
+
+
 def _is_group_running() -> bool:
     return distributed.is_available() and distributed.is_initialized()

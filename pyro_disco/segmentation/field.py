@@ -1,7 +1,9 @@
 """The DiscoField."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,9 +23,11 @@ from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
-from pyro_disco.segmentation.marginals import LARGEST_WHOLE_IMAGE, Marginals
+from pyro_disco.segmentation.encoder.checkpoints import AUTO, EncoderName, backbone_for_all_ranks
+from pyro_disco.segmentation.marginals import Marginals
 from pyro_disco.segmentation.parts.base import Task
 from pyro_disco.segmentation.parts.users_network import UsersNetwork
+from pyro_disco.segmentation.scene import LARGEST_WHOLE_IMAGE
 from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
 
@@ -31,17 +35,18 @@ from pyro_disco.trees.features.intensity import IntensityTests
 class DiscoField(ImageEstimator):
     """Labels images, with joint draws whose intervals for areas and counts are checked.
 
-    Each pixel's probabilities come from a small network and from boosted trees, weighed on held-out
-    images. Smooth noise, fitted there by an energy score, decides which pixels err together. After
-    ``fit``, ``classes_`` lists the labels, ``parts_`` has the weights of the parts that were kept,
-    and ``validation_`` reports on the held-out images.
+    Each pixel's probabilities come from four small networks, the heads, which read the image and
+    a pretrained encoder's features. Each leaves a quarter of the images out. Smooth noise, fitted
+    there by an energy score, decides which pixels err together. After ``fit``, ``classes_`` lists
+    the labels, ``validation_`` reports on the held-out images, ``encoder_`` names the encoder if it
+    was kept, and ``parts_`` has the weights of the logits.
 
     :param network: your own trained module, from images (N, C, H, W) to logits (N, L, H, W). It
         gets the images' values as you pass them, as floats. ``fit`` then only calibrates a copy of
         it and fits the noise, and needs images that the module was not trained on.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
-    :param num_steps: of training the network; by default 200 to 3,200, by the amount of data.
+    :param num_steps: of training each head; by default 200 to 1,800, by the amount of data.
     :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
     :param spatial_dims: 2 for images (H, W), and 3 for volumes (D, H, W).
@@ -52,6 +57,8 @@ class DiscoField(ImageEstimator):
         own ``network``.
     :param classes: the values or RGB colours of the classes, where the masks leave them in doubt.
         Blends of them, as smoothing and JPEG leave, are then rounded.
+    :param encoder: a backbone's name on the Hugging Face hub, a folder that holds one, or None.
+        The default, ``"auto"``, is ``facebook/dinov2-small``, which the first fit downloads.
     """
 
     def __init__(
@@ -67,6 +74,7 @@ class DiscoField(ImageEstimator):
         memory_gb: float = 4.0,
         normalize: bool | None = None,
         classes: ArrayLike | None = None,
+        encoder: EncoderName = AUTO,
     ) -> None:
         super().__init__()
         self.network = network
@@ -79,8 +87,18 @@ class DiscoField(ImageEstimator):
         self.memory_gb = memory_gb
         self.normalize = normalize
         self.classes = classes
+        self.encoder = encoder
         self._features: IntensityTests | None = None
         self._check_options()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"encoder": AUTO} | state)  # a pickle of 0.1 lacks it
+
+    @property
+    def encoder_(self) -> str | None:
+        """The name or folder of the encoder that the fitted field holds; or None."""
+        self._expectations()
+        return self.marginals.encoder and self.marginals.encoder.backbone.name
 
     def forward(self, image: Images, given: Images | None = None) -> Implicit:
         """The distribution over label indices, with event shape (H, W). It has no gradients.
@@ -101,8 +119,7 @@ class DiscoField(ImageEstimator):
     def __repr__(self) -> str:
         if self._features is None:
             return "DiscoField(not fitted)"
-        parts = ", ".join(f"{name} {weight:.2f}" for name, weight in self.parts_.items())
-        return f"DiscoField(classes: {self.classes_.tolist()}; weights of the parts: {parts})"
+        return f"DiscoField(classes: {self.classes_.tolist()}; encoder: {self.encoder_})"
 
     def _check_options(self) -> None:
         if not isinstance(self.network, nn.Module | None):
@@ -110,41 +127,53 @@ class DiscoField(ImageEstimator):
                 f"network is a {type(self.network).__name__}. Pass a trained torch.nn.Module, or "
                 "leave it out to train one."
             )
+        if not isinstance(self.encoder, str | os.PathLike | None) or self.encoder == "":
+            raise TypeError(
+                f"encoder is {self.encoder!r:.60}. Pass a backbone's name on the Hugging Face hub, "
+                'a folder, "auto" or None.'
+            )
+        if self.network is not None and self.encoder not in (AUTO, None):
+            raise ValueError("Your own network takes no encoder. Leave out encoder= or network=.")
         if self.num_steps is not None:
             check_count("num_steps", self.num_steps)
         super()._check_options()
 
     def _plan(self) -> Plan:
         is_wrapper = self.network is not None
-        settings = is_wrapper, self.num_steps, self.memory_gb
+        settings = is_wrapper, self.num_steps, self.memory_gb, self.encoder is None
         return Plan(IntensityTests(), USUAL_REACH, self._pixel_budget, settings, is_wrapper)
 
     def _train(
         self, examples: TrainingSet, rng: np.random.Generator
     ) -> tuple[InputProfile, Calibration]:
         # Prediction has no need of these.
-        from pyro_disco.segmentation.fit import fit_parts, fit_to_strokes
+        from pyro_disco.segmentation.fit import calibrate_users_network, fit_heads
+        from pyro_disco.segmentation.strokes import fit_to_strokes
         from pyro_disco.trees.training.preparation import prepare
 
         is_wrapper = self.network is not None
-        features = IntensityTests(position=False if is_wrapper else None)
+        backbone = None if is_wrapper else backbone_for_all_ranks(self.encoder)
         normalize = bool(self.normalize) if is_wrapper else self.normalize
         examples, features, profile, are_strokes = prepare(
-            features, normalize, examples, not is_wrapper, rng
+            IntensityTests(), normalize, examples, not is_wrapper, rng, tries_position=False
         )
         examples = examples.map(lambda example: example._replace(image=filled(example.image)))
         features = FilterTests.like(features) if are_strokes else features
         task = Task(features, len(examples.code.classes), examples.has_given(), self.network)
-        if are_strokes:
-            marginals, calibration = fit_to_strokes(task, examples, rng)
+        if is_wrapper:
+            marginals, calibration = calibrate_users_network(task, examples, rng)
+        elif are_strokes:
+            marginals, calibration = fit_to_strokes(task, examples, backbone, rng)
         else:
             with progress_bar(show=self.progress and current_team().rank == 0, leave=False) as bar:
-                marginals, calibration = fit_parts(task, examples, self.num_steps, rng, bar)
+                marginals, calibration = fit_heads(
+                    task, examples, backbone, self.num_steps, rng, bar
+                )
         self._adopt(examples.code, task, marginals)
         return replace(profile, spreads_corrections=not task.has_given), calibration
 
     def _pixel_budget(self, num_channels: int, num_labels: int) -> int:
-        """By a rough count of what the trees keep for each pixel."""
+        """By a rough count of what training keeps for each pixel."""
         num_planes = 4 * (num_channels + self.spatial_dims**2 + 1)
         bytes_per_pixel = 2 * num_planes + 4 * (num_labels + num_channels) + 32
         return int(self.memory_gb * 1e9 / bytes_per_pixel)

@@ -1,15 +1,17 @@
-"""Fit the parts, weigh them, and calibrate the draws on held-out images."""
+"""Fit the heads, or take the user's network, and calibrate on held-out images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from pyro_disco.images.data.hold_out import (
+    TO_REPORT_ON,
     Fold,
     Tile,
-    ValidationTiles,
     choose_validation_tiles,
     group_folds,
     grouped_tiles,
@@ -17,96 +19,126 @@ from pyro_disco.images.data.hold_out import (
 from pyro_disco.images.data.training_set import Example, TrainingSet
 from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration, HeldOut, calibrate
 from pyro_disco.images.measures.report import empty_report
-from pyro_disco.runtime.ranks import current_team
+from pyro_disco.runtime.ranks import current_team, side_by_side
 from pyro_disco.segmentation.blend import Blend, fit_blend
-from pyro_disco.segmentation.marginals import Marginals, patch_by_patch, with_given
-from pyro_disco.segmentation.parts import PARTS, USERS_PARTS
-from pyro_disco.segmentation.parts.base import Part, Task, Training
-from pyro_disco.segmentation.parts.trees import BoostedTrees
-from pyro_disco.trees.training.strokes import UNCHECKED, learn_strokes
+from pyro_disco.segmentation.encoder.backbone import Backbone
+from pyro_disco.segmentation.encoding import encode
+from pyro_disco.segmentation.marginals import Marginals, with_given
+from pyro_disco.segmentation.parts.base import Task
+from pyro_disco.segmentation.parts.heads import Heads
+from pyro_disco.segmentation.parts.users_network import UsersNetwork
+from pyro_disco.segmentation.scene import Scene, patch_by_patch
 
-_NUM_FOLDS = 4  # the last group's is used, and the next but one
+_NUM_FOLDS = 4
+_ENCODERS_COST = 0.03  # the share of the held-out Brier score that it must save
 _USERS_NOTE = "This holds only if the network was trained on other images than these."
 
-
-def fit_to_strokes(
-    task: Task, examples: TrainingSet, rng: np.random.Generator
-) -> tuple[Marginals, Calibration]:
-    """A network has too little to learn from."""
-    stage = learn_strokes(task.features, examples.shared, task.num_labels, rng)
-    trees = BoostedTrees(task.features, stage, task.num_labels)
-    marginals = Marginals({"trees": trees}, Blend.even(["trees"], task.num_labels))
-    return current_team().gather(marginals)[0], Calibration(USUAL_NOISE, UNCHECKED)
+Predict = Callable[[Scene], np.ndarray]  # gives logits (*shape, L)
 
 
-def fit_parts(
-    task: Task, examples: TrainingSet, num_steps: int | None, rng: np.random.Generator, bar: tqdm
+class _Check(NamedTuple):
+    """Logits of held-out tiles, and the temperature that suits them."""
+
+    tiles: list[Tile]
+    logits: list[np.ndarray]
+    num_images: int
+    blend: Blend
+    brier: float
+
+
+def fit_heads(
+    task: Task,
+    examples: TrainingSet,
+    backbone: Backbone | None,
+    num_steps: int | None,
+    rng: np.random.Generator,
+    bar: tqdm,
 ) -> tuple[Marginals, Calibration]:
     """Every rank passes a generator in the same state, and gets the same result."""
-    tiles = grouped_tiles(examples.shared)
-    if task.module is None:
-        last = max(tile.group for tile in tiles)
-        every = group_folds(tiles, _NUM_FOLDS, examples.shared)
-        folds = [every[last % _NUM_FOLDS], every[(last - 2) % _NUM_FOLDS]]
-        folds = [fold for fold in folds if fold.held_out] or folds[:1]
-    else:  # the user's network has seen none of the images
-        folds = [Fold([], [tile._replace(group=0) for tile in tiles])]
-    checked = folds if examples.is_scarce else folds[:1]
-    training = Training(examples, tiles, folds, len(checked), num_steps, rng, bar)
-    kinds = PARTS if task.module is None else USERS_PARTS
-    fitted = {name: kind.fit(task, training) for name, kind in kinds.items()}
+    team = current_team()
+    every = group_folds(grouped_tiles(examples.shared), _NUM_FOLDS, examples.shared)
+    folds = [fold for fold in every if fold.held_out] or every[:1]
+    scenes = bare = _scenes_of(examples.shared + examples.private)
+    encoder = None
+    if backbone is not None:
+        encoder, scenes = encode(backbone, task, bare, len(examples.shared), rng, bar)
+        task = task._replace(num_features=encoder.num_features)
+    heads = Heads(task, len(folds), int(rng.integers(2**62)))
+    heads.fit(examples, scenes, folds, num_steps, rng, bar)
+    if not folds[0].held_out:
+        heads.drop_features()  # nothing shows that they help
+        report = empty_report("Label each class in more images.")
+        blend = Blend({"network": 1.0}, (0.0,) * task.num_labels)
+        return Marginals({"network": heads.cpu()}, blend), Calibration(USUAL_NOISE, report)
 
     bar.set_description("Fitting the noise")
-    if folds[0].held_out:
-        by_fold = [
-            choose_validation_tiles(fold, examples.shared, task.num_labels, len(checked))
-            for fold in checked
-        ]
-        parts = {name: part.by_fold for name, part in fitted.items()}
-        weighed = _weigh(parts, by_fold, examples, rng, is_users=task.module is not None)
-        blend, calibration = current_team().gather(weighed)[0]
-    else:
-        blend = Blend.even(fitted, task.num_labels)
-        calibration = Calibration(USUAL_NOISE, empty_report("Label each class in more images."))
-    return Marginals({name: fitted[name].finish() for name in blend.weights}, blend), calibration
+    by_fold = [partial(heads.logits_of, [number]) for number in range(len(folds))]
+    check = _check(by_fold, folds, bare, examples)
+    if encoder is not None:
+        with_encoder = _check(by_fold, folds, scenes, examples)
+        if team.gather(with_encoder.brier < (1 - _ENCODERS_COST) * check.brier)[0]:
+            check = with_encoder
+        else:
+            encoder = None
+            heads.drop_features()
+    blend, calibration = team.gather((check.blend, _calibrate(check, examples, rng)))[0]
+    return Marginals({"network": heads.cpu()}, blend, encoder), calibration
 
 
-def _weigh(
-    parts: Mapping[str, Sequence[Part]],
-    by_fold: Sequence[ValidationTiles],
+def calibrate_users_network(
+    task: Task, examples: TrainingSet, rng: np.random.Generator
+) -> tuple[Marginals, Calibration]:
+    """It has seen none of the images."""
+    network = UsersNetwork(task)
+    fold = Fold([], [tile._replace(group=0) for tile in grouped_tiles(examples.shared)])
+    check = _check([network.logits], [fold], _scenes_of(examples.shared), examples, is_users=True)
+    calibration = _calibrate(check, examples, rng, _USERS_NOTE)
+    blend, calibration = current_team().gather((check.blend, calibration))[0]
+    return Marginals({"network": network}, blend), calibration
+
+
+def _scenes_of(examples: Sequence[Example]) -> list[Scene]:
+    return [Scene(example.image, example.given, example.patch) for example in examples]
+
+
+def _check(
+    by_fold: Sequence[Predict],
+    folds: Sequence[Fold],
+    scenes: Sequence[Scene],
     examples: TrainingSet,
-    rng: np.random.Generator,
-    is_users: bool,
-) -> tuple[Blend, Calibration]:
-    """Each fold's version of a part predicts the tiles that the fold holds out."""
-    tiles = [tile for validation in by_fold for tile in validation.tiles]
+    is_users: bool = False,
+) -> _Check:
+    """Each fold's predictor labels the tiles that the fold holds out."""
+    num_labels = len(examples.code.classes)
+    budget = TO_REPORT_ON.shared_by(len(folds))
+    chosen = [choose_validation_tiles(fold, examples.shared, num_labels, budget) for fold in folds]
+    by_tile = side_by_side(
+        lambda number: _logits_in(chosen[number].tiles, scenes, by_fold[number]), range(len(folds))
+    )
+    tiles = [tile for validation in chosen for tile in validation.tiles]
+    logits = [values for of_fold in by_tile for values in of_fold]
     truths = [examples.shared[tile.image].targets(tile.window) for tile in tiles]
-    logits: dict[str, list[np.ndarray]] = {name: [] for name in parts}
-    for name, versions in parts.items():
-        for part, validation in zip(versions, by_fold, strict=False):
-            logits[name] += _logits_in(validation.tiles, examples.shared, part)
-
-    def at_targets(by_tile: list[np.ndarray]) -> np.ndarray:
-        pairs = zip(by_tile, truths, strict=True)
-        return np.concatenate([values[truth >= 0] for values, truth in pairs])
-
-    pooled = {name: at_targets(by_tile) for name, by_tile in logits.items()}
-    blend = fit_blend(pooled, at_targets(truths), fits_biases=is_users)
-    held_out = []
-    for number, tile in enumerate(tiles):
-        probabilities = blend({name: by_tile[number] for name, by_tile in logits.items()})
-        given = examples.shared[tile.image].given[tile.window]
-        held_out.append(HeldOut(with_given(probabilities, given), truths[number]))
-    num_images = sum(validation.num_images for validation in by_fold)
-    note = _USERS_NOTE if is_users else ""
-    return blend, calibrate(held_out, examples.code.classes, num_images, rng, note)
+    blend, brier = fit_blend(logits, truths, fits_biases=is_users)
+    return _Check(tiles, logits, sum(one.num_images for one in chosen), blend, brier)
 
 
-def _logits_in(tiles: Sequence[Tile], examples: Sequence[Example], part: Part) -> list[np.ndarray]:
-    """The part sees each image as it will at prediction, and not cut into tiles."""
+def _logits_in(
+    tiles: Sequence[Tile], scenes: Sequence[Scene], predict: Predict
+) -> list[np.ndarray]:
+    """Each image is seen as it will be at prediction, and not cut into tiles."""
     by_tile = []
     for image, its_tiles in groupby(tiles, lambda tile: tile.image):
-        example = examples[image]
-        logits = patch_by_patch(part.logits, example.image, example.given, example.patch)
+        logits = patch_by_patch(predict, scenes[image])
         by_tile += [logits[tile.window].copy() for tile in its_tiles]
     return by_tile
+
+
+def _calibrate(
+    check: _Check, examples: TrainingSet, rng: np.random.Generator, note: str = ""
+) -> Calibration:
+    cases = []
+    for tile, logits in zip(check.tiles, check.logits, strict=True):
+        example = examples.shared[tile.image]
+        probabilities = with_given(check.blend({"network": logits}), example.given[tile.window])
+        cases.append(HeldOut(probabilities, example.targets(tile.window)))
+    return calibrate(cases, examples.code.classes, check.num_images, rng, note)

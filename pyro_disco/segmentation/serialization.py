@@ -1,6 +1,7 @@
 """A fitted DiscoField as JSON settings and named arrays, and back. The keys are the file format."""
 
 import copy
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -17,9 +18,10 @@ from pyro_disco.images.serialization import (
 )
 from pyro_disco.runtime.checks import WrongNetworkError, require
 from pyro_disco.segmentation.blend import Blend
+from pyro_disco.segmentation.encoder.encoder import Encoder
 from pyro_disco.segmentation.field import DiscoField
 from pyro_disco.segmentation.marginals import Marginals
-from pyro_disco.segmentation.parts import PARTS, USERS_PARTS
+from pyro_disco.segmentation.parts import kinds_of_part
 from pyro_disco.segmentation.parts.base import Arrays, Task
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.features.serialization import describe_features, restore_features, try_out
@@ -38,7 +40,8 @@ _OPTIONS = (
 def disco_field_to_parts(field: DiscoField) -> tuple[dict[str, Any], Arrays]:
     features = field._expectations()
     settings = {
-        "options": describe_options(field, _OPTIONS),
+        "options": describe_options(field, _OPTIONS)
+        | {"encoder": field.encoder and os.fspath(field.encoder)},
         "features": describe_features(features),
         "expects_given": field._has_given,
         "weights": field.marginals.blend.weights,
@@ -48,6 +51,9 @@ def disco_field_to_parts(field: DiscoField) -> tuple[dict[str, Any], Arrays]:
         "draws": describe_draws(field),
     }
     arrays = {"classes": field._code.classes}
+    if field.marginals.encoder is not None:
+        settings["encoder"], its_arrays = field.marginals.encoder.save()
+        arrays |= its_arrays
     for part in field.marginals.parts.values():
         its_settings, its_arrays = part.save()
         settings |= its_settings
@@ -73,11 +79,15 @@ def disco_field_from_parts(
     if not isinstance(features, IntensityTests):
         raise ValueError("its features are of another family")
     try_out(features)
-    task = Task(features, num_labels, bool(settings["expects_given"]), module)
-    kinds = PARTS if module is None else USERS_PARTS
+    encoder = None
+    if "encoder" in settings:
+        encoder = Encoder.load(features.standardization, settings["encoder"], arrays)
+    num_features = encoder.num_features if encoder else 0
+    task = Task(features, num_labels, bool(settings["expects_given"]), module, num_features)
+    kinds = kinds_of_part(settings)
     blend = _read_blend(settings, num_labels, kinds)
     parts = {name: kinds[name].load(task, settings, arrays) for name in blend.weights}
-    field._adopt(code, task, Marginals(parts, blend))
+    field._adopt(code, task, Marginals(parts, blend, encoder))
     field.network = copy.deepcopy(field._users_network())
     restore_draws(field, settings["draws"])
     restore_profile(field, settings["reading"])

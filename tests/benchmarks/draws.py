@@ -3,6 +3,7 @@
 Each job runs on one thread, in a process of its own, which shows its memory. Two run at once.
 """
 
+import copy
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -25,9 +27,11 @@ from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import megabytes
 from tests.benchmarks.unet import train_unet, unet_probabilities
 
-NAMES = ["membranes", "camvid", "nuclei", "cwfid"]
+NAMES = ["membranes", "camvid", "nuclei", "cwfid", "wbc", "lidc"]
+FOR_TREES = NAMES[:4]
+OTHER_SITES = ["wbc-0", "wbc-1"]
 INDEPENDENT = SmoothNoise((1.0,) + (0.0,) * (len(BLURS) - 1))
-COLUMNS = ["accuracy", "brier", "cover", "image_cover", "crps", "edges", "pieces", "s/MP"]
+COLUMNS = ["accuracy", "brier", "cover", "image_cover", "crps", "edges", "pieces", "seconds"]
 
 
 def figures(report):
@@ -43,33 +47,39 @@ def figures(report):
     }
 
 
-def seconds_a_megapixel(predict, part):
-    """The best of three runs, on about half a megapixel."""
-    images = part.images[: 1 + 500_000 // part.labels[0].size]
-    seconds = min(
-        timeit.repeat(lambda: predict(images), timer=time.process_time, repeat=3, number=1)
-    )
-    return seconds / (len(images) * part.labels[0].size / 1e6)
+def seconds_to_predict(predict, part):
+    """The better of two runs, on test images side by side in 1024×1024."""
+    rows, columns = (-(-1024 // size) for size in part.labels[0].shape)
+    images = cycle(part.images)
+    mosaic = np.vstack([np.hstack(list(islice(images, columns))) for _ in range(rows)])
+    run = partial(predict, [mosaic[:1024, :1024]])
+    with warnings.catch_warnings(action="ignore"):
+        return min(timeit.repeat(run, timer=time.process_time, repeat=2, number=1))
 
 
 def run_estimator(model, task, name):
     start = time.process_time()
     model.fit(*task.train)
-    row = {"seconds": time.process_time() - start, "gigabytes": megabytes("VmHWM") / 1024}
+    row = {"fit": time.process_time() - start, "gigabytes": megabytes("VmHWM") / 1024}
     row |= figures(model.evaluate(*task.test))
-    row["s/MP"] = seconds_a_megapixel(model.predict_proba, task.test)
+    row["seconds"] = seconds_to_predict(model.predict_proba, task.test)
     row["remarks"] = [
-        f"fit {row['seconds']:.0f} CPU s, {row['gigabytes']:.2f} GB",
+        f"fit {row['fit']:.0f} CPU s, {row['gigabytes']:.2f} GB",
         f"own validation: cover {model.validation_.coverage}, Brier {model.validation_.brier:.4f}",
     ]
     if isinstance(model, DiscoField):
-        row["remarks"].append(
-            ", ".join(f"{part} {weight:.2f}" for part, weight in model.parts_.items())
-        )
+        row["remarks"].append(f"encoder: {model.encoder_}; heads alone: {heads_alone(model, task)}")
     row["remarks"] += [corrections(model, task.test), f"normalises: {model.normalizes_}"]
     if name == "nuclei":
         row["remarks"] += [counts(model, task.test), speed_of_draws(model, task.test.images[0])]
     return row
+
+
+def heads_alone(model, task):
+    """The time that a model with ``encoder=None`` takes."""
+    bare = copy.deepcopy(model)
+    bare.marginals.encoder = None
+    return f"{seconds_to_predict(bare.predict_proba, task.test):.2f} s"
 
 
 def counts(model, part):
@@ -118,8 +128,8 @@ def run_unet(task, seconds):
         )
     ]
     classes = np.arange(network.head.out_channels)
-    speed = seconds_a_megapixel(partial(unet_probabilities, network), task.test)
-    return figures(report_on(findings, classes, len(findings))) | {"s/MP": speed, "remarks": []}
+    speed = seconds_to_predict(partial(unet_probabilities, network), task.test)
+    return figures(report_on(findings, classes, len(findings))) | {"seconds": speed, "remarks": []}
 
 
 def compile_loops(model, task):
@@ -136,9 +146,11 @@ def run_job(kind, name):
         compile_loops(DecisionTreeField(boosted_stages=1, progress=False), task)
         model = DecisionTreeField(random_state=0, progress=False)
         return {"DecisionTreeField": run_estimator(model, task, name)}
-    compile_loops(DiscoField(num_steps=2, progress=False), task)
+    compile_loops(DiscoField(num_steps=2, progress=False, encoder=None), task)
     ours = run_estimator(DiscoField(random_state=0, progress=False), task, name)
-    return {"DiscoField": ours, "U-Net": run_unet(task, ours["seconds"])}
+    if name in OTHER_SITES:
+        return {"DiscoField": ours}
+    return {"DiscoField": ours, "U-Net": run_unet(task, ours["fit"])}
 
 
 def in_a_process(job):
@@ -151,12 +163,14 @@ def in_a_process(job):
 
 def summarise(rows, names):
     for method in ("DiscoField", "DecisionTreeField"):
-        pairs = [(rows[method, name], rows["U-Net", name]) for name in names]
+        pairs = [(rows[method, n], rows["U-Net", n]) for n in names if (method, n) in rows]
+        if not pairs:
+            continue
         covers, weights = zip(
             *((ours["image_cover"], ours["num_areas"]) for ours, _ in pairs), strict=True
         )
         print(f"{method}: whole-image cover, pooled {np.average(covers, weights=weights):.3f}")
-        for column in ("brier", "crps", "s/MP"):
+        for column in ("brier", "crps", "seconds"):
             ratios = np.array([ours[column] / peer[column] for ours, peer in pairs])
             print(f"    {column} over the U-Net's: {ratios.round(3)}, mean {gmean(ratios):.3f}")
 
@@ -166,8 +180,11 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["job"]:
         print(json.dumps(run_job(*sys.argv[2:])))
     else:
-        names = sys.argv[1:] or NAMES
-        jobs = [(kind, name) for kind in ("disco", "trees") for name in names]
+        names = sys.argv[1:] or NAMES + OTHER_SITES
+        jobs = [("disco", name) for name in names] + [("trees", n) for n in names if n in FOR_TREES]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(in_a_process, jobs))
-        summarise({key: row for rows in results for key, row in rows.items()}, names)
+        summarise(
+            {key: row for rows in results for key, row in rows.items()},
+            [n for n in names if n in NAMES],
+        )

@@ -42,10 +42,20 @@ def load_task(name, seed):
         features = CategoryTests(max_offset=1, radii=[0], position=False, num_tests=200)
         options = {"factor_types": [FactorType([(0, 0)], 10, 25), *pairs], "features": features}
         return Task(_unpad(data, "train"), _unpad(data, "test"), options, "map")
-    train, test = (
-        Part(list(data[f"x_{part}"]), list(data[f"y_{part}"])) for part in ("train", "test")
-    )
+    train, test = (_part(data, part, size) for part in ("train", "test"))
     return Task(train, test, {"features": IntensityTests()})
+
+
+def _part(data, part, site):
+    """``wbc-0`` is trained on site 0 and tested on site 1. Of several readers, each takes turns."""
+    images, labels = data[f"x_{part}"], data[f"y_{part}"]
+    if labels.ndim == 4:
+        numbers = np.arange(len(labels))
+        labels = labels[numbers, numbers % labels.shape[1]]
+    if site:
+        is_kept = (data[f"site_{part}"] == int(site)) == (part == "train")
+        images, labels = images[is_kept], labels[is_kept]
+    return Part(list(images), list(labels))
 
 
 def _unpad(data, part):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyro_disco.segmentation.unet.training import training_device
+from pyro_disco.runtime.ranks import training_device
 from tests.distributed import worker
 from tests.distributed.launch import LOOPBACK, free_port, torchrun
 from tests.trees.toys import BLOCKS_FILL_WINDOWS, blocks, quick_field

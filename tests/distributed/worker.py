@@ -96,7 +96,7 @@ def fields(rank, size):
         "default": DecisionTreeField(
             features=IntensityTests(num_tests=16), boosted_stages=1, progress=False
         ),
-        "disco": DiscoField(num_steps=20),
+        "disco": DiscoField(num_steps=20, encoder=None),
     }
     pyro.set_rng_seed(rank)
     return {

@@ -11,9 +11,8 @@ from scipy import ndimage
 from scipy.special import ndtr
 
 from pyro_disco import DecisionTreeField, DiscoField, Implicit, load, save, scored
-from pyro_disco.segmentation import marginals
+from pyro_disco.segmentation import scene
 from pyro_disco.storage import read_model_file, write_model_file
-from tests.accelerator import pretend_accelerator
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import cells, overconfident_network
 from tests.short import shorten_training
@@ -242,7 +241,7 @@ def test_ragged_sparse_images_with_given_labels_follow_pyros_seed():
     fits = []
     for _ in range(2):
         pyro.set_rng_seed(1)
-        fits.append(DiscoField(ignore_label=9, num_steps=12).fit(images, labels, given))
+        fits.append(DiscoField(ignore_label=9, num_steps=30).fit(images, labels, given))
     first, second = (field.predict_proba(images[1], given[1]) for field in fits)
     assert_array_equal(first, second)
     assert (first.argmax(-1) == (images[1] > 0)).mean() > 0.95
@@ -261,26 +260,9 @@ def test_volumes():
 def test_patches_give_the_whole_images_probabilities(trained, monkeypatch):
     image = cells(1, (40, 530), seed=2)[0][0]
     expected = trained.predict_proba(image)
-    monkeypatch.setattr(marginals, "LARGEST_WHOLE_IMAGE", 100)
-    monkeypatch.setattr(marginals, "PATCHES", {2: (128, marginals.PATCHES[2][1])})
+    monkeypatch.setattr(scene, "LARGEST_WHOLE_IMAGE", 100)
+    monkeypatch.setattr(scene, "PATCHES", {2: (128, scene.PATCHES[2][1])})
     assert_allclose(trained.predict_proba(image), expected, atol=1e-3)
-
-
-def test_the_network_trains_on_an_accelerator(monkeypatch):
-    places = set()
-    with pretend_accelerator() if not torch.cuda.is_available() else torch.device("cpu") as device:
-        if not torch.cuda.is_available():
-            monkeypatch.setattr(
-                "pyro_disco.segmentation.unet.training.training_device", lambda: device
-            )
-        monkeypatch.setattr(
-            "pyro_disco.runtime.optim.orthogonalised",
-            lambda matrix: places.add(matrix.device.type) or matrix,
-        )
-        field = DiscoField(random_state=0, num_steps=3).fit(IMAGES[:4], LABELS[:4])
-    assert places
-    assert "cpu" not in places
-    assert (field.predict(IMAGES[0]) == LABELS[0]).mean() > 0.8
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,27 @@ def cells(count, shape=(24, 24), seed=0):
     return images.astype(np.float32), (images > thresholds).astype(int)
 
 
+def save_tiny_backbone(folder, kind="dinov2"):
+    """With random weights."""
+    import transformers
+
+    configs = {
+        "dinov2": {
+            "hidden_size": 24,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "patch_size": 8,
+        },
+        "resnet": {"embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1]},
+        "convnext": {"hidden_sizes": [8, 8], "depths": [1, 1], "num_stages": 2},
+    }
+    config = transformers.AutoConfig.for_model(kind, image_size=32, **configs[kind])
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.AutoModelForImageClassification.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def overconfident_network(num_channels=1):
     """Its logits are five times too large, and it leans towards the second class."""
     network = torch.nn.Conv2d(num_channels, 2, 1)

@@ -16,8 +16,6 @@ _NUM_GROUPS = 24
 _SIDES = {2: (128, 64, 32, 16), 3: (24, 16, 12)}  # by the number of axes
 _ENOUGH_UNITS = 8
 _LARGEST_WHOLE_IMAGE = 2**17  # pixels
-_VALIDATION_ENTRIES = 2_400_000  # pixels times classes
-_MOST_VALIDATION_TILES = 64
 
 
 class Tile(NamedTuple):
@@ -31,6 +29,25 @@ class Tile(NamedTuple):
 class Fold(NamedTuple):
     train: list[Tile]
     held_out: list[Tile]
+
+
+class Budget(NamedTuple):
+    """How much that is held out can be worked on."""
+
+    num_entries: float  # pixels times classes
+    num_tiles: int
+
+    def shared_by(self, count: int) -> "Budget":
+        return Budget(self.num_entries / count, self.num_tiles // count)
+
+    def choose(self, sizes: Sequence[int]) -> list[int]:
+        """Evenly spaced places, among tiles with so many entries."""
+        count = min(math.ceil(self.num_entries / np.mean(sizes)), self.num_tiles, len(sizes))
+        return [place * len(sizes) // count for place in range(count)]
+
+
+TO_FIT_ON = Budget(2_400_000, 64)
+TO_REPORT_ON = Budget(40_000_000, 2000)
 
 
 class ValidationTiles(NamedTuple):
@@ -81,12 +98,9 @@ def group_folds(
 
 
 def choose_validation_tiles(
-    fold: Fold, examples: Sequence[Example], num_labels: int, num_sharing: int = 1
+    fold: Fold, examples: Sequence[Example], num_labels: int, budget: Budget = TO_FIT_ON
 ) -> ValidationTiles:
-    """Evenly spaced held-out tiles, within a budget. Small images stay whole.
-
-    :param num_sharing: how many such choices share the budget.
-    """
+    """Evenly spaced held-out tiles, within a budget. Small images stay whole."""
     partly_trained = {tile.image for tile in fold.train}
     candidates: list[Tile] = []
     sizes = []
@@ -102,9 +116,7 @@ def choose_validation_tiles(
             sizes.append(size)
     if not candidates:
         return ValidationTiles([], 0)
-    affordable = math.ceil(_VALIDATION_ENTRIES / (num_sharing * num_labels * np.mean(sizes)))
-    count = min(affordable, _MOST_VALIDATION_TILES, len(candidates))
-    chosen = [candidates[place * len(candidates) // count] for place in range(count)]
+    chosen = [candidates[place] for place in budget.choose([num_labels * n for n in sizes])]
     # The parts of an image that was also learned from say little about new images.
     images = {tile.image for tile in chosen if len(groups_of_image[tile.image]) == 1}
     return ValidationTiles(chosen, len(images - partly_trained))

@@ -14,6 +14,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
 from pyro_disco.images.compiled.draws import waiting_times
+from pyro_disco.images.data.hold_out import TO_FIT_ON
 from pyro_disco.images.draws.noise import BLURS, GumbelMax, SmoothNoise, blurs_of, white_noise
 from pyro_disco.images.measures.report import (
     LEVEL,
@@ -76,7 +77,8 @@ def calibrate(
     note: str = "",
 ) -> Calibration:
     """:param num_images: of which the model learned from no part."""
-    noise = _fit_noise(cases, int(rng.integers(2**62)))
+    some = TO_FIT_ON.choose([case.probabilities.size for case in cases])
+    noise = _fit_noise([cases[place] for place in some], int(rng.integers(2**62)))
     rngs = rng.spawn(len(cases))
 
     def score(number: int) -> ImageScores:

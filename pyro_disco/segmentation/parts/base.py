@@ -1,16 +1,12 @@
 """What a part must do, and what it is given to do it."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from pyro_disco.images.data.hold_out import Fold, Tile
-from pyro_disco.images.data.patches import Patch
-from pyro_disco.images.data.training_set import TrainingSet
+from pyro_disco.segmentation.scene import Scene
 from pyro_disco.trees.features.intensity import IntensityTests
 
 Arrays = dict[str, np.ndarray]
@@ -26,31 +22,12 @@ class Task(NamedTuple):
     num_labels: int
     has_given: bool
     module: nn.Module | None  # the user's
-
-
-class Training(NamedTuple):
-    """Every rank has the same, but for its private examples."""
-
-    examples: TrainingSet
-    tiles: list[Tile]
-    folds: list[Fold]
-    num_checked: int  # the first so many folds weigh the parts and calibrate the draws
-    num_steps: int | None
-    rng: np.random.Generator
-    bar: tqdm
-
-
-class Fitted(NamedTuple):
-    by_fold: Sequence["Part"]  # at least for the checked folds; none saw its fold's held-out tiles
-    finish: Callable[[], "Part"]  # gives the one that predicts; called only if the part is kept
+    num_features: int = 0  # of the encoder
 
 
 class Part(Protocol):
-    @classmethod
-    def fit(cls, task: Task, training: Training) -> Fitted: ...
-
-    def logits(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
-        """(*shape, L), from (*shape, channel) and label indices (*shape), −1 where unknown."""
+    def logits(self, scene: Scene) -> np.ndarray:
+        """(*shape, L)"""
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         """Settings that JSON can hold, and arrays. Their keys are the file format."""

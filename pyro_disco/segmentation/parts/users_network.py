@@ -8,17 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_disco.images.data.patches import Patch
 from pyro_disco.runtime.checks import WrongNetworkError
 from pyro_disco.segmentation.parts.base import (
     Arrays,
-    Fitted,
     Task,
-    Training,
     logits_as_array,
     state_as_arrays,
     state_from_arrays,
 )
+from pyro_disco.segmentation.scene import Scene
 
 
 class UsersNetwork(nn.Module):
@@ -29,11 +27,6 @@ class UsersNetwork(nn.Module):
         assert task.module is not None
         self.module = copy.deepcopy(task.module)  # which cannot drift from its calibration
         self.num_labels = task.num_labels
-
-    @classmethod
-    def fit(cls, task: Task, training: Training) -> Fitted:
-        network = cls(task)
-        return Fitted([network], lambda: network)
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         return {}, state_as_arrays(self.module)
@@ -51,9 +44,9 @@ class UsersNetwork(nn.Module):
         return network
 
     @torch.no_grad()
-    def logits(self, image: np.ndarray, given: np.ndarray, patch: Patch) -> np.ndarray:
+    def logits(self, scene: Scene) -> np.ndarray:
         self.module.eval()
-        inputs = torch.from_numpy(image.astype(np.float32)).movedim(-1, 0)[None].contiguous()
+        inputs = torch.from_numpy(scene.image.astype(np.float32)).movedim(-1, 0)[None].contiguous()
         like = next(
             (weight for weight in self.module.parameters() if weight.is_floating_point()), inputs
         )

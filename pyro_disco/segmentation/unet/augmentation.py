@@ -1,26 +1,65 @@
-"""Random changes to a batch of inputs (N, C, *shape) and labels (N, *shape).
+"""What is done at random to the crops that a head learns from.
 
-Moves flip or transpose. Distortions teach a network to bear other cameras and distances, but blur
-a task that rests on exact values or sizes. The image's channels come before any of given labels.
+Moves flip or transpose. Changes teach a head to bear other cameras, stains and distances, but blur
+a task that rests on exact values or sizes.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
 
 TRANSPOSE = 0  # of the last two axes. Any other move is the negative number of an axis to flip.
 
 Moves = Sequence[int]
-Batch = tuple[Tensor, Tensor]
-Distortion = Callable[[Batch, int, np.random.Generator], Batch]  # given the image's channels
 
-_LARGEST_ZOOM = 0.25  # as a logarithm
-_LARGEST_SHIFT = 0.1  # of half the crop
-_EXPOSURE = 0.23  # in standard deviations of the images
+_CHANCE = 0.25  # of each change
+# At full strength. Values count in standard deviations of the images.
+_GAIN = 0.25
+_TINT_OFFSET = 0.6
+_TINT_MIXING = 0.3
+_WIDEST_BLUR = 1.5  # pixels
+_LARGEST_ZOOM = 0.3  # as a logarithm
+
+
+class Augmentation(NamedTuple):
+    moves: Moves
+    strengths: Mapping[str, float]  # of the changes, up to 1
+    is_certain: bool = False  # else a crop gets each by chance
+
+    def draw(self, rng: np.random.Generator) -> "Augmentation":
+        """What happens to one crop."""
+        if self.is_certain:
+            return self
+        moves = [move for move in self.moves if rng.random() < 0.5]
+        strengths = {name: s for name, s in self.strengths.items() if rng.random() < _CHANCE}
+        return Augmentation(moves, strengths, is_certain=True)
+
+    def zoom(self, rng: np.random.Generator) -> float:
+        return math.exp(self.strengths.get("scale", 0) * _LARGEST_ZOOM * rng.uniform(-1, 1))
+
+    def changed(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Of standardised (*shape, channel)."""
+        count = image.shape[-1]
+        if strength := self.strengths.get("gain"):
+            contrast, brightness = rng.normal(0, strength * _GAIN, 2).tolist()
+            image = image * math.exp(contrast) + brightness
+        if strength := self.strengths.get("tint"):
+            mixing = rng.normal(0, strength * _TINT_MIXING * math.sqrt(3 / count), (count, count))
+            image = image + image @ mixing + rng.normal(0, strength * _TINT_OFFSET, count)
+        if strength := self.strengths.get("blur"):
+            blur = strength * _WIDEST_BLUR * rng.random()
+            image = gaussian_filter(image, blur, axes=(-3, -2))
+        return image
+
+
+def all_changes(num_channels: int) -> dict[str, float]:
+    """At full strength."""
+    return dict.fromkeys(["gain", "blur", "scale"] + ["tint"] * (num_channels > 1), 1.0)
 
 
 def all_moves(num_axes: int) -> list[int]:
@@ -39,26 +78,3 @@ def views_to_average(moves: Moves) -> list[tuple[int, ...]]:
     return [
         combination for count in range(len(flips) + 1) for combination in combinations(flips, count)
     ]
-
-
-def zoomed(batch: Batch, num_channels: int, rng: np.random.Generator) -> Batch:
-    images, labels = batch
-    num_axes = labels.dim() - 1
-    zooms = np.exp(rng.uniform(-_LARGEST_ZOOM, _LARGEST_ZOOM, (len(images), 1, 1)))
-    shifts = rng.uniform(-_LARGEST_SHIFT, _LARGEST_SHIFT, (len(images), num_axes, 1))
-    maps = torch.from_numpy(np.concatenate([zooms * np.eye(num_axes), shifts], -1)).to(images)
-    grid = affine_grid(maps, list(images.shape), align_corners=False)
-    # Interpolation would smooth the crops, which new images are not.
-    images = grid_sample(images, grid, "nearest", "border", align_corners=False)
-    # What lies outside the crop reads as 0, which must mean unknown.
-    raised = grid_sample((labels + 1)[:, None].to(images), grid, "nearest", align_corners=False)
-    zoomed_labels = raised[:, 0].long() - 1
-    return (images, zoomed_labels) if (zoomed_labels >= 0).any() else batch
-
-
-def exposed(batch: Batch, num_channels: int, rng: np.random.Generator) -> Batch:
-    images, labels = batch
-    changes = rng.normal(0, _EXPOSURE, (2, len(images), *[1] * labels.dim()))
-    contrast, brightness = torch.from_numpy(changes).to(images)
-    changed = images[:, :num_channels] * contrast.exp() + brightness
-    return torch.cat([changed, images[:, num_channels:]], 1), labels

@@ -1,44 +1,38 @@
-"""Train the U-Net."""
+"""Train the heads, one for each fold, and find out which augmentations they can bear."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from pyro_disco.images.measures.report import brier_scores
 from pyro_disco.runtime.optim import Muon, Schedule, trapezoid
-from pyro_disco.runtime.ranks import current_team, local_rank
-from pyro_disco.segmentation.unet.augmentation import (
-    Distortion,
-    Moves,
-    all_moves,
-    exposed,
-    moved,
-    zoomed,
-)
-from pyro_disco.segmentation.unet.crops import Crops
-from pyro_disco.segmentation.unet.model import UNet
+from pyro_disco.runtime.ranks import current_team, side_by_side, training_device
+from pyro_disco.runtime.threads import stop_if_cancelled
+from pyro_disco.segmentation.unet.augmentation import Augmentation, all_changes, all_moves
+from pyro_disco.segmentation.unet.crops import Batch, Crops
+from pyro_disco.segmentation.unet.model import Head
 
 _FEWEST_STEPS = 200
-_MOST_STEPS = 3200
+_MOST_STEPS = 1800
 _ENOUGH_EPOCHS = 60
 _MUON_RATE = 0.02
-_ADAM_RATE = 3e-3
+_ADAM_RATE = 8e-3
 _WARMUP_STEPS = 20
-_DECAYING_SHARE = 0.7  # of a run's steps
-_BATCHES_TO_PROBE = 10
-_HARMLESS_RISE = 1.2  # of the held-out loss
-_DISTORTED_SHARE = 0.75  # of the batches
-
-
-class Augmentation(NamedTuple):
-    """What is done at random to the crops that a network learns from."""
-
-    moves: Moves = ()
-    distortions: Sequence[Distortion] = ()
+_DECAYING_SHARE = 0.7  # of the steps
+_PROBES = (0.1, 0.25, 0.45)  # the shares of the steps after which the augmentation is reviewed
+_BATCHES_TO_PROBE = 4
+_HARMLESS_MOVE = 1.2  # times the held-out Brier score
+_BEARABLE_RISE = 0.6  # of that score, under a change
+_WEAKEST_CHANGE = 0.1
+_WITHOUT_FEATURES = 0.2  # of the crops, so that a head can do without the encoder
+# Features are computed once, so noise stands in for what other images would do to them.
+_NOISE_OF_A_CROP = 0.6
+_NOISE_OF_A_BLOCK = 0.7
 
 
 def usual_steps(crops: Crops) -> int:
@@ -47,83 +41,125 @@ def usual_steps(crops: Crops) -> int:
     return int(np.clip(_ENOUGH_EPOCHS * crops.num_targets / per_step, _FEWEST_STEPS, _MOST_STEPS))
 
 
-def training_device() -> torch.device:
-    """The GPU that the user has set, or else this rank's own."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    # A launcher may show each rank only its own GPU, or start more ranks than there are GPUs.
-    return torch.device("cuda", chosen or local_rank() % torch.cuda.device_count())
-
-
 class Trainer:
-    """With several ranks, each draws its share of a batch, and all take the same step."""
+    """Of one head. With several ranks, each draws its share of a batch, and all take one step."""
 
     def __init__(
-        self, network: UNet, rng: np.random.Generator, on_step: Callable[[], object]
+        self,
+        head: Head,
+        crops: Crops,
+        held_out: Crops | None,
+        num_steps: int,
+        rng: np.random.Generator,
     ) -> None:
+        self._team = current_team()
         self._device = training_device()
-        self._network = network.to(self._device)
-        network.to(memory_format=network.layout)  # type: ignore[call-overload]
+        self._head = head.to(self._device)
+        head.to(memory_format=head.layout)  # type: ignore[call-overload]
+        self.crops = crops
+        self.held_out = held_out
+        self.num_steps = num_steps
+        self._num_taken = 0
         self._rng = rng
-        self._on_step = on_step
-        hidden = set(network.hidden_weights())
-        others = [weight for weight in network.parameters() if weight not in hidden]
-        self._optimizers = [
-            torch.optim.AdamW(others, _ADAM_RATE, betas=(0.9, 0.99), foreach=True),
-            Muon(network.hidden_weights(), _MUON_RATE),
+        self._probing_seed, seed = rng.integers(2**62, size=2).tolist()
+        self._generator = torch.Generator().manual_seed(seed)
+        hidden = set(head.hidden_weights())
+        others = [weight for weight in head.parameters() if weight not in hidden]
+        optimizers = [
+            torch.optim.AdamW(others, _ADAM_RATE, (0.9, 0.99), fused=self._device.type == "cpu"),
+            Muon(head.hidden_weights(), _MUON_RATE),
         ]
+        self._schedule = Schedule(optimizers, trapezoid(num_steps, _WARMUP_STEPS, _DECAYING_SHARE))
 
-    def run(
-        self, crops: Crops, augmentation: Augmentation, num_steps: int, decays: bool = True
-    ) -> None:
-        team = current_team()
-        batch_size = max(math.ceil(crops.batch_size / team.size), 2)
-        self._network.train()
-        curve = trapezoid(max(num_steps, 1), _WARMUP_STEPS, _DECAYING_SHARE if decays else 0)
-        schedule = Schedule(self._optimizers, curve)
-        for _ in range(num_steps):
-            self._network.zero_grad()
-            batch = crops.batch(batch_size, augmentation.moves, self._rng)
-            for distort in augmentation.distortions:
-                if self._rng.random() < _DISTORTED_SHARE:
-                    batch = distort(batch, crops.num_channels, self._rng)
-            self._loss(*batch).backward()
-            team.average_(
-                [weight.grad for weight in self._network.parameters() if weight.grad is not None]
+    def run(self, augmentation: Augmentation, share: float, on_step: Callable[[], object]) -> None:
+        """Until that share of all the steps is taken."""
+        batch_size = max(math.ceil(self.crops.batch_size / self._team.size), 2)
+        self._head.train()
+        while self._num_taken < share * self.num_steps:
+            stop_if_cancelled()
+            self._head.zero_grad()
+            batch = self._with_noise(self.crops.batch(batch_size, augmentation, self._rng))
+            total = cross_entropy(
+                self._logits(batch), batch.labels.to(self._device), ignore_index=-1, reduction="sum"
             )
-            schedule.step()
-            self._on_step()
-        self._network.eval()
-        statistics = [buffer for buffer in self._network.buffers() if buffer.is_floating_point()]
-        team.average_(statistics)
-        if not all(tensor.isfinite().all() for tensor in self._network.state_dict().values()):
+            (total / max(int((batch.labels >= 0).sum()), 1)).backward()
+            self._team.average_(
+                [weight.grad for weight in self._head.parameters() if weight.grad is not None]
+            )
+            self._schedule.step()
+            self._num_taken += 1
+            on_step()
+        self._head.eval()
+        self._team.average_([stat for stat in self._head.buffers() if stat.is_floating_point()])
+        if not all(tensor.isfinite().all() for tensor in self._head.state_dict().values()):
             raise FloatingPointError("Training diverged. Check the images for extreme values.")
 
     @torch.no_grad()
-    def harmless_augmentation(self, held_out: Crops) -> Augmentation:
-        """The changes that hardly raise the loss of a network that has seen none.
+    def held_out_scores(self, augmentations: Sequence[Augmentation]) -> list[float]:
+        """Brier scores, on crops from the same places."""
+        if self.held_out is None:
+            return []
+        size = self.held_out.batch_size * min(1 + self.num_steps // 100, _BATCHES_TO_PROBE)
+        scores = []
+        for augmentation in augmentations:
+            batch = self.held_out.batch(
+                size, augmentation, np.random.default_rng(self._probing_seed)
+            )
+            chances = self._logits(batch).softmax(1).movedim(1, -1).cpu().numpy()
+            labels = batch.labels.numpy()
+            squares = brier_scores(chances[labels >= 0], labels[labels >= 0])
+            scores.append(float(squares.sum() / max(len(squares), 1)))
+        return scores
 
-        A street scene may be mirrored but not turned over, and a micrograph may be both.
-        """
-        size = _BATCHES_TO_PROBE * held_out.batch_size
-        images, labels = batch = held_out.batch(size, (), self._rng, jitters=False)
-        loss = self._loss(images, labels)
-        moves = [
-            move
-            for move in all_moves(len(held_out.shape))
-            if self._loss(moved(images, [move]), moved(labels, [move])) <= _HARMLESS_RISE * loss
-        ]
-        # Scenes that have an up show things at all distances. Views from above have one scale.
-        has_an_up = len(moves) < len(all_moves(len(held_out.shape)))
-        distortions = [
-            distort
-            for distort in ((zoomed, exposed) if has_an_up else (exposed,))
-            if self._loss(*distort(batch, held_out.num_channels, self._rng))
-            <= _HARMLESS_RISE * loss
-        ]
-        return current_team().gather(Augmentation(moves, distortions))[0]
+    def _logits(self, batch: Batch) -> Tensor:
+        features = None if batch.features is None else batch.features.to(self._device)
+        return self._head(batch.images.to(self._device), features)
 
-    def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        logits = self._network(images.to(self._device))
-        return cross_entropy(logits, labels.to(self._device), ignore_index=-1)
+    def _with_noise(self, batch: Batch) -> Batch:
+        if batch.features is None:
+            return batch
+        features = batch.features.movedim(1, -1)
+        count, *blocks, width = features.shape
+        draw = partial(torch.randn, generator=self._generator, device="cpu")
+        features.add_(draw(count, *[1] * len(blocks), width), alpha=_NOISE_OF_A_CROP)
+        features.add_(draw(*blocks, width), alpha=_NOISE_OF_A_BLOCK)
+        features[torch.from_numpy(self._rng.random(count) < _WITHOUT_FEATURES)] = 0
+        return batch
+
+
+def train(
+    trainers: Sequence[Trainer], num_channels: int, on_step: Callable[[], object]
+) -> Augmentation:
+    """Changes start at full strength, and moves are at first left out."""
+    can_probe = any(trainer.held_out for trainer in trainers)
+    augmentation = Augmentation([], all_changes(num_channels) if can_probe else {})
+    untried = all_moves(len(trainers[0].crops.shape))
+    for share in (*_PROBES, 1):
+        run = partial(Trainer.run, augmentation=augmentation, share=share, on_step=on_step)
+        side_by_side(run, trainers)
+        if can_probe and share < 1:
+            augmentation = current_team().gather(_reviewed(augmentation, untried, trainers))[0]
+            untried = []
+    return augmentation
+
+
+def _reviewed(
+    augmentation: Augmentation, untried: Sequence[int], trainers: Sequence[Trainer]
+) -> Augmentation:
+    """Add the moves that hardly trouble heads that have seen none: a street scene may be mirrored,
+    but not turned over. Weaken the changes that trouble heads that have seen them.
+    """
+    trials = [Augmentation([], {}, True)]
+    trials += [Augmentation([move], {}, True) for move in untried]
+    trials += [Augmentation([], dict([item]), True) for item in augmentation.strengths.items()]
+    by_head = side_by_side(partial(Trainer.held_out_scores, augmentations=trials), trainers)
+    plain, *scores = np.sum([scores for scores in by_head if scores], 0)
+    moves = list(augmentation.moves)
+    strengths = {}
+    for trial, score in zip(trials[1:], scores, strict=True):
+        if score <= _HARMLESS_MOVE * plain:
+            moves += trial.moves
+        for name, strength in trial.strengths.items():
+            rise = score / max(plain, 1e-9) - 1
+            strengths[name] = min(strength * _BEARABLE_RISE / max(rise, _BEARABLE_RISE / 2), 1.0)
+    return Augmentation(moves, {name: s for name, s in strengths.items() if s >= _WEAKEST_CHANGE})

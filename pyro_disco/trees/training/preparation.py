@@ -32,6 +32,7 @@ def prepare(
     examples: TrainingSet,
     is_boosted: bool,
     rng: np.random.Generator,
+    tries_position: bool = True,
 ) -> Prepared[Features]:
     """Every rank passes a generator in the same state, and gets the same result.
 
@@ -58,7 +59,8 @@ def prepare(
     choices = Choices(bool(normalize), bool(features.position))
     if not has_strokes:
         seed = int(rng.integers(2**62))
-        choices = team.gather(run_trials(features, normalize, examples, seed))[0]
+        tried = features if tries_position else features.with_measurements(position=False)
+        choices = team.gather(run_trials(tried, normalize, examples, seed))[0]
     if choices.normalizes:
         examples = examples.map(Example.normalized)
 

@@ -1,0 +1,1 @@
+"""A frozen, pretrained backbone, and the features that it gives an image."""

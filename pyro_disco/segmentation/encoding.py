@@ -1,0 +1,56 @@
+"""Give the training images their features, once for all the heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from pyro_disco.images.data.exposure import Standardization
+from pyro_disco.runtime.ranks import side_by_side
+from pyro_disco.segmentation.encoder.backbone import Backbone
+from pyro_disco.segmentation.encoder.encoder import Encoder
+from pyro_disco.segmentation.encoder.feature_map import FeatureMap
+from pyro_disco.segmentation.parts.base import Task
+from pyro_disco.segmentation.scene import Scene
+from pyro_disco.segmentation.unet.augmentation import Augmentation, all_changes
+
+_MOST_VARIANTS = 2
+_CELLS_OF_VARIANTS = 2**16  # in all. More images than that vary by themselves.
+
+
+def encode(
+    backbone: Backbone,
+    task: Task,
+    scenes: Sequence[Scene],
+    num_shared: int,
+    rng: np.random.Generator,
+    bar: tqdm,
+) -> tuple[Encoder, list[Scene]]:
+    """All ranks hold the first ``num_shared`` scenes."""
+    bar.reset(len(scenes))
+    bar.set_description("Encoding the images")
+    shared = [scene.image for scene in scenes[:num_shared]]
+    encoder = Encoder.fit(backbone, task.features.standardization, shared).of_first_rank()
+    num_cells = sum(scene.given.size for scene in scenes) / encoder.cell**2
+    num_variants = min(int(_CELLS_OF_VARIANTS / num_cells), _MOST_VARIANTS)
+    seed = int(rng.integers(2**62))
+
+    def encoded(number: int) -> Scene:
+        image = scenes[number].image
+        own_rng = np.random.default_rng([seed, number])
+        variants = tuple(_variant(encoder, image, own_rng) for _ in range(num_variants))
+        scene = scenes[number]._replace(features=encoder(image), variants=variants)
+        bar.update()
+        return scene
+
+    return encoder, side_by_side(encoded, range(len(scenes)))
+
+
+def _variant(encoder: Encoder, image: np.ndarray, rng: np.random.Generator) -> FeatureMap:
+    """The features of a mirrored copy with another gain, tint and blur, mirrored back."""
+    count = image.shape[-1]
+    changed = Augmentation([], all_changes(count)).changed(encoder.standardize(image), rng)
+    as_it_is = replace(encoder, standardize=Standardization([0] * count, [1] * count, False))
+    features = as_it_is(np.flip(changed, -2))
+    return features._replace(values=features.values.flip(-2))

@@ -1,0 +1,141 @@
+"""The small networks that a DiscoField trains, as a part. Each leaves one fold out."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from pyro_disco.images.data.hold_out import Fold, Tile, grouped_tiles
+from pyro_disco.images.data.training_set import TrainingSet
+from pyro_disco.runtime.checks import require
+from pyro_disco.runtime.ranks import current_team
+from pyro_disco.segmentation.parts.base import (
+    Arrays,
+    Task,
+    logits_as_array,
+    state_as_arrays,
+    state_from_arrays,
+)
+from pyro_disco.segmentation.scene import Scene
+from pyro_disco.segmentation.unet.augmentation import all_moves, moved, views_to_average
+from pyro_disco.segmentation.unet.crops import Crops
+from pyro_disco.segmentation.unet.inputs import NetworkInputs, centres
+from pyro_disco.segmentation.unet.model import FEATURE_STRIDE, Head, padded_shape
+from pyro_disco.segmentation.unet.training import Trainer, train, usual_steps
+
+_MOST_HEADS = 16
+
+
+class Heads(nn.Module):
+    """Their probabilities are averaged. Each sees the image flipped in its own way."""
+
+    def __init__(self, task: Task, count: int, seed: int) -> None:
+        super().__init__()
+        features = task.features
+        num_given = task.num_labels if task.has_given else 0
+        self.inputs = NetworkInputs(features.standardization, num_given)
+        self.moves: list[int] = []
+        sizes = self.inputs.count, task.num_labels, features.num_axes
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            self.members = nn.ModuleList(
+                Head(*sizes, task.num_features).float() for _ in range(count)
+            )
+
+    @property
+    def heads(self) -> list[Head]:
+        return [member for member in self.members if isinstance(member, Head)]
+
+    def fit(
+        self,
+        examples: TrainingSet,
+        scenes: Sequence[Scene],
+        folds: Sequence[Fold],
+        num_steps: int | None,
+        rng: np.random.Generator,
+        bar: tqdm,
+    ) -> None:
+        """:param scenes: of the shared examples, and then of the private ones."""
+        team = current_team()
+        targets = [example.targets() for example in examples.shared + examples.private]
+        crops_of = partial(Crops, scenes, targets, inputs=self.inputs)
+        private = _private_tiles(examples)
+        crops = [crops_of((team.share_of(fold.train) or fold.train) + private) for fold in folds]
+        num_steps = num_steps or max(team.gather(usual_steps(crops[0])))
+        trainers = [
+            Trainer(
+                head,
+                its_crops,
+                crops_of(fold.held_out) if fold.held_out else None,
+                num_steps,
+                rng.spawn(team.size)[team.rank],
+            )
+            for head, its_crops, fold in zip(self.heads, crops, folds, strict=True)
+        ]
+        bar.reset(num_steps * len(folds))
+        bar.set_description("Training the heads")
+        self.moves = list(train(trainers, scenes[0].image.shape[-1], bar.update).moves)
+
+    def drop_features(self) -> None:
+        for head in self.heads:
+            head.reader = None
+
+    def logits(self, scene: Scene) -> np.ndarray:
+        return self.logits_of(range(len(self.members)), scene)
+
+    @torch.no_grad()
+    def logits_of(self, numbers: Sequence[int], scene: Scene) -> np.ndarray:
+        """Of some of the heads."""
+        self.eval()
+        shape = padded_shape(scene.given.shape)
+        like = self.heads[0].last.weight
+
+        def as_batch(values: Tensor) -> Tensor:
+            return values[None].movedim(-1, 1).to(like)
+
+        image = as_batch(torch.from_numpy(self.inputs(scene, list(map(centres, shape)))))
+        features = []
+        if scene.features is not None:
+            features = [as_batch(scene.features.at([centres(n, FEATURE_STRIDE) for n in shape]))]
+        views = views_to_average(self.moves)
+        total = None
+        for number in numbers:
+            flips = views[number % len(views)]
+            logits = self.heads[number](*(moved(values, flips) for values in (image, *features)))
+            chances = moved(logits[0].contiguous().softmax(0), flips)
+            total = chances if total is None else total.add_(chances)
+        assert total is not None
+        return logits_as_array(total[:, *map(slice, scene.given.shape)].log())
+
+    def save(self) -> tuple[dict[str, Any], Arrays]:
+        return {"num_heads": len(self.members), "moves": self.moves}, state_as_arrays(self.members)
+
+    @classmethod
+    def load(cls, task: Task, settings: dict[str, Any], arrays: Arrays) -> Self:
+        require(1 <= settings["num_heads"] <= _MOST_HEADS, "network")
+        heads = cls(task, settings["num_heads"], seed=0)
+        heads.moves = load_members(heads.members, task, settings, arrays)
+        return heads
+
+
+def load_members(
+    members: nn.Module, task: Task, settings: dict[str, Any], arrays: Arrays
+) -> list[int]:
+    """Returns the moves that they were trained with."""
+    moves = [int(move) for move in settings["moves"]]
+    require(set(moves) <= set(all_moves(task.features.num_axes)), "moves")
+    state = state_from_arrays(arrays, members) or {}
+    require(state and all(tensor.isfinite().all() for tensor in state.values()), "network")
+    members.load_state_dict(state)
+    return moves
+
+
+def _private_tiles(examples: TrainingSet) -> list[Tile]:
+    if not any((example.targets() >= 0).any() for example in examples.private):
+        return []
+    first = len(examples.shared)
+    return [tile._replace(image=first + tile.image) for tile in grouped_tiles(examples.private)]
