@@ -12,7 +12,7 @@ def shorten_training(monkeypatch):
     monkeypatch.setattr("pyro_disco.trees.training.selection._MAX_TRIALS", 2)
     monkeypatch.setattr("pyro_disco.segmentation.unet.training._FEWEST_STEPS", 40)
     monkeypatch.setattr("pyro_disco.segmentation.unet.training._MOST_STEPS", 40)
-    monkeypatch.setattr("pyro_disco.segmentation.unet.training._PROBES", (0.5,))
+    monkeypatch.setattr("pyro_disco.segmentation.unet.stages._STAGES", (0.5, 1))
     monkeypatch.setattr("pyro_disco.segmentation.unet.crops._PIXELS_PER_BATCH", 4096)
     monkeypatch.setattr("pyro_disco.images.draws.calibration._MOST_SCORINGS", 12)
 

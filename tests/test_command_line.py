@@ -86,7 +86,7 @@ def test_one_folder_may_hold_both_and_a_tie_is_refused():
 def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
     write(Path("images"), {"lone.png": IMAGES[0]})
     Path("images/._Cell0.tif").write_bytes(b"hidden")
-    assert run(f"fit images masks -o new --method {method}") == 0
+    assert run(f"fit images masks -o new --method {method} --encoder none") == 0
     out, err = capsys.readouterr()
     assert "Brier score" in out
     assert "lone.png" in err
@@ -100,6 +100,8 @@ def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
         ("fit images nowhere -o new", "nowhere does not exist"),
         ("fit images masks -o images/Cell0.tif", "one of the inputs"),
         ("fit images masks -o notes.txt", "is no model"),
+        ("fit images masks -o new --encoder ./gone", "there is no gone.config.json"),
+        ("fit images masks -o new --method trees --encoder images", "takes no encoder"),
         ("fit masks images -o new", "give the images first"),
         ("fit images masks -o new --classes 0 7", "holds 200"),
         ("predict model images -o out --channels a b", "takes 1 channels"),

@@ -74,13 +74,13 @@ def fit_heads(
     bar.set_description("Fitting the noise")
     by_fold = [partial(heads.logits_of, [number]) for number in range(len(folds))]
     check = _check(by_fold, folds, bare, examples)
-    if encoder is not None:
+    if heads.reads_features:
         with_encoder = _check(by_fold, folds, scenes, examples)
         if team.gather(with_encoder.brier < (1 - _ENCODERS_COST) * check.brier)[0]:
             check = with_encoder
         else:
-            encoder = None
             heads.drop_features()
+    encoder = encoder if heads.reads_features else None
     blend, calibration = team.gather((check.blend, _calibrate(check, examples, rng)))[0]
     return Marginals({"network": heads.cpu()}, blend, encoder), calibration
 

@@ -1,16 +1,26 @@
 """Images as people have them."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
-from pyro_disco import DecisionTreeField, DepthTests, DiscoField, IntensityTests, load, save
+from pyro_disco import (
+    DecisionTreeField,
+    DepthTests,
+    DiscoField,
+    IntensityTests,
+    PyroDiscoWarning,
+    load,
+    save,
+)
 from pyro_disco.images.data.exposure import levels_of
 from tests.trees.toys import BLOCKS_FILL_WINDOWS, blocks, discs, quick_field
 
 IMAGES, LABELS = blocks(8, channels=1, noise=10)
-ESTIMATORS = [quick_field, lambda **options: DiscoField(random_state=0, num_steps=20, **options)]
+ESTIMATORS = [quick_field, lambda **options: DiscoField(random_state=0, num_steps=60, **options)]
 
 
 @pytest.mark.filterwarnings("ignore:No fully labelled factor")
@@ -58,7 +68,7 @@ def test_pixels_without_data_get_no_label_and_count_in_no_area(make):
     assert (predicted == LABELS)[~is_hole].mean() > 0.99
     assert_array_equal(field.predict(np.ma.array(IMAGES, mask=is_hole)), predicted)
     assert (field.predict(np.full((16, 16), np.nan)) == -1).all()
-    with pytest.warns(UserWarning, match="intervals"):
+    with warnings.catch_warnings(action="ignore", category=PyroDiscoWarning):  # of few images
         assert_allclose(field.measure(with_nan).draws.sum(-1), 16 * 16 - 28)
 
 

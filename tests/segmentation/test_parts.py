@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,8 @@ from pyro_disco.segmentation.unet.augmentation import Augmentation, all_moves
 from pyro_disco.segmentation.unet.crops import Crops
 from pyro_disco.segmentation.unet.inputs import NetworkInputs
 from pyro_disco.segmentation.unet.model import Head, spread_blocks
-from pyro_disco.segmentation.unet.training import Trainer, train
+from pyro_disco.segmentation.unet.stages import train
+from pyro_disco.segmentation.unet.training import Trainer
 from tests.segmentation.toys import cells
 
 
@@ -60,8 +63,8 @@ def test_crops_move_the_features_with_the_pixels(shape):
 def augmentation_for(images, labels):
     crops = crops_of(images, labels)
     head = Head(images.shape[-1], 2, 2, 0)
-    trainer = Trainer(head, crops, crops, 120, np.random.default_rng(0))
-    return train([trainer], images.shape[-1], lambda: None)
+    trainers = [Trainer(one, crops, crops, 120, [0]) for one in (head, copy.deepcopy(head))]
+    return train(trainers[:1], lambda: trainers[1:], images.shape[-1], lambda: None)[1]
 
 
 def test_only_moves_that_leave_the_task_alone_are_used():

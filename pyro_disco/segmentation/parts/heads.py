@@ -1,7 +1,8 @@
 """The small networks that a DiscoField trains, as a part. Each leaves one fold out."""
 
+import copy
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -25,13 +26,14 @@ from pyro_disco.segmentation.unet.augmentation import all_moves, moved, views_to
 from pyro_disco.segmentation.unet.crops import Crops
 from pyro_disco.segmentation.unet.inputs import NetworkInputs, centres
 from pyro_disco.segmentation.unet.model import FEATURE_STRIDE, Head, padded_shape
-from pyro_disco.segmentation.unet.training import Trainer, train, usual_steps
+from pyro_disco.segmentation.unet.stages import train
+from pyro_disco.segmentation.unet.training import Trainer, usual_steps
 
 _MOST_HEADS = 16
 
 
 class Heads(nn.Module):
-    """Their probabilities are averaged. Each sees the image flipped in its own way."""
+    """Their logits are averaged. Each sees the image flipped in its own way."""
 
     def __init__(self, task: Task, count: int, seed: int) -> None:
         super().__init__()
@@ -62,23 +64,33 @@ class Heads(nn.Module):
         """:param scenes: of the shared examples, and then of the private ones."""
         team = current_team()
         targets = [example.targets() for example in examples.shared + examples.private]
-        crops_of = partial(Crops, scenes, targets, inputs=self.inputs)
         private = _private_tiles(examples)
-        crops = [crops_of((team.share_of(fold.train) or fold.train) + private) for fold in folds]
-        num_steps = num_steps or max(team.gather(usual_steps(crops[0])))
-        trainers = [
-            Trainer(
-                head,
-                its_crops,
-                crops_of(fold.held_out) if fold.held_out else None,
-                num_steps,
-                rng.spawn(team.size)[team.rank],
-            )
-            for head, its_crops, fold in zip(self.heads, crops, folds, strict=True)
-        ]
-        bar.reset(num_steps * len(folds))
+        seed = int(rng.integers(2**62))
+
+        def trainers_of(heads: Sequence[Head], seen: Sequence[Scene]) -> list[Trainer]:
+            crops_of = partial(Crops, seen, targets, inputs=self.inputs)
+            crops = [crops_of((team.share_of(tiles) or tiles) + private) for tiles, _ in folds]
+            checks = [crops_of(held_out) if held_out else None for _, held_out in folds]
+            count = num_steps or max(team.gather(usual_steps(crops[0])))
+            return [
+                Trainer(head, crops[number], checks[number], count, [seed, number, team.rank])
+                for number, head in enumerate(heads)
+            ]
+
+        plain = copy.deepcopy(self)
+        plain.drop_features()
+        bare = [scene._replace(features=None, variants=()) for scene in scenes]
+        trainers = trainers_of(self.heads, scenes)
+        bar.reset(sum(trainer.num_steps for trainer in trainers))
         bar.set_description("Training the heads")
-        self.moves = list(train(trainers, scenes[0].image.shape[-1], bar.update).moves)
+        get_rivals = partial(trainers_of, plain.heads, bare)
+        winners, augmentation = train(trainers, get_rivals, scenes[0].image.shape[-1], bar.update)
+        self.members = nn.ModuleList(trainer.head for trainer in winners)
+        self.moves = list(augmentation.moves)
+
+    @property
+    def reads_features(self) -> bool:
+        return self.heads[0].reader is not None
 
     def drop_features(self) -> None:
         for head in self.heads:
@@ -102,14 +114,14 @@ class Heads(nn.Module):
         if scene.features is not None:
             features = [as_batch(scene.features.at([centres(n, FEATURE_STRIDE) for n in shape]))]
         views = views_to_average(self.moves)
-        total = None
-        for number in numbers:
+
+        def of_head(number: int) -> Tensor:
             flips = views[number % len(views)]
-            logits = self.heads[number](*(moved(values, flips) for values in (image, *features)))
-            chances = moved(logits[0].contiguous().softmax(0), flips)
-            total = chances if total is None else total.add_(chances)
-        assert total is not None
-        return logits_as_array(total[:, *map(slice, scene.given.shape)].log())
+            inputs = [moved(values, flips) for values in (image, *features)]
+            return moved(self.heads[number](*inputs)[0], flips)
+
+        total = reduce(Tensor.add_, map(of_head, numbers))
+        return logits_as_array(total[:, *map(slice, scene.given.shape)] / len(numbers))
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         return {"num_heads": len(self.members), "moves": self.moves}, state_as_arrays(self.members)

@@ -1,4 +1,4 @@
-"""Train the heads, one for each fold, and find out which augmentations they can bear."""
+"""Train one head."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,24 +11,19 @@ from torch.nn.functional import cross_entropy
 
 from pyro_disco.images.measures.report import brier_scores
 from pyro_disco.runtime.optim import Muon, Schedule, trapezoid
-from pyro_disco.runtime.ranks import current_team, side_by_side, training_device
+from pyro_disco.runtime.ranks import current_team, training_device
 from pyro_disco.runtime.threads import stop_if_cancelled
-from pyro_disco.segmentation.unet.augmentation import Augmentation, all_changes, all_moves
+from pyro_disco.segmentation.unet.augmentation import Augmentation
 from pyro_disco.segmentation.unet.crops import Batch, Crops
 from pyro_disco.segmentation.unet.model import Head
 
 _FEWEST_STEPS = 200
-_MOST_STEPS = 1800
+_MOST_STEPS = 1650
 _ENOUGH_EPOCHS = 60
 _MUON_RATE = 0.02
 _ADAM_RATE = 8e-3
 _WARMUP_STEPS = 20
 _DECAYING_SHARE = 0.7  # of the steps
-_PROBES = (0.1, 0.25, 0.45)  # the shares of the steps after which the augmentation is reviewed
-_BATCHES_TO_PROBE = 4
-_HARMLESS_MOVE = 1.2  # times the held-out Brier score
-_BEARABLE_RISE = 0.6  # of that score, under a change
-_WEAKEST_CHANGE = 0.1
 _WITHOUT_FEATURES = 0.2  # of the crops, so that a head can do without the encoder
 # Features are computed once, so noise stands in for what other images would do to them.
 _NOISE_OF_A_CROP = 0.6
@@ -50,19 +45,19 @@ class Trainer:
         crops: Crops,
         held_out: Crops | None,
         num_steps: int,
-        rng: np.random.Generator,
+        seed: Sequence[int],
     ) -> None:
         self._team = current_team()
         self._device = training_device()
-        self._head = head.to(self._device)
+        self.head = head.to(self._device)
         head.to(memory_format=head.layout)  # type: ignore[call-overload]
         self.crops = crops
         self.held_out = held_out
         self.num_steps = num_steps
         self._num_taken = 0
-        self._rng = rng
-        self._probing_seed, seed = rng.integers(2**62, size=2).tolist()
-        self._generator = torch.Generator().manual_seed(seed)
+        self._rng = np.random.default_rng(seed)
+        self._probing_seed, torch_seed = self._rng.integers(2**62, size=2).tolist()
+        self._generator = torch.Generator().manual_seed(torch_seed)
         hidden = set(head.hidden_weights())
         others = [weight for weight in head.parameters() if weight not in hidden]
         optimizers = [
@@ -74,32 +69,34 @@ class Trainer:
     def run(self, augmentation: Augmentation, share: float, on_step: Callable[[], object]) -> None:
         """Until that share of all the steps is taken."""
         batch_size = max(math.ceil(self.crops.batch_size / self._team.size), 2)
-        self._head.train()
+        self.head.train()
         while self._num_taken < share * self.num_steps:
             stop_if_cancelled()
-            self._head.zero_grad()
+            self.head.zero_grad()
             batch = self._with_noise(self.crops.batch(batch_size, augmentation, self._rng))
             total = cross_entropy(
                 self._logits(batch), batch.labels.to(self._device), ignore_index=-1, reduction="sum"
             )
             (total / max(int((batch.labels >= 0).sum()), 1)).backward()
             self._team.average_(
-                [weight.grad for weight in self._head.parameters() if weight.grad is not None]
+                [weight.grad for weight in self.head.parameters() if weight.grad is not None]
             )
             self._schedule.step()
             self._num_taken += 1
             on_step()
-        self._head.eval()
-        self._team.average_([stat for stat in self._head.buffers() if stat.is_floating_point()])
-        if not all(tensor.isfinite().all() for tensor in self._head.state_dict().values()):
+        self.head.eval()
+        self._team.average_([stat for stat in self.head.buffers() if stat.is_floating_point()])
+        if not all(tensor.isfinite().all() for tensor in self.head.state_dict().values()):
             raise FloatingPointError("Training diverged. Check the images for extreme values.")
 
     @torch.no_grad()
-    def held_out_scores(self, augmentations: Sequence[Augmentation]) -> list[float]:
+    def held_out_scores(
+        self, augmentations: Sequence[Augmentation], num_batches: int
+    ) -> list[float]:
         """Brier scores, on crops from the same places."""
         if self.held_out is None:
             return []
-        size = self.held_out.batch_size * min(1 + self.num_steps // 100, _BATCHES_TO_PROBE)
+        size = self.held_out.batch_size * num_batches
         scores = []
         for augmentation in augmentations:
             batch = self.held_out.batch(
@@ -113,7 +110,7 @@ class Trainer:
 
     def _logits(self, batch: Batch) -> Tensor:
         features = None if batch.features is None else batch.features.to(self._device)
-        return self._head(batch.images.to(self._device), features)
+        return self.head(batch.images.to(self._device), features)
 
     def _with_noise(self, batch: Batch) -> Batch:
         if batch.features is None:
@@ -125,41 +122,3 @@ class Trainer:
         features.add_(draw(*blocks, width), alpha=_NOISE_OF_A_BLOCK)
         features[torch.from_numpy(self._rng.random(count) < _WITHOUT_FEATURES)] = 0
         return batch
-
-
-def train(
-    trainers: Sequence[Trainer], num_channels: int, on_step: Callable[[], object]
-) -> Augmentation:
-    """Changes start at full strength, and moves are at first left out."""
-    can_probe = any(trainer.held_out for trainer in trainers)
-    augmentation = Augmentation([], all_changes(num_channels) if can_probe else {})
-    untried = all_moves(len(trainers[0].crops.shape))
-    for share in (*_PROBES, 1):
-        run = partial(Trainer.run, augmentation=augmentation, share=share, on_step=on_step)
-        side_by_side(run, trainers)
-        if can_probe and share < 1:
-            augmentation = current_team().gather(_reviewed(augmentation, untried, trainers))[0]
-            untried = []
-    return augmentation
-
-
-def _reviewed(
-    augmentation: Augmentation, untried: Sequence[int], trainers: Sequence[Trainer]
-) -> Augmentation:
-    """Add the moves that hardly trouble heads that have seen none: a street scene may be mirrored,
-    but not turned over. Weaken the changes that trouble heads that have seen them.
-    """
-    trials = [Augmentation([], {}, True)]
-    trials += [Augmentation([move], {}, True) for move in untried]
-    trials += [Augmentation([], dict([item]), True) for item in augmentation.strengths.items()]
-    by_head = side_by_side(partial(Trainer.held_out_scores, augmentations=trials), trainers)
-    plain, *scores = np.sum([scores for scores in by_head if scores], 0)
-    moves = list(augmentation.moves)
-    strengths = {}
-    for trial, score in zip(trials[1:], scores, strict=True):
-        if score <= _HARMLESS_MOVE * plain:
-            moves += trial.moves
-        for name, strength in trial.strengths.items():
-            rise = score / max(plain, 1e-9) - 1
-            strengths[name] = min(strength * _BEARABLE_RISE / max(rise, _BEARABLE_RISE / 2), 1.0)
-    return Augmentation(moves, {name: s for name, s in strengths.items() if s >= _WEAKEST_CHANGE})
