@@ -6,7 +6,6 @@ Steps count from 1.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from functools import reduce
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -52,15 +51,11 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """The same singular vectors, with singular values near 1. It is fastest on a wide matrix."""
     linear, cubic, quintic = _COEFFICIENTS
     matrix = matrix / (matrix.norm() + 1e-7)
-    # Each iteration multiplies from the left, so the small square matrices can do them all.
-    gram = matrix @ matrix.T
-    polynomials: list[Tensor] = []
     for _ in range(_NUM_ITERATIONS):
-        if polynomials:
-            gram = polynomials[0] @ gram @ polynomials[0]
-        polynomials.insert(0, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic))
-        polynomials[0].diagonal().add_(linear)
-    return reduce(torch.mm, polynomials) @ matrix
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+    return matrix
 
 
 class Schedule:

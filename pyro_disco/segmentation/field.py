@@ -199,7 +199,9 @@ class DiscoField(ImageEstimator):
         return self._has_given
 
     def _working_bytes(self, num_pixels: int) -> int:
-        return 350 * min(num_pixels, LARGEST_WHOLE_IMAGE)
+        encoder = self.marginals.encoder
+        per_pixel = 6 * encoder.num_features / encoder.cell**2 if encoder else 0
+        return 500 * min(num_pixels, LARGEST_WHOLE_IMAGE) + int(per_pixel * num_pixels)
 
     def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
         marginals = map(self.marginals, query.images, query.given)

@@ -60,13 +60,12 @@ def fit_heads(
     folds = [fold for fold in every if fold.held_out] or every[:1]
     scenes = bare = _scenes_of(examples.shared + examples.private)
     encoder = None
-    if backbone is not None:
+    if backbone is not None and folds[0].held_out:  # else nothing could show that it helps
         encoder, scenes = encode(backbone, task, bare, len(examples.shared), rng, bar)
         task = task._replace(num_features=encoder.num_features)
     heads = Heads(task, len(folds), int(rng.integers(2**62)))
     heads.fit(examples, scenes, folds, num_steps, rng, bar)
     if not folds[0].held_out:
-        heads.drop_features()  # nothing shows that they help
         report = empty_report("Label each class in more images.")
         blend = Blend({"network": 1.0}, (0.0,) * task.num_labels)
         return Marginals({"network": heads.cpu()}, blend), Calibration(USUAL_NOISE, report)

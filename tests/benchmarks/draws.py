@@ -153,6 +153,15 @@ def run_job(kind, name):
     return {"DiscoField": ours, "U-Net": run_unet(task, ours["fit"])}
 
 
+def on_two_cores(name):
+    task = load_task(name, 0)
+    torch.set_num_threads(2)
+    compile_loops(DiscoField(num_steps=2, progress=False, encoder=None), task)
+    start = time.perf_counter()
+    DiscoField(random_state=0, progress=False).fit(*task.train)
+    return time.perf_counter() - start
+
+
 def in_a_process(job):
     rows = json.loads(subprocess.check_output([sys.executable, "-m", __spec__.name, "job", *job]))
     for method, row in rows.items():
@@ -184,7 +193,7 @@ if __name__ == "__main__":
         jobs = [("disco", name) for name in names] + [("trees", n) for n in names if n in FOR_TREES]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(in_a_process, jobs))
-        summarise(
-            {key: row for rows in results for key, row in rows.items()},
-            [n for n in names if n in NAMES],
-        )
+        rows = {key: row for rows in results for key, row in rows.items()}
+        summarise(rows, [name for name in names if name in NAMES])
+        gain = rows["DiscoField", names[0]]["fit"] / on_two_cores(names[0])
+        print(f"A fit of {names[0]} on two cores is {gain:.2f} times as fast as on one")

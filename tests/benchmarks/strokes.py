@@ -103,11 +103,14 @@ def main(names):
         method(*test_cases[0][:2])  # so that compiling is not timed
         rows = []
         for image, strokes, truth in test_cases:
-            start = time.process_time()
-            probabilities = method(image, strokes)
-            rows.append((time.process_time() - start, *scores(probabilities, strokes, truth)))
-        seconds, accuracy, brier = np.mean(rows, 0)
-        print(f"{name:<10}{title:<18}{accuracy:.1f}% right, Brier {brier:.4f}, {seconds:.2f} s")
+            times = [time.process_time()]
+            for _ in range(2 if title == "DiscoField" else 1):  # it keeps the features
+                probabilities = method(image, strokes)
+                times.append(time.process_time())
+            rows.append((*scores(probabilities, strokes, truth), *np.diff(times)))
+        accuracy, brier, *seconds = np.mean(rows, 0)
+        rounds = ", then ".join(f"{one:.2f} s" for one in seconds)
+        print(f"{name:<10}{title:<18}{accuracy:.2f}% right, Brier {brier:.4f}, {rounds}")
 
 
 if __name__ == "__main__":

@@ -75,11 +75,12 @@ def test_a_backbone_gives_what_transformers_gives(kind, tmp_path):
     theirs = transformers.MODEL_FOR_BACKBONE_MAPPING[type(config)].from_pretrained(
         tmp_path, config=config
     )
-    image = torch.randn(3, 3 * ours.patch, 4 * ours.patch)
+    image = torch.randn(3, 5 * ours.patch, 4 * ours.patch)
     maps = theirs(image[None]).feature_maps
-    expected = torch.cat([torch.nn.functional.adaptive_avg_pool2d(m[0], (3, 4)) for m in maps])
-    errors = ours(image, (3, 4)).movedim(-1, 0) - expected.detach()
+    expected = torch.cat([torch.nn.functional.adaptive_avg_pool2d(m[0], (5, 4)) for m in maps])
+    errors = ours(image, (5, 4)).movedim(-1, 0) - expected.detach()
     assert errors.std() < 0.02 * expected.std()  # bfloat16 has eight bits
+    assert ours(image, (1, 1)).shape == (1, 1, len(expected))
     assert not [name for name in ours.weights if "classifier" in name]
 
 
@@ -169,9 +170,11 @@ def test_an_encoder_that_earns_nothing_is_dropped(tiny, tmp_path):
 
 
 @pytest.mark.usefixtures("_no_hub")
-@pytest.mark.parametrize("is_strokes", [False, True])
-def test_a_saved_model_needs_neither_the_folder_nor_a_network(tiny, tmp_path, is_strokes):
-    folder = shutil.copytree(tiny, tmp_path / "backbone")
+@pytest.mark.parametrize(
+    ("kind", "is_strokes"), [("dinov2", False), ("resnet", True), ("convnext", True)]
+)
+def test_a_saved_model_needs_neither_the_folder_nor_a_network(tmp_path, kind, is_strokes):
+    folder = save_tiny_backbone(tmp_path / "backbone", kind)
     (image,), (labels,) = cells(1, (64, 64))
     data = (image, strokes_on(labels)) if is_strokes else (IMAGES, LABELS)
     field = fit_and_keep(folder, *data, num_steps=4)
@@ -223,9 +226,15 @@ def test_volumes_are_encoded_by_slices(tiny):
 def test_the_encoder_and_the_heads_run_on_an_accelerator(tmp_path, monkeypatch):
     places = []
     folder = save_tiny_backbone(tmp_path)
-    find_backbone(folder)._module.register_forward_hook(
-        lambda module, inputs, _: places.append(("encoder", inputs[0].device.type))
-    )
+    stages = backbone.Backbone._stages
+
+    def spy(*arguments):
+        found = stages(*arguments)
+        places.append(("encoder", found[0].device.type))
+        return found
+
+    find_backbone(folder)
+    monkeypatch.setattr(backbone.Backbone, "_stages", spy)
     monkeypatch.setattr(
         "pyro_disco.runtime.optim.orthogonalised",
         lambda matrix: places.append(("head", matrix.device.type)) or matrix,

@@ -267,7 +267,15 @@ def test_patches_give_the_whole_images_probabilities(trained, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["format_3/disco", "format_3/trees", "format_3/strokes", "format_4/disco", "format_4/trees"],
+    [
+        "format_3/disco",
+        "format_3/trees",
+        "format_3/strokes",
+        "format_4/disco",
+        "format_4/trees",
+        "format_4/encoder",
+        "format_4/probe",
+    ],
 )
 def test_released_files_keep_their_probabilities_and_noise(name):
     folder = Path(__file__).parents[1]

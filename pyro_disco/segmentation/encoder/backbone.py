@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from hashlib import sha256
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,20 @@ from pyro_disco.runtime.ranks import training_device
 _NUM_STAGES = 4
 _USUAL_PATCH = 16  # for a backbone whose stages differ in resolution
 _SMALLEST_PATCH = 8
+_SMALLEST_INPUT = 32  # pixels, which five halvings leave one of
+_CPU = torch.device("cpu")
 # These can make transformers fetch code or other weights.
-_UNSAFE_KEYS = ("_", "auto_map", "attn_implementation", "experts_impl", "quantization", "backbone")
+_UNSAFE_KEYS = (
+    "_",
+    "auto_map",
+    "attn_implementation",
+    "experts_impl",
+    "quantization",
+    "backbone",
+    "attribute_map",
+    "fusion_config",
+    "per_layer_config",
+)
 
 
 class Backbone:
@@ -34,8 +47,9 @@ class Backbone:
         self.weights = {key: array for key, array in weights.items() if key not in unused}
         patch = self.config.get("patch_size")
         self.patch = patch if isinstance(patch, int) and patch >= _SMALLEST_PATCH else _USUAL_PATCH
-        self._module = module.to(dtype=_number_type(training_device()))
-        self.widths = [len(stage) for stage in self._stages(torch.zeros(3, 1, 1), (2, 3))]
+        self._modules = {_CPU: module.to(dtype=_number_type(_CPU))}
+        blank = torch.zeros(3, 1, 1, dtype=torch.float32, device=_CPU)
+        self.widths = [len(stage) for stage in self._stages(blank, (2, 3), _CPU)]
 
     @classmethod
     def of_checkpoint(
@@ -50,19 +64,25 @@ class Backbone:
 
     def __call__(self, colours: Tensor, grid: tuple[int, ...]) -> Tensor:
         """(*grid, feature) on the CPU, from (3, H, W), resized so that a patch is a cell."""
-        return torch.cat(self._stages(colours, grid)).movedim(0, -1).cpu()
+        # A fork of a process that has used CUDA cannot. torch has no public way to ask.
+        device = _CPU if torch.cuda._is_in_bad_fork() else training_device()
+        return torch.cat(self._stages(colours, grid, device)).movedim(0, -1).cpu()
+
+    def digest(self) -> str:
+        return sha256(
+            b"".join(array.tobytes() for _, array in sorted(self.weights.items()))
+        ).hexdigest()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     @torch.no_grad()
-    def _stages(self, colours: Tensor, grid: tuple[int, ...]) -> list[Tensor]:
-        device = training_device()
-        if next(self._module.parameters()).device != device:
-            self._module.to(device, _number_type(device))
-        size = [self.patch * count for count in grid]
+    def _stages(self, colours: Tensor, grid: tuple[int, ...], device: torch.device) -> list[Tensor]:
+        if device not in self._modules:
+            self._modules[device] = _build(self.config, self.weights)[0].to(device)
+        size = [self.patch * max(count, -(-_SMALLEST_INPUT // self.patch)) for count in grid]
         pixels = interpolate(colours[None], size, mode="bicubic").to(device, _number_type(device))
-        maps = [stage.float() for stage in self._module(pixels).feature_maps]
+        maps = [stage.float() for stage in self._modules[device](pixels).feature_maps]
         if not all(stage.isfinite().all() for stage in maps):
             raise ValueError(f"The encoder {self.name} gave NaN or infinity. Pass another one.")
         return [
@@ -95,6 +115,8 @@ def _build(settings: dict[str, Any], weights: dict[str, np.ndarray]) -> tuple[nn
     depth = len(config.stage_names) - 1
     config.out_indices = sorted({-(-depth * n // _NUM_STAGES) for n in range(1, _NUM_STAGES + 1)})
     tensors = {key: torch.tensor(array, device="cpu").float() for key, array in weights.items()}
+    # A stored scalar gains an axis. These count a batch norm's steps.
+    tensors |= {key: tensors[key].sum() for key in tensors if key.endswith("num_batches_tracked")}
     with _quiet(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
         module, found = transformers.MODEL_FOR_BACKBONE_MAPPING[config_class].from_pretrained(
             None,

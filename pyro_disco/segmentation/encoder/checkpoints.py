@@ -26,10 +26,10 @@ def backbone_for_all_ranks(encoder: EncoderName) -> Backbone | None:
     team = current_team()
     with team.failing_together():
         backbone = find_backbone(encoder)
-    configs = team.gather(backbone and backbone.config)
-    if None in configs:
+    if not all(team.gather(backbone is not None)):
         return None
-    team.require_same_settings("DiscoField", configs[team.rank])
+    if backbone is not None and team.size > 1:
+        team.require_same_settings("DiscoField", backbone.digest())
     return backbone
 
 

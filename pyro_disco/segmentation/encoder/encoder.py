@@ -28,7 +28,7 @@ _AFFORDABLE_CELLS = 80_000  # in all the training images
 _WINDOWS_TO_SURVEY = 24
 _SLICES_IN_A_CELL = 2
 _FARTHEST_COLOUR = 4  # standard deviations
-_IMAGES_TO_REMEMBER = 16
+_MEMORY = 2**28  # bytes
 _ARRAYS = ("colours", "centre", "components")
 _WEIGHTS = "backbone."
 
@@ -41,7 +41,7 @@ class Encoder:
     colours: np.ndarray  # (channel, 3)
     centre: np.ndarray  # (backbone's feature,)
     components: np.ndarray  # (backbone's feature, feature)
-    memory: dict[bytes, FeatureMap] | None = None  # of the last few images
+    memory: dict[bytes, FeatureMap] | None = None  # of the first images that it sees
 
     @classmethod
     def fit(
@@ -82,9 +82,9 @@ class Encoder:
         if self.memory is None:
             return self._features(image)
         key = digest_of(image)
-        features = self.memory[key] = self.memory.pop(key, None) or self._features(image)
-        for old in list(self.memory)[:-_IMAGES_TO_REMEMBER]:
-            self.memory.pop(old, None)
+        features = self.memory.get(key) or self._features(image)
+        if sum(one.values.nbytes for one in (self.memory | {key: features}).values()) <= _MEMORY:
+            self.memory[key] = features
         return features
 
     def _features(self, image: np.ndarray) -> FeatureMap:

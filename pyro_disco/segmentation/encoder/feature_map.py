@@ -19,9 +19,6 @@ class FeatureMap(NamedTuple):
     def within(self, window: Window) -> "FeatureMap":
         return self._replace(corner=self.corner + [part.start for part in window])
 
-    def times(self, matrix: np.ndarray) -> "FeatureMap":
-        return self._replace(values=self.values.float() @ torch.from_numpy(matrix))
-
     def at_pixels(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
         """(pixel, feature), from the pixels' indices along each axis."""
         cells = (np.transpose(pixels) + 0.5 + self.corner) / self.steps - 0.5
@@ -30,8 +27,11 @@ class FeatureMap(NamedTuple):
             [map_coordinates(one, cells.T, order=1, mode="nearest") for one in planes]
         )
 
-    def at(self, places: Sequence[np.ndarray]) -> Tensor:
-        """(*lengths, feature), interpolated. The first pixel's centre has the place 0.5."""
+    def at(self, places: Sequence[np.ndarray], times: np.ndarray | None = None) -> Tensor:
+        """(*lengths, feature), interpolated. The first pixel's centre has the place 0.5.
+
+        :param times: a matrix to multiply by, which is cheaper before interpolating.
+        """
         cells = [
             ((along + corner) / step - 0.5).clip(0, size - 1)
             for along, corner, step, size in zip(
@@ -40,6 +40,8 @@ class FeatureMap(NamedTuple):
         ]
         window = tuple(slice(int(along.min()), int(along.max()) + 2) for along in cells)
         values = self.values[window].float()
+        if times is not None:
+            values = values @ torch.from_numpy(times)
         for axis, (along, part) in enumerate(zip(cells, window, strict=True)):
             share, low = np.modf(along - part.start)
             below, above = (

@@ -27,7 +27,7 @@ class Probe:
 
     def logits(self, scene: Scene) -> np.ndarray:
         assert scene.features is not None
-        coarse = scene.features.times(self.slopes).at(list(map(centres, scene.given.shape)))
+        coarse = scene.features.at(list(map(centres, scene.given.shape)), self.slopes)
         fine = self.trees.logits(scene._replace(given=np.full_like(scene.given, -1)))
         blur = gaussian_filter(fine, _BLUR, axes=range(scene.given.ndim))
         return coarse.numpy() + _WEIGHT_OF_TREES * fine + _WEIGHT_OF_THEIR_BLUR * blur

@@ -11,7 +11,10 @@ from pyro_disco.segmentation.unet.training import Trainer
 
 _STAGES = (0.15, 0.3, 0.5, 1.0)  # the share of the steps at which each ends
 _FEWEST_STEPS_TO_RACE = 1000  # in fewer, plain heads would win by their quick start alone
-_CLEAR_LEAD = 1.06  # a ratio of held-out Brier scores
+# The most that heads may score over their plain rivals. Features help most at first, so they must
+# lead by then; changes harm most at first, so they may trail.
+_LIMIT_WITH_FEATURES = 0.97
+_LIMIT_WITHOUT = 1.06
 _BATCHES_TO_RACE = 12
 _BATCHES_TO_PROBE = 4
 _HARMLESS_MOVE = 1.2
@@ -29,8 +32,8 @@ def train(
 ) -> tuple[Sequence[Trainer], Augmentation]:
     """Changes start at full strength, and moves are at first left out.
 
-    Plain rivals, with no features and hardly any change, run the first stage too. If they lead
-    clearly, then features and changes cost too much here, and they go on instead.
+    Plain rivals, with no features and hardly any change, run the first stage too. If features
+    and changes cost more than they earn, the rivals go on instead.
     """
     can_probe = any(trainer.held_out for trainer in trainers)
     augmentation = Augmentation([], all_changes(num_channels)) if can_probe else _PLAIN
@@ -44,7 +47,8 @@ def train(
             rivals = get_rivals()
             side_by_side(partial(run, augmentation=_PLAIN, on_step=lambda: None), rivals)
             (ours,), (theirs,) = (_scores(t, [_NONE], _BATCHES_TO_RACE) for t in (trainers, rivals))
-            if ours > _CLEAR_LEAD * theirs:
+            limit = _LIMIT_WITHOUT if trainers[0].head.reader is None else _LIMIT_WITH_FEATURES
+            if ours > limit * theirs:
                 trainers, augmentation = rivals, _PLAIN
         augmentation = _reviewed(augmentation, untried, trainers)
         untried = []
