@@ -98,7 +98,7 @@ class DiscoField(ImageEstimator):
     def encoder_(self) -> str | None:
         """The name or folder of the encoder that the fitted field holds; or None."""
         self._expectations()
-        return self.marginals.encoder and self.marginals.encoder.backbone.name
+        return self.marginals.encoder.backbone.name if self.marginals.encoder else None
 
     def forward(self, image: Images, given: Images | None = None) -> Implicit:
         """The distribution over label indices, with event shape (H, W). It has no gradients.

@@ -32,7 +32,8 @@ class Marginals(nn.Module):
     def forward(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
         """(*shape, L), from (*shape, channel) and label indices (*shape) with −1 where unknown."""
         pixels = filled(image)
-        scene = Scene(pixels, given, whole(given.shape), self.encoder and self.encoder(pixels))
+        features = self.encoder(pixels) if self.encoder else None
+        scene = Scene(pixels, given, whole(given.shape), features)
         probabilities = patch_by_patch(self._blended, scene)
         probabilities[lacks_data(image)] = 0
         return with_given(probabilities, given)

@@ -108,7 +108,7 @@ def _build(settings: dict[str, Any], weights: dict[str, np.ndarray]) -> tuple[nn
     kind = settings.get("model_type")
     is_known = kind in transformers.CONFIG_MAPPING and kind != "timm_backbone"
     config_class = transformers.CONFIG_MAPPING[kind] if is_known else None
-    if config_class not in transformers.MODEL_FOR_BACKBONE_MAPPING:
+    if config_class is None or config_class not in transformers.MODEL_FOR_BACKBONE_MAPPING:
         raise ValueError(f"transformers has no backbone for models of the type {kind!r}")
     chosen = {"out_features": None, "out_indices": None, "reshape_hidden_states": True}
     config = config_class.from_dict(settings | chosen)
