@@ -100,7 +100,7 @@ def test_fit_lists_the_unpaired_and_ends_with_its_report(method, capsys):
         ("fit images nowhere -o new", "nowhere does not exist"),
         ("fit images masks -o images/Cell0.tif", "one of the inputs"),
         ("fit images masks -o notes.txt", "is no model"),
-        ("fit images masks -o new --encoder ./gone", "there is no gone.config.json"),
+        ("fit images masks -o new --encoder ./gone", "but there is no gone"),
         ("fit images masks -o new --method trees --encoder images", "takes no encoder"),
         ("fit masks images -o new", "give the images first"),
         ("fit images masks -o new --classes 0 7", "holds 200"),

@@ -151,6 +151,7 @@ def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, m
         assert_array_equal(field.marginals.network.logits_of([number], seen), logits)
 
 
+@pytest.mark.long
 def test_plain_heads_go_on_where_changes_cost_accuracy(tiny, monkeypatch):
     """The label is a slight difference of two channels, which any tint hides."""
     monkeypatch.setattr("pyro_disco.segmentation.unet.stages._FEWEST_STEPS_TO_RACE", 1)
@@ -195,6 +196,7 @@ def test_an_images_result_depends_on_its_features_and_not_on_its_company(kept):
     assert abs(twin.predict_proba(IMAGES[3]) - alone).max() > 0.01
 
 
+@pytest.mark.long
 def test_a_fit_is_the_same_on_one_core_and_on_two(tiny):
     results = []
     for count in (1, 2):
