@@ -61,6 +61,12 @@ def _no_hub(monkeypatch, tmp_path):
         yield
 
 
+@pytest.fixture
+def _patient(monkeypatch):
+    """On a slow network, tests wait longer than users do."""
+    monkeypatch.setattr(checkpoints, "_PATIENCE", 300)
+
+
 def strokes_on(labels):
     rows = np.arange(len(labels))[:, None]
     return np.where(rows % 16 == 8, labels, -1)
@@ -372,6 +378,7 @@ def test_fits_without_an_encoder_do_not_import_transformers():
 
 @pytest.mark.long
 @pytest.mark.real_encoder
+@pytest.mark.usefixtures("_patient")
 def test_the_default_encoder_helps_on_real_images_and_is_kept(data_folder, tmp_path):
     data = np.load(data_folder / "images/camvid.npz")
     training = data["x_train"][::5], data["y_train"][::5]
@@ -389,6 +396,7 @@ def test_the_default_encoder_helps_on_real_images_and_is_kept(data_folder, tmp_p
 
 @pytest.mark.long
 @pytest.mark.real_encoder
+@pytest.mark.usefixtures("_patient")
 def test_the_default_encoder_helps_strokes_to_tell_textures_apart():
     """Crosses and rings have the same ink, and filters at a blank pixel see little of either."""
     rng = np.random.default_rng(0)

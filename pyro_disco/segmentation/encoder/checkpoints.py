@@ -16,7 +16,7 @@ AUTO = "auto"
 DEFAULT_NAME = "facebook/dinov2-small"
 DEFAULT_REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 _FILES = ("config.json", "model.safetensors")
-_PATIENCE = 8  # seconds, for the hub's first answer
+_PATIENCE = 6  # seconds, for the hub's first answer
 
 EncoderName = str | os.PathLike[str] | None
 
