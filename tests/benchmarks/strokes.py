@@ -76,7 +76,7 @@ def by_forest(image, strokes):
 
 def by_estimator(estimator):
     def probabilities(image, strokes):
-        model = estimator(random_state=0, progress=False)
+        model = estimator(random_state=0, progress=False, classes=np.unique(strokes)[1:])
         return model.fit(image, strokes).predict_proba(image)
 
     return probabilities
