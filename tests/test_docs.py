@@ -43,11 +43,16 @@ def test_the_readmes_field_cleans_the_image(capsys):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "page",
-    [page for page in sorted(ROOT.glob("docs/*.md")) if code_blocks(page)],
+    [
+        pytest.param(page, marks=[pytest.mark.real_encoder] * (page.stem == "strokes"))
+        for page in sorted(ROOT.glob("docs/*.md"))
+        if code_blocks(page)
+    ],
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run_and_pass_their_own_checks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pyro_disco.segmentation.encoder.checkpoints._PATIENCE", 300)
     code = "\n".join(code_blocks(page))
     assert "assert " in code
     run(code)
