@@ -3,6 +3,7 @@
 import sys
 import time
 import warnings
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -96,6 +97,7 @@ def main(names):
     methods = {
         "random forest": by_forest,
         "DecisionTreeField": by_estimator(DecisionTreeField),
+        "encoder=None": by_estimator(partial(DiscoField, encoder=None)),
         "DiscoField": by_estimator(DiscoField),
     }
     for name, (title, method) in product(names, methods.items()):
