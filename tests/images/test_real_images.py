@@ -21,6 +21,7 @@ from tests.trees.toys import BLOCKS_FILL_WINDOWS, blocks, discs, quick_field
 
 IMAGES, LABELS = blocks(8, channels=1, noise=10)
 ESTIMATORS = [quick_field, lambda **options: DiscoField(random_state=0, num_steps=20, **options)]
+TRAINED_LONGER = [quick_field, lambda: DiscoField(random_state=0, num_steps=60)]
 
 
 @pytest.mark.filterwarnings("ignore:No fully labelled factor")
@@ -32,7 +33,7 @@ def test_a_stack_of_columns_is_no_single_image():
     assert quick_field().fit(IMAGES[0, ..., None], LABELS[0, ..., None]).predict(IMAGES).ndim == 3
 
 
-@pytest.mark.parametrize("make", [quick_field, lambda: DiscoField(random_state=0, num_steps=60)])
+@pytest.mark.parametrize("make", TRAINED_LONGER)
 @pytest.mark.parametrize(("place", "value"), [((0, 5, 5), 1e6), ((slice(6), 0), -9999)])
 def test_far_values_do_no_harm(make, place, value):
     images = IMAGES / 2550
@@ -57,7 +58,7 @@ def test_classes_far_from_a_narrow_background_stay_apart():
     assert (quick_field().fit(images, labels).predict(images) == labels).mean() > 0.97
 
 
-@pytest.mark.parametrize("make", ESTIMATORS)
+@pytest.mark.parametrize("make", TRAINED_LONGER)
 def test_pixels_without_data_get_no_label_and_count_in_no_area(make):
     is_hole = np.zeros(IMAGES.shape, bool)
     is_hole[:, 3:7, 2:9] = True
