@@ -379,12 +379,13 @@ def test_fits_without_an_encoder_do_not_import_transformers():
 @pytest.mark.long
 @pytest.mark.real_encoder
 @pytest.mark.usefixtures("_patient")
+@pytest.mark.full_training
 def test_the_default_encoder_helps_on_real_images_and_is_kept(data_folder, tmp_path):
     data = np.load(data_folder / "images/camvid.npz")
     training = data["x_train"][::5], data["y_train"][::5]
     new = data["x_val"][::10], data["y_val"][::10]
     field, bare = (
-        DiscoField(random_state=0, num_steps=220, encoder=encoder).fit(*training)
+        DiscoField(random_state=0, num_steps=300, encoder=encoder).fit(*training)
         for encoder in ("auto", None)
     )
     assert field.encoder_ == "facebook/dinov2-small"
