@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import uniform_filter
+from scipy.ndimage import minimum_filter, uniform_filter
 
 from pyro_disco.images.data.patches import Window
+
+_OUTLINE = 2  # pixels
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ def suggestion_for(number: int, probabilities: np.ndarray, count: int, side: int
     doubts = np.where(probabilities.any(-1), 1 - probabilities.max(-1), 0)
     sides = np.minimum(side, doubts.shape)
     centres = tuple(map(slice, sides // 2, doubts.shape - (sides - 1) // 2))
-    by_corner = uniform_filter(doubts, sides.tolist())[centres]
+    # Every outline is doubtful. A window that is so throughout has more to teach.
+    least = minimum_filter(doubts, (sides + 2 * _OUTLINE).tolist())
+    by_corner = (uniform_filter(doubts, sides.tolist()) + least)[centres]
     windows: list[Window] = []
     while len(windows) < count and by_corner.max() > 1e-9:
         corner = np.array(np.unravel_index(by_corner.argmax(), by_corner.shape))

@@ -46,7 +46,7 @@ class DiscoField(ImageEstimator):
         it and fits the noise, and needs images that the module was not trained on.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
-    :param num_steps: of training each head; by default 200 to 1,650, by the amount of data.
+    :param num_steps: of training each head; by default 200 to 1,500, by the amount of data.
     :param channel_axis: 0 or −1 within an image, for shapes that leave it open.
     :param progress: whether to show progress bars.
     :param spatial_dims: 2 for images (H, W), and 3 for volumes (D, H, W).

@@ -4,12 +4,14 @@ Nothing can be held out of them, so the weights here are fixed. They were fitted
 strokes on the training images of four public sets.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from scipy.special import softmax
+from scipy.stats import entropy
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from torch.nn.functional import interpolate
@@ -35,7 +37,8 @@ _PIXELS_TO_LEARN = 4000
 _FREEDOM = 0.006  # scikit-learn's C
 _WEIGHT_OF_STROKES = 0.7
 _WEIGHT_OF_TREES_VIEW = 0.6
-_WEIGHT_OF_SHARES = 0.9
+_WEIGHTS_OF_SHARES = (0.9, 0.2)
+_SAME_SHARES = 0.06
 _LEAST_CHANCE = 0.03
 _LEAST_SHARE = 0.01  # so that a rare class is not wiped out
 _SHRINKAGE = 0.1
@@ -99,7 +102,7 @@ def _from_trees(
 ) -> np.ndarray:
     """(feature + 1, L): what the trees say of all the cells, as far as the features explain it.
 
-    People paint the classes about equally, so the intercepts also get their shares of the images.
+    The intercepts also get the classes' shares of the images.
     """
     by_image = []
     for example, features in zip(painted, maps, strict=True):
@@ -110,5 +113,17 @@ def _from_trees(
     rows = torch.cat([features.values.flatten(0, -2) for features in maps]).float().numpy()
     model = Ridge(_SHRINKAGE * len(rows)).fit(rows, np.log(by_cell + _LEAST_CHANCE))
     terms = _WEIGHT_OF_TREES_VIEW * np.vstack([model.coef_.T, model.intercept_])
-    terms[-1] += _WEIGHT_OF_SHARES * np.log(by_cell.mean(0) + _LEAST_SHARE)
+    shares = by_cell.mean(0) + _LEAST_SHARE
+    terms[-1] += _weight_of_shares(painted, shares) * np.log(shares)
     return terms
+
+
+def _weight_of_shares(painted: Sequence[Example], shares: np.ndarray) -> float:
+    """Most people paint the classes about equally. Lines right across an image have its shares,
+    which the trees then know already.
+    """
+    labels = np.concatenate([example.labels[example.labels >= 0] for example in painted])
+    from_painted = entropy(shares, np.bincount(labels, minlength=len(shares)))
+    from_equal = entropy(shares, np.ones_like(shares))
+    likeness = math.exp(-from_painted / (_SAME_SHARES * from_equal + 1e-9))
+    return float(np.interp(likeness, (0, 1), _WEIGHTS_OF_SHARES))

@@ -157,16 +157,6 @@ def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, m
         assert_array_equal(field.marginals.network.logits_of([number], seen), logits)
 
 
-@pytest.mark.long
-def test_plain_heads_go_on_where_changes_cost_accuracy(tiny, monkeypatch):
-    """The label is a slight difference of two channels, which any tint hides."""
-    monkeypatch.setattr("pyro_disco.segmentation.unet.stages._FEWEST_STEPS_TO_RACE", 1)
-    images = np.stack([IMAGES[::-1] + IMAGES / 8, IMAGES[::-1] - IMAGES / 8], -1)
-    field = fit_and_keep(tiny, images, IMAGES > 0, num_steps=50)
-    assert field.encoder_ is None
-    assert field.validation_.accuracy > 0.9
-
-
 def test_an_encoder_that_earns_nothing_is_dropped(tiny, tmp_path):
     field = DiscoField(random_state=0, encoder=tiny, num_steps=60).fit(IMAGES, LABELS)
     assert field.encoder_ is None

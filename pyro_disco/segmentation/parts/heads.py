@@ -1,6 +1,5 @@
 """The small networks that a DiscoField trains, as a part. Each leaves one fold out."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, Self
@@ -66,27 +65,17 @@ class Heads(nn.Module):
         targets = [example.targets() for example in examples.shared + examples.private]
         private = _private_tiles(examples)
         seed = int(rng.integers(2**62))
-
-        def trainers_of(heads: Sequence[Head], seen: Sequence[Scene]) -> list[Trainer]:
-            crops_of = partial(Crops, seen, targets, inputs=self.inputs)
-            crops = [crops_of((team.share_of(tiles) or tiles) + private) for tiles, _ in folds]
-            checks = [crops_of(held_out) if held_out else None for _, held_out in folds]
-            count = num_steps or max(team.gather(usual_steps(crops[0])))
-            return [
-                Trainer(head, crops[number], checks[number], count, [seed, number, team.rank])
-                for number, head in enumerate(heads)
-            ]
-
-        plain = copy.deepcopy(self)
-        plain.drop_features()
-        bare = [scene._replace(features=None, variants=()) for scene in scenes]
-        trainers = trainers_of(self.heads, scenes)
-        bar.reset(sum(trainer.num_steps for trainer in trainers))
+        crops_of = partial(Crops, scenes, targets, inputs=self.inputs)
+        crops = [crops_of((team.share_of(tiles) or tiles) + private) for tiles, _ in folds]
+        checks = [crops_of(held_out) if held_out else None for _, held_out in folds]
+        count = num_steps or max(team.gather(usual_steps(crops[0])))
+        trainers = [
+            Trainer(head, crops[number], checks[number], count, [seed, number, team.rank])
+            for number, head in enumerate(self.heads)
+        ]
+        bar.reset(count * len(trainers))
         bar.set_description("Training the heads")
-        get_rivals = partial(trainers_of, plain.heads, bare)
-        winners, augmentation = train(trainers, get_rivals, scenes[0].image.shape[-1], bar.update)
-        self.members = nn.ModuleList(trainer.head for trainer in winners)
-        self.moves = list(augmentation.moves)
+        self.moves = list(train(trainers, scenes[0].image.shape[-1], bar.update).moves)
 
     @property
     def reads_features(self) -> bool:

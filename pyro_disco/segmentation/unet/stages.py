@@ -10,12 +10,6 @@ from pyro_disco.segmentation.unet.augmentation import Augmentation, all_changes,
 from pyro_disco.segmentation.unet.training import Trainer
 
 _STAGES = (0.15, 0.3, 0.5, 1.0)  # the share of the steps at which each ends
-_FEWEST_STEPS_TO_RACE = 1000  # in fewer, plain heads would win by their quick start alone
-# The most that heads may score over their plain rivals. Features help most at first, so they must
-# lead by then; changes harm most at first, so they may trail.
-_LIMIT_WITH_FEATURES = 0.97
-_LIMIT_WITHOUT = 1.06
-_BATCHES_TO_RACE = 12
 _BATCHES_TO_PROBE = 4
 _HARMLESS_MOVE = 1.2
 _BEARABLE_RISE = 0.6  # of that score, under a change
@@ -25,34 +19,19 @@ _PLAIN = Augmentation([], {"gain": 0.4})
 
 
 def train(
-    trainers: Sequence[Trainer],
-    get_rivals: Callable[[], Sequence[Trainer]],
-    num_channels: int,
-    on_step: Callable[[], object],
-) -> tuple[Sequence[Trainer], Augmentation]:
-    """Changes start at full strength, and moves are at first left out.
-
-    Plain rivals, with no features and hardly any change, run the first stage too. If features
-    and changes cost more than they earn, the rivals go on instead.
-    """
+    trainers: Sequence[Trainer], num_channels: int, on_step: Callable[[], object]
+) -> Augmentation:
+    """Changes start at full strength, and moves are at first left out."""
     can_probe = any(trainer.held_out for trainer in trainers)
     augmentation = Augmentation([], all_changes(num_channels)) if can_probe else _PLAIN
     untried = all_moves(len(trainers[0].crops.shape))
     for share in _STAGES:
         run = partial(Trainer.run, augmentation=augmentation, share=share, on_step=on_step)
         side_by_side(run, trainers)
-        if not can_probe or share == 1:
-            continue
-        if untried and trainers[0].num_steps >= _FEWEST_STEPS_TO_RACE:
-            rivals = get_rivals()
-            side_by_side(partial(run, augmentation=_PLAIN, on_step=lambda: None), rivals)
-            (ours,), (theirs,) = (_scores(t, [_NONE], _BATCHES_TO_RACE) for t in (trainers, rivals))
-            limit = _LIMIT_WITHOUT if trainers[0].head.reader is None else _LIMIT_WITH_FEATURES
-            if ours > limit * theirs:
-                trainers, augmentation = rivals, _PLAIN
-        augmentation = _reviewed(augmentation, untried, trainers)
-        untried = []
-    return trainers, augmentation
+        if can_probe and share < 1:
+            augmentation = _reviewed(augmentation, untried, trainers)
+            untried = []
+    return augmentation
 
 
 def _reviewed(

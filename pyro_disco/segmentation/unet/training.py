@@ -18,7 +18,7 @@ from pyro_disco.segmentation.unet.crops import Batch, Crops
 from pyro_disco.segmentation.unet.model import Head
 
 _FEWEST_STEPS = 200
-_MOST_STEPS = 1650
+_MOST_STEPS = 1500
 _ENOUGH_EPOCHS = 60
 _MUON_RATE = 0.02
 _ADAM_RATE = 8e-3
