@@ -3,7 +3,7 @@ from .diagnostics.modes.search import find_modes as find_modes
 from .diagnostics.report.verdict import diagnose as diagnose
 from .fields.factors import Factors as Factors
 from .fields.graph import FactorGraph as FactorGraph
-from .images.measures.quantities import Measurement as Measurement
+from .images.measures.measurement import Measurement as Measurement
 from .images.measures.report import Report as Report
 from .images.suggestions import Suggestion as Suggestion
 from .implicit.distribution import Implicit as Implicit

@@ -23,7 +23,7 @@ MOVED: dict[str, dict[str, str]] = {
     # Images
     "images.experience": {"Experience": "images.data.profile:InputProfile"},
     "images.exposure": {"UsualLevels": "images.data.exposure"},
-    "images.measurement": {"Measurement": "images.measures.quantities"},
+    "images.measurement": {"Measurement": "images.measures.measurement"},
     "images.noise": {"SmoothNoise": "images.draws.noise"},
     "images.report": {"Coverage": "images.measures.report", "Report": "images.measures.report"},
     "segmentation.parts": {"NetworkInputs": "segmentation.unet.inputs"},

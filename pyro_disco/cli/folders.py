@@ -52,6 +52,11 @@ def list_images(place: Path, enters: Callable[[Path], bool] = lambda folder: Fal
     return listing
 
 
+def name_within(place: Path, path: Path) -> str:
+    """From the folder that the user named, as in "plate1/a.tif"."""
+    return path.relative_to(place if place.is_dir() else place.parent).as_posix()
+
+
 def stem_of(path: Path) -> str:
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 

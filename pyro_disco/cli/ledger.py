@@ -129,6 +129,25 @@ class Ledger:
             )
         return kept
 
+    def check_totals(self, table: Path, images: Collection[Path]) -> None:
+        """Raises if replacing the table would lose anything."""
+        check_writable(table)
+        if not table.exists() or not table.stat().st_size:
+            return
+        summed = self._read(f"/totals/{digest_of(table)}").get("images")
+        paths = {str(path.resolve()) for path in images}
+        if summed is None or any(os.path.exists(path) for path in set(summed) - paths):
+            raise ValueError(
+                f"{table} was edited, sums other images, or is not from this command with -o "
+                f"{self._folder}. Name another file, or delete it first."
+            )
+
+    def write_totals(self, table: Path, data: bytes, images: Collection[Path]) -> None:
+        self.check_totals(table, images)
+        record = {"images": [str(path.resolve()) for path in images]}
+        self._write(f"/totals/{hashlib.sha256(data).hexdigest()}", record)
+        write_atomically(table, data)
+
     def write_table(self, table: Path, data: bytes, rows: dict[str, Rows]) -> None:
         digest = hashlib.sha256(data).hexdigest()
         self._write(f"/{digest}", {"recipe": self._recipe, "rows": rows})

@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     fit = _add_fit(commands)
     _add_predict(commands)
+    _add_adapt(commands)
 
     demo = commands.add_parser("demo", help="complete handwritten digits with both methods")
     demo.add_argument(
@@ -75,16 +76,53 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options.run(options, commands.choices[options.command])
 
 
+def _add_pairs(command: argparse.ArgumentParser) -> None:
+    command.add_argument("images", type=Path, help="a folder of images, or one file")
+    command.add_argument(
+        "masks", type=Path, help="their masks, named alike, as in a.tif, a_mask.png"
+    )
+    command.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    command.add_argument(
+        "--objects", action="store_true", help="read every value but 0 as one class of objects"
+    )
+
+
+def _add_groups(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--recursive", action="store_true", help="take sub-folders too")
+    command.add_argument(
+        "--groups",
+        metavar="SOURCE",
+        help="each file's plate, patient or day: the word folders for its first sub-folder, or a "
+        "CSV file with the columns file and group",
+    )
+
+
+def _add_channels(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--channels",
+        nargs="+",
+        metavar="NAME",
+        help="what these files call the model's channels, in the order of training",
+    )
+
+
+def _add_adapt(commands: argparse._SubParsersAction) -> None:
+    adapt = commands.add_parser("adapt", help="suit a model to a new batch, from about five masks")
+    adapt.add_argument("model", type=Path, help="a file from pyro-disco fit")
+    _add_pairs(adapt)
+    _add_channels(adapt)
+    adapt.set_defaults(run=_on_folders)
+
+
 def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     fit = commands.add_parser("fit", help="learn to label images from their masks")
-    fit.add_argument("images", type=Path, help="a folder of images, or one file")
-    fit.add_argument("masks", type=Path, help="their masks, named alike, as in a.tif, a_mask.png")
-    fit.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    _add_pairs(fit)
+    _add_groups(fit)
     fit.add_argument(
         "--method",
-        choices=["disco-field", "trees"],
+        choices=["disco-field", "trees", "probabilities"],
         default="disco-field",
-        help="default: %(default)s",
+        help="the last is for another tool's maps or masks as the images (default: %(default)s)",
     )
     fit.add_argument(
         "--ignore-label",
@@ -99,9 +137,6 @@ def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         nargs="+",
         metavar="VALUE",
         help="the masks' classes, as in 0 255 or '#000000' '#ff0000', where those are in doubt",
-    )
-    fit.add_argument(
-        "--objects", action="store_true", help="read every value but 0 as one class of objects"
     )
     fit.add_argument("--volumes", action="store_true", help="read a file's pages as one volume")
     fit.add_argument(
@@ -131,13 +166,18 @@ def _add_predict(commands: argparse._SubParsersAction) -> None:
     predict.add_argument(
         "--table", type=Path, help="a CSV file for areas and counts, with their 90%% intervals"
     )
-    predict.add_argument("--recursive", action="store_true", help="label sub-folders too")
     predict.add_argument(
-        "--channels",
-        nargs="+",
-        metavar="NAME",
-        help="what these files call the model's channels, in the order of training",
+        "--overlays", action="store_true", help="draw each image with its outlines and its doubt"
     )
+    predict.add_argument("--totals", type=Path, help="a CSV file for their sums by well and in all")
+    predict.add_argument(
+        "--wells",
+        metavar="SOURCE",
+        help="each file's well: the word folders for the one that it lies in, or a CSV file with "
+        "the columns file and well",
+    )
+    _add_groups(predict)
+    _add_channels(predict)
     predict.set_defaults(run=_on_folders)
 
 

@@ -1,4 +1,4 @@
-"""Write predicted masks, probabilities, and the table of measurements."""
+"""Write predicted masks, probabilities, overlays, and the tables."""
 
 import csv
 import io
@@ -14,19 +14,10 @@ from pyro_disco.images.io.image import Header, as_stored
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.masks import unpack_colours
 from pyro_disco.images.io.tiff import NO_DATA_TAG, ORIENTATION_TAG
+from pyro_disco.images.measures.measurement import Measurement
 
-COLUMNS = (
-    "file",
-    "page",
-    "class",
-    "area",
-    "area_low",
-    "area_high",
-    "count",
-    "count_low",
-    "count_high",
-    "warning",
-)
+FIGURES = ("area", "area_low", "area_high", "count", "count_low", "count_high")
+COLUMNS = ("file", "page", "class", *FIGURES, "warning", "unlikeness")
 _STARTS_OF_FORMULAS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -53,9 +44,7 @@ def mask_file(start: Path, masks: np.ndarray, code: LabelCode, source: Header) -
         image.putpalette(
             unpack_colours(np.array([colours.get(number, 0) for number in range(256)])).tobytes()
         )
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return {Path(f"{start}_mask.png"): buffer.getvalue()}
+    return {Path(f"{start}_mask.png"): _png(image)}
 
 
 def probabilities_file(start: Path, probabilities: np.ndarray, source: Header) -> dict[Path, bytes]:
@@ -65,16 +54,37 @@ def probabilities_file(start: Path, probabilities: np.ndarray, source: Header) -
     return {Path(f"{start}_probabilities.tif"): _tiff(stack, axes, source, [], imagej=True)}
 
 
+def overlay_file(start: Path, pictures: np.ndarray, source: Header) -> dict[Path, bytes]:
+    """The file for (page, *shape, 3)."""
+    if pictures.shape[:-3] != (1,):
+        axes = "IZ"[: pictures.ndim - 3] + "YXS"
+        return {Path(f"{start}_overlay.tif"): _tiff(pictures, axes, source, [], photometric="rgb")}
+    return {Path(f"{start}_overlay.png"): _png(Image.fromarray(pictures[0]))}
+
+
 def class_names(code: LabelCode) -> list[Any]:
     if code.is_colour:
         return [f"#{colour:06x}" for colour in code.classes.tolist()]
     return code.classes.astype(int).tolist()
 
 
-def table_file(rows: Sequence[Sequence[Any]]) -> bytes:
+def figures(measurements: Sequence[Measurement]) -> list[list[Any]]:
+    """For each class, the mean and the ends of each. What is withheld stays blank."""
+    columns = []
+    for one in measurements:
+        columns.append([rounded(mean, 1) for mean in one.mean])
+        columns += [list(map(rounded, ends)) for ends in (np.floor(one.low), np.ceil(one.high))]
+    return list(map(list, zip(*columns, strict=True)))
+
+
+def rounded(value: float, digits: int | None = None) -> float | str:
+    return "" if np.isnan(value) else round(float(value), digits)
+
+
+def table_file(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
     """The byte order mark tells spreadsheets the encoding."""
     text = io.StringIO()
-    csv.writer(text).writerows([COLUMNS, *([_as_cell(cell) for cell in row] for row in rows)])
+    csv.writer(text).writerows([columns, *([_as_cell(cell) for cell in row] for row in rows)])
     return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
@@ -88,6 +98,12 @@ def _orientation_tags(source: Header) -> list[Any]:
     """Viewers differ on a TIFF's tag, so only a result that is stored alike overlays in all."""
     is_turned = source.is_tiff and source.orientation != 1
     return [(ORIENTATION_TAG, "H", 1, source.orientation)] * is_turned
+
+
+def _png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 def _tiff(array: np.ndarray, axes: str, source: Header, tags: list[Any], **options: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""``pyro-disco predict``: from a model and a folder of images to masks and a table."""
+"""``pyro-disco predict``: from a model and a folder of images to masks and tables."""
 
 import argparse
 import os
@@ -11,38 +11,71 @@ from typing import Any
 
 import numpy as np
 
-from pyro_disco.cli import outputs
-from pyro_disco.cli.folders import comparable, list_images, masks_among, stem_of
+from pyro_disco.cli import outputs, totals
+from pyro_disco.cli.folders import comparable, list_images, masks_among, name_within, stem_of
 from pyro_disco.cli.ledger import FOLDER, Ledger, Rows, Source, digest_of
+from pyro_disco.cli.models import load_model
+from pyro_disco.cli.naming import FOLDERS, names_of
+from pyro_disco.cli.overlays import overlay_of
 from pyro_disco.cli.process import ranks_of_torchrun, tell, tell_of
-from pyro_disco.images.estimator import ImageEstimator, predict_each, rename_channels
-from pyro_disco.images.measures.quantities import areas_and_counts, enough_draws
+from pyro_disco.images.adaptation import representatives
+from pyro_disco.images.estimator import (
+    ImageEstimator,
+    check_has_totals,
+    doubt_of_groups,
+    predict_each,
+)
+from pyro_disco.images.measures.measurement import Measurement, measurement_of, summands
+from pyro_disco.images.measures.quantities import enough_draws
 from pyro_disco.images.measures.report import LEVEL
+from pyro_disco.images.measures.scores import UNLIKE
+from pyro_disco.images.measures.tallies import tallies_of
 from pyro_disco.images.prediction import Prediction
+from pyro_disco.images.suggestions import doubts_of
+from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.files import is_same_file
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import Team
-from pyro_disco.storage import load
+
+_RESULTS = ("probabilities", "overlays", "table", "totals")  # beside the masks
+_SHARE_BY_CHANCE = 0.2  # of unlike files
 
 
 def run(options: argparse.Namespace) -> int:
     with ranks_of_torchrun() as team, ExitStack() as stack:
         with team.failing_together():
             images = _find_images(options, is_told=team.rank == 0)
-            model = _load_model(options)
+            groups = names_of("group", options.groups, images)
+            wells = names_of("well", options.wells, images)
+            model = load_model(options.model, options.channels)
+            model.progress = False
             _check_outputs(options, list(images.values()))
+            if options.totals:
+                check_has_totals(model)
             recipe = f"{digest_of(options.model)} {options.channels} {version('pyro-disco')}"
             ledger = Ledger(options.output, recipe)
             if team.rank == 0:
                 stack.enter_context(ledger.locked())
                 if options.table:
                     ledger.rows_to_keep(options.table, images.values())
-        entries = _label_all(images, model, ledger, options, team)
+                if options.totals:
+                    ledger.check_totals(options.totals, images.values())
+        entries = _label_all(images, groups, model, ledger, options, team)
         if team.rank > 0:  # torchrun would stop the first rank if another failed before it
             return 0
         print(f"{len(entries)} of {len(images)} files are labelled in {options.output}.")
+        doubts = _doubts_of(model, bool(groups)) if options.table or options.totals else []
         if options.table:
-            _write_table(options.table, images, entries, model, ledger)
+            _write_table(options.table, images, entries, doubts, ledger)
+        if options.totals:
+            places = {name: (groups.get(name, ""), wells.get(name, "")) for name in images}
+            rows = totals.rows_of_totals(places, entries, outputs.class_names(model._code), doubts)
+            data = outputs.table_file(totals.COLUMNS, rows)
+            ledger.write_totals(options.totals, data, images.values())
+            print(f"Totals of areas and counts, with their 90% intervals, are in {options.totals}.")
+        _suggest_images({name: entries[name] for name in images if name in entries})
+    for doubt in doubts:
+        tell(f"Warning: {doubt}")
     failed = [path for name, path in images.items() if name not in entries]
     tell_of(failed, "These files failed:")
     return 1 if failed else 0
@@ -54,9 +87,8 @@ def _find_images(options: argparse.Namespace, is_told: bool) -> dict[str, Path]:
     def holds_results(folder: Path) -> bool:
         return (folder / FOLDER).exists() or is_same_file(folder, options.output)
 
-    listing = list_images(
-        options.images, lambda path: options.recursive and not holds_results(path)
-    )
+    recursive = options.recursive or FOLDERS in (options.groups, options.wells)
+    listing = list_images(options.images, lambda path: recursive and not holds_results(path))
     masks = masks_among(listing.images)
     if is_told:
         folders = [folder for folder in listing.folders if not holds_results(folder)]
@@ -65,20 +97,9 @@ def _find_images(options: argparse.Namespace, is_told: bool) -> dict[str, Path]:
         tell_of(folders, "These sub-folders are left out. --recursive labels them too:")
         tell_of(listing.others, "These are no image files, and are left out:")
         tell_of(masks, "These are named as masks, and are left out. To label one, name it alone:")
-    root = options.images if options.images.is_dir() else options.images.parent
     left_out = set(masks)
     paths = [path for path in listing.images if path not in left_out]
-    return {path.relative_to(root).as_posix(): path for path in paths}
-
-
-def _load_model(options: argparse.Namespace) -> ImageEstimator:
-    model = load(options.model)
-    if not isinstance(model, ImageEstimator):
-        raise ValueError(f"{options.model} labels no images. Make a model with pyro-disco fit.")
-    model.progress = False
-    if options.channels:
-        rename_channels(model, options.channels)
-    return model
+    return {name_within(options.images, path): path for path in paths}
 
 
 def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
@@ -86,12 +107,20 @@ def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
         raise ValueError(f"{options.output} is a file. Name a folder for the masks.")
     if options.images.is_dir() and is_same_file(options.output, options.images):
         raise ValueError(f"{options.output} holds the images. Name another folder for the masks.")
-    if options.table and any(is_same_file(options.table, path) for path in (options.model, *paths)):
-        raise ValueError(f"{options.table} is one of the inputs. Name another file for the table.")
+    if options.wells and not options.totals:
+        raise ValueError("--wells says what to sum. Name a file for the sums with --totals.")
+    sources = [Path(source) for source in (options.groups, options.wells) if source]
+    tables = [table for table in (options.table, options.totals) if table]
+    for table in tables:
+        if any(is_same_file(table, path) for path in (options.model, *sources, *paths)):
+            raise ValueError(f"{table} is one of the inputs. Name another file for the table.")
+    if len({table.resolve() for table in tables}) < len(tables):
+        raise ValueError(f"--table and --totals both name {options.table}. Name two files.")
 
 
 def _label_all(
     images: dict[str, Path],
+    groups: dict[str, str],
     model: ImageEstimator,
     ledger: Ledger,
     options: argparse.Namespace,
@@ -107,7 +136,8 @@ def _label_all(
         if counts[path.parent, comparable(path)] == 1:  # else a.png and a.tif would share results
             start = start.with_name(stem_of(path))
         try:
-            entries[name] = _label(Source.of(name, path), path, start, model, ledger, options)
+            source = Source.of(name, path)
+            entries[name] = _label(source, path, start, groups.get(name), model, ledger, options)
         except Exception as error:  # a damaged file can make a decoder raise anything
             tell(f"{path} failed: {error}")
             continue
@@ -120,54 +150,78 @@ def _label(
     source: Source,
     path: Path,
     start: Path,
+    group: str | None,
     model: ImageEstimator,
     ledger: Ledger,
     options: argparse.Namespace,
 ) -> dict[str, Any]:
     """Its entry in the ledger."""
-    measures = options.table is not None
-    keeps_probabilities = options.probabilities
+    wanted = {name for name in _RESULTS if getattr(options, name)}
     if entry := ledger.finished(source):
-        if entry["has_probabilities"] >= keeps_probabilities and bool(entry["rows"]) >= measures:
+        if wanted <= set(entry["results"]) and entry["group"] == group:
             return entry
-        keeps_probabilities |= entry["has_probabilities"]
-    masks, probabilities, rows = [], [], []
+        wanted |= set(entry["results"])
+    masks, probabilities, overlays = [], [], []
+    found: dict[str, list[Any]] = {"rows": [], "summands": [], "unlikeness": [], "doubts": []}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        for number, page in enumerate(predict_each(model, path), 1):
+        for number, page in enumerate(predict_each(model, path, group=group), 1):
             masks.append(page.labels())
-            probabilities += [page.probabilities] if keeps_probabilities else []
-            rows += _rows(number, page) if measures else []
+            probabilities += [page.probabilities] if "probabilities" in wanted else []
+            overlays += [overlay_of(page)] if "overlays" in wanted else []
+            found["unlikeness"].append(page.errors.unlikeness)
+            found["doubts"].append(float(doubts_of(page.probabilities).mean()))
+            if wanted & {"table", "totals"}:
+                measured = _areas_and_counts(page)
+                by_class = zip(
+                    outputs.class_names(page.code), outputs.figures(measured), strict=True
+                )
+                found["rows"] += [[number, name, *cells] for name, cells in by_class]
+            if "totals" in wanted:
+                found["summands"].append([summands(one).round(2).tolist() for one in measured])
     files = outputs.mask_file(start, np.stack(masks), page.code, page.header)
-    if keeps_probabilities:
+    if probabilities:
         files |= outputs.probabilities_file(start, np.stack(probabilities), page.header)
-    warning = " ".join(dict.fromkeys(str(found.message) for found in caught or ()))
+    if overlays:
+        files |= outputs.overlay_file(start, np.stack(overlays), page.header)
+    warning = " ".join(dict.fromkeys(str(one.message) for one in caught or ()))
     return ledger.write(
-        source, files, has_probabilities=keeps_probabilities, rows=rows, warning=warning
+        source, files, results=sorted(wanted), group=group, warning=warning, **found
     )
 
 
-def _rows(number: int, page: Prediction) -> list[list[Any]]:
-    """A row for each class."""
-    rows = [[number, name] for name in outputs.class_names(page.code)]
-    draws = page.draws(enough_draws(None, LEVEL))
-    for measured in areas_and_counts(draws, page.has_class, len(rows), LEVEL):
-        for row, mean, low, high in zip(
-            rows, measured.mean, measured.low, measured.high, strict=True
-        ):
-            row += [round(float(mean), 1), int(low), int(high)]
-    return rows
+def _areas_and_counts(page: Prediction) -> list[Measurement]:
+    """From one pass over its draws."""
+    tallies = tallies_of(page.draws(enough_draws(None, LEVEL)), None, len(page.code.classes))
+    drawn = {"area": tallies.areas_in(1)[:, 0], "count": tallies.pieces}
+    measured = [page.measured(draws, quantity, slice(None)) for quantity, draws in drawn.items()]
+    return [measurement_of([one], LEVEL, is_single=True) for one in measured]
+
+
+def _doubts_of(model: ImageEstimator, has_groups: bool) -> list[str]:
+    """They go into the tables too, since those outlive the terminal."""
+    report = model.validation_
+    doubts = [report.doubt(), report.doubt(of_counts=True), has_groups and doubt_of_groups(model)]
+    return list(dict.fromkeys(filter(None, doubts)))
+
+
+def _suggest_images(entries: dict[str, dict[str, Any]]) -> None:
+    unlike = [name for name, entry in entries.items() if np.max(entry["unlikeness"]) > UNLIKE]
+    if len(unlike) > max(_SHARE_BY_CHANCE * len(entries), 1):
+        doubts = [np.mean(entry["doubts"]) for entry in entries.values()]
+        chosen = [list(entries)[number] for number in representatives(doubts, 5, new_rng(0))]
+        print(
+            f"{len(unlike)} files are unlike those of training, so their intervals are wide. For "
+            f"narrow ones, label {', '.join(chosen)}, and pass them to pyro-disco adapt."
+        )
 
 
 def _write_table(
     path: Path,
     images: dict[str, Path],
     entries: dict[str, dict[str, Any]],
-    model: ImageEstimator,
+    doubts: list[str],
     ledger: Ledger,
 ) -> None:
-    """Doubts go into the table too, since it outlives the terminal."""
-    report = model.validation_
-    doubts = list(dict.fromkeys(filter(None, [report.doubt(), report.doubt(of_counts=True)])))
     rows_of = ledger.rows_to_keep(path, images.values())  # it may have been edited meanwhile
     for name, image in images.items():
         entry = entries.get(name)
@@ -175,10 +229,13 @@ def _write_table(
             entry = ledger.finished(Source.of(name, image))
         if entry is not None:
             warning = " ".join([entry["warning"], *doubts]).strip()
-            cells = [[name, *row, warning] for row in entry["rows"]]
+            cells = [
+                [name, *row, warning, outputs.rounded(entry["unlikeness"][row[0] - 1], 2)]
+                for row in entry["rows"]
+            ]
             rows_of[name] = Rows(str(image.resolve()), entry["source"][1], cells)
-    data = outputs.table_file([row for rows in rows_of.values() for row in rows.cells])
+    data = outputs.table_file(
+        outputs.COLUMNS, [row for rows in rows_of.values() for row in rows.cells]
+    )
     ledger.write_table(path, data, rows_of)
     print(f"Areas in pixels and counts, with their 90% intervals, are in {path}.")
-    for doubt in doubts:
-        tell(f"Warning: {doubt}")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from pyro_disco.images.data.background import Background
+from pyro_disco.images.data.keys import group_keys, key_of_image
 from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.draws.shared import TOO_UNLIKE
 from pyro_disco.images.io.channels import is_grey_as_rgb
 from pyro_disco.images.io.image import Header, Layout
 from pyro_disco.images.io.labelled import read_indices
@@ -19,7 +23,7 @@ from pyro_disco.images.io.masks import read_whole_numbers
 from pyro_disco.images.io.pixels import Expectations, read_new_image, shape_of_no_images
 from pyro_disco.images.io.stacks import Entries, Images, check_one_each, split
 from pyro_disco.images.io.survey import read_classes
-from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range
+from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, warn
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.progress import progress_bar
@@ -37,13 +41,14 @@ class Query(NamedTuple):
     images: list[np.ndarray]  # each (*shape, channel)
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
     headers: list[Header]
+    keys: list[int]  # of their content
+    unlikeness: list[float]
+    groups: list[int]  # their keys
 
     def only(self, is_kept: np.ndarray) -> "Query":
-        return self._replace(
-            images=list(compress(self.images, is_kept)),
-            given=list(compress(self.given, is_kept)),
-            headers=list(compress(self.headers, is_kept)),
-        )
+        entries, *columns = self
+        kept: list[Any] = [list(compress(column, is_kept)) for column in columns]
+        return Query(entries, *kept)
 
     @property
     def shares_given(self) -> np.ndarray:
@@ -82,6 +87,9 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         if "_experience" in state:  # in a pickle of 0.1
             state["_profile"] = state.pop("_experience")
         super().__setstate__(state)
+        if (levels := vars(self._profile).pop("levels", None)) and self._profile.normalizes:
+            background = Background.of_levels(levels, self._expectations().num_channels)
+            self._profile = replace(self._profile, background=background)
 
     @abstractmethod
     def _expectations(self) -> Expectations:
@@ -142,7 +150,15 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         check_count("spatial_dims", self.spatial_dims, 2, 3)
         check_positive("memory_gb", self.memory_gb)
 
-    def _read(self, name: str, images: Images, given: Images | None) -> Query:
+    def _read(
+        self,
+        name: str,
+        images: Images,
+        given: Images | None,
+        groups: Any = None,
+        *,
+        warns: bool = True,
+    ) -> Query:
         expected = self._expectations()
         if given is None and self._expects_given():
             raise ValueError(
@@ -153,7 +169,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         has_channels = expected.num_channels > 1 or is_grey_as_rgb(images)
         entries = split(name, images, layout, has_channels=has_channels)
         profile = self._profile
-        query = Query(entries, [], [], [])
+        query = Query(entries, [], [], [], [], [], group_keys(groups, len(entries.names)))
         size_of_labels = 0
         for number, title in enumerate(entries.names):
             item = entries.items[number]
@@ -165,10 +181,25 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
             needed = self._working_bytes(size) + size * (8 * len(self._code.classes) + _TO_DRAW)
             check_fits(needed + size_of_labels, f"Labelling {title}", _LESS_AT_ONCE)
             query.headers.append(header)
-            query.images.append(profile.prepared(title, image))
-            if not expected.check(title, query.images[-1]):
-                profile.check(title, query.images[-1])
+            query.keys.append(key_of_image(image))
+            query.images.append(image := self._prepared(title, image))
+            query.unlikeness.append(
+                profile.likeness.unlikeness(image) if profile.likeness else np.nan
+            )
+            if warns and query.unlikeness[-1] > TOO_UNLIKE:
+                warn(
+                    f"{title} is so unlike the training images that its labels may be wrong, and "
+                    "it gets no interval. Check its scale and the order of its channels. If those "
+                    "are right, label about five such images and use adapt()."
+                )
         return query._replace(given=self._read_labels("given", given, query))
+
+    def _prepared(self, name: str, image: np.ndarray) -> np.ndarray:
+        """As the model takes it."""
+        image = self._profile.prepared(name, image)
+        self._expectations().check(name, image)
+        self._profile.check(name, image)
+        return image
 
     def _read_batch(self, image: Images, given: Images | None) -> Query:
         query = self._read("image", image, given)

@@ -1,30 +1,39 @@
-"""Fit, predict, sample, measure and evaluate, once for both estimators of label images."""
+"""Fit, predict, sample, measure, evaluate and adapt, once for both estimators of label images."""
 
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from pyro_disco.images.adaptation import new_examples, recalibrate, representatives
 from pyro_disco.images.base import ImageReader, Query
 from pyro_disco.images.corrections import spread_corrections
+from pyro_disco.images.data.keys import group_keys, key_of_image
+from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.images.data.profile import InputProfile
-from pyro_disco.images.data.training_set import TrainingSet, collect
-from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration
+from pyro_disco.images.data.training_set import Example, TrainingSet, collect
+from pyro_disco.images.draws.calibration import Calibration, calibrate_own_draws
+from pyro_disco.images.draws.correction import Correction
+from pyro_disco.images.draws.held_out import Units
 from pyro_disco.images.draws.noise import SmoothNoise
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
+from pyro_disco.images.draws.shared import ImageErrors, SharedErrors
 from pyro_disco.images.io.image import Layout
 from pyro_disco.images.io.labelled import LabelledImages
 from pyro_disco.images.io.pixels import Expectations
 from pyro_disco.images.io.stacks import Images, Results
-from pyro_disco.images.measures.quantities import Measurement, Quantity, enough_draws, measurer
-from pyro_disco.images.measures.report import Report, empty_report, report_on
+from pyro_disco.images.measures.measurement import NO_TOTALS, Measurement, measurement_of
+from pyro_disco.images.measures.quantities import Quantity, enough_draws, measurer
+from pyro_disco.images.measures.report import Report, empty_report
+from pyro_disco.images.measures.scores import missed_totals, report_on
 from pyro_disco.images.prediction import Prediction, Sampler, noise_sampler
-from pyro_disco.images.suggestions import Suggestion, suggestion_for
+from pyro_disco.images.suggestions import Suggestion, doubts_of, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
 from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
 from pyro_disco.runtime.ranks import Ranks, Team
@@ -42,11 +51,14 @@ class Plan(NamedTuple):
     pixel_budget: Callable[[int, int], int]  # from the numbers of channels and classes
     settings: object  # which all ranks must share
     keeps_channels: bool = False  # even an opaque alpha channel, and grey that is stored as RGB
+    learns: bool = True  # and does not only calibrate
 
 
 class ImageEstimator(ImageReader):
     _noise: SmoothNoise | None = None
     _validation: Report = OF_AN_EARLIER_RELEASE
+    _errors: SharedErrors | None = None
+    _correction: Correction | None = None  # from adapt
 
     @abstractmethod
     def _plan(self) -> Plan: ...
@@ -73,15 +85,19 @@ class ImageEstimator(ImageReader):
         labels: Images,
         given: Images | None = None,
         *,
+        groups: ArrayLike | None = None,
         distributed: Ranks = None,
     ) -> Self:
         """Learn to label the pixels, and calibrate the draws on held-out images.
 
         :param images: each (H, W), or with channels last or first. One image, a stack, or a
             sequence of any sizes, which may be lazy.
-        :param labels: (H, W) whole numbers for each image, with ``ignore_label`` where unknown.
+        :param labels: (H, W) whole numbers for each image, with ``ignore_label`` where unknown. For
+            several annotators, pass an image once with each of its masks.
         :param given: (H, W) for each image: the labels that will be known at prediction too, and
             ``ignore_label`` elsewhere.
+        :param groups: a name for each image, such as its plate, patient or day. Whole groups are
+            then held out, and the intervals are for a new group.
         :param distributed: True, or a process group, to fit one field with the other ranks of
             ``torch.distributed``. Each passes its own images.
         """
@@ -92,16 +108,53 @@ class ImageEstimator(ImageReader):
                 layout = Layout(self.spatial_dims, self.channel_axis)
                 reading = layout, plan.expected, self.ignore_label, plan.keeps_channels
                 source = LabelledImages(images, labels, given, *reading)
-            settings = plan.settings, self.ignore_label, self.normalize, self.classes
+                keys = group_keys(groups, len(source.names))
+            settings = (
+                plan.settings,
+                self.ignore_label,
+                self.normalize,
+                self.classes,
+                groups is None,
+            )
             team.require_same_settings(type(self).__name__, settings)
+            if groups is not None and len(set().union(*team.gather(keys))) < 2:
+                raise ValueError("groups names one group, so none can be held out. Leave it out.")
             rng = team.gather(new_rng(self.random_state))[0]
             # The ranks take different numbers of draws in reading, and must stay in step after it.
             options = self.classes, plan.pixel_budget, plan.reach, copy.deepcopy(rng)
-            self._profile, calibration = self._train(collect(source, *options), rng)
-        self._noise, self._validation = calibration
-        if failure := self._validation.failure():
-            warn(failure)
+            learnt_from: list[int] = []
+            profile, calibration = self._train(
+                _noted(collect(source, keys, *options), learnt_from), rng
+            )
+            learnt_from = sorted(set().union(*team.gather(learnt_from))) if plan.learns else []
+        self._profile = replace(profile, learnt_from=tuple(learnt_from))
+        self._calibrated(None, calibration)
         return self
+
+    def adapt(self, images: Images, labels: Images, given: Images | None = None) -> Self:
+        """A new estimator, whose labels and intervals suit images like these few. This one stays.
+
+        :param images: about five of a new batch, chosen at random or by :meth:`suggest_images`.
+        :param labels: (H, W) for each image, with ``ignore_label`` where unknown.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        """
+        query = self._read("images", images, given, warns=False)
+        truths = self._truths(labels, query)
+        examples = new_examples(query, truths, self._profile.learnt_from)
+        rng = new_rng(self.random_state)
+        classes = self._code.classes
+        twin = copy.deepcopy(self)
+        twin._correction = twin._errors = None
+        if self._knows_likeness():
+            twin._profile = replace(self._profile, likeness=Likeness.of(query.images, query.keys))
+        if self._noise is None:  # noise would break hard rules, so it is the last resort
+            own = twin._predict(query._replace(unlikeness=[np.nan] * len(truths)))
+            units = Units(query.keys, len(set(query.keys)))
+            scores = list(map(Prediction.score, own, truths))
+            if calibration := calibrate_own_draws(scores, units, classes):
+                return twin._calibrated(None, calibration)
+        probabilities = twin._learn_more(examples, list(twin._marginals(query, None)), rng)
+        return twin._calibrated(*recalibrate(examples, probabilities, classes, rng))
 
     def predict(self, images: Images, given: Images | None = None) -> Results:
         """(H, W) for each image: each pixel's most probable label, in the training labels' values.
@@ -119,17 +172,27 @@ class ImageEstimator(ImageReader):
         """
         return self._probabilities(images, given)
 
-    def sample(self, images: Images, num_samples: int, given: Images | None = None) -> Results:
-        """(num_samples, H, W) for each image: independent draws, in the training labels' values.
+    def sample(
+        self,
+        images: Images,
+        num_samples: int,
+        given: Images | None = None,
+        *,
+        groups: ArrayLike | None = None,
+    ) -> Results:
+        """(num_samples, H, W) for each image: draws, in the training labels' values.
+
+        The k-th draws of all images, in all calls, are one joint draw.
 
         :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
         :param num_samples: how many draws of each image.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param groups: a name for each image, as for :meth:`measure`.
         """
         check_count("num_samples", num_samples, minimum=0)
         if empty := self._shape_if_empty(images):
             return self._no_labels((0, num_samples, *empty[1:])) if len(empty) > 1 else []
-        query = self._read("images", images, given)
+        query = self._read_grouped(images, given, groups)
         num_labels = num_samples * sum(labels_given.size for labels_given in query.given)
         size = num_labels * (2 * self._code.values[0].nbytes + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
@@ -147,11 +210,13 @@ class ImageEstimator(ImageReader):
         label: ArrayLike | None = None,
         given: Images | None = None,
         num_samples: int | None = None,
+        groups: ArrayLike | None = None,
     ) -> Measurement:
         """A quantity of each image's labels: its ``draws``, ``mean``, ``low`` and ``high``.
 
         For N images and L classes, an area's ``draws`` are (N, num_samples, L), and the rest are
-        (N, L). It warns unless the held-out images showed that such intervals hold.
+        (N, L). The draws are joint over images and calls, so they may be summed and subtracted. It
+        warns unless the held-out images showed that such intervals hold.
 
         :param images: one image, a stack, or a sequence of any sizes.
         :param quantity: ``"area"``, each class's number of pixels; ``"count"``, its number of
@@ -161,20 +226,24 @@ class ImageEstimator(ImageReader):
         :param label: one class to give the area or count of, in place of all.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param num_samples: the draws of each image; by default 199, or more for a high level.
+        :param groups: a name for each image, of the kind that ``fit`` got. Images of one name share
+            an error, in all calls. Without it, all are of one new group.
         """
         self._expectations()
         num_samples = enough_draws(num_samples, level)
-        of_draws = measurer(quantity, label, self._code)
+        of_draws, chosen = measurer(quantity, label, self._code)
         if self._shape_if_empty(images):
             shape = () if callable(quantity) or label is not None else (len(self._code.classes),)
-            return Measurement.of(np.empty((0, num_samples, *shape)), 1, level)
-        query = self._read("images", images, given)
+            nothing = {"unlikeness": np.empty(0), "_factors": np.ones(())}
+            return Measurement.of(np.empty((0, num_samples, *shape)), 1, level, **nothing)
+        query = self._read_grouped(images, given, groups)
         if doubt := self._validation.doubt(of_counts=quantity == "count"):
             warn(doubt)
-        values = [of_draws(prediction.draws(num_samples)) for prediction in self._predict(query)]
-        if query.entries.is_single:
-            return Measurement.of(values[0], 0, level)
-        return Measurement.of(np.stack(values), 1, level)
+        measured = [
+            prediction.measured(of_draws(prediction.draws(num_samples)), quantity, chosen)
+            for prediction in self._predict(query)
+        ]
+        return measurement_of(measured, level, query.entries.is_single)
 
     def evaluate(self, images: Images, labels: Images, given: Images | None = None) -> Report:
         """Accuracy, IoU by class, Brier score, and how often 90% intervals hold the truth.
@@ -183,16 +252,15 @@ class ImageEstimator(ImageReader):
         :param labels: (H, W) for each image, with ``ignore_label`` where unknown.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         """
-        query = self._read("images", images, given)
-        truths = self._read_labels("labels", labels, query)
-        truths = [
-            np.where(known < 0, truth, -1) for truth, known in zip(truths, query.given, strict=True)
-        ]
-        num_labelled = sum(bool((truth >= 0).any()) for truth in truths)
+        query = self._read("images", images, given, warns=False)
+        truths = self._truths(labels, query)
+        pairs = zip(query.keys, truths, strict=True)
+        num_labelled = len({key for key, truth in pairs if (truth >= 0).any()})
         if not num_labelled:
             raise ValueError("labels has no pixel to score: each is unknown or given. Label some.")
         scores = list(map(Prediction.score, self._predict(query), truths))
-        return report_on(scores, self._code.classes, num_labelled)
+        report = report_on(scores, self._code.classes, num_labelled, units=query.keys)
+        return replace(report, missed_totals=missed_totals(scores, self._code.classes))
 
     def suggest_labels(
         self, images: Images, given: Images | None = None, *, num_windows: int = 3, side: int = 32
@@ -214,6 +282,49 @@ class ImageEstimator(ImageReader):
             for number, prediction in enumerate(predict_each(self, images, given))
         ]
         return sorted(suggestions, key=lambda suggestion: suggestion.doubt, reverse=True)
+
+    def suggest_images(
+        self, images: Images, count: int = 5, given: Images | None = None
+    ) -> list[int]:
+        """The numbers of the images to label for :meth:`adapt`: a fair sample, from easy to hard.
+
+        :param images: the new batch: a stack, or a sequence of any sizes.
+        :param count: how many you will label.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        """
+        check_count("count", count)
+        if self._shape_if_empty(images):
+            return []
+        predictions = self._predict(self._read("images", images, given, warns=False))
+        doubts = [float(doubts_of(prediction.probabilities).mean()) for prediction in predictions]
+        return representatives(doubts, count, new_rng(self.random_state))
+
+    def _calibrated(self, correction: Correction | None, calibration: Calibration) -> Self:
+        self._correction = correction
+        self._noise, self._validation, self._errors = calibration
+        if failure := self._validation.failure():
+            warn(failure)
+        return self
+
+    def _learn_more(
+        self, examples: Sequence[Example], probabilities: list[np.ndarray], rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Learn from the examples if that helps, and give each one's held-out probabilities."""
+        return probabilities
+
+    @abstractmethod
+    def _knows_likeness(self) -> bool:
+        """Whether the images are pictures, and not categories, depths or probabilities."""
+
+    def _truths(self, labels: Images, query: Query) -> list[np.ndarray]:
+        pairs = zip(self._read_labels("labels", labels, query), query.given, strict=True)
+        return [np.where(known < 0, truth, np.int16(-1)) for truth, known in pairs]
+
+    def _read_grouped(self, images: Images, given: Images | None, groups: Any) -> Query:
+        query = self._read("images", images, given, groups)
+        if groups is not None and (doubt := doubt_of_groups(self)):
+            warn(doubt)
+        return query
 
     def _labels(self, images: Images, given: Images | None, solve: Solve | None = None) -> Results:
         if empty := self._shape_if_empty(images):
@@ -241,22 +352,30 @@ class ImageEstimator(ImageReader):
         def marginals_of(wanted: int) -> np.ndarray:
             return next(found for number, found in marginals if number == wanted)
 
+        get_seed = cache(lambda: int(new_rng(self.random_state).integers(2**62)))
         for number, sampler in enumerate(self._samplers(query)):
-            header, given = query.headers[number], query.given[number]
-            yield Prediction(self._code, header, given, partial(marginals_of, number), sampler)
+            image, given, header, key, unlikeness, group = (column[number] for column in query[1:])
+            errors = ImageErrors(len(self._code.classes), self._errors, group, unlikeness)
+            solve_it = partial(marginals_of, number)
+            yield Prediction(
+                self._code, header, image, given, key, errors, get_seed, solve_it, sampler
+            )
 
     def _samplers(self, query: Query) -> list[Sampler]:
         """For each image."""
-        get_rng = cache(partial(new_rng, self.random_state))
-        return [noise_sampler(self._noise or USUAL_NOISE, get_rng)] * len(query.images)
+        return [noise_sampler(self._noise or USUAL_NOISE)] * len(query.images)
 
     def _marginals(self, query: Query, solve: Solve | None) -> Iterator[np.ndarray]:
         """(*shape, L) for each image, computed when it is asked for."""
-        clamped = solve or self._clamped_marginals
+
+        def adapted(solver: Solve, some: Query) -> Iterable[np.ndarray]:
+            return map(self._correction, solver(some)) if self._correction else solver(some)
+
+        clamped = partial(adapted, solve or self._clamped_marginals)
 
         def corrected(some: Query) -> Iterator[np.ndarray]:
             unknown = [np.broadcast_to(np.int16(-1), known.shape) for known in some.given]
-            unaided = self._clamped_marginals(some._replace(given=unknown))
+            unaided = adapted(self._clamped_marginals, some._replace(given=unknown))
             return map(spread_corrections, some.images, some.given, unaided, clamped(some))
 
         try:
@@ -276,9 +395,30 @@ class ImageEstimator(ImageReader):
 
 
 def predict_each(
-    model: ImageEstimator, images: Images, given: Images | None = None
+    model: ImageEstimator, images: Images, given: Images | None = None, group: str | None = None
 ) -> Iterator[Prediction]:
-    return model._predict(model._read("images", images, given))
+    query = model._read("images", images, given)
+    return model._predict(query._replace(groups=group_keys(group, 1) * len(query.images)))
+
+
+def doubt_of_groups(model: ImageEstimator) -> str:
+    if model._errors and model._errors.has_groups:
+        return ""
+    return (
+        "This model has held out no groups, so its intervals leave out how they differ. Pass "
+        "groups= to fit(), or --groups to pyro-disco fit."
+    )
+
+
+def check_has_totals(model: ImageEstimator) -> None:
+    if model._errors is None:
+        raise ValueError(NO_TOTALS)
+
+
+def _noted(examples: TrainingSet, keys: list[int]) -> TrainingSet:
+    """Add their keys, and keep no hold on them, since training lets go of them."""
+    keys += [key_of_image(example.image) for example in examples.shared + examples.private]
+    return examples
 
 
 def rename_channels(model: ImageEstimator, names: Sequence[str]) -> None:

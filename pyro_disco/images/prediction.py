@@ -1,42 +1,40 @@
 """What a model says of one image. Labels, draws, measurements and scores all come from it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pyro_disco.images.draws.noise import SmoothNoise
+from pyro_disco.images.draws.shared import ImageErrors
 from pyro_disco.images.io.image import Header
 from pyro_disco.images.io.labels import LabelCode
-from pyro_disco.images.measures.report import NUM_DRAWS, ImageScores, score_image
+from pyro_disco.images.measures.measurement import Measured
+from pyro_disco.images.measures.scores import NUM_DRAWS, ImageScores, score_image
 
-Sampler = Callable[["Prediction", int], Iterable[np.ndarray]]  # gives that many draws of indices
+# Gives that many draws of indices.
+Sampler = Callable[["Prediction", int, np.random.Generator], Iterable[np.ndarray]]
 
 
+@dataclass
 class Prediction:
-    """The probabilities are computed when they are first used, since not every sampler needs them.
+    """The probabilities are computed at their first use, since not every sampler needs them."""
 
-    :param given: (*shape) label indices, and −1 where unknown.
-    """
-
-    def __init__(
-        self,
-        code: LabelCode,
-        header: Header,
-        given: np.ndarray,
-        solve: Callable[[], np.ndarray],
-        sampler: Sampler,
-    ) -> None:
-        self.code = code
-        self.header = header
-        self.given = given
-        self._solve = solve
-        self._sampler = sampler
+    code: LabelCode
+    header: Header
+    image: np.ndarray  # (*shape, channel), as the model gets it
+    given: np.ndarray  # (*shape) label indices, and −1 where unknown
+    key: int  # of the image's content
+    errors: ImageErrors
+    get_seed: Callable[[], int]
+    solve: Callable[[], np.ndarray]
+    sampler: Sampler
 
     @cached_property
     def probabilities(self) -> np.ndarray:
         """(*shape, L). They are all 0 at a pixel that has no class."""
-        return self._solve()
+        return self.solve()
 
     @property
     def has_class(self) -> np.ndarray:
@@ -48,7 +46,7 @@ class Prediction:
 
     def draws(self, count: int) -> Iterable[np.ndarray]:
         """Label indices (*shape), one draw after another, with −1 where there is no class."""
-        return self._sampler(self, count)
+        return self.sampler(self, count, np.random.default_rng([self.get_seed(), self.key]))
 
     def sample(self, count: int) -> np.ndarray:
         """(count, *shape) in the training labels' values."""
@@ -56,14 +54,29 @@ class Prediction:
         return self.code.decode(indices)
 
     def score(self, truth: np.ndarray) -> ImageScores:
-        draws = self.draws(NUM_DRAWS)
-        return score_image(self.probabilities, truth, draws)
+        scores = score_image(self.probabilities, truth, self.draws(NUM_DRAWS))
+        factors = self.errors.factors("area", NUM_DRAWS)
+        return scores._replace(factors=factors, unlikeness=self.errors.unlikeness)
+
+    def measured(self, draws: np.ndarray, quantity: object, chosen: int | slice) -> Measured:
+        """:param draws: (draw, …) of the quantity, for the chosen classes."""
+        errors = self.errors
+        factors = None
+        if errors.shared is not None:
+            factors = np.ones(())
+            if isinstance(quantity, str):
+                factors = errors.factors(quantity, len(draws))[:, chosen]
+        return Measured(draws, errors.unlikeness, errors.is_too_unlike, factors)
 
 
-def noise_sampler(noise: SmoothNoise, get_rng: Callable[[], np.random.Generator]) -> Sampler:
-    def sample(prediction: Prediction, count: int) -> Iterable[np.ndarray]:
-        rng = get_rng()
+def noise_sampler(noise: SmoothNoise) -> Sampler:
+    def sample(
+        prediction: Prediction, count: int, rng: np.random.Generator
+    ) -> Iterable[np.ndarray]:
+        errors = prediction.errors
+        own = rng.spawn(1)[0].standard_normal((count, errors.num_labels))
+        offsets = errors.offsets(errors.normals(count), own)
         classless = np.where(prediction.has_class, np.int16(0), np.int16(-1))
-        return (draw | classless for draw in noise.draws(prediction.probabilities, count, rng))
+        return (draw | classless for draw in noise.draws(prediction.probabilities, offsets, rng))
 
     return sample

@@ -7,12 +7,18 @@ import numpy as np
 
 from pyro_disco.images.data.background import Background
 from pyro_disco.images.data.exposure import UsualLevels
+from pyro_disco.images.data.likeness import NUM_STATISTICS, Likeness
 from pyro_disco.images.data.profile import InputProfile
+from pyro_disco.images.draws.correction import Correction
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
+from pyro_disco.images.draws.shared import SharedErrors, Shift
 from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.measures.report import Coverage, Report
 from pyro_disco.runtime.checks import require
+
+_BY_CLASS = ("iou", "bias", "bias_stderr", "width")
+_SHIFTS = ("logits", "areas", "counts")
 
 
 def describe_options(estimator: ImageEstimator, names: Iterable[str]) -> dict[str, Any]:
@@ -24,7 +30,6 @@ def describe_options(estimator: ImageEstimator, names: Iterable[str]) -> dict[st
 def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
     code = estimator._code
     profile = estimator._profile
-    levels = profile.levels
     background = profile.background
     return {
         "is_colour": code.is_colour,
@@ -40,13 +45,8 @@ def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
         "normalizes": profile.normalizes,
         "tests_position": profile.tests_position,
         "spreads_corrections": profile.spreads_corrections,
-        "levels": levels
-        and {
-            "least": levels.least.tolist(),
-            "greatest": levels.greatest.tolist(),
-            "num_images": levels.num_images,
-            "num_pixels": levels.num_pixels,
-        },
+        "likeness": profile.likeness and {k: v.tolist() for k, v in vars(profile.likeness).items()},
+        "learnt_from": profile.learnt_from,
     }
 
 
@@ -74,13 +74,6 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
     expected = estimator._expectations()
     shape = values["shape"] and tuple(map(int, values["shape"]))
     require(shape is None or len(shape) == expected.num_axes, "shape")
-    levels = None
-    if (saved := values["levels"]) is not None:
-        least, greatest = np.array([saved["least"], saved["greatest"]], float)
-        levels = UsualLevels(least, greatest, int(saved["num_images"]), int(saved["num_pixels"]))
-        blank = UsualLevels.of([np.zeros((1, expected.num_channels))])
-        require(least.shape == blank.least.shape and levels.num_images > 0, "levels")
-    require(levels or not values["normalizes"], "levels")
     # These are from format 4.
     channels = tuple(map(str, values.get("channels", ())))
     require(len(channels) in (0, expected.num_channels), "channels")
@@ -89,25 +82,47 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         level, least_contrast = np.array(values["background"], float)
         require(level.shape == (expected.num_channels,), "background")
         background = Background(level, least_contrast)
+    elif values["normalizes"]:
+        least, greatest = np.array([values["levels"][end] for end in ("least", "greatest")], float)
+        require(
+            least.ndim == 2 and least.shape[0] == 3 and least.shape[1] >= expected.num_channels,
+            "levels",
+        )
+        background = Background.of_levels(UsualLevels(least, greatest), expected.num_channels)
     estimator._profile = InputProfile(
         channels=channels,
         takes_grey=bool(values.get("takes_grey")),
         background=background,
         shape=shape,
-        levels=levels,
+        likeness=_restore_likeness(values.get("likeness"), expected.num_channels),
+        learnt_from=tuple(map(int, values.get("learnt_from", ()))),
         normalizes=bool(values["normalizes"]),
         tests_position=bool(values["tests_position"]),
         spreads_corrections=bool(values["spreads_corrections"]),
     )
 
 
+def _restore_likeness(values: dict[str, Any] | None, num_channels: int) -> Likeness | None:
+    if values is None:
+        return None
+    scales = _finite(values["scales"], num_channels)
+    count = len(values["directions"][0])
+    directions = _finite(values["directions"], NUM_STATISTICS * num_channels, count)
+    require((scales > 0).all(), "likeness")
+    return Likeness(scales, directions, _finite(values["windows"], len(values["windows"]), count))
+
+
 def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:
     report = estimator._validation
+    correction = estimator._correction
     return {
         "shares": estimator._noise and estimator._noise.shares,
+        "of_objects": estimator._noise and estimator._noise.of_objects,
+        "errors": estimator._errors and _describe_errors(estimator._errors),
+        "correction": correction and [correction.power, correction.offsets.tolist()],
+        **{name: list(getattr(report, name).values()) for name in _BY_CLASS},
         "num_images": report.num_images,
         "accuracy": report.accuracy,
-        "iou": list(report.iou.values()),
         "brier": report.brier,
         "coverages": [report.coverage, report.image_coverage, report.count_coverage],
         "crps": report.crps,
@@ -122,16 +137,26 @@ def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         shares = np.array(values["shares"], float)
         is_mixture = (shares >= 0).all() and abs(shares.sum() - 1) < 1e-6
         require(shares.shape == (len(BLURS),) and is_mixture, "noise")
-        estimator._noise = SmoothNoise(tuple(shares.tolist()))
+        of_objects = float(values.get("of_objects", 0))  # from format 4, as are the next two
+        require(0 <= of_objects <= 1, "noise")
+        estimator._noise = SmoothNoise(tuple(shares.tolist()), of_objects)
+    classes = estimator._code.classes.tolist()
+    if values.get("errors"):
+        estimator._errors = _restore_errors(values["errors"], len(classes))
+    if values.get("correction"):
+        power, offsets = values["correction"]
+        estimator._correction = Correction(float(_finite(power)), _finite(offsets, len(classes)))
     in_windows, in_images, of_counts = (
         Coverage(float(value), float(stderr), int(count))
         for value, stderr, count in values["coverages"]
     )
-    classes = estimator._code.classes.tolist()
+    by_class: dict[str, Any] = {
+        name: dict(zip(classes, map(float, values.get(name, ())), strict=False))
+        for name in _BY_CLASS
+    }
     estimator._validation = Report(
         num_images=int(values["num_images"]),
         accuracy=float(values["accuracy"]),
-        iou=dict(zip(classes, map(float, values["iou"]), strict=False)),
         brier=float(values["brier"]),
         coverage=in_windows,
         image_coverage=in_images,
@@ -140,4 +165,28 @@ def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         edges=float(values["edges"]),
         pieces=float(values["pieces"]),
         note=str(values["note"]),
+        **by_class,
     )
+
+
+def _describe_errors(errors: SharedErrors) -> dict[str, Any]:
+    shifts = {name: getattr(errors, name) for name in _SHIFTS}
+    return vars(errors) | {
+        k: shift and [part.tolist() for part in shift] for k, shift in shifts.items()
+    }
+
+
+def _restore_errors(values: dict[str, Any], count: int) -> SharedErrors:
+    def shift(centre: Any, *matrices: Any) -> Shift:
+        return Shift(_finite(centre, count), *(_finite(one, count, count) for one in matrices))
+
+    shifts = {name: values[name] and shift(*values[name]) for name in _SHIFTS}
+    seed, freedom = int(values["seed"]), float(_finite(values["degrees_of_freedom"]))
+    require(seed >= 0 and freedom >= 1, "shared errors")
+    return SharedErrors(seed, freedom, bool(values["has_groups"]), **shifts)
+
+
+def _finite(values: Any, *shape: int) -> np.ndarray:
+    array = np.array(values, float)
+    require(array.shape == shape and np.isfinite(array).all(), "calibration")
+    return array

@@ -24,9 +24,14 @@ class Suggestion:
     windows: list[Window]
 
 
+def doubts_of(probabilities: np.ndarray) -> np.ndarray:
+    """(*shape): the chance that the likeliest label is wrong."""
+    return np.where(probabilities.any(-1), 1 - probabilities.max(-1), 0)
+
+
 def suggestion_for(number: int, probabilities: np.ndarray, count: int, side: int) -> Suggestion:
     """The windows do not overlap, and each holds some doubt."""
-    doubts = np.where(probabilities.any(-1), 1 - probabilities.max(-1), 0)
+    doubts = doubts_of(probabilities)
     sides = np.minimum(side, doubts.shape)
     centres = tuple(map(slice, sides // 2, doubts.shape - (sides - 1) // 2))
     # Every outline is doubtful. A window that is so throughout has more to teach.

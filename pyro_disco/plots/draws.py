@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.images.measures.quantities import Measurement
+from pyro_disco.images.measures.measurement import Measurement
 from pyro_disco.plots.canvas import axes_or_new
 from pyro_disco.runtime.checks import as_array, check_count
 

@@ -4,13 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
-from pyro_disco.images.measures.report import brier_scores
-
-_MOST_PIXELS = 200_000
-_PRIOR_PIXELS = 10  # so that a few pixels, all of them right, cannot make the weight infinite
+from pyro_disco.images.draws.correction import fit_weights
 
 Logits = Mapping[str, np.ndarray]  # by the part's name, each (…, L)
 
@@ -27,34 +23,7 @@ class Blend:
         return softmax(total, -1)
 
 
-def fit_blend(
-    logits: Sequence[np.ndarray], truths: Sequence[np.ndarray], fits_biases: bool
-) -> tuple[Blend, float]:
-    """The most likely for a network alone, and its Brier score.
-
-    :param logits: (*shape, L) for each held-out tile.
-    :param truths: (*shape) label indices, and −1 where they do not count.
-    """
-    stride = 1 + sum(np.count_nonzero(truth >= 0) for truth in truths) // _MOST_PIXELS
-    samples = [np.flatnonzero(truth >= 0)[n % stride :: stride] for n, truth in enumerate(truths)]
-    num_labels = logits[0].shape[-1]
-    values = np.concatenate(
-        [one.reshape(-1, num_labels)[sample] for one, sample in zip(logits, samples, strict=True)],
-        dtype=float,
-    )
-    labels = np.concatenate([one.flat[sample] for one, sample in zip(truths, samples, strict=True)])
-    truth = np.eye(num_labels)[labels]
-    start = np.append(1.0, np.zeros(num_labels))
-
-    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        log_chances = log_softmax(point[0] * values + point[1:], 1)
-        errors = np.exp(log_chances) - truth
-        pull = _PRIOR_PIXELS * (point - start)
-        loss = pull @ (point - start) / 2 - (log_chances * truth).sum()
-        gradient = pull + np.append((values * errors).sum(), errors.sum(0))
-        return loss / len(labels), gradient / len(labels)
-
-    bounds = [(0, None)] + [(None, None) if fits_biases else (0, 0)] * num_labels
-    weight, *biases = minimize(loss_and_gradient, start, jac=True, bounds=bounds).x.tolist()
-    blend = Blend({"network": weight}, tuple(biases))
-    return blend, float(brier_scores(blend({"network": values}), labels).mean())
+def fit_blend(logits: Sequence[np.ndarray], truths: Sequence[np.ndarray]) -> tuple[Blend, float]:
+    """The most likely for a network alone, and its Brier score."""
+    (weight,), biases, brier = fit_weights([values[..., None] for values in logits], truths)
+    return Blend({"network": float(weight)}, tuple(biases.tolist())), brier

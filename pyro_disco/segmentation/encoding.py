@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from pyro_disco.images.data.exposure import Standardization
+from pyro_disco.images.data.keys import key_of_image
 from pyro_disco.runtime.ranks import side_by_side
 from pyro_disco.segmentation.encoder.backbone import Backbone
 from pyro_disco.segmentation.encoder.encoder import Encoder
@@ -28,23 +30,31 @@ def encode(
     bar: tqdm,
 ) -> tuple[Encoder, list[Scene]]:
     """All ranks hold the first ``num_shared`` scenes."""
-    bar.reset(len(scenes))
     bar.set_description("Encoding the images")
-    shared = [scene.image for scene in scenes[:num_shared]]
+    shared = list({key_of_image(one.image): one.image for one in scenes[:num_shared]}.values())
     encoder = Encoder.fit(backbone, task.features.standardization, shared).of_first_rank()
-    num_cells = sum(scene.given.size for scene in scenes) / encoder.cell**2
+    return encoder, with_features(encoder, scenes, rng, bar)
+
+
+def with_features(
+    encoder: Encoder, scenes: Sequence[Scene], rng: np.random.Generator, bar: tqdm
+) -> list[Scene]:
+    """An image that comes with several masks is encoded once."""
+    keys = [key_of_image(scene.image) for scene in scenes]
+    images = list({key: scene.image for key, scene in zip(keys, scenes, strict=True)}.values())
+    bar.reset(len(images))
+    num_cells = sum(image[..., 0].size for image in images) / encoder.cell**2
     num_variants = min(int(_CELLS_OF_VARIANTS / num_cells), _MOST_VARIANTS)
     seed = int(rng.integers(2**62))
 
-    def encoded(number: int) -> Scene:
-        image = scenes[number].image
+    def encoded(number: int) -> dict[str, Any]:
         own_rng = np.random.default_rng([seed, number])
-        variants = tuple(_variant(encoder, image, own_rng) for _ in range(num_variants))
-        scene = scenes[number]._replace(features=encoder(image), variants=variants)
+        variants = tuple(_variant(encoder, images[number], own_rng) for _ in range(num_variants))
         bar.update()
-        return scene
+        return {"features": encoder(images[number]), "variants": variants}
 
-    return encoder, side_by_side(encoded, range(len(scenes)))
+    of_key = dict(zip(dict.fromkeys(keys), side_by_side(encoded, range(len(images))), strict=True))
+    return [scene._replace(**of_key[key]) for key, scene in zip(keys, scenes, strict=True)]
 
 
 def _variant(encoder: Encoder, image: np.ndarray, rng: np.random.Generator) -> FeatureMap:

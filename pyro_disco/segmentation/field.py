@@ -1,20 +1,24 @@
 """The DiscoField."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.images.base import Query
 from pyro_disco.images.data.patches import USUAL_REACH
 from pyro_disco.images.data.profile import InputProfile
-from pyro_disco.images.data.training_set import TrainingSet
+from pyro_disco.images.data.training_set import Example, TrainingSet
 from pyro_disco.images.draws.calibration import Calibration
-from pyro_disco.images.draws.distribution import label_images
+from pyro_disco.images.draws.correction import fit_correction
+from pyro_disco.images.draws.distribution import Marginal, label_images
+from pyro_disco.images.draws.held_out import HeldOut
 from pyro_disco.images.estimator import ImageEstimator, Plan
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.no_data import filled
@@ -26,10 +30,14 @@ from pyro_disco.runtime.ranks import current_team
 from pyro_disco.segmentation.encoder.checkpoints import AUTO, EncoderName, backbone_for_all_ranks
 from pyro_disco.segmentation.marginals import Marginals
 from pyro_disco.segmentation.parts.base import Task
+from pyro_disco.segmentation.parts.heads import Heads
+from pyro_disco.segmentation.parts.other_tool import OtherTool
 from pyro_disco.segmentation.parts.users_network import UsersNetwork
 from pyro_disco.segmentation.scene import LARGEST_WHOLE_IMAGE
 from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
+
+PROBABILITIES: Literal["probabilities"] = "probabilities"
 
 
 class DiscoField(ImageEstimator):
@@ -43,7 +51,8 @@ class DiscoField(ImageEstimator):
 
     :param network: your own trained module, from images (N, C, H, W) to logits (N, L, H, W). It
         gets the images' values as you pass them, as floats. ``fit`` then only calibrates a copy of
-        it and fits the noise, and needs images that the module was not trained on.
+        it and fits the noise, and needs images that the module was not trained on. Or
+        ``"probabilities"``, if the images are another tool's probability maps or masks.
     :param ignore_label: the value that marks an unknown label.
     :param random_state: a seed for fits and draws. None follows ``pyro.set_rng_seed``.
     :param num_steps: of training each head; by default 200 to 1,500, by the amount of data.
@@ -63,7 +72,7 @@ class DiscoField(ImageEstimator):
 
     def __init__(
         self,
-        network: nn.Module | None = None,
+        network: nn.Module | Literal["probabilities"] | None = None,
         ignore_label: int = -1,
         random_state: int | None = None,
         *,
@@ -107,14 +116,13 @@ class DiscoField(ImageEstimator):
         :param given: (H, W) for each image: labels to keep, and ``ignore_label`` elsewhere.
         """
         empty = self._shape_if_empty(image)
-        if empty and len(empty) > 1:
-            probabilities = self.predict_proba(image)
-        else:
-            query = self._read_batch(image, given)
-            stack = np.stack([prediction.probabilities for prediction in self._predict(query)])
-            probabilities = stack[0] if query.entries.is_single else stack
         assert self._noise is not None
-        return label_images(probabilities, self._noise, self._expectations().num_axes)
+        if empty and len(empty) > 1:
+            return label_images([], self._noise, (0,), (*empty[1:], len(self.classes_)))
+        query = self._read_batch(image, given)
+        images = [Marginal(one.probabilities, one.errors, one.key) for one in self._predict(query)]
+        batch_shape = () if query.entries.is_single else (len(images),)
+        return label_images(images, self._noise, batch_shape, images[0].probabilities.shape)
 
     def __repr__(self) -> str:
         if self._features is None:
@@ -122,11 +130,14 @@ class DiscoField(ImageEstimator):
         return f"DiscoField(classes: {self.classes_.tolist()}; encoder: {self.encoder_})"
 
     def _check_options(self) -> None:
-        if not isinstance(self.network, nn.Module | None):
+        is_tool = isinstance(self.network, str) and self.network == PROBABILITIES
+        if not is_tool and not isinstance(self.network, nn.Module | None):
             raise TypeError(
-                f"network is a {type(self.network).__name__}. Pass a trained torch.nn.Module, or "
-                "leave it out to train one."
+                f"network is a {type(self.network).__name__}. Pass a trained torch.nn.Module or "
+                f'"{PROBABILITIES}", or leave it out to train one.'
             )
+        if is_tool and self.normalize:
+            raise ValueError("Probabilities have no exposure. Leave out normalize=.")
         if not isinstance(self.encoder, str | os.PathLike | None) or self.encoder == "":
             raise TypeError(
                 f"encoder is {self.encoder!r:.60}. Pass a backbone's name on the Hugging Face hub, "
@@ -140,14 +151,22 @@ class DiscoField(ImageEstimator):
 
     def _plan(self) -> Plan:
         is_wrapper = self.network is not None
-        settings = is_wrapper, self.num_steps, self.memory_gb, self.encoder is None
-        return Plan(IntensityTests(), USUAL_REACH, self._pixel_budget, settings, is_wrapper)
+        settings = (
+            is_wrapper,
+            isinstance(self.network, str),
+            self.num_steps,
+            self.memory_gb,
+            self.encoder is None,
+        )
+        return Plan(
+            IntensityTests(), USUAL_REACH, self._pixel_budget, settings, is_wrapper, not is_wrapper
+        )
 
     def _train(
         self, examples: TrainingSet, rng: np.random.Generator
     ) -> tuple[InputProfile, Calibration]:
         # Prediction has no need of these.
-        from pyro_disco.segmentation.fit import calibrate_users_network, fit_heads
+        from pyro_disco.segmentation.fit import calibrate_only, fit_heads
         from pyro_disco.segmentation.strokes import fit_to_strokes
         from pyro_disco.trees.training.preparation import prepare
 
@@ -157,11 +176,22 @@ class DiscoField(ImageEstimator):
         examples, features, profile, are_strokes = prepare(
             IntensityTests(), normalize, examples, not is_wrapper, rng, tries_position=False
         )
+        tool = None
+        if isinstance(self.network, str):
+            tool = current_team().gather(
+                OtherTool.fit(examples.shared, len(examples.code.classes))
+            )[0]
+            read = partial(tool.read, "images")
+            examples = examples.map(lambda example: example._replace(image=read(example.image)))
+            profile = replace(profile, likeness=None)
         examples = examples.map(lambda example: example._replace(image=filled(example.image)))
         features = FilterTests.like(features) if are_strokes else features
-        task = Task(features, len(examples.code.classes), examples.has_given(), self.network)
-        if is_wrapper:
-            marginals, calibration = calibrate_users_network(task, examples, rng)
+        module = self.network if isinstance(self.network, nn.Module) else None
+        task = Task(features, len(examples.code.classes), examples.has_given(), module)
+        if tool is not None:
+            marginals, calibration = calibrate_only(tool, examples, rng)
+        elif module is not None:
+            marginals, calibration = calibrate_only(UsersNetwork(task), examples, rng)
         elif are_strokes:
             marginals, calibration = fit_to_strokes(task, examples, backbone, rng)
         else:
@@ -171,6 +201,38 @@ class DiscoField(ImageEstimator):
                 )
         self._adopt(examples.code, task, marginals)
         return replace(profile, spreads_corrections=not task.has_given), calibration
+
+    def _learn_more(
+        self, examples: Sequence[Example], probabilities: list[np.ndarray], rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        from pyro_disco.segmentation.adaptation import tune_heads
+
+        def brier(chances: list[np.ndarray]) -> float:
+            pairs = zip(chances, examples, strict=True)
+            return fit_correction([HeldOut(one, example.labels) for one, example in pairs])[1]
+
+        if not isinstance(self.marginals.parts.get("network"), Heads):
+            return probabilities
+        with progress_bar(show=self.progress, leave=False) as bar, torch.enable_grad():
+            marginals, tuned = tune_heads(self.marginals, examples, rng, bar)
+        if brier(tuned) >= brier(probabilities):
+            return probabilities
+        self.marginals = marginals
+        self.parts_ = dict(marginals.blend.weights)
+        learnt_from = (*self._profile.learnt_from, *(example.group for example in examples))
+        self._profile = replace(self._profile, learnt_from=learnt_from)
+        return tuned
+
+    def _other_tool(self) -> OtherTool | None:
+        network = self.marginals.parts.get("network")
+        return network if isinstance(network, OtherTool) else None
+
+    def _knows_likeness(self) -> bool:
+        return self._other_tool() is None
+
+    def _prepared(self, name: str, image: np.ndarray) -> np.ndarray:
+        tool = self._other_tool()
+        return tool.read(name, image) if tool else super()._prepared(name, image)
 
     def _pixel_budget(self, num_channels: int, num_labels: int) -> int:
         """By a rough count of what training keeps for each pixel."""

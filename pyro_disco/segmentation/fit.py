@@ -17,27 +17,28 @@ from pyro_disco.images.data.hold_out import (
     grouped_tiles,
 )
 from pyro_disco.images.data.training_set import Example, TrainingSet
-from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration, HeldOut, calibrate
+from pyro_disco.images.draws.calibration import Calibration, calibrate
+from pyro_disco.images.draws.held_out import HeldOut, Units
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from pyro_disco.images.measures.report import empty_report
 from pyro_disco.runtime.ranks import current_team, side_by_side
 from pyro_disco.segmentation.blend import Blend, fit_blend
 from pyro_disco.segmentation.encoder.backbone import Backbone
 from pyro_disco.segmentation.encoding import encode
 from pyro_disco.segmentation.marginals import Marginals, with_given
-from pyro_disco.segmentation.parts.base import Task
+from pyro_disco.segmentation.parts.base import Part, Task
 from pyro_disco.segmentation.parts.heads import Heads
-from pyro_disco.segmentation.parts.users_network import UsersNetwork
 from pyro_disco.segmentation.scene import Scene, patch_by_patch
 
 _NUM_FOLDS = 4
 _ENCODERS_COST = 0.03  # the share of the held-out Brier score that it must save
-_USERS_NOTE = "This holds only if the network was trained on other images than these."
+_USERS_NOTE = "This holds only if the network or the tool was trained on other images than these."
 
 Predict = Callable[[Scene], np.ndarray]  # gives logits (*shape, L)
 
 
 class _Check(NamedTuple):
-    """Logits of held-out tiles, and the temperature that suits them."""
+    """Logits of held-out tiles, and the temperature and offsets that suit them."""
 
     tiles: list[Tile]
     logits: list[np.ndarray]
@@ -71,7 +72,7 @@ def fit_heads(
         return Marginals({"network": heads.cpu()}, blend), Calibration(USUAL_NOISE, report)
 
     bar.set_description("Fitting the noise")
-    by_fold = [partial(heads.logits_of, [number]) for number in range(len(folds))]
+    by_fold = [partial(heads.logits_of, number) for number in range(len(folds))]
     check = _check(by_fold, folds, bare, examples)
     if heads.reads_features:
         with_encoder = _check(by_fold, folds, scenes, examples)
@@ -84,13 +85,12 @@ def fit_heads(
     return Marginals({"network": heads.cpu()}, blend, encoder), calibration
 
 
-def calibrate_users_network(
-    task: Task, examples: TrainingSet, rng: np.random.Generator
+def calibrate_only(
+    network: Part, examples: TrainingSet, rng: np.random.Generator
 ) -> tuple[Marginals, Calibration]:
-    """It has seen none of the images."""
-    network = UsersNetwork(task)
+    """The user's network, or another tool, has seen none of the images."""
     fold = Fold([], [tile._replace(group=0) for tile in grouped_tiles(examples.shared)])
-    check = _check([network.logits], [fold], _scenes_of(examples.shared), examples, is_users=True)
+    check = _check([network.logits], [fold], _scenes_of(examples.shared), examples)
     calibration = _calibrate(check, examples, rng, _USERS_NOTE)
     blend, calibration = current_team().gather((check.blend, calibration))[0]
     return Marginals({"network": network}, blend), calibration
@@ -105,7 +105,6 @@ def _check(
     folds: Sequence[Fold],
     scenes: Sequence[Scene],
     examples: TrainingSet,
-    is_users: bool = False,
 ) -> _Check:
     """Each fold's predictor labels the tiles that the fold holds out."""
     num_labels = len(examples.code.classes)
@@ -117,7 +116,7 @@ def _check(
     tiles = [tile for validation in chosen for tile in validation.tiles]
     logits = [values for of_fold in by_tile for values in of_fold]
     truths = [examples.shared[tile.image].targets(tile.window) for tile in tiles]
-    blend, brier = fit_blend(logits, truths, fits_biases=is_users)
+    blend, brier = fit_blend(logits, truths)
     return _Check(tiles, logits, sum(one.num_images for one in chosen), blend, brier)
 
 
@@ -140,4 +139,5 @@ def _calibrate(
         example = examples.shared[tile.image]
         probabilities = with_given(check.blend({"network": logits}), example.given[tile.window])
         cases.append(HeldOut(probabilities, example.targets(tile.window)))
-    return calibrate(cases, examples.code.classes, check.num_images, rng, note)
+    units = Units.of(examples, check.tiles, check.num_images)
+    return calibrate(cases, units, examples.code.classes, rng, note)

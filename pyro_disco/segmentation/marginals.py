@@ -39,7 +39,12 @@ class Marginals(nn.Module):
         return with_given(probabilities, given)
 
     def _blended(self, scene: Scene) -> np.ndarray:
-        return self.blend({name: part.logits(scene) for name, part in self.parts.items()})
+        logits = {name: part.logits(scene) for name, part in self.parts.items()}
+        (name, first), *_ = logits.items()
+        if first.ndim == scene.image.ndim:
+            return self.blend(logits)
+        # The mean of the members' probabilities has the bias that their held-out images showed.
+        return np.asarray(sum(self.blend({name: one}) for one in first) / np.float32(len(first)))
 
 
 def with_given(probabilities: np.ndarray, given: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from pyro_disco.images.serialization import (
 from pyro_disco.runtime.checks import WrongNetworkError, require
 from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.encoder.encoder import Encoder
-from pyro_disco.segmentation.field import DiscoField
+from pyro_disco.segmentation.field import PROBABILITIES, DiscoField
 from pyro_disco.segmentation.marginals import Marginals
 from pyro_disco.segmentation.parts import kinds_of_part
 from pyro_disco.segmentation.parts.base import Arrays, Task
@@ -88,7 +88,7 @@ def disco_field_from_parts(
     blend = _read_blend(settings, num_labels, kinds)
     parts = {name: kinds[name].load(task, settings, arrays) for name in blend.weights}
     field._adopt(code, task, Marginals(parts, blend, encoder))
-    field.network = copy.deepcopy(field._users_network())
+    field.network = PROBABILITIES if field._other_tool() else copy.deepcopy(field._users_network())
     restore_draws(field, settings["draws"])
     restore_profile(field, settings["reading"])
     require(field._noise, "noise")

@@ -17,7 +17,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch.nn.functional import interpolate
 
 from pyro_disco.images.data.training_set import Example, TrainingSet
-from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration
+from pyro_disco.images.draws.calibration import Calibration
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.segmentation.blend import Blend
 from pyro_disco.segmentation.encoder.backbone import Backbone

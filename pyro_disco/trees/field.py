@@ -1,7 +1,7 @@
 """The Decision Tree Field."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from pyro_disco.images.draws.calibration import Calibration
 from pyro_disco.images.estimator import ImageEstimator, Plan
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.stacks import Images, Results
+from pyro_disco.images.measures.scores import UNLIKE
 from pyro_disco.images.prediction import Prediction, Sampler
 from pyro_disco.runtime.checks import check_choice, check_count, new_rng
 from pyro_disco.trees.factor_types import FactorType
@@ -268,20 +269,21 @@ class DecisionTreeField(ImageEstimator):
 
     def _samplers(self, query: Query) -> list[Sampler]:
         """Where the noise is not needed, the field's own sweeps draw."""
-        get_rng = cache(partial(new_rng, self.random_state))
 
-        def by_sweeps(image: np.ndarray, prediction: Prediction, count: int) -> np.ndarray:
+        def by_sweeps(prediction: Prediction, count: int, rng: np.random.Generator) -> np.ndarray:
             solver = draw_solver(max(count, 1), "auto")
-            predictor = Predictor(self._fitted(), self._tables(), solver, get_rng())
-            (draws,) = predictor([image], [prediction.given])
+            predictor = Predictor(self._fitted(), self._tables(), solver, rng)
+            (draws,) = predictor([prediction.image], [prediction.given])
             return np.moveaxis(draws, -1, 0)[:count]
 
-        takes_noise = (self._noise is not None) | self._spreads(query)
-        choices = zip(takes_noise, super()._samplers(query), query.images, strict=True)
-        return [
-            by_noise if is_noisy else partial(by_sweeps, image)
-            for is_noisy, by_noise, image in choices
-        ]
+        # Only the noise can widen.
+        is_unlike = np.array(query.unlikeness) > UNLIKE
+        takes_noise = (self._noise is not None) | self._spreads(query) | is_unlike
+        choices = zip(takes_noise, super()._samplers(query), strict=True)
+        return [by_noise if is_noisy else by_sweeps for is_noisy, by_noise in choices]
+
+    def _knows_likeness(self) -> bool:
+        return isinstance(self._expectations(), IntensityTests)
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:
         predictor = Predictor(self._fitted(), self._tables(), solver, new_rng(self.random_state))

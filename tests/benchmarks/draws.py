@@ -21,7 +21,7 @@ from scipy.stats import gmean
 
 from pyro_disco import DecisionTreeField, DiscoField
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
-from pyro_disco.images.measures.report import NUM_DRAWS, report_on, score_image
+from pyro_disco.images.measures.scores import NUM_DRAWS, report_on, score_image
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.image_tasks import load_task
 from tests.benchmarks.timing import megabytes
@@ -71,7 +71,7 @@ def run_estimator(model, task, name):
         row["remarks"].append(f"encoder: {model.encoder_}; heads alone: {heads_alone(model, task)}")
     row["remarks"] += [corrections(model, task.test), f"normalises: {model.normalizes_}"]
     if name == "nuclei":
-        row["remarks"] += [counts(model, task.test), speed_of_draws(model, task.test.images[0])]
+        row["remarks"] += [counts(model, task.test)]
     return row
 
 
@@ -111,18 +111,12 @@ def corrections(model, part):
     return "a stroke of {:.0f} pixels mends {:.0f} more, spoils {:.0f}".format(*np.mean(counts, 0))
 
 
-def speed_of_draws(model, image):
-    probabilities = model.predict_proba(image)
-    start = time.process_time()
-    list(model._noise.draws(probabilities, 100, np.random.default_rng(0)))
-    return f"100 draws: {time.process_time() - start:.2f} s beyond the marginals"
-
-
 def run_unet(task, seconds):
     network = train_unet(task.train.images, task.train.labels, seconds, seed=0)
     rng = np.random.default_rng(0)
+    offsets = np.zeros((NUM_DRAWS, network.head.out_channels))
     findings = [
-        score_image(probabilities, truth, INDEPENDENT.draws(probabilities, NUM_DRAWS, rng))
+        score_image(probabilities, truth, INDEPENDENT.draws(probabilities, offsets, rng))
         for probabilities, truth in zip(
             unet_probabilities(network, task.test.images), task.test.labels, strict=True
         )

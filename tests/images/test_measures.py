@@ -6,8 +6,9 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 from sklearn.metrics import accuracy_score, brier_score_loss, jaccard_score
 
-from pyro_disco.images.measures.quantities import Measurement, enough_draws
-from pyro_disco.images.measures.report import report_on, score_image
+from pyro_disco.images.measures.measurement import Measurement
+from pyro_disco.images.measures.quantities import enough_draws
+from pyro_disco.images.measures.scores import report_on, score_image
 from pyro_disco.images.measures.tallies import tallies_of
 
 

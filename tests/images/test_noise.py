@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.special import ndtr
-from scipy.stats import norm
+from scipy.special import ndtr, softmax
 
-from pyro_disco.images.compiled.draws import waiting_times
-from pyro_disco.images.draws.calibration import USUAL_NOISE, HeldOut, calibrate
-from pyro_disco.images.draws.noise import BLURS, SmoothNoise, white_size
+from pyro_disco.images.draws.calibration import calibrate
+from pyro_disco.images.draws.held_out import HeldOut, Units
+from pyro_disco.images.draws.noise import BLURS, SmoothNoise
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
 
@@ -15,32 +15,50 @@ def only(blur):
     return SmoothNoise(tuple(float(scale == blur) for scale in BLURS))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (5, 40), (3, 4, 5)])
-def test_every_pixel_of_a_field_has_variance_one(shape):
-    responses = USUAL_NOISE.fields(np.eye(white_size(shape), dtype=np.float32), shape)
-    assert_allclose((responses**2).sum(0), 1, rtol=1e-5)
+def draw(noise, probabilities, count, offsets=0):
+    offsets = np.zeros((count, probabilities.shape[-1])) + offsets
+    return np.stack(list(noise.draws(probabilities, offsets, np.random.default_rng(0))))
 
 
-@pytest.mark.parametrize("blur", [1, 4, 16])
-def test_a_blur_has_the_correlations_of_a_gaussian_filter_at_every_place(blur):
-    shape = (1, 120)
-    responses = only(blur).fields(np.eye(white_size(shape), dtype=np.float32), shape)
-    distances = np.subtract.outer(np.arange(120), np.arange(120))
-    assert_allclose(responses.T @ responses, np.exp(-(distances**2) / (4 * blur**2)), atol=0.04)
-
-
-def test_waiting_times_are_right_far_into_both_tails():
-    values = np.linspace(-5.9, 5.9, 1001, dtype=np.float32)[None]
-    assert_allclose(waiting_times(values), -norm.logcdf(values.astype(float)), rtol=1e-3)
+@pytest.mark.parametrize(
+    ("blur", "shape"), [(1, (1, 60)), (4, (60, 1)), (16, (1, 120)), (2, (4, 5, 6))]
+)
+def test_a_blur_has_the_correlations_of_a_gaussian_filter_at_every_place(blur, shape):
+    """The signs of two normals of correlation r have the correlation 2 arcsin(r) / pi."""
+    signs = 2.0 * draw(only(blur), np.full((*shape, 2), 0.5), 20_000).reshape(20_000, -1) - 1
+    found = np.sin(np.pi / 2 * signs.T @ signs / len(signs))
+    places = np.indices(shape).reshape(len(shape), -1)
+    squares = ((places[:, None] - places[:, :, None]) ** 2).sum(0)
+    assert_allclose(found, np.exp(-squares / (4 * blur**2)), atol=0.06)
 
 
 @pytest.mark.parametrize("num_labels", [2, 4])
-def test_the_draws_have_the_marginals_and_never_an_impossible_label(num_labels):
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 2)])
+def test_the_draws_have_the_shifted_marginals_and_never_an_impossible_label(num_labels, shape):
     rng = np.random.default_rng(0)
-    probabilities = rng.dirichlet([0.3] * num_labels, (3, 4))
-    probabilities[0, :2] = np.eye(num_labels)[:2]
-    draws = np.stack(list(USUAL_NOISE.draws(probabilities, 5000, rng)))
-    assert_counts_follow(np.eye(num_labels)[draws].sum(0), 5000, probabilities)
+    probabilities = rng.dirichlet([0.3] * num_labels, shape)
+    probabilities.reshape(-1, num_labels)[:2] = np.eye(num_labels)[:2]
+    offsets = rng.normal(size=num_labels)
+    draws = draw(USUAL_NOISE, probabilities, 5000, offsets)
+    expected = probabilities * softmax(offsets)
+    expected /= expected.sum(-1, keepdims=True)
+    assert_counts_follow(np.eye(num_labels)[draws].sum(0), 5000, expected)
+
+
+@pytest.mark.parametrize("probabilities", [(0.999, 0.001), (0.001, 0.999), (0.5, 0.001, 0.499)])
+def test_a_rare_label_comes_as_often_as_it_should(probabilities):
+    draws = draw(only(0), np.broadcast_to(probabilities, (100, 100, len(probabilities))), 400)
+    assert_allclose(np.bincount(draws.ravel()) / draws.size, probabilities, rtol=0.05)
+
+
+def test_each_object_can_have_noise_of_its_own():
+    chances = np.zeros((5, 12))
+    chances[1:4, 1:4] = chances[1:4, 7:11] = 0.5
+    noise = SmoothNoise(only(0).shares, of_objects=1)
+    draws = draw(noise, np.stack([1 - chances, chances], -1), 2000)
+    left, right = draws[..., :6].sum((1, 2)), draws[..., 6:].sum((1, 2))
+    assert (set(left), set(right)) == ({0, 9}, {0, 12})
+    assert abs(np.corrcoef(left, right)[0, 1]) < 0.1
 
 
 @pytest.mark.full_training
@@ -50,7 +68,8 @@ def test_fitting_finds_how_far_errors_reach(blur):
     evidence = smooth(rng, (24, 32, 32), 4)
     truths = (evidence + smooth(rng, evidence.shape, blur) > 0).astype(np.int16)
     probabilities = np.stack([ndtr(-evidence), ndtr(evidence)], -1)
-    noise, report = calibrate(list(map(HeldOut, probabilities, truths)), np.arange(2), 24, rng)
+    cases = list(map(HeldOut, probabilities, truths))
+    noise, report, _ = calibrate(cases, Units(list(range(24)), 24), np.arange(2), rng)
     near = [
         share
         for share, scale in zip(noise.shares, BLURS, strict=True)

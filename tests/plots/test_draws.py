@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-from pyro_disco.images.measures.quantities import Measurement
+from pyro_disco.images.measures.measurement import Measurement
 from pyro_disco.plots import plot_draws, plot_measurement
 
 

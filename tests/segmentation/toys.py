@@ -45,3 +45,11 @@ def overconfident_network(num_channels=1):
     network.weight.data[:] = torch.tensor([0, 35 / num_channels]).reshape(2, 1, 1, 1)
     network.bias.data[:] = torch.tensor([0, 7])
     return network
+
+
+def wells(count, seed=0, lean=0.0, shape=(16, 16)):
+    """Each image has one hidden threshold, which ``lean`` moves."""
+    rng = np.random.default_rng(seed)
+    images = smooth(rng, (count, *shape), 2).astype(np.float32)
+    thresholds = rng.normal(0.3 + np.reshape(lean, (-1, 1, 1)), 0.2, (count, 1, 1))
+    return images, (images > thresholds).astype(int)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from pyro_disco.images.data.keys import NO_GROUP
 from pyro_disco.images.data.patches import Window, even_windows
 from pyro_disco.images.data.training_set import Example
 
@@ -63,7 +64,8 @@ def grouped_tiles(
     """The tiles that hold a target, each with its group.
 
     Neighbours in the list are often alike, as the frames of a film are, so a group is a run of
-    them; and copies stay together. Else a held-out group would flatter the model.
+    them; and copies, and the user's groups, stay together. Else a held-out group would flatter the
+    model.
     """
     if is_target is None:
         is_target = [example.targets() >= 0 for example in examples]
@@ -122,6 +124,14 @@ def choose_validation_tiles(
     return ValidationTiles(chosen, len(images - partly_trained))
 
 
+def units_of_images(examples: Sequence[Example]) -> list[int]:
+    """For each example, a number that it shares with those that may err alike."""
+    if examples[0].group != NO_GROUP:
+        return [example.group for example in examples]
+    first_groups = {tile.image: tile.group for tile in reversed(grouped_tiles(examples))}
+    return [first_groups.get(number, 0) for number in range(len(examples))]
+
+
 def _cut_into_tiles(is_target: Sequence[np.ndarray], reach: int) -> list[Tile]:
     """As large as leaves enough of them, and well above a factor's ``reach``."""
     for side in _SIDES[is_target[0].ndim]:
@@ -145,11 +155,19 @@ def _units(examples: Sequence[Example], tiles: list[Tile]) -> list[int]:
         key = number if is_blank else hash(image.tobytes())
         copies.merge(number, first_with.setdefault(key, number))
     by_image = [copies[tile.image] for tile in tiles]
+    if examples[0].group != NO_GROUP:
+        for number, example in enumerate(examples):
+            copies.merge(number, first_with.setdefault(("group", example.group), number))
+        return _numbered([copies[tile.image] for tile in tiles])
     for number, example in enumerate(examples):  # augmented copies may share only their labels
         copies.merge(number, first_with.setdefault((hash(example.labels.tobytes()),), number))
     by_window = [(image, str(tile.window)) for image, tile in zip(by_image, tiles, strict=True)]
     candidates: list[Sequence[Hashable]] = [[copies[tile.image] for tile in tiles], by_image]
     keys = next((keys for keys in candidates if len(set(keys)) >= _ENOUGH_UNITS), by_window)
+    return _numbered(keys)
+
+
+def _numbered(keys: Sequence[Hashable]) -> list[int]:
     unit_of_key: dict[Hashable, int] = {}
     return [unit_of_key.setdefault(key, len(unit_of_key)) for key in keys]
 

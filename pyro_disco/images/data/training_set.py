@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyro_disco.images.data.exposure import levels_of, normalized
+from pyro_disco.images.data.keys import NO_GROUP
 from pyro_disco.images.data.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
 from pyro_disco.images.io.channels import count_channels, with_channels
 from pyro_disco.images.io.labelled import LabelledImages
@@ -31,6 +32,7 @@ class Example(NamedTuple):
     given: np.ndarray
     patch: Patch
     levels: np.ndarray  # of the whole image's exposure
+    group: int = NO_GROUP  # the key of the user's
 
     def normalized(self) -> "Example":
         num_channels = self.image.shape[-1]
@@ -57,6 +59,10 @@ class TrainingSet(NamedTuple):
     def is_scarce(self) -> bool:
         """Whether a model is likely to flatter the images that it learned from."""
         return sum(int((example.targets() >= 0).sum()) for example in self.shared) < _PLENTY
+
+    @property
+    def has_groups(self) -> bool:
+        return self.shared[0].group != NO_GROUP
 
     def count_classes(self) -> np.ndarray:
         """(L,): the labelled pixels of each."""
@@ -92,6 +98,7 @@ class _Choice(NamedTuple):
 
 def collect(
     source: LabelledImages,
+    groups: Sequence[int],
     classes: Any,
     pixel_budget: Callable[[int, int], int],
     reach: int,
@@ -117,6 +124,7 @@ def collect(
         else:
             chosen = _choose_patches(source, code, budget, pool_share, reach, rng)
         examples = list(_read(source, code, chosen))
+    examples = [one._replace(group=groups[n]) for one, (n, _) in zip(examples, chosen, strict=True)]
     names = [source.names[choice.number] for choice in chosen]
     examples, has_grey = _with_common_channels(names, examples, source.keeps_channels)
     shared, private = (examples, []) if team.size == 1 else _pool(examples, pool_share, rng)

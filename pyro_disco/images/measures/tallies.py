@@ -26,18 +26,19 @@ class Tallies(NamedTuple):
 
 
 def tallies_of(
-    images: Iterable[np.ndarray], is_counted: np.ndarray, num_labels: int, cuts: int = 1
+    images: Iterable[np.ndarray], is_counted: np.ndarray | None, num_labels: int, cuts: int = 1
 ) -> Tallies:
     """Of label indices (*shape), where ``is_counted``. Each axis is cut into ``cuts`` windows."""
-    shape = is_counted.shape
-    as_volume = (1,) * (3 - len(shape)) + shape
-    windows = _window_numbers(shape, cuts).reshape(as_volume)
-    hidden = np.where(is_counted, 0, -1).astype(np.int16)
+    hidden = None if is_counted is None else np.where(is_counted, 0, -1).astype(np.int16)
     areas = []
     pieces = []
     edges = []
     for image in images:
-        labels = np.ascontiguousarray(image | hidden, np.int16).reshape(as_volume)
+        shape = image.shape
+        as_volume = (1,) * (3 - len(shape)) + shape
+        windows = _window_numbers(shape, cuts).reshape(as_volume)
+        shown = image if hidden is None else image | hidden
+        labels = np.ascontiguousarray(shown, np.int16).reshape(as_volume)
         areas.append(np.zeros((cuts ** len(shape), num_labels), np.int64))
         pieces.append(np.zeros(num_labels, np.int64))
         edges.append(tally(labels, windows, areas[-1], pieces[-1]))

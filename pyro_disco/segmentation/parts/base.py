@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 class Part(Protocol):
     def logits(self, scene: Scene) -> np.ndarray:
-        """(*shape, L)"""
+        """(*shape, L); or (member, *shape, L) for an ensemble, which is then the only part."""
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         """Settings that JSON can hold, and arrays. Their keys are the file format."""

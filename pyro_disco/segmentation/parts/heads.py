@@ -1,7 +1,7 @@
 """The small networks that a DiscoField trains, as a part. Each leaves one fold out."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -32,7 +32,7 @@ _MOST_HEADS = 16
 
 
 class Heads(nn.Module):
-    """Their logits are averaged. Each sees the image flipped in its own way."""
+    """Each sees the image flipped in its own way."""
 
     def __init__(self, task: Task, count: int, seed: int) -> None:
         super().__init__()
@@ -86,11 +86,14 @@ class Heads(nn.Module):
             head.reader = None
 
     def logits(self, scene: Scene) -> np.ndarray:
-        return self.logits_of(range(len(self.members)), scene)
+        """(head, *shape, L)"""
+        return self._logits(range(len(self.members)), scene)
+
+    def logits_of(self, number: int, scene: Scene) -> np.ndarray:
+        return self._logits([number], scene)[0]
 
     @torch.no_grad()
-    def logits_of(self, numbers: Sequence[int], scene: Scene) -> np.ndarray:
-        """Of some of the heads."""
+    def _logits(self, numbers: Sequence[int], scene: Scene) -> np.ndarray:
         self.eval()
         shape = padded_shape(scene.given.shape)
         like = self.heads[0].last.weight
@@ -104,13 +107,13 @@ class Heads(nn.Module):
             features = [as_batch(scene.features.at([centres(n, FEATURE_STRIDE) for n in shape]))]
         views = views_to_average(self.moves)
 
-        def of_head(number: int) -> Tensor:
+        def of_head(number: int) -> np.ndarray:
             flips = views[number % len(views)]
             inputs = [moved(values, flips) for values in (image, *features)]
-            return moved(self.heads[number](*inputs)[0], flips)
+            logits = moved(self.heads[number](*inputs)[0], flips)
+            return logits_as_array(logits[:, *map(slice, scene.given.shape)])
 
-        total = reduce(Tensor.add_, map(of_head, numbers))
-        return logits_as_array(total[:, *map(slice, scene.given.shape)] / len(numbers))
+        return np.stack(list(map(of_head, numbers)))
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         return {"num_heads": len(self.members), "moves": self.moves}, state_as_arrays(self.members)

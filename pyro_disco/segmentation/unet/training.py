@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from pyro_disco.images.measures.report import brier_scores
+from pyro_disco.images.measures.scores import brier_scores
 from pyro_disco.runtime.optim import Muon, Schedule, trapezoid
 from pyro_disco.runtime.ranks import current_team, training_device
 from pyro_disco.runtime.threads import stop_if_cancelled
@@ -46,6 +46,7 @@ class Trainer:
         held_out: Crops | None,
         num_steps: int,
         seed: Sequence[int],
+        rate: float = 1.0,
     ) -> None:
         self._team = current_team()
         self._device = training_device()
@@ -61,8 +62,10 @@ class Trainer:
         hidden = set(head.hidden_weights())
         others = [weight for weight in head.parameters() if weight not in hidden]
         optimizers = [
-            torch.optim.AdamW(others, _ADAM_RATE, (0.9, 0.99), fused=self._device.type == "cpu"),
-            Muon(head.hidden_weights(), _MUON_RATE),
+            torch.optim.AdamW(
+                others, rate * _ADAM_RATE, (0.9, 0.99), fused=self._device.type == "cpu"
+            ),
+            Muon(head.hidden_weights(), rate * _MUON_RATE),
         ]
         self._schedule = Schedule(optimizers, trapezoid(num_steps, _WARMUP_STEPS, _DECAYING_SHARE))
 

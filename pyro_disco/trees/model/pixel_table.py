@@ -72,7 +72,7 @@ class PixelTable:
         num_labels: int,
         num_spare_planes: int = 0,
     ) -> "PixelTable":
-        images, labels, given, patches, _ = zip(*examples, strict=True)
+        images, labels, given, patches, *_ = zip(*examples, strict=True)
         return cls.build(features, images, labels, given, num_labels, num_spare_planes, patches)
 
     @property

@@ -11,14 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.images.data.hold_out import Tile
-from pyro_disco.images.draws.calibration import Calibration, HeldOut, calibrate
-from pyro_disco.images.measures.report import (
-    ImageScores,
-    Report,
-    brier_scores,
-    report_on,
-    score_image,
-)
+from pyro_disco.images.draws.calibration import Calibration, calibrate, calibrate_own_draws
+from pyro_disco.images.draws.held_out import HeldOut, Units
+from pyro_disco.images.measures.scores import ImageScores, brier_scores, score_image
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.trees.compiled.layout import Forest
@@ -34,9 +29,6 @@ from pyro_disco.trees.model.prediction import (
 from pyro_disco.trees.model.unrolling import Unrolled, compact, unroll
 
 _NUM_SWEPT_DRAWS = 19  # the fewest that have a 90% interval
-_LEAST_COVERAGE = 0.8
-_BENEFIT_OF_DOUBT = 0.03  # since noise would break hard rules
-_MOST_EXCESS = 1.25  # of the draws' boundaries and pieces over the truth's
 _SHARES = (1.0, 0.5, 0.25, 0.1)
 # Of the Brier score. Held-out unaries are from one fold, and new images get the mean of all, which
 # leaves less for the sweeps to mend.
@@ -71,7 +63,7 @@ class Draws(NamedTuple):
 
 def choose_draws(
     held_out: Sequence[HeldOutGraph],
-    num_images: int,
+    units: Units,
     energies: Tables,
     classes: np.ndarray,
     rng: np.random.Generator,
@@ -89,13 +81,12 @@ def choose_draws(
 
     cases: Sequence[HeldOut]
     cases, scores = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
-    report = report_on(scores, classes, num_images)
-    if _is_honest(report):
-        return Draws(Calibration(None, report), None)
+    if calibration := calibrate_own_draws(scores, units, classes):
+        return Draws(calibration, None)
     share = None
     if may_use_mean_field:
         share, cases = _try_mean_field(held_out, cases, energies, rng)
-    return Draws(calibrate(cases, classes, num_images, rng), share)
+    return Draws(calibrate(cases, units, classes, rng), share)
 
 
 def _try_mean_field(
@@ -127,11 +118,3 @@ def _try_mean_field(
 def _squared_error(cases: Sequence[HeldOut]) -> float:
     scores = (brier_scores(chances[truth >= 0], truth[truth >= 0]) for chances, truth in cases)
     return sum(by_pixel.sum(dtype=float) for by_pixel in scores)
-
-
-def _is_honest(report: Report) -> bool:
-    """What could not be measured is NaN, and is not held against the sweeps."""
-    most_coverage = report.coverage.value + min(report.coverage.stderr, _BENEFIT_OF_DOUBT)
-    is_narrow = most_coverage < _LEAST_COVERAGE or report.image_coverage.is_off
-    is_speckled = report.edges > _MOST_EXCESS or report.pieces > _MOST_EXCESS
-    return not (is_narrow or is_speckled)

@@ -16,7 +16,9 @@ from pyro_disco.images.data.hold_out import (
     grouped_tiles,
 )
 from pyro_disco.images.data.training_set import Example, TrainingSet, check_has_targets
-from pyro_disco.images.draws.calibration import USUAL_NOISE, Calibration
+from pyro_disco.images.draws.calibration import Calibration
+from pyro_disco.images.draws.held_out import Units
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from pyro_disco.images.measures.report import empty_report
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
@@ -102,9 +104,8 @@ def fit_field(
         has_only_pairs = all(kind.arity <= 2 for kind in factor_types)
         may_use_mean_field = bool(stages) and has_only_pairs
         classes = examples.code.classes
-        draws = choose_draws(
-            to_check, checked.num_images, energies, classes, rng, may_use_mean_field
-        )
+        units = Units.of(examples, *checked)
+        draws = choose_draws(to_check, units, energies, classes, rng, may_use_mean_field)
     chosen = team.gather(draws)[0]
     structure = replace(structure, mean_field_share=chosen.mean_field_share)
     return Fit(structure, weights, chosen.calibration)
@@ -202,7 +203,7 @@ def _unroll_private(
     """The boosted stages have not seen these, so they need no cross-fitting."""
     if not examples:
         return []
-    images, labels, given, patches, _ = zip(*examples, strict=True)
+    images, labels, given, patches, *_ = zip(*examples, strict=True)
     table = structure.read(images, given, patches, labels)
     if not table.is_target.any():
         return []

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pyro_disco.fields.solvers.sampling import gibbs_marginals
-from pyro_disco.images.measures.report import brier_scores
+from pyro_disco.images.measures.scores import brier_scores
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.trees.model.forests import Tables
 from pyro_disco.trees.model.graphs import NUM_SWEEPS, to_potentials

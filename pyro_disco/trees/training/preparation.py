@@ -6,8 +6,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from pyro_disco.images.data.background import Background
-from pyro_disco.images.data.exposure import UsualLevels
+from pyro_disco.images.data.hold_out import units_of_images
 from pyro_disco.images.data.label_checks import check_not_objects, check_not_strokes
+from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.data.training_set import Example, TrainingSet
 from pyro_disco.runtime.ranks import current_team
@@ -71,7 +72,7 @@ def prepare(
     settled = features.with_measurements(position=choices.tests_position)
     profile = replace(
         profile,
-        levels=UsualLevels.of(images),
+        likeness=team.gather(Likeness.of(images, units_of_images(examples.shared)))[0],
         normalizes=choices.normalizes,
         background=background,
         tests_position=choices.tests_position,

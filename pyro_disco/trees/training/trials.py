@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from pyro_disco.images.data.hold_out import group_folds, grouped_tiles
 from pyro_disco.images.data.training_set import Example, TrainingSet
-from pyro_disco.images.measures.report import brier_scores
+from pyro_disco.images.measures.scores import brier_scores
 from pyro_disco.trees.features.intensity import IntensityTests
 from pyro_disco.trees.model.pixel_table import PixelTable
 from pyro_disco.trees.training.cross_fitting import draw_pixels
