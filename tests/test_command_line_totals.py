@@ -45,7 +45,9 @@ def _in_a_folder_with_a_model(field, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("source", ["folders", "layout.csv"])
 def test_totals_by_well_are_those_of_python(field, source):
-    rows = [f"{n}.TIF,{well},{plate}" for n, (plate, well) in enumerate(zip(PLATES, WELLS, strict=True))]
+    rows = [
+        f"{n}.TIF,{well},{plate}" for n, (plate, well) in enumerate(zip(PLATES, WELLS, strict=True))
+    ]
     Path("layout.csv").write_text("\n".join(["File,Well,Group", *rows]), "utf-8-sig")
     assert run("predict model images -o out --recursive --table areas.csv") == 0
     assert run(f"{PREDICT} --recursive --groups {source} --wells {source}") == 0

@@ -164,7 +164,7 @@ def _label(
     masks, probabilities, overlays = [], [], []
     found: dict[str, list[Any]] = {"rows": [], "summands": [], "unlikeness": [], "doubts": []}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        for number, page in enumerate(predict_each(model, path, group=group), 1):
+        for number, page in enumerate(predict_each(model, path, None, group), 1):
             masks.append(page.labels())
             probabilities += [page.probabilities] if "probabilities" in wanted else []
             overlays += [overlay_of(page)] if "overlays" in wanted else []
@@ -205,7 +205,9 @@ def _doubts_of(model: ImageEstimator, has_groups: bool) -> list[str]:
 
 
 def _suggest_images(entries: dict[str, dict[str, Any]]) -> None:
-    unlike = [name for name, entry in entries.items() if np.max(entry["unlikeness"]) > UNLIKE]
+    unlike = [
+        name for name, entry in entries.items() if any(one > UNLIKE for one in entry["unlikeness"])
+    ]
     if len(unlike) > max(_SHARE_BY_CHANCE * len(entries), 1):
         doubts = [np.mean(entry["doubts"]) for entry in entries.values()]
         chosen = [list(entries)[number] for number in representatives(doubts, 5, new_rng(0))]

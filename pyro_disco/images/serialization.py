@@ -45,7 +45,8 @@ def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
         "normalizes": profile.normalizes,
         "tests_position": profile.tests_position,
         "spreads_corrections": profile.spreads_corrections,
-        "likeness": profile.likeness and {k: v.tolist() for k, v in vars(profile.likeness).items()},
+        "likeness": profile.likeness
+        and {k: np.asarray(v).tolist() for k, v in vars(profile.likeness).items()},
         "learnt_from": profile.learnt_from,
     }
 
@@ -108,8 +109,9 @@ def _restore_likeness(values: dict[str, Any] | None, num_channels: int) -> Liken
     scales = _finite(values["scales"], num_channels)
     count = len(values["directions"][0])
     directions = _finite(values["directions"], NUM_STATISTICS * num_channels, count)
-    require((scales > 0).all(), "likeness")
-    return Likeness(scales, directions, _finite(values["windows"], len(values["windows"]), count))
+    windows = _finite(values["windows"], len(values["windows"]), count)
+    require((scales > 0).all() and 4 <= values["side"] <= 256, "likeness")
+    return Likeness(int(values["side"]), scales, directions, windows)
 
 
 def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:

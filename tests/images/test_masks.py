@@ -32,7 +32,9 @@ def read_all(masks, ignore_label=-1, classes=None):
 def check_against_images(images, masks, classes=None):
     """All that `fit` checks before it trains."""
     source = LabelledImages(list(images), list(masks), None, Layout(2), IntensityTests(), -1, False)
-    examples = collect(source, classes, lambda *_: 10**8, 1, np.random.default_rng(0))
+    examples = collect(
+        source, [-1] * len(masks), classes, lambda *_: 10**8, 1, np.random.default_rng(0)
+    )
     check_not_objects(examples.shared, examples.code)
     check_not_strokes(examples.shared, examples.code)
     return examples.code.classes

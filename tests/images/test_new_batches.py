@@ -86,7 +86,9 @@ def test_after_adapt_on_five_images_intervals_and_totals_hold(field):
     for seed in range(60):
         images, masks = grainy(45, seed + 10, lean=0.5)
         measured = field.adapt(images[:5], masks[:5]).measure(images[5:], label=1, num_samples=39)
-        covers.append([cover(measured, masks[5:]), covered(measured.total().draws, masks[5:].sum())])
+        covers.append(
+            [cover(measured, masks[5:]), covered(measured.total().draws, masks[5:].sum())]
+        )
     assert np.mean(covers, 0) == pytest.approx([0.9, 0.9], abs=0.08)
 
 

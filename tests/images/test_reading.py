@@ -167,7 +167,7 @@ def test_images_unlike_the_training_ones_are_refused(images, message, colour_fie
 def test_other_likely_mistakes_get_a_message(grey_field):
     with pytest.raises(ValueError, match=r"3 channels .* have 1"):
         grey_field.predict(IMAGES[0])
-    with pytest.warns(UserWarning, match="Scale it as"):
+    with pytest.warns(match="no interval"), pytest.warns(match="Scale it as"):
         quick_field().fit(IMAGES / 255, LABELS).predict(IMAGES[0] / 1.0)
     with pytest.raises(ValueError, match="too many for CategoryTests"):
         quick_field(CategoryTests()).fit(IMAGES, LABELS)

@@ -83,26 +83,25 @@ def test_depths_that_are_clipped_are_pointed_out():
         quick_field(DepthTests()).fit(images, labels)
 
 
+@pytest.mark.filterwarnings("ignore::pyro_disco.PyroDiscoWarning")
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda images: images[..., ::-1], "reverse order"),
-        (lambda images: np.roll(images, 1, -1), "order of channels"),
-        (lambda images: 0.7 * images, "exposure"),
-        (lambda images: images + 35, "offset"),
+        lambda images: images[..., ::-1],
+        lambda images: np.roll(images, 1, -1),
+        lambda images: 0.7 * images,
+        lambda images: images + 35,
     ],
 )
-def test_images_unlike_those_of_training_get_a_warning_each(change, message, tmp_path):
+def test_another_order_of_channels_exposure_or_offset_is_unlike(change, tmp_path):
     grey, labels = blocks(30, channels=1, noise=10, side=32)
     images = np.random.default_rng(0).normal([0, 110, 80], 12, (*grey.shape, 3))
     images[..., 0] = grey
     save(quick_field().fit(images[:10], labels[:10]), tmp_path / "model")
     field = load(tmp_path / "model")
-    field.predict(images[10:])
-    field.predict(images[10:, :4, :4])  # of one class each
-    with pytest.warns(UserWarning, match=message) as caught:
-        field.predict(change(images[10:13]))
-    assert [str(warning.message)[:9] for warning in caught] == [f"images[{n}]" for n in range(3)]
+    assert field.measure(images[10:], num_samples=19).unlikeness.max() < 1.25
+    assert np.isnan(field.measure(images[10:, :4, :4], num_samples=19).unlikeness).all()
+    assert field.measure(change(images[10:13]), num_samples=19).unlikeness.min() > 2
 
 
 @pytest.mark.parametrize("make", ESTIMATORS)
@@ -128,8 +127,10 @@ def test_normalising_does_not_make_objects_of_an_empty_images_noise(sign, tmp_pa
     save(quick_field(normalize=True).fit(images, masks), tmp_path / "model")
     field = load(tmp_path / "model")
     noise = rng.normal(500, 3, (72, 72))
-    for empty in (noise, 9 * noise + np.linspace(0, 400, 72), noise.round(), 0 * noise):
+    for empty in (noise, 9 * noise + np.linspace(0, 400, 72), noise.round()):
         assert not field.predict(empty).any()
+    with pytest.warns(PyroDiscoWarning, match="unlike"):  # no camera is so free of noise
+        assert not field.predict(0 * noise).any()
     assert not field.predict(noise + rng.normal(0, 10, (72, 1))).any()
     with pytest.raises(ValueError, match="one even texture"):
         field.predict(gaussian_filter(noise, 3))

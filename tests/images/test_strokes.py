@@ -92,7 +92,7 @@ def two_discs(brightness=1.0):
     return np.random.default_rng(1).normal(first + brightness * second, 0.1), first, second
 
 
-def test_a_correction_fills_its_region_and_no_other(field):
+def test_a_correction_fills_its_region_and_no_other(field, monkeypatch):
     image, first, second = two_discs()
     given = np.full(image.shape, -1)
     given[30:33, 18:30] = 0
@@ -104,6 +104,7 @@ def test_a_correction_fills_its_region_and_no_other(field):
     probabilities = field.predict_proba(image, given)
     assert_allclose(probabilities.sum(-1), 1, atol=1e-5)
     assert (probabilities[given == 0, 0] == 1).all()
+    monkeypatch.setattr("pyro_disco.images.draws.shared.ImageErrors.widening", 0)
     with pytest.warns(UserWarning, match="unchecked"):
         draws = field.sample(image, 200, given)
     assert abs(draws.mean(0) - probabilities[..., 1])[first | second].mean() < 0.03
@@ -142,7 +143,10 @@ def test_suggested_windows_match_a_naive_search(side):
     doubts = np.minimum(chances, 1 - chances)
     side = min(side, 24)
     sums = np.lib.stride_tricks.sliding_window_view(doubts, (side, side)).sum((2, 3))
-    assert doubts[windows[0]].sum() == pytest.approx(sums.max())
+    for top, left in np.ndindex(sums.shape):
+        around = doubts[max(top - 2, 0) : top + side + 2, max(left - 2, 0) : left + side + 2]
+        sums[top, left] += side**2 * around.min()
+    assert sums[windows[0][0].start, windows[0][1].start] == pytest.approx(sums.max())
     times_covered = np.zeros_like(doubts)
     for window in windows:
         times_covered[window] += 1

@@ -142,8 +142,8 @@ def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, m
         learnt.append({IMAGES[tile.image].tobytes() for tile in crops._tiles})
         return Trainer(head, crops, *rest)
 
-    def spy(self, numbers, scene):
-        checked[scene.image.tobytes()] = numbers[0], scene, logits_of(self, numbers, scene)
+    def spy(self, number, scene):
+        checked[scene.image.tobytes()] = number, scene, logits_of(self, number, scene)
         return checked[scene.image.tobytes()][-1]
 
     Trainer = heads.Trainer
@@ -154,7 +154,7 @@ def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, m
     assert field.validation_.num_images == len(checked) == len(IMAGES)
     for key, (number, seen, logits) in checked.items():
         assert [key in images for images in learnt] == [head != number for head in range(4)]
-        assert_array_equal(field.marginals.network.logits_of([number], seen), logits)
+        assert_array_equal(field.marginals.network.logits(seen)[number], logits)
 
 
 def test_an_encoder_that_earns_nothing_is_dropped(tiny, tmp_path):

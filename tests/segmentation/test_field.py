@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import ndimage
 from scipy.special import ndtr
 
 from pyro_disco import DecisionTreeField, DiscoField, Implicit, load, save, scored
+from pyro_disco.images.draws.noise import SmoothNoise
 from pyro_disco.segmentation import scene
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.oracles import assert_counts_follow
@@ -27,7 +29,7 @@ def fit_briefly(model, *arguments):
     with pytest.MonkeyPatch.context() as monkeypatch:
         shorten_training(monkeypatch)
         monkeypatch.setattr("pyro_disco.trees.training.oblivious.MAX_ROUNDS", 60)
-        monkeypatch.setattr("pyro_disco.images.draws.calibration._MOST_SCORINGS", 25)
+        monkeypatch.setattr("pyro_disco.images.draws.noise_fit._MOST_SCORINGS", 25)
         return model.fit(*arguments)
 
 
@@ -199,14 +201,13 @@ def test_fit_warns_when_no_noise_can_make_the_intervals_hold():
     labels[::2, :, :8] = 1
     network = overconfident_network()
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr("pyro_disco.segmentation.blend._PRIOR_PIXELS", 1e9)
+        monkeypatch.setattr("pyro_disco.images.draws.correction._PRIOR_PIXELS", 1e9)
         with pytest.warns(UserWarning, match="too narrow"):
             field = DiscoField(network, random_state=0).fit(IMAGES, labels)
     with pytest.warns(UserWarning, match="too narrow"):
         field.measure(IMAGES[0])
 
 
-@pytest.mark.filterwarnings("ignore:.* is unlike the training images")
 def test_five_images_are_enough_to_fit_and_too_few_to_check():
     field = DiscoField(random_state=0).fit(IMAGES[:5], LABELS[:5])
     assert (field.predict(NEW_IMAGES[:20]) == NEW_LABELS[:20]).mean() > 0.85
@@ -275,6 +276,7 @@ def test_patches_give_the_whole_images_probabilities(trained, monkeypatch):
         "format_4/trees",
         "format_4/encoder",
         "format_4/probe",
+        "format_4/adapted",
     ],
 )
 def test_released_files_keep_their_probabilities_and_noise(name):
@@ -282,8 +284,14 @@ def test_released_files_keep_their_probabilities_and_noise(name):
     model = load(folder / f"{name}.safetensors")
     case = np.load(folder / f"{name}.npz")
     assert_allclose(model.predict_proba(case["image"]), case["probabilities"], atol=0.05)
-    assert_allclose(model._noise.fields(case["white"], (4, 5)), case["fields"], atol=1e-5)
+    stored = read_model_file(folder / f"{name}.safetensors")[0]["settings"]["draws"]
+    assert model._noise == SmoothNoise(tuple(stored["shares"]), stored.get("of_objects", 0))
     assert_array_equal(model.validation_.coverage.value, case["coverage"])
+    if "total" in case:
+        with warnings.catch_warnings(action="ignore"):  # these fits are poor
+            measured = model.measure(cells(20, seed=4)[0], label=1)
+        assert_allclose([measured.total().low, measured.total().high], case["total"], rtol=0.03)
+        assert_allclose(measured.unlikeness, case["unlikeness"], rtol=1e-3)
 
 
 @pytest.mark.parametrize(

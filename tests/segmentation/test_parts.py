@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -63,8 +61,7 @@ def test_crops_move_the_features_with_the_pixels(shape):
 def augmentation_for(images, labels):
     crops = crops_of(images, labels)
     head = Head(images.shape[-1], 2, 2, 0)
-    trainers = [Trainer(one, crops, crops, 120, [0]) for one in (head, copy.deepcopy(head))]
-    return train(trainers[:1], lambda: trainers[1:], images.shape[-1], lambda: None)[1]
+    return train([Trainer(head, crops, crops, 120, [0])], images.shape[-1], lambda: None)
 
 
 def test_only_moves_that_leave_the_task_alone_are_used():
@@ -102,7 +99,7 @@ def test_the_blend_finds_the_true_temperature_and_biases():
     chances = softmax(1.5 * logits + [-0.5, 0, 0.5], -1)
     labels = rng.multinomial(1, chances).argmax(-1)
     labels[:, ::7] = -1
-    blend, brier = fit_blend(logits, labels, fits_biases=True)
+    blend, brier = fit_blend(logits, labels)
     assert blend.weights["network"] == pytest.approx(1.5, rel=0.04)
     assert_allclose(blend.biases, [-0.5, 0, 0.5], atol=0.04)
     assert brier == pytest.approx(1 - (chances**2).sum(-1).mean(), rel=0.02)

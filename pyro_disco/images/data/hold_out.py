@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from pyro_disco.images.data.keys import NO_GROUP
+from pyro_disco.images.data.keys import NO_GROUP, key_of_image
 from pyro_disco.images.data.patches import Window, even_windows
 from pyro_disco.images.data.training_set import Example
 
@@ -121,7 +121,8 @@ def choose_validation_tiles(
     chosen = [candidates[place] for place in budget.choose([num_labels * n for n in sizes])]
     # The parts of an image that was also learned from say little about new images.
     images = {tile.image for tile in chosen if len(groups_of_image[tile.image]) == 1}
-    return ValidationTiles(chosen, len(images - partly_trained))
+    distinct = {key_of_image(examples[number].image) for number in images - partly_trained}
+    return ValidationTiles(chosen, len(distinct))
 
 
 def units_of_images(examples: Sequence[Example]) -> list[int]:

@@ -12,7 +12,9 @@ from typing import Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
-_SIDE = 32  # of a window, in pixels
+from pyro_disco.images.io.no_data import is_in_bulk
+
+_SIDES = (8, 32)  # of a window, in pixels
 _WINDOWS_OF_AN_IMAGE = 64
 _MOST_WINDOWS = 1024  # that a model keeps
 _MOST_IMAGES = 256
@@ -28,6 +30,7 @@ NUM_STATISTICS = len(_PERCENTILES) + _NUM_OCTAVES  # of a channel
 
 @dataclass(frozen=True, eq=False)
 class Likeness:
+    side: int
     scales: np.ndarray  # (channel,)
     directions: np.ndarray  # (statistic, direction), along which a usual distance is 1
     windows: np.ndarray  # (window, direction), of the training images
@@ -39,7 +42,8 @@ class Likeness:
         :param images: each (*shape, channel), with NaN where it has no data.
         """
         some = _evenly(len(images), _MOST_IMAGES)
-        cut = [_windows_of(images[number]) for number in some]
+        side = int(np.clip(np.median([min(image.shape[-3:-1]) for image in images]) // 2, *_SIDES))
+        cut = [_windows_of(images[number], side) for number in some]
         count = math.ceil(_MOST_WINDOWS / len(cut))
         if sum(map(len, cut)) < 2:
             return None
@@ -58,33 +62,38 @@ class Likeness:
             for rows, owner in zip(described, owners, strict=True)
         ]
         usual = _usual(np.array(distances), len(set(owners)))
-        return cls(scales, directions / usual, (windows / usual).round(3))
+        return cls(side, scales, directions / usual, (windows / usual).round(3))
 
     def unlikeness(self, image: np.ndarray) -> float:
-        """Under 1 for about 19 in 20 images like those of training."""
-        windows = _windows_of(image)
+        """Under 1 for about 19 in 20 images like those of training. NaN if it shows too little."""
+        windows = _windows_of(image, self.side)
         if not len(windows):
-            return 0.0
+            return math.nan
         return _distance(_statistics(windows / self.scales) @ self.directions, self.windows)
 
 
-def _windows_of(image: np.ndarray) -> np.ndarray:
+def _windows_of(image: np.ndarray, side: int) -> np.ndarray:
     """(window, row, column, channel). In a volume they lie in the slices. Holes get their mean."""
     planes = image.reshape(-1, *image.shape[-3:])
-    sides = np.minimum(_SIDE, planes.shape[1:3])
+    if 2 * min(planes.shape[1:3]) < side:
+        return np.empty((0, side, side, image.shape[-1]))
+    if any(lacking := [max(side - size, 0) for size in planes.shape[1:3]]):
+        planes = np.pad(planes, [(0, extra) for extra in (0, *lacking, 0)], "reflect")
     most = math.isqrt(_WINDOWS_OF_AN_IMAGE)
     starts = [
         np.linspace(0, size - side, min(math.ceil(size / side), most)).astype(int)
-        for size, side in zip(planes.shape[1:3], sides, strict=True)
+        for size in planes.shape[1:3]
     ]
     count = max(_WINDOWS_OF_AN_IMAGE // math.prod(map(len, starts)), 3)
     windows = np.array(
         [
-            planes[depth, top : top + sides[0], left : left + sides[1]]
+            planes[depth, top : top + side, left : left + side]
             for depth, top, left in product(_evenly(len(planes), count), *starts)
         ],
         float,
     )
+    for values in windows.reshape(-1, image.shape[-1]).T:
+        values[~is_in_bulk(values)] = np.nan
     windows = windows[np.isnan(windows).mean((1, 2)).max(1) < 0.25]
     return np.where(np.isnan(windows), np.nanmean(windows, (1, 2), keepdims=True), windows)
 
@@ -93,13 +102,11 @@ def _statistics(windows: np.ndarray) -> np.ndarray:
     """(window, statistic): each channel's levels, and its contrast in each octave."""
     found = list(np.arcsinh(np.percentile(windows, _PERCENTILES, (1, 2)) / 8) * 8)
     for _ in range(_NUM_OCTAVES):
-        bends = [np.diff(windows, 2, axis) for axis in (1, 2) if windows.shape[axis] > 2]
-        power = sum(((bend**2).mean((1, 2)) for bend in bends), 0 * found[0])
+        power = sum((np.diff(windows, 2, axis) ** 2).mean((1, 2)) for axis in (1, 2))
         found.append(np.log(power + _FAINTEST**2) / 2)
-        for axis in (1, 2):
-            if (half := windows.shape[axis] // 2) > 1:
-                pairs = np.arange(2 * half).reshape(half, 2)
-                windows = windows.take(pairs, axis).mean(axis + 1)
+        if (half := windows.shape[1] // 2) > 2:
+            blocks = windows[:, : 2 * half, : 2 * half].reshape(len(windows), half, 2, half, 2, -1)
+            windows = blocks.mean((2, 4))
     return np.hstack(found)
 
 

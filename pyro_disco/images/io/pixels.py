@@ -32,8 +32,8 @@ class Expectations(Protocol):
     @property
     def num_channels(self) -> int: ...
 
-    def check(self, name: str, image: np.ndarray) -> bool | None:
-        """Complain if a new image's values are unlike those of training. True if it warned."""
+    def check(self, name: str, image: np.ndarray) -> None:
+        """Complain if a new image's values are unlike those of training."""
 
 
 def read_training_image(

@@ -84,7 +84,7 @@ class Measurement:
                 "These measurements have rows of different names. Subtract their averages."
             )
         draws = summands(self) - summands(other)
-        unlikeness = np.maximum(self.unlikeness, other.unlikeness)
+        unlikeness = np.fmax(self.unlikeness, other.unlikeness)
         rest = {"unlikeness": unlikeness, "names": self.names, "_factors": np.ones(())}
         return Measurement.of(draws, np.ndim(unlikeness), self.level, **rest)
 
@@ -111,14 +111,14 @@ class Measurement:
                 "interval, so what includes them is NaN. Label about five, and call adapt()."
             )
         if by is None:
-            rest = {"unlikeness": float(unlikeness.max()), "_factors": np.ones(())}
+            rest = {"unlikeness": float(np.fmax.reduce(unlikeness)), "_factors": np.ones(())}
             return Measurement.of(reduce(draws, 0), 0, self.level, **rest)
         rows = rows_by_name(read_names("by", by, len(draws)))
         return Measurement.of(
             np.stack([reduce(draws[places], 0) for places in rows.values()]),
             1,
             self.level,
-            unlikeness=np.array([unlikeness[places].max() for places in rows.values()]),
+            unlikeness=np.array([np.fmax.reduce(unlikeness[places]) for places in rows.values()]),
             names=list(rows),
             _factors=np.ones(()),
         )

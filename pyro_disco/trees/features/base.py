@@ -59,8 +59,8 @@ class FeatureTests(ABC):
         """
 
     @abstractmethod
-    def check(self, name: str, image: np.ndarray) -> bool | None:
-        """Complain if a new image's values are unlike those of training. True if it warned.
+    def check(self, name: str, image: np.ndarray) -> None:
+        """Complain if a new image's values are unlike those of training.
 
         :param name: of the image, for the message.
         :param image: (*shape, channel).

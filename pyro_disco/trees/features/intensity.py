@@ -72,7 +72,7 @@ class IntensityTests(FeatureTests):
             compresses=True,
         )
 
-    def check(self, name: str, image: np.ndarray) -> bool:
+    def check(self, name: str, image: np.ndarray) -> None:
         """Complain if the values lie far outside the training range, or are nearly flat.
 
         :param name: of the image, for the message.
@@ -85,7 +85,7 @@ class IntensityTests(FeatureTests):
         same_type = _value_type(image) == self.value_type or _were_integers(image)
         too_flat = 0 < highest - lowest < min(self.scales) * (0.1 if same_type else 1)
         if not too_wide and not too_flat:
-            return False
+            return
         message = (
             f"{name} has {_value_type(image)} values from {lowest:.4g} to {highest:.4g}, but the "
             f"field was fitted on {self.value_type} values from {low:.4g} to {high:.4g}. Scale it "
@@ -94,7 +94,6 @@ class IntensityTests(FeatureTests):
         if not same_type:
             raise ValueError(message)
         warn(message)  # it may really be that bright or that flat
-        return True
 
     def background_of(self, image: np.ndarray) -> np.ndarray:
         """(*shape): the pixels without data.
