@@ -23,7 +23,6 @@ from pyro_disco.images.estimator import (
     ImageEstimator,
     check_has_totals,
     doubt_of_groups,
-    predict_each,
 )
 from pyro_disco.images.measures.measurement import Measurement, measurement_of, summands
 from pyro_disco.images.measures.quantities import enough_draws
@@ -31,6 +30,7 @@ from pyro_disco.images.measures.report import LEVEL
 from pyro_disco.images.measures.scores import UNLIKE
 from pyro_disco.images.measures.tallies import tallies_of
 from pyro_disco.images.prediction import Prediction
+from pyro_disco.images.predictor import predict_each
 from pyro_disco.images.suggestions import doubts_of
 from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.files import is_same_file

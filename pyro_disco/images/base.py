@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +34,23 @@ _TO_DRAW = 32  # bytes a pixel, for the noise and the labels
 _LESS_AT_ONCE = "Pass fewer images at a time, or cut a huge one into tiles."
 
 
+@dataclass
+class Unlikeness:
+    """The greatest that any check of an image has found. A model may add one as it predicts."""
+
+    name: str  # of the image, if that is to be warned of
+    value: float = np.nan
+
+    def note(self, value: float) -> None:
+        if self.name and value > TOO_UNLIKE and not self.value > TOO_UNLIKE:
+            warn(
+                f"{self.name} is so unlike the training images that its labels may be wrong, and "
+                "it gets no interval. Check its scale and the order of its channels. If those "
+                "are right, label about five such images and use adapt()."
+            )
+        self.value = float(np.fmax(self.value, value))
+
+
 class Query(NamedTuple):
     """New images, read and checked."""
 
@@ -42,7 +59,7 @@ class Query(NamedTuple):
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
     headers: list[Header]
     keys: list[int]  # of their content
-    unlikeness: list[float]
+    unlikeness: list[Unlikeness]
     groups: list[int]  # their keys
 
     def only(self, is_kept: np.ndarray) -> "Query":
@@ -183,15 +200,9 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
             query.headers.append(header)
             query.keys.append(key_of_image(image))
             query.images.append(image := self._prepared(title, image))
-            query.unlikeness.append(
-                profile.likeness.unlikeness(image) if profile.likeness else np.nan
-            )
-            if warns and query.unlikeness[-1] > TOO_UNLIKE:
-                warn(
-                    f"{title} is so unlike the training images that its labels may be wrong, and "
-                    "it gets no interval. Check its scale and the order of its channels. If those "
-                    "are right, label about five such images and use adapt()."
-                )
+            query.unlikeness.append(Unlikeness(title if warns else ""))
+            if profile.likeness:
+                query.unlikeness[-1].note(profile.likeness.unlikeness(image))
         return query._replace(given=self._read_labels("given", given, query))
 
     def _prepared(self, name: str, image: np.ndarray) -> np.ndarray:

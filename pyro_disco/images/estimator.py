@@ -2,9 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,8 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pyro_disco.images.adaptation import new_examples, recalibrate, representatives
-from pyro_disco.images.base import ImageReader, Query
-from pyro_disco.images.corrections import spread_corrections
+from pyro_disco.images.base import Query, Unlikeness
 from pyro_disco.images.data.keys import group_keys, key_of_image
 from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.images.data.profile import InputProfile
@@ -21,9 +19,6 @@ from pyro_disco.images.data.training_set import Example, TrainingSet, collect
 from pyro_disco.images.draws.calibration import Calibration, calibrate_own_draws
 from pyro_disco.images.draws.correction import Correction
 from pyro_disco.images.draws.held_out import Units
-from pyro_disco.images.draws.noise import SmoothNoise
-from pyro_disco.images.draws.noise_fit import USUAL_NOISE
-from pyro_disco.images.draws.shared import ImageErrors, SharedErrors
 from pyro_disco.images.io.image import Layout
 from pyro_disco.images.io.labelled import LabelledImages
 from pyro_disco.images.io.pixels import Expectations
@@ -32,13 +27,12 @@ from pyro_disco.images.measures.measurement import NO_TOTALS, Measurement, measu
 from pyro_disco.images.measures.quantities import Quantity, enough_draws, measurer
 from pyro_disco.images.measures.report import Report, empty_report
 from pyro_disco.images.measures.scores import missed_totals, report_on
-from pyro_disco.images.prediction import Prediction, Sampler, noise_sampler
+from pyro_disco.images.prediction import Prediction
+from pyro_disco.images.predictor import ImagePredictor, predict_each
 from pyro_disco.images.suggestions import Suggestion, doubts_of, suggestion_for
 from pyro_disco.runtime.checks import check_count, new_rng, warn
-from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
+from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.ranks import Ranks, Team
-
-Solve = Callable[[Query], Iterable[np.ndarray]]  # gives (*shape, L) for each image
 
 OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
 
@@ -54,11 +48,8 @@ class Plan(NamedTuple):
     learns: bool = True  # and does not only calibrate
 
 
-class ImageEstimator(ImageReader):
-    _noise: SmoothNoise | None = None
+class ImageEstimator(ImagePredictor):
     _validation: Report = OF_AN_EARLIER_RELEASE
-    _errors: SharedErrors | None = None
-    _correction: Correction | None = None  # from adapt
 
     @abstractmethod
     def _plan(self) -> Plan: ...
@@ -68,10 +59,6 @@ class ImageEstimator(ImageReader):
         self, examples: TrainingSet, rng: np.random.Generator
     ) -> tuple[InputProfile, Calibration]:
         """Every rank passes a generator in the same state. A failure must change nothing."""
-
-    @abstractmethod
-    def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
-        """(*shape, L) for each image, computed when it is asked for. No given label spreads."""
 
     @property
     def validation_(self) -> Report:
@@ -148,7 +135,7 @@ class ImageEstimator(ImageReader):
         if self._knows_likeness():
             twin._profile = replace(self._profile, likeness=Likeness.of(query.images, query.keys))
         if self._noise is None:  # noise would break hard rules, so it is the last resort
-            own = twin._predict(query._replace(unlikeness=[np.nan] * len(truths)))
+            own = twin._predict(query._replace(unlikeness=[Unlikeness("") for _ in truths]))
             units = Units(query.keys, len(set(query.keys)))
             scores = list(map(Prediction.score, own, truths))
             if calibration := calibrate_own_draws(scores, units, classes):
@@ -325,80 +312,6 @@ class ImageEstimator(ImageReader):
         if groups is not None and (doubt := doubt_of_groups(self)):
             warn(doubt)
         return query
-
-    def _labels(self, images: Images, given: Images | None, solve: Solve | None = None) -> Results:
-        if empty := self._shape_if_empty(images):
-            return self._no_labels(empty) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        return query.entries.like_input(list(map(Prediction.labels, self._predict(query, solve))))
-
-    def _probabilities(
-        self, images: Images, given: Images | None, solve: Solve | None = None
-    ) -> Results:
-        empty = self._shape_if_empty(images)
-        num_labels = len(self._code.classes)
-        if empty:
-            return np.empty((*empty, num_labels), np.float32) if len(empty) > 1 else []
-        query = self._read("images", images, given)
-        num_values = num_labels * sum(known.size for known in query.given)
-        num_copies = 2 if query.entries.form == "stack" else 1
-        check_fits(4 * num_values * num_copies, "The probabilities", "Pass fewer images at a time.")
-        return query.entries.like_input(list(self._marginals(query, solve)))
-
-    def _predict(self, query: Query, solve: Solve | None = None) -> Iterator[Prediction]:
-        """Use each before the next, since small images are solved together."""
-        marginals = enumerate(self._marginals(query, solve))
-
-        def marginals_of(wanted: int) -> np.ndarray:
-            return next(found for number, found in marginals if number == wanted)
-
-        get_seed = cache(lambda: int(new_rng(self.random_state).integers(2**62)))
-        for number, sampler in enumerate(self._samplers(query)):
-            image, given, header, key, unlikeness, group = (column[number] for column in query[1:])
-            errors = ImageErrors(len(self._code.classes), self._errors, group, unlikeness)
-            solve_it = partial(marginals_of, number)
-            yield Prediction(
-                self._code, header, image, given, key, errors, get_seed, solve_it, sampler
-            )
-
-    def _samplers(self, query: Query) -> list[Sampler]:
-        """For each image."""
-        return [noise_sampler(self._noise or USUAL_NOISE)] * len(query.images)
-
-    def _marginals(self, query: Query, solve: Solve | None) -> Iterator[np.ndarray]:
-        """(*shape, L) for each image, computed when it is asked for."""
-
-        def adapted(solver: Solve, some: Query) -> Iterable[np.ndarray]:
-            return map(self._correction, solver(some)) if self._correction else solver(some)
-
-        clamped = partial(adapted, solve or self._clamped_marginals)
-
-        def corrected(some: Query) -> Iterator[np.ndarray]:
-            unknown = [np.broadcast_to(np.int16(-1), known.shape) for known in some.given]
-            unaided = adapted(self._clamped_marginals, some._replace(given=unknown))
-            return map(spread_corrections, some.images, some.given, unaided, clamped(some))
-
-        try:
-            yield from query.solve_either(self._spreads(query), corrected, clamped)
-        except RuntimeError as error:  # what a user's network needs cannot be known beforehand
-            if not is_lack_of_memory(error):
-                raise
-            raise MemoryError("The model ran out of memory. Cut the image into tiles.") from error
-
-    def _spreads(self, query: Query) -> np.ndarray:
-        """For each image. Labels on most of it are no corrections: the rest is to be filled in."""
-        shares = query.shares_given
-        return self._profile.spreads_corrections & (shares > 0) & (shares < 0.5)
-
-    def _no_labels(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._code.decode(np.empty(shape, int))
-
-
-def predict_each(
-    model: ImageEstimator, images: Images, given: Images | None = None, group: str | None = None
-) -> Iterator[Prediction]:
-    query = model._read("images", images, given)
-    return model._predict(query._replace(groups=group_keys(group, 1) * len(query.images)))
 
 
 def doubt_of_groups(model: ImageEstimator) -> str:

@@ -26,7 +26,7 @@ class Prediction:
     image: np.ndarray  # (*shape, channel), as the model gets it
     given: np.ndarray  # (*shape) label indices, and −1 where unknown
     key: int  # of the image's content
-    errors: ImageErrors
+    get_errors: Callable[["Prediction"], ImageErrors]
     get_seed: Callable[[], int]
     solve: Callable[[], np.ndarray]
     sampler: Sampler
@@ -35,6 +35,10 @@ class Prediction:
     def probabilities(self) -> np.ndarray:
         """(*shape, L). They are all 0 at a pixel that has no class."""
         return self.solve()
+
+    @cached_property
+    def errors(self) -> ImageErrors:
+        return self.get_errors(self)
 
     @property
     def has_class(self) -> np.ndarray:

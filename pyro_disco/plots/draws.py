@@ -75,12 +75,16 @@ def plot_measurement(
     values = truths, measurement.mean, measurement.low, measurement.high
     truths, mean, low, high = map(np.ravel, values)
     holds = (low <= truths) & (truths <= high)
+    misses = (truths < low) | (high < truths)
     ax = axes_or_new(ax, (4.5, 4.5))
-    for chosen, colour, name in ((holds, "C0", "holds the truth"), (~holds, "C3", "misses it")):
+    if (is_withheld := np.isnan(low)).any():
+        ax.plot(truths[is_withheld], mean[is_withheld], "x", color="0.5", label="no interval")
+    for chosen, colour, name in ((holds, "C0", "holds the truth"), (misses, "C3", "misses it")):
         ax.vlines(truths[chosen], low[chosen], high[chosen], colour, linewidth=1, label=name)
         ax.plot(truths[chosen], mean[chosen], ".", color=colour)
     ax.axline((truths.min(), truths.min()), slope=1, color="0.7", linewidth=1, zorder=0)
-    title = f"{holds.sum()} of {len(holds)} {100 * measurement.level:g}% intervals hold the truth"
+    count = np.count_nonzero(~is_withheld)
+    title = f"{holds.sum()} of {count} {100 * measurement.level:g}% intervals hold the truth"
     ax.set(xlabel="true value", ylabel="measured value", title=title)
     ax.legend()
     return ax

@@ -13,7 +13,7 @@ from pyro_disco.images.data.training_set import Example
 from pyro_disco.images.io.no_data import filled
 from pyro_disco.runtime.ranks import side_by_side
 from pyro_disco.segmentation.blend import fit_blend
-from pyro_disco.segmentation.encoding import with_features
+from pyro_disco.segmentation.encoding import knowing, with_features
 from pyro_disco.segmentation.marginals import Marginals, with_given
 from pyro_disco.segmentation.parts.heads import Heads
 from pyro_disco.segmentation.scene import Scene, patch_by_patch
@@ -38,8 +38,9 @@ def tune_heads(
     members = (first.heads[number % len(first.heads)] for number in range(len(folds)))
     heads.members = nn.ModuleList(map(copy.deepcopy, members))
     scenes = [Scene(filled(one.image), one.given, one.patch) for one in examples]
-    if marginals.encoder is not None:
-        scenes = with_features(marginals.encoder, scenes, rng, bar)
+    if encoder := marginals.encoder:
+        scenes = with_features(encoder, scenes, rng, bar)
+        encoder = knowing(encoder, scenes, [example.group for example in examples])
 
     targets = [example.labels for example in examples]
     seed = int(rng.integers(2**62))
@@ -68,7 +69,7 @@ def tune_heads(
     pairs = zip(logits, scenes, strict=True)
     probabilities = [with_given(blend({"network": one}), scene.given) for one, scene in pairs]
     heads.to(next(first.parameters()))
-    return Marginals({"network": heads}, blend, marginals.encoder), probabilities
+    return Marginals({"network": heads}, blend, encoder), probabilities
 
 
 def _head_of_each_image(folds: Sequence[Fold]) -> dict[int, int]:

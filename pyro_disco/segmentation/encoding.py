@@ -11,6 +11,7 @@ from pyro_disco.images.data.exposure import Standardization
 from pyro_disco.images.data.keys import key_of_image
 from pyro_disco.runtime.ranks import side_by_side
 from pyro_disco.segmentation.encoder.backbone import Backbone
+from pyro_disco.segmentation.encoder.content import Content
 from pyro_disco.segmentation.encoder.encoder import Encoder
 from pyro_disco.segmentation.encoder.feature_map import FeatureMap
 from pyro_disco.segmentation.parts.base import Task
@@ -55,6 +56,12 @@ def with_features(
 
     of_key = dict(zip(dict.fromkeys(keys), side_by_side(encoded, range(len(images))), strict=True))
     return [scene._replace(**of_key[key]) for key, scene in zip(keys, scenes, strict=True)]
+
+
+def knowing(encoder: Encoder, scenes: Sequence[Scene], units: Sequence[int]) -> Encoder:
+    """One that takes these scenes' content as the usual."""
+    maps = [scene.features for scene in scenes if scene.features]
+    return replace(encoder, content=Content.of(maps, units))
 
 
 def _variant(encoder: Encoder, image: np.ndarray, rng: np.random.Generator) -> FeatureMap:

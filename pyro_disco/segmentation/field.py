@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from pyro_disco.images.base import Query
+from pyro_disco.images.base import Query, Unlikeness
 from pyro_disco.images.data.patches import USUAL_REACH
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.data.training_set import Example, TrainingSet
@@ -19,10 +19,12 @@ from pyro_disco.images.draws.calibration import Calibration
 from pyro_disco.images.draws.correction import fit_correction
 from pyro_disco.images.draws.distribution import Marginal, label_images
 from pyro_disco.images.draws.held_out import HeldOut
+from pyro_disco.images.draws.shared import ImageErrors
 from pyro_disco.images.estimator import ImageEstimator, Plan
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.no_data import filled
 from pyro_disco.images.io.stacks import Images
+from pyro_disco.images.prediction import Prediction
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.runtime.progress import progress_bar
@@ -215,6 +217,7 @@ class DiscoField(ImageEstimator):
             return probabilities
         with progress_bar(show=self.progress, leave=False) as bar, torch.enable_grad():
             marginals, tuned = tune_heads(self.marginals, examples, rng, bar)
+        self.marginals.encoder = marginals.encoder  # which knows the new images
         if brier(tuned) >= brier(probabilities):
             return probabilities
         self.marginals = marginals
@@ -265,6 +268,11 @@ class DiscoField(ImageEstimator):
         per_pixel = 6 * encoder.num_features / encoder.cell**2 if encoder else 0
         return 500 * min(num_pixels, LARGEST_WHOLE_IMAGE) + int(per_pixel * num_pixels)
 
+    def _errors_of(self, group: int, unlikeness: Unlikeness, prediction: Prediction) -> ImageErrors:
+        prediction.probabilities  # noqa: B018 (the encoder then says how unlike the image is)
+        return super()._errors_of(group, unlikeness, prediction)
+
     def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:
-        marginals = map(self.marginals, query.images, query.given)
+        notes = [unlikeness.note for unlikeness in query.unlikeness]
+        marginals = map(self.marginals, query.images, query.given, notes)
         yield from self._with_progress(marginals, "Predicting", len(query.images))

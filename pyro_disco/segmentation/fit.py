@@ -1,6 +1,7 @@
 """Fit the heads, or take the user's network, and calibrate on held-out images."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from pyro_disco.images.data.hold_out import (
     choose_validation_tiles,
     group_folds,
     grouped_tiles,
+    units_of_images,
 )
 from pyro_disco.images.data.training_set import Example, TrainingSet
 from pyro_disco.images.draws.calibration import Calibration, calibrate
@@ -24,7 +26,7 @@ from pyro_disco.images.measures.report import empty_report
 from pyro_disco.runtime.ranks import current_team, side_by_side
 from pyro_disco.segmentation.blend import Blend, fit_blend
 from pyro_disco.segmentation.encoder.backbone import Backbone
-from pyro_disco.segmentation.encoding import encode
+from pyro_disco.segmentation.encoding import encode, knowing
 from pyro_disco.segmentation.marginals import Marginals, with_given
 from pyro_disco.segmentation.parts.base import Part, Task
 from pyro_disco.segmentation.parts.heads import Heads
@@ -80,7 +82,11 @@ def fit_heads(
             check = with_encoder
         else:
             heads.drop_features()
-    encoder = encoder if heads.reads_features else None
+    if encoder and heads.reads_features:
+        encoder = knowing(encoder, scenes[: len(examples.shared)], units_of_images(examples.shared))
+        encoder = replace(encoder, content=team.gather(encoder.content)[0])
+    else:
+        encoder = None
     blend, calibration = team.gather((check.blend, _calibrate(check, examples, rng)))[0]
     return Marginals({"network": heads.cpu()}, blend, encoder), calibration
 

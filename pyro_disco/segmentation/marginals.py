@@ -1,6 +1,6 @@
 """A fitted DiscoField's probabilities for each pixel."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from torch import nn
@@ -29,10 +29,14 @@ class Marginals(nn.Module):
     def parts(self) -> dict[str, Part]:
         return {name: getattr(self, name) for name in self.blend.weights}
 
-    def forward(self, image: np.ndarray, given: np.ndarray) -> np.ndarray:
+    def forward(
+        self, image: np.ndarray, given: np.ndarray, note_unlikeness: Callable[[float], None]
+    ) -> np.ndarray:
         """(*shape, L), from (*shape, channel) and label indices (*shape) with −1 where unknown."""
         pixels = filled(image)
         features = self.encoder(pixels) if self.encoder else None
+        if features and self.encoder and self.encoder.content:
+            note_unlikeness(self.encoder.content.unlikeness(features, lacks_data(image)))
         scene = Scene(pixels, given, whole(given.shape), features)
         probabilities = patch_by_patch(self._blended, scene)
         probabilities[lacks_data(image)] = 0

@@ -277,7 +277,7 @@ class DecisionTreeField(ImageEstimator):
             return np.moveaxis(draws, -1, 0)[:count]
 
         # Only the noise can widen.
-        is_unlike = np.array(query.unlikeness) > UNLIKE
+        is_unlike = np.array([one.value > UNLIKE for one in query.unlikeness], bool)
         takes_noise = (self._noise is not None) | self._spreads(query) | is_unlike
         choices = zip(takes_noise, super()._samplers(query), strict=True)
         return [by_noise if is_noisy else by_sweeps for is_noisy, by_noise in choices]

@@ -11,6 +11,7 @@ NAMES = [
     "uai",
     "images",
     "draws",
+    "experiments",
     "structure",
     "strokes",
     "learning",

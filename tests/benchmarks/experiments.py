@@ -15,8 +15,8 @@ import torch
 from scipy.ndimage import gaussian_filter, zoom
 
 from pyro_disco import DiscoField
-from pyro_disco.images.estimator import predict_each
 from pyro_disco.images.measures.scores import NUM_DRAWS, brier_scores
+from pyro_disco.images.predictor import predict_each
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.draws import seconds_to_predict
 from tests.benchmarks.image_tasks import Part, load_task
@@ -98,7 +98,7 @@ def changed(name, change):
 def figures_on(model, images, labels, rng):
     step = -(-len(images) // _MOST_NEW_IMAGES)
     images, labels = images[::step], labels[::step]
-    predictions = list(map(solved, predict_each(model, images)))
+    predictions = list(predict_each(model, images))
     pool = Pool(images, [one.probabilities for one in predictions], labels)
     kept = [n for n, one in enumerate(predictions) if not one.errors.is_too_unlike]
     draws = np.stack([pool.areas_of(n, predictions[n].draws(NUM_DRAWS)) for n in kept], 1)
@@ -112,11 +112,6 @@ def figures_on(model, images, labels, rng):
         "totals of 10": covers["10"],
         "of all": covers["all"],
     }
-
-
-def solved(prediction):
-    assert prediction.probabilities.size
-    return prediction
 
 
 def new_batch(name, *changes):

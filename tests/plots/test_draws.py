@@ -22,6 +22,13 @@ def test_each_draw_is_outlined_where_its_boundary_lies():
         plot_draws(np.zeros((5, 8)), draws)
 
 
+def test_a_withheld_interval_neither_holds_nor_misses():
+    measured = Measurement.of(np.arange(19) + np.array([[0], [np.nan], [200]]), 1, 0.9)
+    ax = plot_measurement(measured, [5, 90, 210])
+    assert ax.get_title() == "2 of 2 90% intervals hold the truth"
+    assert not ax.collections[1].get_segments()
+
+
 def test_intervals_that_miss_the_truth_stand_out():
     measured = Measurement.of(np.arange(19) + np.array([[0], [100], [200]]), 1, 0.9)
     ax = plot_measurement(measured, [5, 90, 210])

@@ -87,8 +87,8 @@ def race(
     for row in range(depth * height):
         first = np.uint64(row * width)
         num_running = 0
-        for pixel in range(first, first + np.uint64(width)):
-            num_running += rates[pixel] * gain > least_rates[pixel]
+        for place in range(first, first + np.uint64(width)):
+            num_running += rates[place] * gain > least_rates[place]
         if not num_running:
             continue
         plane, y = divmod(row, height)
@@ -101,7 +101,7 @@ def race(
             field = (
                 of_whole + scales[0] * white[pixel] + scales[-1] * of_objects[flat_objects[pixel]]
             )
-            field += _blur_along_row(x, starts_in_row, weights_in_row, lines, stride)
+            field += _blur_along_row(np.uint64(x), starts_in_row, weights_in_row, lines, stride)
             speed = rate / _interpolated(times, field)
             is_faster = speed > best_speeds[pixel]
             winners[pixel] = np.uint8(label) if is_faster else winners[pixel]

@@ -41,27 +41,19 @@ class Likeness:
 
         :param images: each (*shape, channel), with NaN where it has no data.
         """
-        some = _evenly(len(images), _MOST_IMAGES)
+        some = evenly(len(images), _MOST_IMAGES)
         side = int(np.clip(np.median([min(image.shape[-3:-1]) for image in images]) // 2, *_SIDES))
         cut = [_windows_of(images[number], side) for number in some]
-        count = math.ceil(_MOST_WINDOWS / len(cut))
         if sum(map(len, cut)) < 2:
             return None
         pixels = np.vstack([w.reshape(-1, w.shape[-1])[::7] for w in cut], dtype=float)
         scales = np.where(pixels.std(0) > 0, pixels.std(0), 1)
         described = [_statistics(windows / scales) for windows in cut if len(windows)]
-        owners = np.array([units[n] for n, windows in zip(some, cut, strict=True) if len(windows)])
+        owners = [units[n] for n, windows in zip(some, cut, strict=True) if len(windows)]
         if len(set(owners)) < 2:  # then one half of the windows stands for another image
-            described, owners = np.array_split(np.vstack(described), 2), np.arange(2)
-        kept = [rows[_evenly(len(rows), count)] for rows in described]
-        directions = _whitening(np.vstack(kept))
-        windows = np.vstack(kept) @ directions
-        owner_of = owners.repeat([len(rows) for rows in kept])
-        distances = [
-            _distance(rows @ directions, windows[owner_of != owner])
-            for rows, owner in zip(described, owners, strict=True)
-        ]
-        usual = _usual(np.array(distances), len(set(owners)))
+            described, owners = np.array_split(np.vstack(described), 2), [0, 1]
+        directions = _whitening(np.vstack(_thinned(described)))
+        windows, usual = usual_distance([rows @ directions for rows in described], owners)
         return cls(side, scales, directions / usual, (windows / usual).round(3))
 
     def unlikeness(self, image: np.ndarray) -> float:
@@ -69,7 +61,7 @@ class Likeness:
         windows = _windows_of(image, self.side)
         if not len(windows):
             return math.nan
-        return _distance(_statistics(windows / self.scales) @ self.directions, self.windows)
+        return distance(_statistics(windows / self.scales) @ self.directions, self.windows)
 
 
 def _windows_of(image: np.ndarray, side: int) -> np.ndarray:
@@ -88,7 +80,7 @@ def _windows_of(image: np.ndarray, side: int) -> np.ndarray:
     windows = np.array(
         [
             planes[depth, top : top + side, left : left + side]
-            for depth, top, left in product(_evenly(len(planes), count), *starts)
+            for depth, top, left in product(evenly(len(planes), count), *starts)
         ],
         float,
     )
@@ -115,17 +107,31 @@ def _whitening(rows: np.ndarray) -> np.ndarray:
     return (axes / np.sqrt(variances.clip(0) + _RIDGE))[:, -_MOST_DIRECTIONS:]
 
 
-def _distance(windows: np.ndarray, known: np.ndarray) -> float:
+def distance(windows: np.ndarray, known: np.ndarray) -> float:
     return float(cdist(windows, known).min(1).mean())
 
 
-def _usual(distances: np.ndarray, count: int) -> float:
+def usual_distance(
+    described: Sequence[np.ndarray], units: Sequence[int]
+) -> tuple[np.ndarray, float]:
+    """Some of the images' rows, and how far from those of other units an image may usually lie."""
+    kept = _thinned(described)
+    known = np.vstack(kept)
+    unit_of = np.repeat(units, [len(rows) for rows in kept])
+    pairs = zip(described, units, strict=True)
+    distances = np.array([distance(rows, known[unit_of != unit]) for rows, unit in pairs])
     logs = np.log(distances + _FAINTEST)
     middle, high = np.quantile(logs, [0.5, 0.84])  # a few odd images must not hide all others
     spread = max(high - middle, _LEAST_SPREAD)
-    return max(math.exp(middle + _USUAL_REACH * spread * (1 + 2 / count)), 0.5)
+    reach = _USUAL_REACH * (1 + 2 / len(set(units)))
+    return known, max(math.exp(middle + reach * spread), 0.5)
 
 
-def _evenly(count: int, most: int) -> np.ndarray:
+def _thinned(described: Sequence[np.ndarray]) -> list[np.ndarray]:
+    count = math.ceil(_MOST_WINDOWS / len(described))
+    return [rows[evenly(len(rows), count)] for rows in described]
+
+
+def evenly(count: int, most: int) -> np.ndarray:
     kept = min(count, most)
     return (2 * np.arange(kept) + 1) * count // (2 * kept)

@@ -64,7 +64,7 @@ class ImageErrors:
 
     def offsets(self, normals: np.ndarray, own: np.ndarray) -> np.ndarray:
         """(…, L) for the logits, from shared normals and the image's own (…, L)."""
-        offsets = self._shifted(self.shared and self.shared.logits, "logits", normals)
+        offsets = self._shifted(self.shared.logits if self.shared else None, "logits", normals)
         if not self.widening:
             return offsets
         alike = self._along(normals, f"unlike {self.group}")
@@ -73,7 +73,9 @@ class ImageErrors:
 
     def factors(self, quantity: str, count: int) -> np.ndarray:
         """(count, L) by which the image's areas or counts enter a total."""
-        shift = self.shared and (self.shared.areas if quantity == "area" else self.shared.counts)
+        shift = None
+        if self.shared:
+            shift = self.shared.areas if quantity == "area" else self.shared.counts
         return np.exp(self._shifted(shift, quantity, self.normals(count)).clip(-10, 10))
 
     def _shifted(self, shift: Shift | None, name: str, normals: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from pyro_disco.runtime.checks import require
 from pyro_disco.runtime.ranks import current_team
 from pyro_disco.runtime.threads import stop_if_cancelled
 from pyro_disco.segmentation.encoder.backbone import Backbone
+from pyro_disco.segmentation.encoder.content import Content
 from pyro_disco.segmentation.encoder.feature_map import FeatureMap
 from pyro_disco.trees.features.base import sample_pixels
 
@@ -30,6 +31,7 @@ _SLICES_IN_A_CELL = 2
 _FARTHEST_COLOUR = 4  # standard deviations
 _MEMORY = 2**28  # bytes
 _ARRAYS = ("colours", "centre", "components")
+_BLOCKS = "encoder.blocks"
 _WEIGHTS = "backbone."
 
 
@@ -42,6 +44,7 @@ class Encoder:
     centre: np.ndarray  # (backbone's feature,)
     components: np.ndarray  # (backbone's feature, feature)
     memory: dict[bytes, FeatureMap] | None = None  # of the first images that it sees
+    content: Content | None = None  # of the training images
 
     @classmethod
     def fit(
@@ -105,6 +108,8 @@ class Encoder:
     def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings = {"name": self.backbone.name, "config": self.backbone.config, "cell": self.cell}
         arrays = {f"encoder.{name}": getattr(self, name) for name in _ARRAYS}
+        if self.content:
+            arrays[_BLOCKS], settings["usual_distance"] = self.content
         return settings, arrays | {_WEIGHTS + k: v for k, v in self.backbone.weights.items()}
 
     @classmethod
@@ -118,7 +123,13 @@ class Encoder:
         require(colours.shape == (len(standardize.means), 3) and components.ndim == 2, "encoder")
         require(centre.shape == components.shape[:1] == (sum(backbone.widths),), "encoder")
         require(1 <= settings["cell"] <= backbone.patch, "encoder")
-        return cls(backbone, standardize, float(settings["cell"]), colours, centre, components)
+        content = None
+        if _BLOCKS in arrays:
+            blocks, usual = content = Content(arrays[_BLOCKS], float(settings["usual_distance"]))
+            require(blocks.size and blocks.shape[1:] == components.shape[1:], "encoder")
+            require(np.isfinite(blocks).all() and 0 < usual < math.inf, "encoder")
+        cell = float(settings["cell"])
+        return cls(backbone, standardize, cell, colours, centre, components, content=content)
 
     def _grid(self, image: np.ndarray) -> tuple[int, ...]:
         steps = (_SLICES_IN_A_CELL, self.cell, self.cell)[1 - image.ndim :]

@@ -45,7 +45,9 @@ def fit_stage(
     def fit_fold(fold: int) -> Stage:
         is_inside = folds == fold
         is_trained_on = is_target & (~is_inside | is_never_held_out)
-        return boost_among(table, is_trained_on, is_target & is_inside, features, banks, rngs[fold])
+        return _boost_among(
+            table, is_trained_on, is_target & is_inside, features, banks, rngs[fold]
+        )
 
     ensembles = current_team().map(fit_fold, range(num_folds))
     for fold, ensemble in enumerate(ensembles):
@@ -54,7 +56,7 @@ def fit_stage(
     return join_stages(ensembles, 1 / num_folds)
 
 
-def boost_among(
+def _boost_among(
     table: PixelTable,
     is_trained_on: np.ndarray,
     is_held_out: np.ndarray,
