@@ -30,7 +30,8 @@ from tests.benchmarks.recalibration import (
 from tests.benchmarks.unet import train_unet, unet_probabilities
 
 NUM_CALIBRATIONS = 40
-NUM_ADAPTATIONS = 4
+NUM_ADAPTATIONS = 2
+NUM_STEPS = dict.fromkeys(["lidc", "wbc", "crowded", "camvid"], 500)  # short, to save time
 _MOST_NEW_IMAGES = 60
 _OF_A_TRAINING_FILM = 62  # camvid's first test frames
 
@@ -39,7 +40,8 @@ _OF_A_TRAINING_FILM = 62  # camvid's first test frames
 def fitted(name):
     """The model, and the CPU time of its fit."""
     start = time.process_time()
-    model = DiscoField(random_state=0, progress=False).fit(*load_task(name, 0).train)
+    model = DiscoField(random_state=0, progress=False, num_steps=NUM_STEPS.get(name))
+    model.fit(*load_task(name, 0).train)
     return model, time.process_time() - start
 
 
@@ -96,10 +98,13 @@ def changed(name, change):
 
 
 def figures_on(model, images, labels, rng):
+    """And the predictions."""
     step = -(-len(images) // _MOST_NEW_IMAGES)
     images, labels = images[::step], labels[::step]
     predictions = list(predict_each(model, images))
-    pool = Pool(images, [one.probabilities for one in predictions], labels)
+    pool = Pool(
+        [one.image for one in predictions], [one.probabilities for one in predictions], labels
+    )
     kept = [n for n, one in enumerate(predictions) if not one.errors.is_too_unlike]
     draws = np.stack([pool.areas_of(n, predictions[n].draws(NUM_DRAWS)) for n in kept], 1)
     covers = total_covers(draws, pool.true_areas()[kept], rng)
@@ -111,7 +116,7 @@ def figures_on(model, images, labels, rng):
         "images": image_cover(draws, pool.part(kept)),
         "totals of 10": covers["10"],
         "of all": covers["all"],
-    }
+    }, pool
 
 
 def new_batch(name, *changes):
@@ -119,7 +124,9 @@ def new_batch(name, *changes):
     rng = np.random.default_rng(0)
     for change in changes:
         images, labels = changed(name, change)
-        show(f"{name}, {change}", figures_on(model, images, labels, rng))
+        figures, pool = figures_on(model, images, labels, rng)
+        show(f"{name}, {change}", figures)
+        show("    recalibrated", over_calibrations(pool, 5, NUM_CALIBRATIONS))
         rows = []
         for _ in range(NUM_ADAPTATIONS):
             parts = np.split(rng.permutation(len(images)), [5])
@@ -127,7 +134,7 @@ def new_batch(name, *changes):
             start = time.process_time()
             adapted = model.adapt(*few)
             seconds = time.process_time() - start
-            rows.append(figures_on(adapted, *rest, rng) | {"seconds": seconds})
+            rows.append(figures_on(adapted, *rest, rng)[0] | {"seconds": seconds})
         show("    adapted", {key: np.mean([row[key] for row in rows]) for key in rows[0]})
 
 

@@ -67,17 +67,17 @@ def test_adapt_mends_labels_and_totals_and_leaves_the_model_as_it_was(kind, fiel
         images, masks = images[0], np.where(np.arange(24)[:, None] % 12 == 5, masks[0], -1)
     estimator = DecisionTreeField if kind == "trees" else DiscoField
     model = field if kind == "network" else estimator(random_state=0).fit(images, masks)
-    new, truth = grainy(45, 2, lean=0.7)
+    new, truth = grainy(72, 2, lean=0.7)
     before = model.predict_proba(new)
-    adapted = pickle.loads(pickle.dumps(model.adapt(new[:5], truth[:5])))
+    adapted = pickle.loads(pickle.dumps(model.adapt(new[:12], truth[:12])))
     assert_array_equal(model.predict_proba(new), before)
-    errors = [(labels != truth)[5:].mean() for labels in (before.argmax(-1), adapted.predict(new))]
+    errors = [(labels != truth)[12:].mean() for labels in (before.argmax(-1), adapted.predict(new))]
     assert errors[1] < errors[0] / 2
-    measured = adapted.measure(new[5:], label=1, level=0.98)
+    measured = adapted.measure(new[12:], label=1, level=0.98)
     total = measured.total()
-    assert total.low < truth[5:].sum() < total.high < 3 * truth[5:].sum()
-    assert cover(measured, truth[5:]) > 0.75
-    assert adapted.validation_.num_images == 5
+    assert total.low < truth[12:].sum() < total.high < 3 * truth[12:].sum()
+    assert cover(measured, truth[12:]) > 0.75
+    assert adapted.validation_.num_images == 12
 
 
 @pytest.mark.long

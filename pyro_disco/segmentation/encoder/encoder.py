@@ -109,7 +109,7 @@ class Encoder:
         settings = {"name": self.backbone.name, "config": self.backbone.config, "cell": self.cell}
         arrays = {f"encoder.{name}": getattr(self, name) for name in _ARRAYS}
         if self.content:
-            arrays[_BLOCKS], settings["usual_distance"] = self.content
+            arrays[_BLOCKS], *settings["content"] = self.content
         return settings, arrays | {_WEIGHTS + k: v for k, v in self.backbone.weights.items()}
 
     @classmethod
@@ -125,9 +125,10 @@ class Encoder:
         require(1 <= settings["cell"] <= backbone.patch, "encoder")
         content = None
         if _BLOCKS in arrays:
-            blocks, usual = content = Content(arrays[_BLOCKS], float(settings["usual_distance"]))
+            blocks, (usual, side) = arrays[_BLOCKS], settings["content"]
+            content = Content(blocks, float(usual), int(side))
             require(blocks.size and blocks.shape[1:] == components.shape[1:], "encoder")
-            require(np.isfinite(blocks).all() and 0 < usual < math.inf, "encoder")
+            require(np.isfinite(blocks).all() and 0 < usual < math.inf and side >= 1, "encoder")
         cell = float(settings["cell"])
         return cls(backbone, standardize, cell, colours, centre, components, content=content)
 
