@@ -93,6 +93,14 @@ def test_a_layout_must_give_each_file_one_well(layout, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("cell", ["{}_0.5uM", "new/{}_0.5uM.tif", "C:\\data\\new\\{}_0.5uM.TIF"])
+def test_a_layout_may_name_files_as_people_do(cell):
+    write("new", ["a_0.5uM", "b_0.5uM"], IMAGES[:2])
+    Path("layout.csv").write_text(f"file,well\n{cell.format('a')},A1\n{cell.format('b')},B2")
+    assert run("predict model new -o out --totals totals.csv --wells layout.csv") == 0
+    assert [row["well"] for row in read_table("totals.csv")[::2]] == ["A1", "B2", ""]
+
+
 def test_fit_holds_out_the_folders_as_groups():
     assert run("fit images masks -o fitted --groups folders") == 0
     assert load("fitted")._errors.has_groups
@@ -125,7 +133,7 @@ def test_a_new_batch_is_noticed_and_adapted_to(capsys):
 
 
 def test_another_tools_maps_can_be_the_images():
-    write("maps", NAMES, expit(8 * IMAGES))
+    write("maps", [f"{name}_Probabilities" for name in NAMES], expit(8 * IMAGES))
     assert run("fit maps masks -o fitted --recursive --method probabilities") == 0
     assert run("predict fitted maps -o out --recursive --totals totals.csv") == 0
     total = read_table("totals.csv")[-1]

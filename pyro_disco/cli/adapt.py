@@ -7,6 +7,7 @@ from pyro_disco.cli.pairs import find_pairs, open_pairs
 from pyro_disco.cli.process import plain_warnings
 from pyro_disco.images.io.image import Layout
 from pyro_disco.runtime.files import is_same_file
+from pyro_disco.segmentation.field import PROBABILITIES
 from pyro_disco.storage import save
 
 
@@ -14,8 +15,9 @@ def run(options: argparse.Namespace) -> int:
     if is_same_file(options.output, options.model):
         raise ValueError(f"{options.output} is the model to adapt. Name another file for the new.")
     with plain_warnings():
-        pairs = find_pairs(options, is_told=True)
         model = load_model(options.model, options.channels)
+        are_maps = getattr(model, "network", None) == PROBABILITIES
+        pairs = find_pairs(options, True, are_maps)
         layout = Layout(model.spatial_dims)
         images, masks, _ = open_pairs(dict(pairs), layout, options.objects, model.ignore_label)
         adapted = model.adapt(images, masks)

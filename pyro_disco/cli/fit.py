@@ -22,7 +22,8 @@ def run(options: argparse.Namespace) -> int:
     estimator = _estimator(options.method, options.encoder)
     layout = Layout(3 if options.volumes else 2)
     with ranks_of_torchrun() as team, plain_warnings():
-        pairs = find_pairs(options, team.rank == 0, options.recursive or options.groups == FOLDERS)
+        recursive = options.recursive or options.groups == FOLDERS
+        pairs = find_pairs(options, team.rank == 0, options.method == PROBABILITIES, recursive)
         name_of = {image: name_within(options.images, image) for image, _ in pairs}
         group_of = names_of("group", options.groups, name_of.values())
         if len(pairs) < team.size:

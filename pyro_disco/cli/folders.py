@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 _TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
 _SUFFIXES = (*_TIFFS, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
 _OF_MASKS = "(cp_)?masks?|labels?|seg|(simple )?segmentation|annotations?|gt|manual"
 _OF_IMAGES = "images?|img|raw|rgb"
+_OF_MAPS = f"{_OF_MASKS}|probabilities|probs?|predictions?|pred"  # of another tool
 
 
 class Pairing(NamedTuple):
@@ -37,8 +38,7 @@ def list_images(place: Path, enters: Callable[[Path], bool] = lambda folder: Fal
             if path.name.startswith("."):
                 continue
             if not path.is_dir():
-                is_image = path.suffix.lower() in _SUFFIXES
-                (listing.images if is_image else listing.others).append(path)
+                (listing.images if is_image(path) else listing.others).append(path)
             elif enters(path) and path.resolve() not in seen:
                 seen.add(path.resolve())
                 folders.append(path)
@@ -52,6 +52,10 @@ def list_images(place: Path, enters: Callable[[Path], bool] = lambda folder: Fal
     return listing
 
 
+def is_image(path: PurePath) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
 def name_within(place: Path, path: Path) -> str:
     """From the folder that the user named, as in "plate1/a.tif"."""
     return path.relative_to(place if place.is_dir() else place.parent).as_posix()
@@ -61,7 +65,7 @@ def stem_of(path: Path) -> str:
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 
 
-def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
+def pair_up(images: Sequence[Path], masks: Sequence[Path], are_maps: bool = False) -> Pairing:
     """Names that are equal pair first, and then those that differ by a usual word."""
     if [path.resolve() for path in images] == [path.resolve() for path in masks]:  # one folder
         masks = [path for path in images if _without(_OF_MASKS)(path) != comparable(path)]
@@ -70,7 +74,7 @@ def pair_up(images: Sequence[Path], masks: Sequence[Path]) -> Pairing:
     for image_key, mask_key in [
         (comparable, comparable),
         (comparable, _without(_OF_MASKS)),
-        (_without(_OF_IMAGES), _without(_OF_MASKS)),
+        (_without(_OF_MAPS if are_maps else _OF_IMAGES), _without(_OF_MASKS)),
     ]:
         taken = set(mask_of.values())
         free_images = _by_key([path for path in images if path not in mask_of], image_key)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyro_disco.images.estimator import ImageEstimator, rename_channels
+from pyro_disco.images.estimator import rename_channels
 from pyro_disco.runtime.files import check_writable
+from pyro_disco.segmentation.field import DiscoField
 from pyro_disco.storage import is_model_file, load
+from pyro_disco.trees.field import DecisionTreeField
 
 
-def load_model(path: Path, channels: Sequence[str] | None) -> ImageEstimator:
+def load_model(path: Path, channels: Sequence[str] | None) -> DiscoField | DecisionTreeField:
     model = load(path)
-    if not isinstance(model, ImageEstimator):
+    if not isinstance(model, DiscoField | DecisionTreeField):
         raise ValueError(f"{path} labels no images. Make a model with pyro-disco fit.")
     if channels:
         rename_channels(model, channels)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from pyro_disco.cli.folders import comparable
+from pyro_disco.cli.folders import comparable, is_image
 
 FOLDERS = "folders"
 
@@ -49,21 +49,26 @@ def _from_table(kind: str, source: str, files: Collection[str]) -> dict[str, str
             f"{source} has the columns {list(table.columns)}. It needs file and {kind}, with "
             "commas between them."
         )
-    rows: dict[tuple[str, str], set[str]] = {}
-    for file, name in zip(table["file"], table[kind], strict=True):
-        rows.setdefault(_key(file.strip().replace("\\", "/")), set()).add(name.strip())
-    times_used = Counter(_key(file)[1] for file in files)
+    rows: dict[str, list[tuple[tuple[str, ...], str]]] = {}
+    for cell, name in zip(table["file"], table[kind], strict=True):
+        path = PurePosixPath(cell.strip().replace("\\", "/"))
+        stem = comparable(Path(path.name if is_image(path) else f"{path.name}.tif"))
+        rows.setdefault(stem, []).append((path.parent.parts, name.strip()))
+    times_used = Counter(comparable(Path(file)) for file in files)
     names = {}
     for file in files:
-        folder, stem = _key(file)
+        folders, stem = PurePosixPath(file).parent.parts, comparable(Path(file))
+        of_stem = rows.get(stem, [])
+        # Its own path; a longer one that ends in it; or its name alone, if no other file has that.
         found = (
-            rows.get((folder, stem)) or (times_used[stem] == 1 and rows.get((".", stem))) or {""}
+            {name for parts, name in of_stem if parts == folders}
+            or {name for parts, name in of_stem if folders and parts[-len(folders) :] == folders}
+            or {
+                name for parts, name in of_stem if times_used[stem] == 1 and not (parts and folders)
+            }
+            or {""}
         )
         if len(found) > 1:
             raise ValueError(f"{source} gives {file} the {kind}s {sorted(found)}. Keep one.")
         (names[file],) = found
     return names
-
-
-def _key(file: str) -> tuple[str, str]:
-    return str(PurePosixPath(file).parent), comparable(Path(file))

@@ -36,7 +36,7 @@ class _Pages:
 
 
 def find_pairs(
-    options: argparse.Namespace, is_told: bool, recursive: bool = False
+    options: argparse.Namespace, is_told: bool, are_maps: bool, recursive: bool = False
 ) -> list[tuple[Path, Path]]:
     roots = options.images, options.masks
     resolved = [root.resolve() for root in roots]
@@ -54,7 +54,7 @@ def find_pairs(
     for side, (root, listing) in enumerate(zip(roots, listings, strict=True)):
         for path in listing.images:
             by_folder.setdefault(path.relative_to(root).parent, ([], []))[side].append(path)
-    pairings = [pair_up(*sides) for sides in by_folder.values()]
+    pairings = [pair_up(*sides, are_maps) for sides in by_folder.values()]
     pairs = [pair for pairing in pairings for pair in pairing.pairs]
     unpaired = [path for pairing in pairings for path in pairing.unpaired]
     if not pairs:

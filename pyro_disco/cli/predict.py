@@ -177,7 +177,8 @@ def _label(
                 )
                 found["rows"] += [[number, name, *cells] for name, cells in by_class]
             if "totals" in wanted:
-                found["summands"].append([summands(one).round(2).tolist() for one in measured])
+                parts = (np.vstack(summands(one)) for one in measured)
+                found["summands"].append([rows.round(2).tolist() for rows in parts])
     files = outputs.mask_file(start, np.stack(masks), page.code, page.header)
     if probabilities:
         files |= outputs.probabilities_file(start, np.stack(probabilities), page.header)
@@ -200,7 +201,7 @@ def _areas_and_counts(page: Prediction) -> list[Measurement]:
 def _doubts_of(model: ImageEstimator, has_groups: bool) -> list[str]:
     """They go into the tables too, since those outlive the terminal."""
     report = model.validation_
-    doubts = [report.doubt(), report.doubt(of_counts=True), has_groups and doubt_of_groups(model)]
+    doubts = [report.doubt(), report.doubt(of_counts=True), doubt_of_groups(model) * has_groups]
     return list(dict.fromkeys(filter(None, doubts)))
 
 

@@ -28,12 +28,14 @@ def rows_of_totals(
             blanks = [""] * (1 + len(outputs.FIGURES))
             rows += [[*place, name, *blanks, f"{failed[0]} failed."] for name in classes]
             continue
-        # (page, area and count, draw, class)
+        # (page, area and count, the draws and then their mean, class)
         draws = np.array([page for file in own for page in entries[file]["summands"]], float)
         remarks = list(doubts)
         if withheld := np.isnan(draws).any((1, 2, 3)).sum():
             remarks.append(f"{withheld} of its images are too unlike those of training.")
-        figures = outputs.figures([Measurement.of(total, 0, LEVEL) for total in draws.sum(0)])
+        figures = outputs.figures(
+            [Measurement.of(sums[:-1], 0, LEVEL, sums[-1]) for sums in draws.sum(0)]
+        )
         for name, cells in zip(classes, figures, strict=True):
             rows.append([*place, name, len(draws), *cells, " ".join(remarks)])
     return rows

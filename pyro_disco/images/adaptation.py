@@ -55,7 +55,7 @@ def recalibrate(
         for image, window, _ in tiles
     ]
     correction, _ = fit_correction(cases)
-    cases = [case._replace(probabilities=correction(case.probabilities)) for case in cases]
+    cases = [case._replace(probabilities=correction.apply(case.probabilities)) for case in cases]
     units = Units([examples[tile.image].group for tile in tiles], num_images)
     return correction, calibrate(cases, units, classes, rng)
 

@@ -63,9 +63,8 @@ class Query(NamedTuple):
     groups: list[int]  # their keys
 
     def only(self, is_kept: np.ndarray) -> "Query":
-        entries, *columns = self
-        kept: list[Any] = [list(compress(column, is_kept)) for column in columns]
-        return Query(entries, *kept)
+        columns: tuple[list[Any], ...] = self[1:]
+        return Query(self.entries, *(list(compress(column, is_kept)) for column in columns))
 
     @property
     def shares_given(self) -> np.ndarray:
@@ -104,7 +103,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         if "_experience" in state:  # in a pickle of 0.1
             state["_profile"] = state.pop("_experience")
         super().__setstate__(state)
-        if (levels := vars(self._profile).pop("levels", None)) and self._profile.normalizes:
+        if (levels := self._profile.levels) and self._profile.normalizes:
             background = Background.of_levels(levels, self._expectations().num_channels)
             self._profile = replace(self._profile, background=background)
 
@@ -198,12 +197,14 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
             needed = self._working_bytes(size) + size * (8 * len(self._code.classes) + _TO_DRAW)
             check_fits(needed + size_of_labels, f"Labelling {title}", _LESS_AT_ONCE)
             query.headers.append(header)
-            query.keys.append(key_of_image(image))
+            query.keys.append(self._key_of(title, image))
             query.images.append(image := self._prepared(title, image))
             query.unlikeness.append(Unlikeness(title if warns else ""))
-            if profile.likeness:
-                query.unlikeness[-1].note(profile.likeness.unlikeness(image))
+            query.unlikeness[-1].note(profile.unlikeness(image))
         return query._replace(given=self._read_labels("given", given, query))
+
+    def _key_of(self, name: str, image: np.ndarray) -> int:
+        return key_of_image(image)
 
     def _prepared(self, name: str, image: np.ndarray) -> np.ndarray:
         """As the model takes it."""

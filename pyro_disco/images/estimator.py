@@ -317,6 +317,11 @@ class ImageEstimator(ImagePredictor):
 def doubt_of_groups(model: ImageEstimator) -> str:
     if model._errors and model._errors.has_groups:
         return ""
+    if model._correction:
+        return (
+            "This model was adapted to one batch, so its intervals leave out how groups differ. "
+            "Adapt the first model to each group, and leave out groups= or --groups."
+        )
     return (
         "This model has held out no groups, so its intervals leave out how they differ. Pass "
         "groups= to fit(), or --groups to pyro-disco fit."

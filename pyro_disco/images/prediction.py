@@ -60,7 +60,8 @@ class Prediction:
     def score(self, truth: np.ndarray) -> ImageScores:
         scores = score_image(self.probabilities, truth, self.draws(NUM_DRAWS))
         factors = self.errors.factors("area", NUM_DRAWS)
-        return scores._replace(factors=factors, unlikeness=self.errors.unlikeness)
+        means = scores.areas[self.errors.are_moderate(NUM_DRAWS)].mean(0)
+        return scores._replace(mean_areas=means, factors=factors, unlikeness=self.errors.unlikeness)
 
     def measured(self, draws: np.ndarray, quantity: object, chosen: int | slice) -> Measured:
         """:param draws: (draw, …) of the quantity, for the chosen classes."""
@@ -70,7 +71,8 @@ class Prediction:
             factors = np.ones(())
             if isinstance(quantity, str):
                 factors = errors.factors(quantity, len(draws))[:, chosen]
-        return Measured(draws, errors.unlikeness, errors.is_too_unlike, factors)
+        mean = draws[errors.are_moderate(len(draws))].mean(0)
+        return Measured(draws, mean, errors.unlikeness, errors.is_too_unlike, factors)
 
 
 def noise_sampler(noise: SmoothNoise) -> Sampler:

@@ -58,11 +58,16 @@ class ImagePredictor(ImageReader):
 
         get_seed = cache(lambda: int(new_rng(self.random_state).integers(2**62)))
         for number, sampler in enumerate(self._samplers(query)):
-            image, given, header, key, unlikeness, group = (column[number] for column in query[1:])
-            errors = partial(self._errors_of, group, unlikeness)
-            solve_it = partial(marginals_of, number)
             yield Prediction(
-                self._code, header, image, given, key, errors, get_seed, solve_it, sampler
+                self._code,
+                query.headers[number],
+                query.images[number],
+                query.given[number],
+                query.keys[number],
+                partial(self._errors_of, query.groups[number], query.unlikeness[number]),
+                get_seed,
+                partial(marginals_of, number),
+                sampler,
             )
 
     def _errors_of(self, group: int, unlikeness: Unlikeness, prediction: Prediction) -> ImageErrors:
@@ -76,7 +81,7 @@ class ImagePredictor(ImageReader):
         """(*shape, L) for each image, computed when it is asked for."""
 
         def adapted(solver: Solve, some: Query) -> Iterable[np.ndarray]:
-            return map(self._correction, solver(some)) if self._correction else solver(some)
+            return map(self._correction.apply, solver(some)) if self._correction else solver(some)
 
         clamped = partial(adapted, solve or self._clamped_marginals)
 

@@ -45,10 +45,14 @@ def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
         "normalizes": profile.normalizes,
         "tests_position": profile.tests_position,
         "spreads_corrections": profile.spreads_corrections,
-        "likeness": profile.likeness
-        and {k: np.asarray(v).tolist() for k, v in vars(profile.likeness).items()},
+        "likeness": _as_lists(profile.likeness),
+        "levels": _as_lists(profile.levels),
         "learnt_from": profile.learnt_from,
     }
+
+
+def _as_lists(record: object) -> dict[str, Any] | None:
+    return {k: np.asarray(v).tolist() for k, v in vars(record).items()} if record else None
 
 
 def restore_code(
@@ -75,6 +79,7 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
     expected = estimator._expectations()
     shape = values["shape"] and tuple(map(int, values["shape"]))
     require(shape is None or len(shape) == expected.num_axes, "shape")
+    levels = _restore_levels(values.get("levels"), expected.num_channels)
     # These are from format 4.
     channels = tuple(map(str, values.get("channels", ())))
     require(len(channels) in (0, expected.num_channels), "channels")
@@ -84,23 +89,31 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         require(level.shape == (expected.num_channels,), "background")
         background = Background(level, least_contrast)
     elif values["normalizes"]:
-        least, greatest = np.array([values["levels"][end] for end in ("least", "greatest")], float)
-        require(
-            least.ndim == 2 and least.shape[0] == 3 and least.shape[1] >= expected.num_channels,
-            "levels",
-        )
-        background = Background.of_levels(UsualLevels(least, greatest), expected.num_channels)
+        if levels is None:
+            raise ValueError("it normalises by nothing")
+        background = Background.of_levels(levels, expected.num_channels)
     estimator._profile = InputProfile(
         channels=channels,
         takes_grey=bool(values.get("takes_grey")),
         background=background,
         shape=shape,
+        levels=levels,
         likeness=_restore_likeness(values.get("likeness"), expected.num_channels),
         learnt_from=tuple(map(int, values.get("learnt_from", ()))),
         normalizes=bool(values["normalizes"]),
         tests_position=bool(values["tests_position"]),
         spreads_corrections=bool(values["spreads_corrections"]),
     )
+
+
+def _restore_levels(values: dict[str, Any] | None, num_channels: int) -> UsualLevels | None:
+    if values is None:
+        return None
+    least, greatest = np.array([values["least"], values["greatest"]], float)
+    counts = int(values["num_images"]), int(values["num_pixels"])
+    require(least.ndim == 2 and len(least) == 3 and least.shape[1] >= num_channels, "levels")
+    require(min(counts) > 0, "levels")
+    return UsualLevels(least, greatest, *counts)
 
 
 def _restore_likeness(values: dict[str, Any] | None, num_channels: int) -> Likeness | None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.images.base import Query, Unlikeness
+from pyro_disco.images.data.keys import key_of, key_of_image
 from pyro_disco.images.data.patches import USUAL_REACH
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.data.training_set import Example, TrainingSet
@@ -72,6 +73,9 @@ class DiscoField(ImageEstimator):
         The default, ``"auto"``, is ``facebook/dinov2-small``, which the first fit downloads.
     """
 
+    marginals: Marginals
+    _num_blanks = 0
+
     def __init__(
         self,
         network: nn.Module | Literal["probabilities"] | None = None,
@@ -122,7 +126,10 @@ class DiscoField(ImageEstimator):
         if empty and len(empty) > 1:
             return label_images([], self._noise, (0,), (*empty[1:], len(self.classes_)))
         query = self._read_batch(image, given)
-        images = [Marginal(one.probabilities, one.errors, one.key) for one in self._predict(query)]
+        images = [
+            Marginal(one.probabilities, one.errors, key_of_image(one.image))
+            for one in self._predict(query)
+        ]
         batch_shape = () if query.entries.is_single else (len(images),)
         return label_images(images, self._noise, batch_shape, images[0].probabilities.shape)
 
@@ -160,8 +167,14 @@ class DiscoField(ImageEstimator):
             self.memory_gb,
             self.encoder is None,
         )
+        keeps_channels = isinstance(self.network, nn.Module)
         return Plan(
-            IntensityTests(), USUAL_REACH, self._pixel_budget, settings, is_wrapper, not is_wrapper
+            IntensityTests(),
+            USUAL_REACH,
+            self._pixel_budget,
+            settings,
+            keeps_channels,
+            not is_wrapper,
         )
 
     def _train(
@@ -232,6 +245,16 @@ class DiscoField(ImageEstimator):
 
     def _knows_likeness(self) -> bool:
         return self._other_tool() is None
+
+    def _key_of(self, name: str, image: np.ndarray) -> int:
+        """A tool's blank maps of different images are equal, but must not get equal noise."""
+        if (
+            self._other_tool() is None
+            or np.ptp(image.reshape(-1, image.shape[-1]).astype(np.float32), 0).any()
+        ):
+            return key_of_image(image)
+        self._num_blanks += 1
+        return key_of(name, str(self._num_blanks))
 
     def _prepared(self, name: str, image: np.ndarray) -> np.ndarray:
         tool = self._other_tool()

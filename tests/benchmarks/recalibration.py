@@ -100,7 +100,7 @@ def recalibrated_draws(labelled, new, rng):
         errors = ImageErrors(count, calibration.errors, unlikeness=likeness.unlikeness(image))
         offsets = errors.offsets(errors.normals(NUM_DRAWS), rng.normal(size=(NUM_DRAWS, count)))
         areas.append(
-            new.areas_of(number, calibration.noise.draws(correction(chances), offsets, rng))
+            new.areas_of(number, calibration.noise.draws(correction.apply(chances), offsets, rng))
         )
         withheld.append(errors.is_too_unlike)
     return np.stack(areas, 1), np.mean(withheld)

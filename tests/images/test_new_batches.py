@@ -1,13 +1,14 @@
 """Images unlike those of training: wider intervals, none, or a model that is adapted to them."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy.ndimage import gaussian_filter
 
-from pyro_disco import DecisionTreeField, DiscoField, PyroDiscoWarning
+from pyro_disco import DecisionTreeField, DiscoField, PyroDiscoWarning, load
 from tests.benchmarks.recalibration import covered
 from tests.segmentation.toys import overconfident_network, wells
 
@@ -108,6 +109,14 @@ def test_adapt_refuses_what_shows_too_little(field):
         field.adapt(IMAGES[[0, 0]], MASKS[:2])
     with pytest.raises(ValueError, match=r"images\[1\] has no labelled pixel"):
         field.adapt(IMAGES[:2], [MASKS[0], np.full((24, 24), -1)])
+
+
+def test_a_model_of_the_first_release_still_notices_another_exposure():
+    folder = Path(__file__).parents[1] / "format_3"
+    model = pickle.loads(pickle.dumps(load(folder / "disco.safetensors")))
+    image = np.load(folder / "disco.npz")["image"]
+    assert not model.normalizes_
+    assert model.measure(image).unlikeness < 1 < model.measure(image + image.std() * 2).unlikeness
 
 
 def test_the_suggested_images_span_the_doubt(field):

@@ -12,6 +12,7 @@ from scipy.ndimage import label
 
 from pyro_disco import DecisionTreeField, DiscoField, PyroDiscoWarning, load
 from pyro_disco.images.data.hold_out import group_folds, grouped_tiles
+from pyro_disco.images.measures.measurement import Measured, measurement_of
 from tests.benchmarks.recalibration import covered
 from tests.segmentation.toys import overconfident_network, wells
 
@@ -209,3 +210,30 @@ def test_the_report_gives_bias_and_width_and_sees_a_bias_in_five_images(field):
     }
     assert np.mean(alarms[0]) <= 0.15
     assert np.mean(alarms[0.6]) >= 0.85
+
+
+@UNCHECKED
+def test_the_heavy_tails_of_two_groups_do_not_swamp_a_mean():
+    groups = np.arange(24) % 2
+    images = wells(24)[0]
+    masks = images > np.where(groups, 1.7, 1.3)[:, None, None]  # a rare class has room to explode
+    total = wrapped(images, masks, groups=groups).measure(IMAGES[:40], label=1).total()
+    middle = np.median(total.draws)
+    assert abs(total.mean - middle) < min(total.draws.mean() - middle, middle) / 2
+
+
+def test_one_huge_ratio_does_not_swamp_the_mean_of_a_total():
+    counts = Measured(np.full(19, 3), np.array(3.0), 0.5, False, np.append(np.full(18, 2), 1e4))
+    total = measurement_of([counts] * 5, 0.9, is_single=False).total()
+    assert (total.mean, total.low, total.high) == (30, 30, 150_000)
+
+
+def test_dates_are_the_same_names_from_numpy_as_from_pandas(field):
+    days = pd.Series(pd.to_datetime(["2024-01-02", "2024-01-01"])).astype("datetime64[ns]")
+    measured = field.measure(IMAGES[:2])
+    assert measured.total(by=days.to_numpy()).names == measured.total(by=days).names == sorted(days)
+
+
+def test_annotators_are_no_groups():
+    with pytest.raises(ValueError, match="not its annotator"):
+        DiscoField().fit(IMAGES[:9].repeat(2, 0), MASKS[:9].repeat(2, 0), groups=["a", "b"] * 9)

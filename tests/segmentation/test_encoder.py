@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,19 @@ def test_the_windows_of_a_large_image_are_put_back_in_their_places(shape):
     grid = features.values.shape[:-1]
     expected = zoom(ramp[..., 0], np.divide(grid, shape), order=1, grid_mode=True, mode="nearest")
     assert_allclose(features.values[..., 0], expected, atol=1.5 / 200)
+
+
+def test_the_features_alone_show_how_unlike_an_image_is(kept, tmp_path):
+    save(kept, tmp_path / "model")
+    field = load(tmp_path / "model")
+    field._profile = replace(field._profile, likeness=None)
+    new = cells(20, seed=5)[0]
+    assert np.quantile(field.measure(new, num_samples=19).unlikeness, 0.8) < 1
+    holed = new[0].copy()
+    holed[:, 4:] = np.nan
+    assert np.isnan(field.measure(holed).unlikeness)
+    with pytest.warns(PyroDiscoWarning, match="no interval"):
+        assert np.isnan(field.measure(new[0] + 4 * (np.indices(new[0].shape)[0] % 2)).low).all()
 
 
 def test_a_huge_image_has_no_seams(kept, monkeypatch):
@@ -340,7 +354,9 @@ def test_wrong_options_are_refused(tmp_path):
         DiscoField(encoder=tmp_path / "gone").fit(IMAGES, LABELS)
 
 
-@pytest.mark.parametrize("name", ["encoder.colours", "encoder.components", "backbone."])
+@pytest.mark.parametrize(
+    "name", ["encoder.colours", "encoder.components", "encoder.blocks", "backbone."]
+)
 def test_a_file_with_an_inconsistent_encoder_is_refused(kept, tmp_path, name):
     save(kept, tmp_path / "model")
     header, arrays = read_model_file(tmp_path / "model")

@@ -19,6 +19,7 @@ FORMS = {
     "channels first": np.stack([1 - CHANCES, CHANCES], 1),
     "logits": 8 * IMAGES,
     "a mask": IMAGES > 0,
+    "grey as RGB": np.stack([255 * (IMAGES > 0).astype(np.uint8)] * 3, -1),
     "a mask of 1 and 2": 2 - (IMAGES > 0).astype(np.uint8),
     "numbered objects": np.array([label(one > 0)[0] * (1 + n) for n, one in enumerate(IMAGES)]),
 }
@@ -64,3 +65,21 @@ def test_a_map_may_come_in_another_type_but_not_in_another_form():
     holed = CHANCES[0].copy()
     holed[:3] = np.nan
     assert_array_equal(field.predict(holed) < 0, np.isnan(holed))
+
+
+def test_blank_masks_of_different_images_err_apart():
+    maps = IMAGES > 0.3
+    maps[::3] = False
+    field = fitted(maps)
+    blanks = np.zeros((20, 24, 24), bool)
+    first, second = (field.measure(blanks, label=1) for _ in range(2))
+    assert len(np.unique(np.vstack([first.draws, second.draws]), axis=0)) == 40
+    difference = first.total() - second.total()
+    assert difference.low < 0 < difference.high
+    assert_array_equal(fitted(maps).measure(blanks, label=1).draws, first.draws)
+
+
+@pytest.mark.parametrize("form", ["a mask", "numbered objects"])
+def test_a_model_of_masks_refuses_a_map_of_probabilities(form):
+    with pytest.raises(ValueError, match="Export it from the tool alike"):
+        fitted(FORMS[form]).measure(FORMS["8 bits"][60])

@@ -11,6 +11,7 @@ from pyro_disco.images.io.no_data import filled, is_in_bulk
 _PERCENTILES = (1, 50, 99.5)  # an image's dark, middle and bright levels
 _LINEAR_RANGE = 8  # standard deviations
 _SAMPLE_SIZE = 20_000
+_MOST_UNLIKE = 8
 
 
 def levels_of(image: np.ndarray) -> np.ndarray:
@@ -51,6 +52,23 @@ class UsualLevels:
 
     least: np.ndarray
     greatest: np.ndarray
+    num_images: int
+    num_pixels: int  # in the median image
+
+    def unlikeness(self, image: np.ndarray) -> float:
+        """How far its dark or bright level lies outside these. That shows too little to refuse."""
+        dark, _, bright = levels_of(image)
+        least, greatest = (ends[:, : len(dark)] for ends in (self.least, self.greatest))
+        num_pixels = min(image[..., 0].size, self.num_pixels)
+        by_chance = 0.04 + 0.1 / self.num_images + 1.5 / np.sqrt(num_pixels)
+        margins = (0.2 + 3 / self.num_images) * (greatest - least)
+        margins += by_chance * (greatest[-1] - least[0]) + np.finfo(np.float32).tiny
+        excess = np.array([least[0] - dark, bright - greatest[-1]])
+        # A tile or an empty image lacks the extremes, so only a whole one tells by lacking them.
+        if num_pixels > self.num_pixels / 2:
+            has_contrast = bright - dark > (least[-1] - greatest[0]) / 3
+            excess = np.maximum(excess, [dark - greatest[0], least[-1] - bright] * has_contrast)
+        return float(np.nan_to_num(excess / margins[::2]).max().clip(0, _MOST_UNLIKE))
 
 
 def _sample(image: np.ndarray) -> np.ndarray:

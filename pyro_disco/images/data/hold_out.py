@@ -159,6 +159,11 @@ def _units(examples: Sequence[Example], tiles: list[Tile]) -> list[int]:
     if examples[0].group != NO_GROUP:
         for number, example in enumerate(examples):
             copies.merge(number, first_with.setdefault(("group", example.group), number))
+        if copies.n_subsets == 1 and len({example.group for example in examples}) > 1:
+            raise ValueError(
+                "groups puts copies of an image into different groups, which joins them all, so "
+                "none can be held out. Name each image's plate or patient, and not its annotator."
+            )
         return _numbered([copies[tile.image] for tile in tiles])
     for number, example in enumerate(examples):  # augmented copies may share only their labels
         copies.merge(number, first_with.setdefault((hash(example.labels.tobytes()),), number))

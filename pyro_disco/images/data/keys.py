@@ -33,7 +33,7 @@ def read_names(name: str, values: Any, count: int) -> list[Any]:
     if hasattr(values, "columns"):  # a data frame, of a plate and a well, say
         values = list(values.itertuples(index=False))
     if hasattr(values, "tolist"):
-        values = values.tolist()
+        values = _as_python(values)
     is_one = isinstance(values, str | bytes) or not isinstance(values, Iterable)
     names = [_plain(name, value) for value in ([values] if is_one else values)]
     if len(names) != count:
@@ -47,8 +47,14 @@ def group_keys(groups: Any, count: int) -> list[int]:
     return [key_of(str(name)) for name in read_names("groups", groups, count)]
 
 
+def _as_python(values: Any) -> Any:
+    """NumPy gives nanoseconds as integers, and days in another form than pandas does."""
+    is_dates = isinstance(values, np.ndarray | np.generic) and values.dtype.kind == "M"
+    return (values.astype("datetime64[us]") if is_dates else values).tolist()
+
+
 def _plain(name: str, value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = _as_python(value) if hasattr(value, "tolist") else value
     if isinstance(value, tuple | list):
         return tuple(_plain(name, part) for part in value)
     if not isinstance(value, str) and str(value) in ("None", "nan", "NaT", "<NA>"):

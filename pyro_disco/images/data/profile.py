@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_disco.images.data.background import Background
-from pyro_disco.images.data.exposure import normalized
+from pyro_disco.images.data.exposure import UsualLevels, normalized
 from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.runtime.checks import warn
 
@@ -23,12 +23,18 @@ class InputProfile:
     background: Background | None = None  # if it normalises
     likeness: Likeness | None = None  # after any normalising
     learnt_from: tuple[int, ...] = ()  # the images' keys
+    levels: UsualLevels | None = None  # what 0.1 kept in place of a likeness
 
     def prepared(self, name: str, image: np.ndarray) -> np.ndarray:
         if not self.normalizes:
             return image
         assert self.background is not None
         return normalized(image, self.background.levels_for(name, image))
+
+    def unlikeness(self, image: np.ndarray) -> float:
+        """Of a prepared image."""
+        usual = self.likeness or self.levels
+        return usual.unlikeness(image) if usual else np.nan
 
     def check(self, name: str, image: np.ndarray) -> None:
         """Of a prepared image."""

@@ -57,7 +57,7 @@ def shared_errors(
     scores: Sequence[ImageScores], units: Units, logits: LogitBias | None
 ) -> SharedErrors:
     """:param scores: of the draws, whose totals get a ratio for any bias that is left."""
-    areas = np.array([(score.areas.mean(0), score.true_areas) for score in scores])
+    areas = np.array([(score.mean_areas, score.true_areas) for score in scores])
     counts = np.array([score.counts for score in scores])
     return SharedErrors(
         seed=key_of(areas),  # two fits must not err alike because they had one seed

@@ -27,7 +27,7 @@ class Correction(NamedTuple):
     power: float
     offsets: np.ndarray  # (L,)
 
-    def __call__(self, probabilities: np.ndarray) -> np.ndarray:
+    def apply(self, probabilities: np.ndarray) -> np.ndarray:
         """What is impossible stays so."""
         logits = np.float32(self.power) * _log(probabilities) + self.offsets.astype(np.float32)
         logits[(probabilities == 0) & (probabilities.max(-1, keepdims=True) == 1)] = -np.inf

@@ -19,6 +19,7 @@ TOO_UNLIKE = 10.0
 # of public sets, and to those of another laboratory.
 _WIDENING = ((1.0, 1.5, 4.0, TOO_UNLIKE), (0.0, 1.0, 1.5, 2.5))
 _SHARED_OF_WIDENING = 0.7  # of its variance
+_MODERATE = 1.0  # an offset of a logit
 
 
 class Shift(NamedTuple):
@@ -70,6 +71,13 @@ class ImageErrors:
         alike = self._along(normals, f"unlike {self.group}")
         mixed = np.sqrt(_SHARED_OF_WIDENING) * alike + np.sqrt(1 - _SHARED_OF_WIDENING) * own
         return offsets + self.widening * mixed
+
+    def are_moderate(self, count: int) -> np.ndarray:
+        """(count,): the draws to take a mean of. A few from the far tails would swamp it."""
+        offsets = self.offsets(self.normals(count), np.zeros(self.num_labels))
+        centre = self.shared.logits.centre if self.shared and self.shared.logits else 0
+        reaches = abs(offsets - centre).max(1)
+        return reaches <= max(_MODERATE, np.quantile(reaches, 0.25))
 
     def factors(self, quantity: str, count: int) -> np.ndarray:
         """(count, L) by which the image's areas or counts enter a total."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ class Measured(NamedTuple):
     """One image's part of a measurement."""
 
     draws: np.ndarray  # (draw, *the quantity's shape)
+    mean: np.ndarray
     unlikeness: float
     is_withheld: bool
     factors: np.ndarray | None  # by which the draws enter a total; None if they cannot
@@ -34,7 +35,8 @@ class Measurement:
     For several images, each array has a first axis of images. An area or a count has a last axis of
     classes, unless one class was asked for. ``unlikeness`` is under about 1 for an image like those
     of training, and NaN if the model cannot tell. An image that is too unlike has only a ``mean``,
-    and NaN in the rest. One measurement minus another gives their difference.
+    and NaN in the rest. The ``mean`` leaves out any draws in which an error that the images share
+    is huge. One measurement minus another gives their difference.
     """
 
     draws: np.ndarray  # (draw, *the quantity's shape)
@@ -47,13 +49,15 @@ class Measurement:
     _factors: np.ndarray | None = None  # None if there can be no total
 
     @classmethod
-    def of(cls, draws: np.ndarray, axis: int, level: float, **rest: Any) -> "Measurement":
+    def of(
+        cls, draws: np.ndarray, axis: int, level: float, mean: Any = None, **rest: Any
+    ) -> "Measurement":
         """The ends are draws, chosen so that one more draw lies between them with that chance."""
         ordered = np.sort(draws, axis)
         outside = draws_outside(draws.shape[axis], level)
         low = ordered.take(outside - 1, axis)
         high = ordered.take(-outside, axis)
-        return cls(draws, draws.mean(axis), low, high, level, **rest)
+        return cls(draws, draws.mean(axis) if mean is None else mean, low, high, level, **rest)
 
     def total(self, by: Any = None) -> "Measurement":
         """The sum over the images, with the errors that they share.
@@ -83,10 +87,10 @@ class Measurement:
             raise ValueError(
                 "These measurements have rows of different names. Subtract their averages."
             )
-        draws = summands(self) - summands(other)
+        draws, mean = map(np.subtract, summands(self), summands(other))
         unlikeness = np.fmax(self.unlikeness, other.unlikeness)
         rest = {"unlikeness": unlikeness, "names": self.names, "_factors": np.ones(())}
-        return Measurement.of(draws, np.ndim(unlikeness), self.level, **rest)
+        return Measurement.of(draws, np.ndim(unlikeness), self.level, mean, **rest)
 
     def __repr__(self) -> str:
         mean, low, high = np.atleast_1d(self.mean, self.low, self.high)
@@ -100,50 +104,53 @@ class Measurement:
         return "\n".join(lines)
 
     def _over_rows(self, reduce: Any, by: Any) -> "Measurement":
-        draws = summands(self)
+        draws, mean = summands(self)
         unlikeness = np.atleast_1d(self.unlikeness)
-        draws = draws if np.ndim(self.unlikeness) else draws[None]
+        if not np.ndim(self.unlikeness):
+            draws, mean = draws[None], mean[None]
         if not len(draws):
             raise ValueError("This measurement has no images. Measure some.")
         if withheld := np.isnan(draws).reshape(len(draws), -1).any(1).sum():
             warn(
                 f"{withheld} of the {len(draws)} rows are too unlike the training images for an "
-                "interval, so what includes them is NaN. Label about five, and call adapt()."
+                "interval, so what includes them has none. Label about five, and call adapt()."
             )
         if by is None:
             rest = {"unlikeness": float(np.fmax.reduce(unlikeness)), "_factors": np.ones(())}
-            return Measurement.of(reduce(draws, 0), 0, self.level, **rest)
+            return Measurement.of(reduce(draws, 0), 0, self.level, reduce(mean, 0), **rest)
         rows = rows_by_name(read_names("by", by, len(draws)))
         return Measurement.of(
             np.stack([reduce(draws[places], 0) for places in rows.values()]),
             1,
             self.level,
+            np.stack([reduce(mean[places], 0) for places in rows.values()]),
             unlikeness=np.array([np.fmax.reduce(unlikeness[places]) for places in rows.values()]),
             names=list(rows),
             _factors=np.ones(()),
         )
 
 
-def summands(measurement: Measurement) -> np.ndarray:
-    """Its draws, as they enter a sum."""
-    if measurement._factors is None:
+def summands(measurement: Measurement) -> tuple[np.ndarray, np.ndarray]:
+    """Its draws and its mean, as they enter a sum."""
+    if (factors := measurement._factors) is None:
         raise ValueError(NO_TOTALS)
-    return measurement.draws * measurement._factors
+    # Their tails can be too heavy to have a mean.
+    usual = np.median(factors, np.ndim(measurement.unlikeness)) if factors.ndim else factors
+    return measurement.draws * factors, np.asarray(measurement.mean * usual)
 
 
 def measurement_of(images: Sequence[Measured], level: float, is_single: bool) -> Measurement:
     draws = np.stack([image.draws for image in images])
-    mean = draws.mean(1)
+    mean = np.stack([image.mean for image in images])
     if any(is_withheld := [image.is_withheld for image in images]):
         draws = draws.astype(float)
         draws[is_withheld] = np.nan
-    factors = None
-    if all(image.factors is not None for image in images):
-        factors = np.stack([np.broadcast_to(image.factors, draws.shape[1:]) for image in images])
+    known = [image.factors for image in images if image.factors is not None]
+    factors = np.stack([np.broadcast_to(one, draws.shape[1:]) for one in known]) if known else None
     unlikeness = np.array([image.unlikeness for image in images])
     part = 0 if is_single else slice(None)
     rest = {"unlikeness": unlikeness[part], "_factors": None if factors is None else factors[part]}
-    return replace(Measurement.of(draws[part], int(not is_single), level, **rest), mean=mean[part])
+    return Measurement.of(draws[part], int(not is_single), level, mean[part], **rest)
 
 
 def rows_by_name(names: Sequence[Any]) -> dict[Any, list[int]]:

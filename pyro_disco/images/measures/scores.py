@@ -31,6 +31,7 @@ class ImageScores(NamedTuple):
     edges: tuple[float, float]  # drawn and true
     pieces: tuple[float, float]
     areas: np.ndarray  # (draw, L)
+    mean_areas: np.ndarray  # (L,)
     true_areas: np.ndarray  # (L,)
     counts: tuple[np.ndarray, np.ndarray]  # each (L,): the draws' mean, and the truth
     factors: np.ndarray | float = 1.0  # by which the areas enter a total
@@ -72,6 +73,7 @@ def score_image(
         edges=(drawn.edges.mean(), true.edges[0]),
         pieces=(drawn.pieces.sum(1).mean(), true.pieces.sum()),
         areas=drawn.areas_in(1)[:, 0],
+        mean_areas=drawn.areas_in(1)[:, 0].mean(0),
         true_areas=true.areas_in(1)[0, 0],
         counts=(drawn.pieces.mean(0), true.pieces[0]),
     )
@@ -136,7 +138,7 @@ def _bias(scores: Sequence[ImageScores], units: Sequence[int]) -> tuple[np.ndarr
     places = np.unique(units, return_inverse=True)[1]
     count = places.max() + 1
     sums = np.zeros((count, 2, len(scores[0].true_areas)))
-    np.add.at(sums, places, [(score.areas.mean(0), score.true_areas) for score in scores])
+    np.add.at(sums, places, [(score.mean_areas, score.true_areas) for score in scores])
     drawn, true = sums.swapaxes(0, 1)
     total = np.where(true.any(0), true.sum(0), np.nan)
     ratio = drawn.sum(0) / total

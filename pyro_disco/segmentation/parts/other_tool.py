@@ -34,6 +34,8 @@ _FORMS = {
 _FULL_SCALES = (1, 255, 65535)
 _CLEARLY_BETTER = 0.9  # of an earlier form's Brier score
 _PIXELS_TO_CHOOSE = 2**20
+_MOST_LONE = 0.05  # of the objects' pixels
+_FEW_SPECKS = 20
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class OtherTool:
         return chances
 
     def logits(self, scene: Scene) -> np.ndarray:
-        return _terms(scene.image) @ np.float32(self.weights)
+        return _terms(scene.image) @ np.array(self.weights, np.float32)
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
         return {"other_tool": vars(self)}, {}
@@ -92,10 +94,10 @@ class OtherTool:
             return _with_rest(expit(values)) if has_one else softmax(values, -1)
         is_whole = not (values % 1).any()
         if self.form == "values":
-            planes = values == np.float32(self.values)
+            planes = values == np.array(self.values, np.float32)
             is_read = planes.any(-1).all()
         elif self.form == "objects":
-            planes, is_read = _with_rest(values > 0), is_whole
+            planes, is_read = _with_rest(values > 0), is_whole and _has_flat_objects(values)
         elif has_one:
             scale = {np.uint8: 255, np.uint16: 65535}.get(image.dtype.type, self.values[0])
             scale = 1 if values.max() <= 1 and (not is_whole or self.values[0] == 1) else scale
@@ -112,14 +114,13 @@ class OtherTool:
 
     def _classes_of_planes(self, examples: Sequence[Example], count: int) -> tuple[int, ...]:
         """By their overlap. Each class gets a plane, and any that is left joins its commonest."""
-        overlaps = 0
-        for example in examples:
+
+        def overlaps_in(example: Example) -> np.ndarray:
             labels = example.targets()
             planes = self._planes("images", example.image)[labels >= 0]
-            overlaps += planes.T @ np.eye(count, dtype=np.float32)[labels[labels >= 0]].astype(
-                float
-            )
-        overlaps = np.asarray(overlaps)
+            return planes.T @ np.eye(count)[labels[labels >= 0]]
+
+        overlaps = np.sum(list(map(overlaps_in, examples)), 0)
         if len(overlaps) < count:
             return ()
         classes = overlaps.argmax(1)
@@ -134,7 +135,7 @@ def _readings(images: Sequence[np.ndarray]) -> Iterator[OtherTool]:
     found = np.unique(np.concatenate([np.unique(image) for image in images]).astype(float))
     found = found[~np.isnan(found)]
     is_mask = images[0].shape[-1] == 1 and not (found % 1).any()
-    if is_mask and found[0] >= 0:
+    if is_mask and found[0] >= 0 and len(found) > 2 and all(map(_has_flat_objects, images)):
         yield OtherTool("objects", (0,))
     if is_mask and len(found) <= MAX_CLASSES // 4:
         yield OtherTool("values", tuple(found.tolist()))
@@ -143,6 +144,18 @@ def _readings(images: Sequence[np.ndarray]) -> Iterator[OtherTool]:
         yield OtherTool("probabilities", (scales[0],))
     if found[0] < 0 or (found[-1] > 1 and (found % 1).any()):
         yield OtherTool("logits", (0,))
+
+
+def _has_flat_objects(image: np.ndarray) -> bool:
+    """In a map of whole numbers, many pixels on a slope are equal to none of their neighbours."""
+    values = np.nan_to_num(image[..., 0])
+    has_twin = np.zeros(values.shape, bool)
+    for axis in range(values.ndim):
+        along, found = values.swapaxes(axis, 0), has_twin.swapaxes(axis, 0)
+        found[1:] |= along[1:] == along[:-1]
+        found[:-1] |= along[1:] == along[:-1]
+    num_lone = np.count_nonzero(values[~has_twin])
+    return bool(num_lone <= max(_MOST_LONE * np.count_nonzero(values), _FEW_SPECKS))
 
 
 def _with_rest(chances: np.ndarray) -> np.ndarray:
