@@ -116,7 +116,7 @@ def test_a_model_of_the_first_release_still_notices_another_exposure():
     model = pickle.loads(pickle.dumps(load(folder / "disco.safetensors")))
     image = np.load(folder / "disco.npz")["image"]
     assert not model.normalizes_
-    assert model.measure(image).unlikeness < 1 < model.measure(image + image.std() * 2).unlikeness
+    assert model.measure(image).unlikeness < 1 < model.measure(image + 4).unlikeness
 
 
 def test_the_suggested_images_span_the_doubt(field):

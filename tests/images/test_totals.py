@@ -9,9 +9,12 @@ import pyro
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import label
+from scipy.special import expit
 
 from pyro_disco import DecisionTreeField, DiscoField, PyroDiscoWarning, load
 from pyro_disco.images.data.hold_out import group_folds, grouped_tiles
+from pyro_disco.images.draws.noise import SmoothNoise
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from pyro_disco.images.measures.measurement import Measured, measurement_of
 from tests.benchmarks.recalibration import covered
 from tests.segmentation.toys import overconfident_network, wells
@@ -237,3 +240,14 @@ def test_dates_are_the_same_names_from_numpy_as_from_pandas(field):
 def test_annotators_are_no_groups():
     with pytest.raises(ValueError, match="not its annotator"):
         DiscoField().fit(IMAGES[:9].repeat(2, 0), MASKS[:9].repeat(2, 0), groups=["a", "b"] * 9)
+
+
+def test_an_objects_noise_draws_no_rim_without_the_object():
+    rows, columns = np.indices((40, 80))
+    radii = np.hypot(rows - 20, columns % 40 - 20)
+    chances = expit(2 - radii / 2)
+    noise = SmoothNoise(USUAL_NOISE.shares, of_objects=1)
+    probabilities = np.stack([1 - chances, chances], -1)
+    draws = list(noise.draws(probabilities, np.zeros((200, 2)), np.random.default_rng(0)))
+    assert max(label(draw)[1] for draw in draws) == 2
+    assert max(label(draw == 0)[1] for draw in draws) == 1

@@ -59,7 +59,12 @@ class GumbelMax:
         self._rates = np.ascontiguousarray(by_pixel.T, np.float32)
         self._lattices = _lattices_of(self.shape)
         others = by_pixel.sum(1) - self._rates[self._rates.sum(1).argmax()]
-        objects = ndimage.label(others.reshape(self.shape) > _IN_AN_OBJECT)[0]
+        objects, count = ndimage.label(others.reshape(self.shape) > _IN_AN_OBJECT)
+        if count:  # each takes the pixels near it too, or its rim could be drawn without it
+            nearest = ndimage.distance_transform_edt(
+                objects == 0, return_distances=False, return_indices=True
+            )
+            objects = objects[tuple(nearest)]
         objects %= _most_objects(self.shape)
         self._objects = objects.view(np.uint32).reshape(_as_volume(self.shape))
 
