@@ -17,14 +17,13 @@ from scipy.ndimage import zoom
 
 from pyro_disco import DiscoField, PyroDiscoWarning, load, save
 from pyro_disco.images.data.exposure import Standardization
-from pyro_disco.segmentation import scene
 from pyro_disco.segmentation.encoder import backbone, checkpoints
 from pyro_disco.segmentation.encoder.checkpoints import find_backbone
 from pyro_disco.segmentation.encoder.encoder import Encoder
 from pyro_disco.segmentation.encoder.feature_map import FeatureMap
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.accelerator import pretend_accelerator
-from tests.segmentation.toys import cells, save_tiny_backbone, smooth
+from tests.segmentation.toys import cells, save_tiny_backbone, seams_of, smooth
 from tests.short import shorten_training
 
 IMAGES, LABELS = cells(16)
@@ -138,11 +137,7 @@ def test_the_features_alone_show_how_unlike_an_image_is(kept, tmp_path):
 
 
 def test_a_huge_image_has_no_seams(kept, monkeypatch):
-    image = cells(1, (40, 530), seed=2)[0][0]
-    expected = kept.predict_proba(image)
-    monkeypatch.setattr(scene, "LARGEST_WHOLE_IMAGE", 100)
-    monkeypatch.setattr(scene, "PATCHES", {2: (128, scene.PATCHES[2][1])})
-    assert_allclose(kept.predict_proba(image), expected, atol=1e-3)
+    assert seams_of(kept, monkeypatch) < 1e-3
 
 
 def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, monkeypatch):

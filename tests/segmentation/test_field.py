@@ -13,10 +13,9 @@ from scipy.special import ndtr
 
 from pyro_disco import DecisionTreeField, DiscoField, Implicit, load, save, scored
 from pyro_disco.images.draws.noise import SmoothNoise
-from pyro_disco.segmentation import scene
 from pyro_disco.storage import read_model_file, write_model_file
 from tests.oracles import assert_counts_follow
-from tests.segmentation.toys import cells, overconfident_network
+from tests.segmentation.toys import cells, overconfident_network, seams_of
 from tests.short import shorten_training
 from tests.trees.toys import blocks, quick_field
 
@@ -259,11 +258,7 @@ def test_volumes():
 
 
 def test_patches_give_the_whole_images_probabilities(trained, monkeypatch):
-    image = cells(1, (40, 530), seed=2)[0][0]
-    expected = trained.predict_proba(image)
-    monkeypatch.setattr(scene, "LARGEST_WHOLE_IMAGE", 100)
-    monkeypatch.setattr(scene, "PATCHES", {2: (128, scene.PATCHES[2][1])})
-    assert_allclose(trained.predict_proba(image), expected, atol=1e-3)
+    assert seams_of(trained, monkeypatch) < 1e-3
 
 
 @pytest.mark.parametrize(

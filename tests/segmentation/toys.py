@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
 
+from pyro_disco.segmentation import scene
+
 
 def smooth(rng, shape, blur):
     field = gaussian_filter(rng.normal(size=shape), (0, *[blur] * (len(shape) - 1)), mode="wrap")
@@ -53,3 +55,12 @@ def wells(count, seed=0, lean=0.0, shape=(16, 16)):
     images = smooth(rng, (count, *shape), 2).astype(np.float32)
     thresholds = rng.normal(0.3 + np.reshape(lean, (-1, 1, 1)), 0.2, (count, 1, 1))
     return images, (images > thresholds).astype(int)
+
+
+def seams_of(field, monkeypatch):
+    """The most that a probability changes when an image is labelled in patches."""
+    image = cells(1, (40, 530), seed=2)[0][0]
+    expected = field.predict_proba(image)
+    monkeypatch.setattr(scene, "LARGEST_WHOLE_IMAGE", 100)
+    monkeypatch.setattr(scene, "PATCHES", {2: (128, scene.PATCHES[2][1])})
+    return abs(field.predict_proba(image) - expected).max()
