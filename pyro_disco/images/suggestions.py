@@ -7,7 +7,8 @@ from scipy.ndimage import minimum_filter, uniform_filter
 
 from pyro_disco.images.data.patches import Window
 
-_OUTLINE = 2  # pixels
+_OUTLINE = 4  # pixels
+_WORTH_OF_REGIONS = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def suggestion_for(number: int, probabilities: np.ndarray, count: int, side: int
     centres = tuple(map(slice, sides // 2, doubts.shape - (sides - 1) // 2))
     # Every outline is doubtful. A window that is so throughout has more to teach.
     least = minimum_filter(doubts, (sides + 2 * _OUTLINE).tolist())
-    by_corner = (uniform_filter(doubts, sides.tolist()) + least)[centres]
+    by_corner = (uniform_filter(doubts, sides.tolist()) + _WORTH_OF_REGIONS * least)[centres]
     windows: list[Window] = []
     while len(windows) < count and by_corner.max() > 1e-9:
         corner = np.array(np.unravel_index(by_corner.argmax(), by_corner.shape))

@@ -30,7 +30,7 @@ from tests.benchmarks.recalibration import (
 from tests.benchmarks.unet import train_unet, unet_probabilities
 
 NUM_CALIBRATIONS = 40
-NUM_ADAPTATIONS = 2
+NUM_ADAPTATIONS = 1
 NUM_STEPS = dict.fromkeys(["lidc", "wbc", "crowded", "camvid"], 500)  # short, to save time
 _MOST_NEW_IMAGES = 60
 _OF_A_TRAINING_FILM = 62  # camvid's first test frames
@@ -68,12 +68,12 @@ def quarters(arrays):
     return [part for one in arrays for half in np.split(one, 2) for part in np.split(half, 2, 1)]
 
 
-def totals(name):
+def totals(name, counts=(15, 60)):
     images, labels = like_training(name)
     model = fitted(name)[0]
     columns = list(map(np.atleast_3d, images)), model.predict_proba(images), labels
     peers = peer(name)(images)
-    for count in (15, 60):
+    for count in counts:
         if count >= len(images):
             columns, peers = list(map(quarters, columns)), quarters(peers)
         show(
@@ -152,7 +152,8 @@ def energy_distance(draws, masks):
 def readers():
     data = np.load(data_folder("images") / "lidc.npz")
     images, masks = data["x_train"].repeat(4, 0), np.concatenate(data["y_train"])
-    model = DiscoField(random_state=0, progress=False).fit(images, masks)
+    model = DiscoField(random_state=0, progress=False, num_steps=NUM_STEPS["lidc"])
+    model.fit(images, masks)
     draws, truths = model.sample(data["x_test"], NUM_DRAWS) == 1, data["y_test"] == 1
     cover = covered(draws.sum((2, 3)).T[..., None], truths.sum((2, 3))).mean()
     distance = np.mean(list(map(energy_distance, draws[:, :16], truths)))

@@ -401,18 +401,18 @@ def test_the_default_encoder_helps_on_real_images_and_is_kept(data_folder, tmp_p
 @pytest.mark.usefixtures("_patient")
 def test_the_default_encoder_helps_strokes_to_tell_textures_apart():
     """Crosses and rings have the same ink, and filters at a blank pixel see little of either."""
-    rng = np.random.default_rng(0)
     rows, columns = np.indices((16, 16)) - 7.5
     ring = abs(np.hypot(rows, columns) - 4.5) < 1
     cross = (abs(abs(rows) - abs(columns)) < 1.1) & (abs(rows) < 5)
-    kinds = smooth(rng, (1, 12, 12), 2)[0] > 0
-    labels = np.kron(kinds, np.ones((16, 16), int))
-    image = np.kron(kinds, ring) + np.kron(~kinds, cross) + rng.normal(0, 0.1, labels.shape)
-    strokes = np.where(np.arange(192)[:, None] % 96 == 40, labels, -1)
-    with_it, without = (
-        (
-            DiscoField(random_state=0, encoder=encoder).fit(image, strokes).predict(image) != labels
-        ).mean()
-        for encoder in ("auto", None)
-    )
+
+    def errors(encoder, seed):
+        rng = np.random.default_rng(seed)
+        kinds = smooth(rng, (1, 12, 12), 2)[0] > 0
+        labels = np.kron(kinds, np.ones((16, 16), int))
+        image = np.kron(kinds, ring) + np.kron(~kinds, cross) + rng.normal(0, 0.1, labels.shape)
+        strokes = np.where(np.arange(192)[:, None] % 48 == 24, labels, -1)
+        field = DiscoField(random_state=0, encoder=encoder).fit(image, strokes)
+        return (field.predict(image) != labels).sum()
+
+    with_it, without = (sum(errors(name, seed) for seed in range(3)) for name in ("auto", None))
     assert with_it < 0.7 * without
