@@ -147,9 +147,10 @@ def run_job(kind, name):
     return {"DiscoField": ours, "U-Net": run_unet(task, ours["fit"])}
 
 
-def on_two_cores(name):
+def seconds_to_fit(name, num_cores):
+    """Alone, since a busy neighbour slows a core."""
     task = load_task(name, 0)
-    torch.set_num_threads(2)
+    torch.set_num_threads(num_cores)
     compile_loops(DiscoField(num_steps=2, progress=False, encoder=None), task)
     start = time.perf_counter()
     DiscoField(random_state=0, progress=False).fit(*task.train)
@@ -189,5 +190,5 @@ if __name__ == "__main__":
             results = list(pool.map(in_a_process, jobs))
         rows = {key: row for rows in results for key, row in rows.items()}
         summarise(rows, [name for name in names if name in NAMES])
-        gain = rows["DiscoField", names[0]]["fit"] / on_two_cores(names[0])
+        gain = seconds_to_fit(names[0], 1) / seconds_to_fit(names[0], 2)
         print(f"A fit of {names[0]} on two cores is {gain:.2f} times as fast as on one")
