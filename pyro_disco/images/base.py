@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pyro_disco.images.data.background import Background
 from pyro_disco.images.data.keys import group_keys, key_of_image
 from pyro_disco.images.data.profile import InputProfile
-from pyro_disco.images.draws.shared import TOO_UNLIKE
+from pyro_disco.images.draws.shared import TOO_UNLIKE, UNLIKE_REMEDY
 from pyro_disco.images.io.channels import is_grey_as_rgb
 from pyro_disco.images.io.image import Header, Layout
 from pyro_disco.images.io.labelled import read_indices
@@ -45,8 +45,7 @@ class Unlikeness:
         if self.name and value > TOO_UNLIKE and not self.value > TOO_UNLIKE:
             warn(
                 f"{self.name} is so unlike the training images that its labels may be wrong, and "
-                "it gets no interval. Check its scale and the order of its channels. If those "
-                "are right, label about five such images and use adapt()."
+                f"it gets no interval. {UNLIKE_REMEDY}"
             )
         self.value = float(np.fmax(self.value, value))
 
@@ -213,8 +212,8 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         self._profile.check(name, image)
         return image
 
-    def _read_batch(self, image: Images, given: Images | None) -> Query:
-        query = self._read("image", image, given)
+    def _read_batch(self, image: Images, given: Images | None, warns: bool = True) -> Query:
+        query = self._read("image", image, given, warns=warns)
         if len({array.shape for array in query.images}) > 1:
             raise ValueError(
                 "image lists images of different sizes. Call the field on each, or use predict()."

@@ -169,7 +169,8 @@ class ImageEstimator(ImagePredictor):
     ) -> Results:
         """(num_samples, H, W) for each image: draws, in the training labels' values.
 
-        The k-th draws of all images, in all calls, are one joint draw.
+        The k-th draws of all images, in all calls, are one joint draw. It refuses an image that is
+        too unlike those of training.
 
         :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
         :param num_samples: how many draws of each image.
@@ -179,7 +180,7 @@ class ImageEstimator(ImagePredictor):
         check_count("num_samples", num_samples, minimum=0)
         if empty := self._shape_if_empty(images):
             return self._no_labels((0, num_samples, *empty[1:])) if len(empty) > 1 else []
-        query = self._read_grouped(images, given, groups)
+        query = self._read_grouped(images, given, groups, warns=False)
         num_labels = num_samples * sum(labels_given.size for labels_given in query.given)
         size = num_labels * (2 * self._code.values[0].nbytes + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
@@ -307,8 +308,10 @@ class ImageEstimator(ImagePredictor):
         pairs = zip(self._read_labels("labels", labels, query), query.given, strict=True)
         return [np.where(known < 0, truth, np.int16(-1)) for truth, known in pairs]
 
-    def _read_grouped(self, images: Images, given: Images | None, groups: Any) -> Query:
-        query = self._read("images", images, given, groups)
+    def _read_grouped(
+        self, images: Images, given: Images | None, groups: Any, warns: bool = True
+    ) -> Query:
+        query = self._read("images", images, given, groups, warns=warns)
         if groups is not None and (doubt := doubt_of_groups(self)):
             warn(doubt)
         return query

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pyro_disco.images.draws.noise import SmoothNoise
-from pyro_disco.images.draws.shared import ImageErrors
+from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise
+from pyro_disco.images.draws.shared import UNLIKE_REMEDY, ImageErrors
 from pyro_disco.images.io.image import Header
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.measures.measurement import Measured
@@ -21,6 +21,7 @@ Sampler = Callable[["Prediction", int, np.random.Generator], Iterable[np.ndarray
 class Prediction:
     """The probabilities are computed at their first use, since not every sampler needs them."""
 
+    name: str
     code: LabelCode
     header: Header
     image: np.ndarray  # (*shape, channel), as the model gets it
@@ -40,6 +41,15 @@ class Prediction:
     def errors(self) -> ImageErrors:
         return self.get_errors(self)
 
+    def errors_to_draw(self) -> ImageErrors:
+        """A label image has no NaN to stand for a draw that is withheld."""
+        if self.errors.is_too_unlike:
+            raise ValueError(
+                f"{self.name} is so unlike the training images that no draws of it can be trusted. "
+                f"{UNLIKE_REMEDY}"
+            )
+        return self.errors
+
     @property
     def has_class(self) -> np.ndarray:
         return np.asarray(self.probabilities.any(-1))
@@ -54,6 +64,7 @@ class Prediction:
 
     def sample(self, count: int) -> np.ndarray:
         """(count, *shape) in the training labels' values."""
+        self.errors_to_draw()
         indices = np.fromiter(self.draws(count), np.dtype((np.int16, self.given.shape)), count)
         return self.code.decode(indices)
 
@@ -82,7 +93,10 @@ def noise_sampler(noise: SmoothNoise) -> Sampler:
         errors = prediction.errors
         own = rng.spawn(1)[0].standard_normal((count, errors.num_labels))
         offsets = errors.offsets(errors.normals(count), own)
-        classless = np.where(prediction.has_class, np.int16(0), np.int16(-1))
-        return (draw | classless for draw in noise.draws(prediction.probabilities, offsets, rng))
+        draws = GumbelMax(prediction.probabilities).draws(noise, offsets, rng)
+        if prediction.has_class.all():
+            return draws
+        classless = prediction.has_class.astype(np.int16) - 1
+        return (draw | classless for draw in draws)
 
     return sample

@@ -59,6 +59,7 @@ class ImagePredictor(ImageReader):
         get_seed = cache(lambda: int(new_rng(self.random_state).integers(2**62)))
         for number, sampler in enumerate(self._samplers(query)):
             yield Prediction(
+                query.entries.names[number],
                 self._code,
                 query.headers[number],
                 query.images[number],

@@ -125,9 +125,9 @@ class DiscoField(ImageEstimator):
         assert self._noise is not None
         if empty and len(empty) > 1:
             return label_images([], self._noise, (0,), (*empty[1:], len(self.classes_)))
-        query = self._read_batch(image, given)
+        query = self._read_batch(image, given, warns=False)
         images = [
-            Marginal(one.probabilities, one.errors, key_of_image(one.image))
+            Marginal(one.probabilities, one.errors_to_draw(), key_of_image(one.image))
             for one in self._predict(query)
         ]
         batch_shape = () if query.entries.is_single else (len(images),)

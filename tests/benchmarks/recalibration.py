@@ -8,6 +8,7 @@ from pyro_disco.images.adaptation import recalibrate
 from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.images.data.patches import whole
 from pyro_disco.images.data.training_set import Example
+from pyro_disco.images.draws.noise import GumbelMax
 from pyro_disco.images.draws.shared import ImageErrors
 from pyro_disco.images.measures.scores import NUM_DRAWS
 
@@ -99,9 +100,8 @@ def recalibrated_draws(labelled, new, rng):
     for number, (image, chances, _) in enumerate(zip(*new, strict=True)):
         errors = ImageErrors(count, calibration.errors, unlikeness=likeness.unlikeness(image))
         offsets = errors.offsets(errors.normals(NUM_DRAWS), rng.normal(size=(NUM_DRAWS, count)))
-        areas.append(
-            new.areas_of(number, calibration.noise.draws(correction.apply(chances), offsets, rng))
-        )
+        draws = GumbelMax(correction.apply(chances)).draws(calibration.noise, offsets, rng)
+        areas.append(new.areas_of(number, draws))
         withheld.append(errors.is_too_unlike)
     return np.stack(areas, 1), np.mean(withheld)
 

@@ -59,6 +59,10 @@ def test_an_image_that_is_too_unlike_gets_no_interval_and_nor_does_its_total(fie
     assert "no interval" in repr(measured)
     with pytest.warns(PyroDiscoWarning, match="adapt"):
         assert np.isnan(measured.total(by=list("aabb")).high).tolist() == [False, True]
+    with pytest.raises(ValueError, match=r"images\[2\].*no draws.*adapt"):
+        field.sample(images, 3)
+    with pytest.raises(ValueError, match=r"image is .*no draws.*adapt"):
+        field(images[2])
 
 
 @pytest.mark.parametrize("kind", ["network", "heads", "trees", "strokes"])

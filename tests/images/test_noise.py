@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import ndtr, softmax
+from scipy.stats import gumbel_r, logistic
 
+from pyro_disco.images.compiled.draws import GUMBEL, LOGISTIC
 from pyro_disco.images.draws.calibration import calibrate
 from pyro_disco.images.draws.held_out import HeldOut, Units
-from pyro_disco.images.draws.noise import BLURS, SmoothNoise
+from pyro_disco.images.draws.noise import BLURS, GumbelMax, SmoothNoise
 from pyro_disco.images.draws.noise_fit import USUAL_NOISE
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
@@ -17,7 +19,7 @@ def only(blur):
 
 def draw(noise, probabilities, count, offsets=0):
     offsets = np.zeros((count, probabilities.shape[-1])) + offsets
-    return np.stack(list(noise.draws(probabilities, offsets, np.random.default_rng(0))))
+    return np.stack(list(GumbelMax(probabilities).draws(noise, offsets, np.random.default_rng(0))))
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,19 @@ def test_the_draws_have_the_shifted_marginals_and_never_an_impossible_label(num_
 def test_a_rare_label_comes_as_often_as_it_should(probabilities):
     draws = draw(only(0), np.broadcast_to(probabilities, (100, 100, len(probabilities))), 400)
     assert_allclose(np.bincount(draws.ravel()) / draws.size, probabilities, rtol=0.05)
+
+
+@pytest.mark.parametrize(("curve", "law"), [(GUMBEL, gumbel_r), (LOGISTIC, logistic)])
+def test_the_polynomials_turn_normals_into_their_noise(curve, law):
+    normals = np.linspace(-5, 5, 101)
+    assert_allclose(np.polyval(curve, normals / 6), law.ppf(ndtr(normals)), atol=1e-3)
+
+
+def test_thick_slices_are_as_far_apart_in_the_noise_as_in_space():
+    noise = SmoothNoise(only(4).shares, aspect=(4, 1))
+    signs = 2.0 * draw(noise, np.full((6, 1, 1, 2), 0.5), 20_000).reshape(20_000, -1) - 1
+    found = np.sin(np.pi / 2 * signs.T @ signs / len(signs))
+    assert_allclose(found[0], np.exp(-(np.arange(6) ** 2) / 4), atol=0.06)
 
 
 def test_each_object_can_have_noise_of_its_own():

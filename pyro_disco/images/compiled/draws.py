@@ -1,22 +1,38 @@
-"""Draw a label image from its marginals and smooth noise, which only doubtful pixels need."""
+"""Draw a label image from its marginals and smooth noise, in blocks of pixels along a row.
+
+Only blocks that hold a doubtful pixel need the noise.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import log_ndtr, ndtri
 
 from pyro_disco.runtime.jit import compiled, inlined
+from pyro_disco.runtime.simd import Vector, full, load, minimum, store, where, width_of
 
+BLOCK = 16  # pixels
+PERIOD = 3  # blocks, after which the weights of every lattice repeat
 NUM_TAPS = 4  # of a blur, along each axis
 NUM_LATTICES = 6
-NEGLIGIBLE = np.float32(1e-4)  # a label's odds against the likeliest
 
+_LANES = width_of(BLOCK)
 _ONE, _TWO, _THREE = np.arange(1, 4, dtype=np.uint64)
 _FARTHEST = np.float32(6)  # standard deviations
-_STEPS_PER_UNIT = np.float32(256)
-_GRID = np.arange(2 * _FARTHEST * _STEPS_PER_UNIT + 2, dtype=float) / _STEPS_PER_UNIT - _FARTHEST
-# From a standard normal to an exponential time, and to the ratio of two of them.
-TIMES = -log_ndtr(_GRID).astype(np.float32)
-RATIOS = np.exp(log_ndtr(-_GRID) - log_ndtr(_GRID)).astype(np.float32)
+_DEGREE = 15  # which leaves errors under 1e-4
 _NORMALS = ndtri((np.arange(2**16) + 0.5) / 2**16).astype(np.float32)
+
+
+def _coefficients(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """In a normal over its farthest value, from the highest power down."""
+    fit = Chebyshev.interpolate(lambda x: function(_FARTHEST * x), _DEGREE)
+    return fit.convert(kind=Polynomial).coef[::-1].astype(np.float32)
+
+
+# From a standard normal to Gumbel noise, and to the difference of two such.
+GUMBEL = _coefficients(lambda normal: -np.log(-log_ndtr(normal)))
+LOGISTIC = _coefficients(lambda normal: log_ndtr(normal) - log_ndtr(-normal))
 
 
 @compiled
@@ -29,83 +45,88 @@ def normals_of(bits: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def find_contests(rates: np.ndarray, gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pixel's likeliest label, and the rate that a label needs to run there.
+def find_contests(leads: np.ndarray, least_leads: np.ndarray, winners: np.ndarray) -> np.ndarray:
+    """Whether each label runs against another in each block. One that has no rival wins it.
 
-    That is infinite where no other label could. ``rates`` is (label, pixel).
+    ``leads`` (label, block) is a label's greatest log odds against a pixel's likeliest.
     """
-    size = rates.shape[1]
-    winners = np.zeros(size, np.uint8)
-    firsts = np.zeros(size, np.float32)
-    seconds = np.zeros(size, np.float32)
-    for label in range(len(rates)):
-        gain = gains[label]
-        for pixel in range(size):
-            rate = rates[label, pixel] * gain
-            first = firsts[pixel]
-            winners[pixel] = np.uint8(label) if rate > first else winners[pixel]
-            seconds[pixel] = max(seconds[pixel], min(rate, first))
-            firsts[pixel] = max(rate, first)
-    for pixel in range(size):
-        least = NEGLIGIBLE * firsts[pixel]
-        firsts[pixel] = least if seconds[pixel] > least else np.float32(np.inf)
-    return winners, firsts
+    runs = np.empty(leads.shape, np.bool_)
+    for block in range(leads.shape[1]):
+        count = winner = 0
+        for label in range(len(leads)):
+            runs[label, block] = leads[label, block] > least_leads[label]
+            count += runs[label, block]
+            winner += label * runs[label, block]
+        winner *= count == 1
+        runs[winner, block] &= count > 1
+        store(winners, block * BLOCK, full(np.float32(winner), _LANES))
+    return runs
 
 
 @compiled
 def race(
     label: int,
-    rates: np.ndarray,
-    gain: np.float32,
-    least_rates: np.ndarray,
-    times: np.ndarray,
+    logits: np.ndarray,
+    offset: np.float32,
+    runs: np.ndarray,
+    coefficients: np.ndarray,
     white: np.ndarray,
     scales: np.ndarray,
     lattices: np.ndarray,
     starts: np.ndarray,
     weights: np.ndarray,
+    spans: np.ndarray,
+    block_weights: np.ndarray,
     objects: np.ndarray,
     winners: np.ndarray,
-    best_speeds: np.ndarray,
+    best: np.ndarray,
 ) -> None:
-    """Give ``label`` the pixels at which it is the fastest so far.
+    """Give ``label`` the pixels at which its noisy logit beats the ``best`` so far.
+
+    If ``best`` is empty, the logits are those against label 0. They, ``best`` and ``winners`` have
+    rows of whole blocks. ``objects`` is (depth, height, width).
 
     ``white`` has a value for each pixel, then each blur's lattice, then one for each object and
     one for the whole image. ``scales`` are those of the pixels, the blurs, the whole and the
     objects. ``lattices`` is (blur + 1, 4): the first place in ``white``, the taps in depth, the
     height and the width. ``starts`` (axis, place, blur) and ``weights`` (axis, place, blur, tap)
-    say what a pixel reads of them. ``objects`` is (depth, height, width).
+    say what a row reads of them. ``spans`` (block, blur, 3) has the first value that a block reads
+    of that, their number, and their first row of ``block_weights`` (row, pixel).
     """
     depth, height, width = objects.shape
-    stride = np.uint64(width + NUM_TAPS)
-    lines = np.empty(NUM_LATTICES * stride, np.float32)
+    num_blocks = len(spans)
+    stride = np.uint64(num_blocks * BLOCK + NUM_TAPS)
+    lines = np.zeros(NUM_LATTICES * stride, np.float32)
+    unblurred = np.zeros(num_blocks * BLOCK, np.float32)
+    running = np.empty(num_blocks, np.int64)
     of_objects = white[lattices[-1, 0] :]
-    of_whole = scales[-2] * white[-1]
     flat_objects = objects.reshape(-1)
-    starts_in_row, weights_in_row = starts[2].reshape(-1), weights[2].reshape(-1)
-    # Unsigned places spare the checks for negative ones.
+    of_whole, of_pixel, of_object = scales[-2] * white[-1], scales[0], scales[-1]
     for row in range(depth * height):
-        first = np.uint64(row * width)
-        num_running = 0
-        for place in range(first, first + np.uint64(width)):
-            num_running += rates[place] * gain > least_rates[place]
-        if not num_running:
+        count = 0
+        for block in range(num_blocks):
+            running[count] = block
+            count += runs[row * num_blocks + block]
+        if not count:
             continue
         plane, y = divmod(row, height)
         _blur_across_rows(plane, y, white, scales, lattices, starts, weights, lines, stride)
-        for x in range(np.uint64(width)):
-            pixel = first + x
-            rate = rates[pixel] * gain
-            if not rate > least_rates[pixel]:
-                continue
-            field = (
-                of_whole + scales[0] * white[pixel] + scales[-1] * of_objects[flat_objects[pixel]]
-            )
-            field += _blur_along_row(np.uint64(x), starts_in_row, weights_in_row, lines, stride)
-            speed = rate / _interpolated(times, field)
-            is_faster = speed > best_speeds[pixel]
-            winners[pixel] = np.uint8(label) if is_faster else winners[pixel]
-            best_speeds[pixel] = speed if is_faster else best_speeds[pixel]
+        first = np.uint64(row * width)
+        for block in running[:count]:
+            # Unsigned places spare the checks for negative ones.
+            for x in range(np.uint64(block * BLOCK), np.uint64(min((block + 1) * BLOCK, width))):
+                own = of_object * of_objects[flat_objects[first + x]]
+                unblurred[x] = of_whole + of_pixel * white[first + x] + own
+        for block in running[:count]:
+            field = load(unblurred, block * BLOCK, _LANES)
+            field = field + _blur_along_row(block, spans, block_weights, lines, stride)
+            place = (row * num_blocks + block) * BLOCK
+            score = load(logits, place, _LANES) + offset + _polynomial(coefficients, field)
+            rival = load(best, place, _LANES) if len(best) else full(np.float32(0), _LANES)
+            so_far = load(winners, place, _LANES)
+            store(winners, place, where(rival < score, np.float32(label), so_far))
+            if len(best):
+                store(best, place, where(rival < score, score, rival))
 
 
 @inlined
@@ -139,22 +160,27 @@ def _blur_across_rows(
 
 @inlined
 def _blur_along_row(
-    x: np.uint64, starts: np.ndarray, weights: np.ndarray, lines: np.ndarray, stride: np.uint64
-) -> np.float32:
-    a = b = c = d = np.float32(0)
+    block: int, spans: np.ndarray, weights: np.ndarray, lines: np.ndarray, stride: np.uint64
+) -> Vector:
+    total = full(np.float32(0), _LANES)
     for blur in range(np.uint64(NUM_LATTICES)):
-        entry = x * np.uint64(NUM_LATTICES) + blur
-        tap, start = entry * np.uint64(NUM_TAPS), blur * stride + np.uint64(starts[entry])
-        a += weights[tap] * lines[start]
-        b += weights[tap + _ONE] * lines[start + _ONE]
-        c += weights[tap + _TWO] * lines[start + _TWO]
-        d += weights[tap + _THREE] * lines[start + _THREE]
-    return (a + b) + (c + d)
+        start, row = blur * stride + spans[block, blur, 0], spans[block, blur, 2]
+        part = full(np.float32(0), _LANES)
+        for tap in range(spans[block, blur, 1]):
+            of_tap = load(weights, (row + tap) * np.uint64(BLOCK), _LANES)
+            part = part + lines[start + tap] * of_tap
+        total = total + part
+    return total
 
 
 @inlined
-def _interpolated(table: np.ndarray, normal: np.float32) -> np.float32:
-    place = (min(max(normal, -_FARTHEST), _FARTHEST) + _FARTHEST) * _STEPS_PER_UNIT
-    below = np.uint32(place)
-    slope = table[below + np.uint32(1)] - table[below]
-    return table[below] + (place - np.float32(below)) * slope
+def _polynomial(coefficients: np.ndarray, normals: Vector) -> Vector:
+    one = full(np.float32(1), _LANES)
+    x = minimum(normals * (np.float32(1) / _FARTHEST), one)
+    x = where(x < np.float32(-1), np.float32(-1), x)
+    square = x * x
+    odd, even = one * coefficients[0], one * coefficients[1]  # two chains run side by side
+    for power in range(2, _DEGREE, 2):
+        odd = odd * square + coefficients[power]
+        even = even * square + coefficients[power + 1]
+    return odd * x + even

@@ -8,7 +8,7 @@ import numpy as np
 from pyro_disco.images.data.hold_out import TO_FIT_ON
 from pyro_disco.images.draws.bias import fit_logit_bias, shared_errors
 from pyro_disco.images.draws.held_out import HeldOut, Units
-from pyro_disco.images.draws.noise import SmoothNoise
+from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise
 from pyro_disco.images.draws.noise_fit import fit_noise
 from pyro_disco.images.draws.shared import SharedErrors
 from pyro_disco.images.measures.report import Report
@@ -42,7 +42,8 @@ def calibrate(
 
     def score(number: int) -> ImageScores:
         probabilities, truth = cases[number]
-        draws = noise.draws(probabilities, np.tile(offsets[number], (NUM_DRAWS, 1)), rngs[number])
+        rows = np.tile(offsets[number], (NUM_DRAWS, 1))
+        draws = GumbelMax(probabilities).draws(noise, rows, rngs[number])
         return score_image(probabilities, truth, draws)
 
     scores = thread_map(score, range(len(cases)))

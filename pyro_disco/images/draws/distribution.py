@@ -11,7 +11,7 @@ from pyro.distributions import Normal
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise, gains_of, num_clocks, white_size
+from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise, num_clocks
 from pyro_disco.images.draws.shared import NUM_SHARED, ImageErrors
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.pyro_internals import active_handlers
@@ -32,7 +32,7 @@ def label_images(
     shape: tuple[int, ...],
 ) -> Implicit:
     """:param shape: of an image's probabilities."""
-    size = NUM_SHARED + shape[-1] + num_clocks(shape[-1]) * white_size(shape[:-1])
+    size = NUM_SHARED + shape[-1] + num_clocks(shape[-1]) * noise.white_size(shape[:-1])
     white = Normal(0.0, 1.0).expand((*batch_shape, size)).to_event(1)
     return _LabelImages(_Generator(images, noise, batch_shape, shape), white, shape[:-1])
 
@@ -56,8 +56,7 @@ class _Generator:
             for place in map(tuple, np.argwhere(numbers == number)):
                 shared, own, fields = np.split(values[place], [NUM_SHARED, NUM_SHARED + num_labels])
                 by_clock = np.array(fields.reshape(num_clocks(num_labels), -1))
-                gains = gains_of(errors.offsets(shared, own))
-                labels[place] = sampler(self.noise.scales, gains, by_clock)
+                labels[place] = sampler(self.noise, errors.offsets(shared, own), iter(by_clock))
         return torch.from_numpy(labels).to(white.device)
 
 

@@ -6,7 +6,7 @@ the mixture decides only which pixels err together.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,17 +15,22 @@ import numpy as np
 from scipy import ndimage
 
 from pyro_disco.images.compiled.draws import (
+    BLOCK,
+    GUMBEL,
+    LOGISTIC,
     NUM_TAPS,
-    RATIOS,
-    TIMES,
+    PERIOD,
     find_contests,
     normals_of,
     race,
 )
+from pyro_disco.images.compiled.runs import as_volume
 
 # The blurs' standard deviations in pixels. Saved models hold a share for each.
 BLURS = (0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, math.inf)
 _SPACING = 1.5  # in standard deviations. A finer lattice would add nothing that the blur leaves.
+_LONGEST_STEP = 2.0  # on a lattice, from one thick slice to the next
+_NEGLIGIBLE = math.log(1e-4)  # a label's odds against the likeliest
 _IN_AN_OBJECT = 0.05  # the least chance
 _PIXELS_PER_OBJECT = 16
 _LARGEST_OFFSET = 60.0
@@ -37,77 +42,93 @@ Shape = tuple[int, ...]
 class SmoothNoise:
     shares: tuple[float, ...]  # of the variance, for each of BLURS
     of_objects: float = 0.0  # the share of that mixture which gives way to one value an object
+    aspect: tuple[float, float] = (1.0, 1.0)  # a slice's and a row's spacing, over a column's
 
     @property
     def scales(self) -> np.ndarray:
         shares = [*np.multiply(self.shares, 1 - self.of_objects), self.of_objects]
         return np.sqrt(shares).astype(np.float32)
 
-    def draws(
-        self, probabilities: np.ndarray, offsets: np.ndarray, rng: np.random.Generator
-    ) -> Iterator[np.ndarray]:
-        """Label indices (*shape) uint8 from marginals (*shape, L), for each row of ``offsets``."""
-        return GumbelMax(probabilities).draws(self, offsets, rng)
+    def white_size(self, shape: Shape) -> int:
+        """How many normals one clock takes."""
+        return int(_lattices_of(shape, self.aspect).sizes[-1, 0]) + _most_objects(shape) + 1
+
+    def white(self, shape: Shape, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """For one clock after another, so that a huge image has one field in memory at a time."""
+        count = math.ceil(self.white_size(shape) / 4)
+        while True:
+            yield normals_of(rng.bit_generator.random_raw(count).view(np.uint16))
 
 
 class GumbelMax:
-    """A pixel takes the label whose exponential clock rings first: the Gumbel-max rule."""
+    """A pixel takes the label whose logit is highest after Gumbel noise is added.
 
-    def __init__(self, probabilities: np.ndarray) -> None:
+    :param probabilities: (*shape, L).
+    :param objects: (*shape), numbered: those that have noise of their own. By default, the pieces
+        that may be of another label than the commonest.
+    """
+
+    def __init__(self, probabilities: np.ndarray, objects: np.ndarray | None = None) -> None:
         self.shape = probabilities.shape[:-1]
-        by_pixel = probabilities.reshape(-1, probabilities.shape[-1])
-        self._rates = np.ascontiguousarray(by_pixel.T, np.float32)
-        self._lattices = _lattices_of(self.shape)
-        others = by_pixel.sum(1) - self._rates[self._rates.sum(1).argmax()]
-        objects, count = ndimage.label(others.reshape(self.shape) > _IN_AN_OBJECT)
-        if count:  # each takes the pixels near it too, or its rim could be drawn without it
+        count, width = probabilities.shape[-1], self.shape[-1]
+        rates = np.zeros((count, *self.shape[:-1], width + -width % BLOCK), np.float32)
+        rates[..., :width] = np.moveaxis(probabilities, -1, 0)
+        if objects is None:
+            commonest = rates[rates.reshape(count, -1).sum(1).argmax()]
+            objects = ndimage.label((rates.sum(0) - commonest)[..., :width] > _IN_AN_OBJECT)[0]
+        if objects.any():  # each takes the pixels near it too, or its rim could be drawn without it
             nearest = ndimage.distance_transform_edt(
                 objects == 0, return_distances=False, return_indices=True
             )
             objects = objects[tuple(nearest)]
-        objects %= _most_objects(self.shape)
-        self._objects = objects.view(np.uint32).reshape(_as_volume(self.shape))
+        self._objects = (objects % _most_objects(self.shape)).astype(np.uint32)
+        self._objects = self._objects.reshape(as_volume(self.shape))
+        self._padded_shape = rates.shape[1:]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logits = np.log(rates, out=rates).reshape(count, -1)
+            leads = (logits - logits.max(0)).reshape(count, -1, BLOCK)
+            self._leads = np.fmax.reduce(leads, -1, initial=-np.inf)
+            self._logits = logits[1:] - logits[0] if count == 2 else logits
 
     def draws(
         self, noise: SmoothNoise, offsets: np.ndarray, rng: np.random.Generator
     ) -> Iterator[np.ndarray]:
-        """A huge image has one field in memory at a time, and so no seams."""
-        count = math.ceil(white_size(self.shape) / 4)
-        clocks = range(num_clocks(len(self._rates)))
-        scales = noise.scales
-        for gains in gains_of(offsets):
-            bits = (rng.bit_generator.random_raw(count).view(np.uint16) for _ in clocks)
-            yield self(scales, gains, map(normals_of, bits))
+        """One for each row of ``offsets``."""
+        white = noise.white(self.shape, rng)
+        return (self(noise, row, white) for row in offsets)
 
     def __call__(
-        self, scales: np.ndarray, gains: np.ndarray, white: Iterable[np.ndarray]
+        self, noise: SmoothNoise, offsets: np.ndarray, white: Iterator[np.ndarray]
     ) -> np.ndarray:
-        """(*shape) uint8. ``white`` has an item (``white_size(shape)``,) for each clock."""
-        winners, least_rates = find_contests(self._rates, gains)
-        if len(gains) == 2:
-            winners *= np.isinf(least_rates)
-            first, times, best_speeds = 1, RATIOS, gains[0] * self._rates[0]
+        """Label indices (*shape) int16. It takes an item of ``white`` for each clock.
+
+        :param offsets: (L,), which are added to the logits.
+        """
+        offsets = _lowered(offsets)
+        winners = np.empty(self._logits.shape[1], np.int16)
+        runs = find_contests(self._leads, _NEGLIGIBLE + offsets.min() - offsets, winners)
+        if len(offsets) == 2:
+            first, offsets, curve, best = 1, np.diff(offsets), LOGISTIC, np.empty(0, np.float32)
         else:
-            first, times, best_speeds = 0, TIMES, np.zeros_like(least_rates)
-        for label, normals in enumerate(white, first):
-            runner = label, self._rates[label], gains[label], least_rates, times
-            race(*runner, normals, scales, *self._lattices, self._objects, winners, best_speeds)
-        return winners.reshape(self.shape)
+            first, curve, best = 0, GUMBEL, np.full(len(winners), -np.inf, np.float32)
+        field = noise.scales, *_lattices_of(self.shape, noise.aspect), self._objects
+        for label, (logits, offset) in enumerate(zip(self._logits, offsets, strict=True), first):
+            race(label, logits, offset, runs[label], curve, next(white), *field, winners, best)
+        return winners.reshape(self._padded_shape)[..., : self.shape[-1]]
 
 
 def gains_of(offsets: np.ndarray) -> np.ndarray:
     """What multiplies the marginals, from what is added to their logarithms (…, L)."""
-    lowered = offsets - offsets.max(-1, keepdims=True)
-    return np.exp(lowered.clip(-_LARGEST_OFFSET)).astype(np.float32)
+    return np.exp(_lowered(offsets))
 
 
 def num_clocks(num_labels: int) -> int:
-    """Two labels need only one, for the ratio of their times."""
+    """Two labels need only one, for the difference of their noise."""
     return 1 if num_labels == 2 else num_labels
 
 
-def white_size(shape: Shape) -> int:
-    return int(_lattices_of(shape).sizes[-1, 0]) + _most_objects(shape) + 1
+def _lowered(offsets: np.ndarray) -> np.ndarray:
+    return (offsets - offsets.max(-1, keepdims=True)).clip(-_LARGEST_OFFSET).astype(np.float32)
 
 
 class _Lattices(NamedTuple):
@@ -116,30 +137,51 @@ class _Lattices(NamedTuple):
     sizes: np.ndarray
     starts: np.ndarray
     weights: np.ndarray
+    spans: np.ndarray
+    block_weights: np.ndarray
 
 
-@lru_cache(maxsize=64)
-def _lattices_of(shape: Shape) -> _Lattices:
-    """A pixel's weights have length 1 along each axis, so the variance stays 1."""
-    blurs = np.array(BLURS[1:-1])
-    places = np.arange(max(shape))[:, None] / (_SPACING * blurs)
+@lru_cache(maxsize=256)
+def _lattices_of(shape: Shape, aspect: tuple[float, float]) -> _Lattices:
+    length = max(*shape, BLOCK * PERIOD) + BLOCK
+    starts, weights = map(
+        np.stack, zip(*(_taps(length, step) for step in (*aspect, 1)), strict=True)
+    )
+    extents = starts[range(3), np.subtract(as_volume(shape), 1)].astype(np.int64) + NUM_TAPS
+    if len(shape) < 3:
+        weights[0] = extents[0] = 1
+    sizes = np.zeros((starts.shape[-1] + 1, 4), np.int64)
+    sizes[:, 0] = np.cumsum([math.prod(shape), *extents.prod(0)])
+    sizes[:-1, 1:] = np.column_stack([extents[0].clip(max=NUM_TAPS), *extents[1:]])
+    return _Lattices(sizes, starts, weights, *_in_blocks(starts[2], weights[2], shape[-1]))
+
+
+def _taps(length: int, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The first (place, blur), and weights (place, blur, tap) of length 1, to keep the variance."""
+    spacings = np.maximum(_SPACING * np.array(BLURS[1:-1]) / step, 1 / _LONGEST_STEP)
+    places = np.arange(length)[:, None] / spacings
     starts = places.astype(np.uint32)
     distances = (starts - places)[..., None] + np.arange(NUM_TAPS) - 1
     weights = np.exp(-0.5 * (_SPACING * distances) ** 2)
-    weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
-    by_axis = np.stack([weights] * 3).astype(np.float32)
-    extents = starts[np.subtract(_as_volume(shape), 1)].astype(np.int64) + NUM_TAPS
-    if len(shape) < 3:
-        by_axis[0] = extents[0] = 1
-    sizes = np.zeros((len(blurs) + 1, 4), np.int64)
-    sizes[:, 0] = np.cumsum([math.prod(shape), *extents.prod(0)])
-    sizes[:-1, 1:] = np.column_stack([extents[0].clip(max=NUM_TAPS), *extents[1:]])
-    return _Lattices(sizes, np.stack([starts] * 3), by_axis)
+    return starts, (weights / np.linalg.norm(weights, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def _in_blocks(
+    starts: np.ndarray, weights: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The taps along a row, as a small matrix for each block and blur."""
+    spans = np.empty((math.ceil(width / BLOCK), starts.shape[1], 3), np.uint64)
+    spans[..., 0] = starts[:width:BLOCK]
+    matrices: list[np.ndarray] = []
+    for block, blur in np.ndindex(PERIOD, starts.shape[1]):
+        pixels = block * BLOCK + np.arange(BLOCK)
+        taps = (starts[pixels, blur] - starts[pixels[0], blur])[:, None] + np.arange(NUM_TAPS)
+        matrix = np.zeros((taps.max() + 1, BLOCK), np.float32)
+        matrix[taps, np.arange(BLOCK)[:, None]] = weights[pixels, blur]
+        spans[block::PERIOD, blur, 1:] = len(matrix), sum(map(len, matrices))
+        matrices.append(matrix)
+    return spans, np.vstack(matrices)
 
 
 def _most_objects(shape: Shape) -> int:
     return 2 + math.prod(shape) // _PIXELS_PER_OBJECT
-
-
-def _as_volume(shape: Shape) -> Shape:
-    return (1,) * (3 - len(shape)) + shape

@@ -15,6 +15,10 @@ from pyro_disco.images.data.keys import NO_GROUP, key_of
 
 NUM_SHARED = 512  # normals in a draw
 TOO_UNLIKE = 10.0
+UNLIKE_REMEDY = (
+    "Check its scale and the order of its channels. If those are right, label about five such "
+    "images and use adapt()."
+)
 # The standard deviation of each logit's error at some unlikeness. Fitted to changed training images
 # of public sets, and to those of another laboratory.
 _WIDENING = ((1.0, 1.5, 4.0, TOO_UNLIKE), (0.0, 1.0, 1.5, 2.5))

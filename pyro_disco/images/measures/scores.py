@@ -64,6 +64,7 @@ def score_image(
     in_windows = _shares(drawn, _CUTS), _shares(true, _CUTS)[0]
     in_image = _shares(drawn, 1), _shares(true, 1)[0]
     is_present = (drawn.pieces.mean(0) >= 0.5) | (true.pieces[0] > 0)
+    areas = drawn.areas_in(1)[:, 0]
     of_counts = _covered(drawn.pieces, true.pieces[0])[is_present]
     return ImageScores(
         confusion=np.bincount(cells, minlength=num_labels**2).reshape(num_labels, -1),
@@ -72,8 +73,8 @@ def score_image(
         crps=_fair_crps(*in_windows),
         edges=(drawn.edges.mean(), true.edges[0]),
         pieces=(drawn.pieces.sum(1).mean(), true.pieces.sum()),
-        areas=drawn.areas_in(1)[:, 0],
-        mean_areas=drawn.areas_in(1)[:, 0].mean(0),
+        areas=areas,
+        mean_areas=areas.mean(0),
         true_areas=true.areas_in(1)[0, 0],
         counts=(drawn.pieces.mean(0), true.pieces[0]),
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.compiled.tallies import tally
+from pyro_disco.images.compiled.runs import Runs, add_up
 
 
 class Tallies(NamedTuple):
@@ -29,27 +29,25 @@ def tallies_of(
     images: Iterable[np.ndarray], is_counted: np.ndarray | None, num_labels: int, cuts: int = 1
 ) -> Tallies:
     """Of label indices (*shape), where ``is_counted``. Each axis is cut into ``cuts`` windows."""
-    hidden = None if is_counted is None else np.where(is_counted, 0, -1).astype(np.int16)
+    hidden = None if is_counted is None or is_counted.all() else is_counted.astype(np.int16) - 1
     areas = []
     pieces = []
     edges = []
     for image in images:
         shape = image.shape
-        as_volume = (1,) * (3 - len(shape)) + shape
-        windows = _window_numbers(shape, cuts).reshape(as_volume)
-        shown = image if hidden is None else image | hidden
-        labels = np.ascontiguousarray(shown, np.int16).reshape(as_volume)
+        runs = Runs.of(image if hidden is None else image | hidden)
         areas.append(np.zeros((cuts ** len(shape), num_labels), np.int64))
         pieces.append(np.zeros(num_labels, np.int64))
-        edges.append(tally(labels, windows, areas[-1], pieces[-1]))
+        add_up(*runs[:4], *_windows_of(shape, cuts), areas[-1], pieces[-1])
+        edges.append(runs.num_edges)
     by_window = np.reshape(areas, (len(areas), *[cuts] * len(shape), num_labels))
     return Tallies(by_window, np.array(pieces), np.array(edges))
 
 
-@lru_cache(maxsize=2)
-def _window_numbers(shape: tuple[int, ...], cuts: int) -> np.ndarray:
-    numbers = np.zeros((), np.uint16)
-    for size in shape:
-        along_axis = (np.arange(size) * cuts // size).astype(np.uint16)
-        numbers = numbers[..., None] * np.uint16(cuts) + along_axis
-    return numbers
+@lru_cache(maxsize=256)
+def _windows_of(shape: tuple[int, ...], cuts: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's first window, and the columns at which those of a row end."""
+    numbers = np.zeros((), int)
+    for size in shape[:-1]:
+        numbers = numbers[..., None] * cuts + np.arange(size) * cuts // size
+    return cuts * numbers.ravel(), -(-np.arange(1, cuts + 1) * shape[-1] // cuts)
