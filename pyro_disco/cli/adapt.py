@@ -18,9 +18,9 @@ def run(options: argparse.Namespace) -> int:
         model = load_model(options.model, options.channels)
         are_maps = getattr(model, "network", None) == PROBABILITIES
         pairs = find_pairs(options, True, are_maps)
-        layout = Layout(model.spatial_dims)
-        images, masks, _ = open_pairs(dict(pairs), layout, options.objects, model.ignore_label)
-        adapted = model.adapt(images, masks)
+        layout = Layout(model._expectations().num_axes)
+        images, masks, _ = open_pairs(dict(pairs), layout)
+        adapted = model.adapt(images, masks, spacing=options.spacing)
         check_model_output(options.output)
         save(adapted, options.output)
     print(f"The model for images like these {len(pairs)} files is in {options.output}.\n")

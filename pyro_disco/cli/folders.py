@@ -7,9 +7,10 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 _TIFFS = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
-_SUFFIXES = (*_TIFFS, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
+_PICTURES = (*_TIFFS, ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm")
+_SUFFIXES = (*_PICTURES, ".nii", ".nii.gz")
 _OF_MASKS = "(cp_)?masks?|labels?|seg|(simple )?segmentation|annotations?|gt|manual"
-_OF_IMAGES = "images?|img|raw|rgb"
+_OF_IMAGES = "images?|img|raw|rgb|0000"  # nnU-Net numbers the channels
 _OF_MAPS = f"{_OF_MASKS}|probabilities|probs?|predictions?|pred"  # of another tool
 
 
@@ -53,7 +54,7 @@ def list_images(place: Path, enters: Callable[[Path], bool] = lambda folder: Fal
 
 
 def is_image(path: PurePath) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.name.lower().endswith(_SUFFIXES)
 
 
 def name_within(place: Path, path: Path) -> str:
@@ -62,7 +63,7 @@ def name_within(place: Path, path: Path) -> str:
 
 
 def stem_of(path: Path) -> str:
-    return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
+    return re.sub(r"\.(ome|nii)$", "", path.stem, flags=re.IGNORECASE)
 
 
 def pair_up(images: Sequence[Path], masks: Sequence[Path], are_maps: bool = False) -> Pairing:
@@ -104,7 +105,7 @@ def masks_among(paths: Sequence[Path]) -> list[Path]:
 def comparable(path: Path) -> str:
     """The stem, whatever its case. macOS also writes accents in a form of its own."""
     name = unicodedata.normalize("NFC", path.stem).casefold()
-    return re.sub(r"\.(ome|tiff?|png|jpe?g)(?![a-z0-9])", "", name)  # as in a.tif_mask.png
+    return re.sub(r"\.(ome|nii|gz|tiff?|png|jpe?g)(?![a-z0-9])", "", name)  # as in a.tif_mask.png
 
 
 def _without(words: str) -> Callable[[Path], str]:

@@ -104,7 +104,9 @@ class Ledger:
         self._write(image.name, entry | results)
         return entry | results
 
-    def rows_to_keep(self, table: Path, images: Collection[Path]) -> dict[str, Rows]:
+    def rows_to_keep(
+        self, table: Path, columns: list[str], images: Collection[Path]
+    ) -> dict[str, Rows]:
         """By image, the table's rows for other images than these. Raises if any would be lost."""
         check_writable(table)
         if not table.exists() or not table.stat().st_size:
@@ -115,6 +117,8 @@ class Ledger:
                 f"{table} was edited, or is not from this command with -o {self._folder}. Name "
                 "another file, or delete it first."
             )
+        if record.get("columns") != columns:
+            raise ValueError(f"{table} has other columns. Name another file, or delete it first.")
         paths = {str(path.resolve()) for path in images}
         kept = {name: Rows(*rows) for name, rows in record["rows"].items() if rows[0] not in paths}
         gone = [name for name, rows in kept.items() if not os.path.exists(rows.path)]
@@ -148,9 +152,11 @@ class Ledger:
         self._write(f"/totals/{hashlib.sha256(data).hexdigest()}", record)
         write_atomically(table, data)
 
-    def write_table(self, table: Path, data: bytes, rows: dict[str, Rows]) -> None:
+    def write_table(
+        self, table: Path, columns: list[str], data: bytes, rows: dict[str, Rows]
+    ) -> None:
         digest = hashlib.sha256(data).hexdigest()
-        self._write(f"/{digest}", {"recipe": self._recipe, "rows": rows})
+        self._write(f"/{digest}", {"recipe": self._recipe, "columns": columns, "rows": rows})
         write_atomically(table, data)
 
     def _beside(self, image: Source, name: str) -> Path:

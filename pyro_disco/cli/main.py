@@ -82,8 +82,16 @@ def _add_pairs(command: argparse.ArgumentParser) -> None:
         "masks", type=Path, help="their masks, named alike, as in a.tif, a_mask.png"
     )
     command.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    _add_spacing(command)
+
+
+def _add_spacing(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--objects", action="store_true", help="read every value but 0 as one class of objects"
+        "--spacing",
+        type=_number_or_unit,
+        nargs="+",
+        metavar="STEP",
+        help="of files that declare none: a number or one for each axis, and a unit, as in 2 um",
     )
 
 
@@ -138,6 +146,9 @@ def _add_fit(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
         metavar="VALUE",
         help="the masks' classes, as in 0 255 or '#000000' '#ff0000', where those are in doubt",
     )
+    fit.add_argument(
+        "--objects", action="store_true", help="the masks number the objects; learn to part them"
+    )
     fit.add_argument("--volumes", action="store_true", help="read a file's pages as one volume")
     fit.add_argument(
         "--encoder",
@@ -167,6 +178,9 @@ def _add_predict(commands: argparse._SubParsersAction) -> None:
         "--table", type=Path, help="a CSV file for areas and counts, with their 90%% intervals"
     )
     predict.add_argument(
+        "--objects", type=Path, metavar="TABLE", help="a CSV file with a row for each object"
+    )
+    predict.add_argument(
         "--overlays", action="store_true", help="draw each image with its outlines and its doubt"
     )
     predict.add_argument("--totals", type=Path, help="a CSV file for their sums by well and in all")
@@ -177,6 +191,7 @@ def _add_predict(commands: argparse._SubParsersAction) -> None:
         "the columns file and well",
     )
     _add_groups(predict)
+    _add_spacing(predict)
     _add_channels(predict)
     predict.set_defaults(run=_on_folders)
 
@@ -196,6 +211,10 @@ def _on_folders(options: argparse.Namespace, parser: argparse.ArgumentParser) ->
 def _label(text: str) -> int:
     text = text.lower().replace("#", "0x")
     return int(text, 16 if text.startswith("0x") else 10)
+
+
+def _number_or_unit(text: str) -> float | str:
+    return text if text.isalpha() else float(text)
 
 
 def _class(text: str) -> int | list[int]:

@@ -2,18 +2,15 @@
 
 import argparse
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pyro_disco.cli.folders import list_images, pair_up
 from pyro_disco.cli.models import check_model_output
 from pyro_disco.cli.process import tell_of
 from pyro_disco.images.io.files import open_all
-from pyro_disco.images.io.image import Header, Image, Layout
-from pyro_disco.images.io.masks import read_mask
+from pyro_disco.images.io.image import Image, Layout
 from pyro_disco.images.io.stacks import Entries
 from pyro_disco.runtime.files import is_same_file
 
@@ -71,9 +68,7 @@ def find_pairs(
     return pairs
 
 
-def open_pairs(
-    mask_of: dict[Path, Path], layout: Layout, are_objects: bool, ignore_label: int
-) -> tuple[Entries, Entries, list[Path]]:
+def open_pairs(mask_of: dict[Path, Path], layout: Layout) -> tuple[Entries, Entries, list[Path]]:
     """The pages of the images and of the masks, and each page's image file."""
     shapes = {}
     for image, mask in mask_of.items():
@@ -90,24 +85,9 @@ def open_pairs(
             )
         return pages
 
-    def read_masks(path: Path) -> list[Image]:
-        pages = open_all(path, layout)
-        if are_objects:
-            return [_as_one_class(str(path), page, ignore_label) for page in pages]
-        return pages
-
     images = _Pages({path: shape[0] for path, shape in shapes.items()}, read_images)
-    masks = _Pages({mask_of[path]: shape[0] for path, shape in shapes.items()}, read_masks)
+    masks = _Pages(
+        {mask_of[path]: shape[0] for path, shape in shapes.items()},
+        partial(open_all, layout=layout),
+    )
     return images.entries, masks.entries, [path for path, _ in images.places]
-
-
-def _as_one_class(name: str, image: Image, ignore_label: int) -> Image:
-    """Every object becomes class 1."""
-    mask = read_mask(name, image, image.pixels.ndim - 1, ignore_label)
-    if mask.is_lossy:
-        raise ValueError(f"{name} was compressed with loss, which blurs objects. Save a PNG.")
-    values = mask.colours if mask.has_adaptive_palette else mask.values
-    is_on_white = mask.is_colour and 0 not in values
-    is_object = values != (0xFFFFFF if is_on_white else 0)
-    labels = np.where(mask.values == ignore_label, ignore_label, is_object)
-    return Image(labels[..., None], None, Header(orientation=image.header.orientation))

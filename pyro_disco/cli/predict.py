@@ -3,15 +3,15 @@
 import argparse
 import os
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyro_disco.cli import outputs, totals
+from pyro_disco.cli import image_files, outputs, totals
 from pyro_disco.cli.folders import comparable, list_images, masks_among, name_within, stem_of
 from pyro_disco.cli.ledger import FOLDER, Ledger, Rows, Source, digest_of
 from pyro_disco.cli.models import load_model
@@ -23,12 +23,16 @@ from pyro_disco.images.estimator import (
     ImageEstimator,
     check_has_totals,
     doubt_of_groups,
+    object_columns,
+    unit_of_length,
 )
+from pyro_disco.images.io.spacing import Spacing, read_spacings
 from pyro_disco.images.measures.measurement import Measurement, measurement_of, summands
 from pyro_disco.images.measures.quantities import enough_draws
 from pyro_disco.images.measures.report import LEVEL
 from pyro_disco.images.measures.scores import UNLIKE
 from pyro_disco.images.measures.tallies import tallies_of
+from pyro_disco.images.object_table import describe_objects
 from pyro_disco.images.prediction import Prediction
 from pyro_disco.images.predictor import predict_each
 from pyro_disco.images.suggestions import doubts_of
@@ -37,8 +41,17 @@ from pyro_disco.runtime.files import is_same_file
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import Team
 
-_RESULTS = ("probabilities", "overlays", "table", "totals")  # beside the masks
+_RESULTS = ("probabilities", "overlays", "table", "totals", "objects")  # beside the masks
 _SHARE_BY_CHANCE = 0.2  # of unlike files
+
+
+class _Table(NamedTuple):
+    """Of rows that each file has of its own."""
+
+    path: Path
+    columns: list[str]
+    key: str  # of its rows in the ledger
+    content: str
 
 
 def run(options: argparse.Namespace) -> int:
@@ -52,21 +65,24 @@ def run(options: argparse.Namespace) -> int:
             _check_outputs(options, list(images.values()))
             if options.totals:
                 check_has_totals(model)
-            recipe = f"{digest_of(options.model)} {options.channels} {version('pyro-disco')}"
+            read_spacings(options.spacing, 1, model._expectations().num_axes)
+            tables = _tables_of(options, model)
+            reading = f"{options.channels} {options.spacing}"
+            recipe = f"{digest_of(options.model)} {reading} {version('pyro-disco')}"
             ledger = Ledger(options.output, recipe)
             if team.rank == 0:
                 stack.enter_context(ledger.locked())
-                if options.table:
-                    ledger.rows_to_keep(options.table, images.values())
+                for table in tables:
+                    ledger.rows_to_keep(table.path, table.columns, images.values())
                 if options.totals:
                     ledger.check_totals(options.totals, images.values())
         entries = _label_all(images, groups, model, ledger, options, team)
         if team.rank > 0:  # torchrun would stop the first rank if another failed before it
             return 0
         print(f"{len(entries)} of {len(images)} files are labelled in {options.output}.")
-        doubts = _doubts_of(model, bool(groups)) if options.table or options.totals else []
-        if options.table:
-            _write_table(options.table, images, entries, doubts, ledger)
+        doubts = _doubts_of(model, bool(groups)) if tables or options.totals else []
+        for table in tables:
+            _write_table(table, images, entries, doubts, ledger)
         if options.totals:
             places = {name: (groups.get(name, ""), wells.get(name, "")) for name in images}
             rows = totals.rows_of_totals(places, entries, outputs.class_names(model._code), doubts)
@@ -79,6 +95,16 @@ def run(options: argparse.Namespace) -> int:
     failed = [path for name, path in images.items() if name not in entries]
     tell_of(failed, "These files failed:")
     return 1 if failed else 0
+
+
+def _tables_of(options: argparse.Namespace, model: ImageEstimator) -> list[_Table]:
+    tables = []
+    if options.table:
+        tables.append(_Table(options.table, list(outputs.COLUMNS), "rows", "Areas and counts"))
+    if options.objects:
+        columns = ["file", "page", *object_columns(model), "warning"]
+        tables.append(_Table(options.objects, columns, "objects", "The objects"))
+    return tables
 
 
 def _find_images(options: argparse.Namespace, is_told: bool) -> dict[str, Path]:
@@ -110,12 +136,12 @@ def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
     if options.wells and not options.totals:
         raise ValueError("--wells says what to sum. Name a file for the sums with --totals.")
     sources = [Path(source) for source in (options.groups, options.wells) if source]
-    tables = [table for table in (options.table, options.totals) if table]
+    tables = [table for table in (options.table, options.totals, options.objects) if table]
     for table in tables:
         if any(is_same_file(table, path) for path in (options.model, *sources, *paths)):
             raise ValueError(f"{table} is one of the inputs. Name another file for the table.")
     if len({table.resolve() for table in tables}) < len(tables):
-        raise ValueError(f"--table and --totals both name {options.table}. Name two files.")
+        raise ValueError("Two of --table, --totals and --objects name one file. Give each its own.")
 
 
 def _label_all(
@@ -162,28 +188,34 @@ def _label(
             return entry
         wanted |= set(entry["results"])
     masks, probabilities, overlays = [], [], []
-    found: dict[str, list[Any]] = {"rows": [], "summands": [], "unlikeness": [], "doubts": []}
+    found: dict[str, list[Any]] = defaultdict(list)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        for number, page in enumerate(predict_each(model, path, None, group), 1):
+        for number, page in enumerate(predict_each(model, path, None, group, options.spacing), 1):
             masks.append(page.labels())
             probabilities += [page.probabilities] if "probabilities" in wanted else []
             overlays += [overlay_of(page)] if "overlays" in wanted else []
             found["unlikeness"].append(page.errors.unlikeness)
             found["doubts"].append(float(doubts_of(page.probabilities).mean()))
+            unit = unit_of_length(model, [page.original])
+            spacing = page.original.spacing and page.original.spacing.in_unit(unit)
+            found["spacings"].append(spacing)
+            if "objects" in wanted:
+                columns = describe_objects(page, page.draws(enough_draws(None, LEVEL)), LEVEL, unit)
+                rows = zip(*(column.tolist() for column in columns), strict=True)
+                found["objects"] += [[number, *map(outputs.as_figure, row)] for row in rows]
             if wanted & {"table", "totals"}:
                 measured = _areas_and_counts(page)
-                by_class = zip(
-                    outputs.class_names(page.code), outputs.figures(measured), strict=True
-                )
-                found["rows"] += [[number, name, *cells] for name, cells in by_class]
+                found["rows"] += _rows_of_classes(number, page, measured, spacing)
             if "totals" in wanted:
                 parts = (np.vstack(summands(one)) for one in measured)
                 found["summands"].append([rows.round(2).tolist() for rows in parts])
-    files = outputs.mask_file(start, np.stack(masks), page.code, page.header)
+    files = image_files.mask_file(start, np.stack(masks), page.code, page.original.header)
     if probabilities:
-        files |= outputs.probabilities_file(start, np.stack(probabilities), page.header)
+        files |= image_files.probabilities_file(
+            start, np.stack(probabilities), page.original.header
+        )
     if overlays:
-        files |= outputs.overlay_file(start, np.stack(overlays), page.header)
+        files |= image_files.overlay_file(start, np.stack(overlays), page.original.header)
     warning = " ".join(dict.fromkeys(str(one.message) for one in caught or ()))
     return ledger.write(
         source, files, results=sorted(wanted), group=group, warning=warning, **found
@@ -192,10 +224,30 @@ def _label(
 
 def _areas_and_counts(page: Prediction) -> list[Measurement]:
     """From one pass over its draws."""
-    tallies = tallies_of(page.draws(enough_draws(None, LEVEL)), None, len(page.code.classes))
+    tallies = tallies_of(
+        page.draws(enough_draws(None, LEVEL)),
+        None,
+        len(page.code.reported),
+        are_objects=page.code.are_objects,
+    )
     drawn = {"area": tallies.areas_in(1)[:, 0], "count": tallies.pieces}
     measured = [page.measured(draws, quantity, slice(None)) for quantity, draws in drawn.items()]
     return [measurement_of([one], LEVEL, is_single=True) for one in measured]
+
+
+def _rows_of_classes(
+    number: int, page: Prediction, measured: list[Measurement], spacing: Spacing | None
+) -> list[list[Any]]:
+    """Without the file and the warning."""
+    unlikeness = outputs.rounded(page.errors.unlikeness, 2)
+    parts = (
+        outputs.class_names(page.code),
+        outputs.figures(measured),
+        outputs.sizes(measured[0], spacing),
+    )
+    return [
+        [number, name, *cells, unlikeness, *size] for name, cells, size in zip(*parts, strict=True)
+    ]
 
 
 def _doubts_of(model: ImageEstimator, has_groups: bool) -> list[str]:
@@ -219,26 +271,26 @@ def _suggest_images(entries: dict[str, dict[str, Any]]) -> None:
 
 
 def _write_table(
-    path: Path,
+    table: _Table,
     images: dict[str, Path],
     entries: dict[str, dict[str, Any]],
     doubts: list[str],
     ledger: Ledger,
 ) -> None:
-    rows_of = ledger.rows_to_keep(path, images.values())  # it may have been edited meanwhile
+    rows_of = ledger.rows_to_keep(
+        table.path, table.columns, images.values()
+    )  # it may have been edited meanwhile
     for name, image in images.items():
         entry = entries.get(name)
         if entry is None and os.access(image, os.R_OK):  # an earlier run's rows may still hold
             entry = ledger.finished(Source.of(name, image))
-        if entry is not None:
+        if entry is not None and table.key in entry:
             warning = " ".join([entry["warning"], *doubts]).strip()
-            cells = [
-                [name, *row, warning, outputs.rounded(entry["unlikeness"][row[0] - 1], 2)]
-                for row in entry["rows"]
-            ]
+            place = table.columns.index("warning") - 1
+            cells = [[name, *row[:place], warning, *row[place:]] for row in entry[table.key]]
             rows_of[name] = Rows(str(image.resolve()), entry["source"][1], cells)
     data = outputs.table_file(
-        outputs.COLUMNS, [row for rows in rows_of.values() for row in rows.cells]
+        table.columns, [row for rows in rows_of.values() for row in rows.cells]
     )
-    ledger.write_table(path, data, rows_of)
-    print(f"Areas in pixels and counts, with their 90% intervals, are in {path}.")
+    ledger.write_table(table.path, table.columns, data, rows_of)
+    print(f"{table.content}, with their 90% intervals, are in {table.path}.")

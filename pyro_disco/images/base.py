@@ -1,5 +1,6 @@
 """The options that the estimators of label images share, and how they read their arguments."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,13 +17,16 @@ from pyro_disco.images.data.keys import group_keys, key_of_image
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.draws.shared import TOO_UNLIKE, UNLIKE_REMEDY
 from pyro_disco.images.io.channels import is_grey_as_rgb
-from pyro_disco.images.io.image import Header, Layout
+from pyro_disco.images.io.grid import Geometry
+from pyro_disco.images.io.image import Layout
 from pyro_disco.images.io.labelled import read_indices
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.masks import read_whole_numbers
 from pyro_disco.images.io.pixels import Expectations, read_new_image, shape_of_no_images
+from pyro_disco.images.io.spacing import Spacings, read_spacings
 from pyro_disco.images.io.stacks import Entries, Images, check_one_each, split
 from pyro_disco.images.io.survey import read_classes
+from pyro_disco.images.original import Original
 from pyro_disco.runtime.checks import as_integers, check_count, check_positive, check_range, warn
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.pickling import PicklesAsStored
@@ -54,9 +58,9 @@ class Query(NamedTuple):
     """New images, read and checked."""
 
     entries: Entries
-    images: list[np.ndarray]  # each (*shape, channel)
+    images: list[np.ndarray]  # each (*shape, channel), on the model's grid
     given: list[np.ndarray]  # each (*shape): label indices, and −1 where unknown
-    headers: list[Header]
+    originals: list[Original]
     keys: list[int]  # of their content
     unlikeness: list[Unlikeness]
     groups: list[int]  # their keys
@@ -96,6 +100,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
     memory_gb: float = 4.0
     normalize: bool | None = None
     classes: ArrayLike | None = None
+    objects: bool = False
     _profile: InputProfile = InputProfile()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,6 +119,10 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
     def _expects_given(self) -> bool: ...
 
     @abstractmethod
+    def _reads_pictures(self) -> bool:
+        """And not categories, depths or another tool's maps."""
+
+    @abstractmethod
     def _working_bytes(self, num_pixels: int) -> int:
         """What the model needs to label an image, beside its results. The figures are measured."""
 
@@ -128,6 +137,13 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         """The names of the channels, in the order that arrays must have; or none."""
         self._expectations()
         return self._profile.channels
+
+    @property
+    def spacing_(self) -> tuple[Any, ...] | None:
+        """The spacing to which images are resampled, as ``spacing=`` takes it; or None."""
+        self._expectations()
+        spacing = self._profile.grid.spacing
+        return spacing and (*spacing.steps, *[spacing.unit] * bool(spacing.unit))
 
     def encode(self, labels: ArrayLike | Tensor) -> Tensor:
         """Label values as int64 indices into ``classes_``, with −1 for ``ignore_label``.
@@ -145,7 +161,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         """
         self._expectations()
         indices = as_integers("indices", indices)
-        highest = len(self._code.classes) - 1
+        highest = 2**31 - 2 if self._code.are_objects else len(self._code.classes) - 1
         check_range("indices", indices, -1, highest, "Pass places in classes_, or -1.")
         return self._code.decode(indices.cpu().numpy())
 
@@ -153,6 +169,13 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         check_count("ignore_label", self.ignore_label, minimum=-(2**31))
         if self.classes is not None:
             read_classes(self.classes, self.ignore_label)
+        if self.objects not in (True, False):
+            raise ValueError(f"objects must be True or False, not {self.objects!r}.")
+        if self.objects and (self.classes is not None or self.ignore_label in (0, 1)):
+            raise ValueError(
+                "With objects, 0 is the background and 1 the class of all objects. Leave out "
+                "classes, and give unknown pixels another ignore_label."
+            )
         if self.channel_axis not in (None, 0, -1):
             raise ValueError(
                 f"channel_axis must be 0, -1 or None, not {self.channel_axis!r}. It counts within "
@@ -172,6 +195,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         given: Images | None,
         groups: Any = None,
         *,
+        spacing: Spacings = None,
         warns: bool = True,
     ) -> Query:
         expected = self._expectations()
@@ -185,22 +209,32 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         entries = split(name, images, layout, has_channels=has_channels)
         profile = self._profile
         query = Query(entries, [], [], [], [], [], group_keys(groups, len(entries.names)))
+        spacings = read_spacings(spacing, len(entries.names), layout.num_axes)
+        known = self._split_labels("given", given, entries)
         size_of_labels = 0
         for number, title in enumerate(entries.names):
             item = entries.items[number]
-            image, header = read_new_image(
+            pixels, header = read_new_image(
                 title, item, layout, expected, profile.channels, profile.takes_grey
             )
-            size = image[..., 0].size
+            shape = pixels.shape[:-1]
+            geometry = Geometry.of(title, header, spacings[number])
+            regridding = profile.grid.regridding(geometry, shape)
+            size = max(math.prod(shape), math.prod(regridding.new))
             size_of_labels += size * self._code.values[0].nbytes
             needed = self._working_bytes(size) + size * (8 * len(self._code.classes) + _TO_DRAW)
             check_fits(needed + size_of_labels, f"Labelling {title}", _LESS_AT_ONCE)
-            query.headers.append(header)
+            own = read_indices(known, number, shape, self._code, header)
+            query.originals.append(
+                Original(title, pixels, header, geometry.spacing, regridding, own)
+            )
+            query.given.append(self._code.for_model(regridding.labels(own)))
+            image = regridding.image(pixels, self._reads_pictures())
             query.keys.append(self._key_of(title, image))
             query.images.append(image := self._prepared(title, image))
             query.unlikeness.append(Unlikeness(title if warns else ""))
             query.unlikeness[-1].note(profile.unlikeness(image))
-        return query._replace(given=self._read_labels("given", given, query))
+        return query
 
     def _key_of(self, name: str, image: np.ndarray) -> int:
         return key_of_image(image)
@@ -212,32 +246,39 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         self._profile.check(name, image)
         return image
 
-    def _read_batch(self, image: Images, given: Images | None, warns: bool = True) -> Query:
-        query = self._read("image", image, given, warns=warns)
-        if len({array.shape for array in query.images}) > 1:
+    def _read_batch(
+        self, image: Images, given: Images | None, spacing: Spacings, warns: bool = True
+    ) -> Query:
+        query = self._read("image", image, given, spacing=spacing, warns=warns)
+        if len({original.pixels.shape for original in query.originals}) > 1:
             raise ValueError(
                 "image lists images of different sizes. Call the field on each, or use predict()."
             )
         return query
 
-    def _read_labels(self, name: str, labels: Images | None, query: Query) -> list[np.ndarray]:
-        """The label indices of each image."""
-        entries = None
-        if labels is not None:
-            layout = self._fitted_layout()._replace(num_channels=None)
-            entries = split(name, labels, layout, query.entries.is_single)
-            check_one_each(entries, query.entries)
-        return [
-            read_indices(entries, number, image.shape[:-1], self._code, query.headers[number])
-            for number, image in enumerate(query.images)
-        ]
+    def _split_labels(self, name: str, labels: Images | None, images: Entries) -> Entries | None:
+        if labels is None:
+            return None
+        layout = self._fitted_layout()._replace(num_channels=None)
+        entries = split(name, labels, layout, images.is_single)
+        check_one_each(entries, images)
+        return entries
+
+    def _truths(self, labels: Images, query: Query) -> list[np.ndarray]:
+        """The indices that are to be predicted, on each image's own grid."""
+        entries = self._split_labels("labels", labels, query.entries)
+        truths = []
+        for number, original in enumerate(query.originals):
+            truth = read_indices(entries, number, original.given.shape, self._code, original.header)
+            truths.append(np.where(original.given < 0, truth, np.int16(-1)))
+        return truths
 
     def _shape_if_empty(self, images: Images) -> tuple[int, ...] | None:
         return shape_of_no_images(images, self._fitted_layout(), self._expectations().num_channels)
 
     def _fitted_layout(self) -> Layout:
         expected = self._expectations()
-        shape = self._profile.shape
+        shape = None if self._profile.grid.first_axis else self._profile.shape
         return Layout(expected.num_axes, self.channel_axis, shape, expected.num_channels)
 
     def _with_progress(self, results: Iterable[Item], title: str, total: int) -> Iterable[Item]:

@@ -4,13 +4,13 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pyro_disco.images.adaptation import new_examples, recalibrate, representatives
+from pyro_disco.images.adaptation import heeding, new_examples, recalibrate, representatives
 from pyro_disco.images.base import Query, Unlikeness
 from pyro_disco.images.data.keys import group_keys, key_of_image
 from pyro_disco.images.data.likeness import Likeness
@@ -20,13 +20,15 @@ from pyro_disco.images.draws.calibration import Calibration, calibrate_own_draws
 from pyro_disco.images.draws.correction import Correction
 from pyro_disco.images.draws.held_out import Units
 from pyro_disco.images.io.image import Layout
-from pyro_disco.images.io.labelled import LabelledImages
-from pyro_disco.images.io.pixels import Expectations
-from pyro_disco.images.io.stacks import Images, Results
+from pyro_disco.images.io.labelled import LabelledImages, Reading
+from pyro_disco.images.io.spacing import Spacings
+from pyro_disco.images.io.stacks import Images, Results, starts_with_volume
 from pyro_disco.images.measures.measurement import NO_TOTALS, Measurement, measurement_of
 from pyro_disco.images.measures.quantities import Quantity, enough_draws, measurer
 from pyro_disco.images.measures.report import Report, empty_report
 from pyro_disco.images.measures.scores import missed_totals, report_on
+from pyro_disco.images.object_table import columns_of_objects, describe_objects
+from pyro_disco.images.original import Original
 from pyro_disco.images.prediction import Prediction
 from pyro_disco.images.predictor import ImagePredictor, predict_each
 from pyro_disco.images.suggestions import Suggestion, doubts_of, suggestion_for
@@ -34,17 +36,19 @@ from pyro_disco.runtime.checks import check_count, new_rng, warn
 from pyro_disco.runtime.memory import check_fits
 from pyro_disco.runtime.ranks import Ranks, Team
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
 
 
 class Plan(NamedTuple):
-    """How an estimator wants its training images read."""
+    """What an estimator needs of its training images."""
 
-    expected: Expectations
+    reading: Reading
     reach: int  # the least halo of a patch
     pixel_budget: Callable[[int, int], int]  # from the numbers of channels and classes
     settings: object  # which all ranks must share
-    keeps_channels: bool = False  # even an opaque alpha channel, and grey that is stored as RGB
     learns: bool = True  # and does not only calibrate
 
 
@@ -52,7 +56,7 @@ class ImageEstimator(ImagePredictor):
     _validation: Report = OF_AN_EARLIER_RELEASE
 
     @abstractmethod
-    def _plan(self) -> Plan: ...
+    def _plan(self, num_axes: int) -> Plan: ...
 
     @abstractmethod
     def _train(
@@ -73,6 +77,7 @@ class ImageEstimator(ImagePredictor):
         given: Images | None = None,
         *,
         groups: ArrayLike | None = None,
+        spacing: Spacings = None,
         distributed: Ranks = None,
     ) -> Self:
         """Learn to label the pixels, and calibrate the draws on held-out images.
@@ -85,22 +90,27 @@ class ImageEstimator(ImagePredictor):
             ``ignore_label`` elsewhere.
         :param groups: a name for each image, such as its plate, patient or day. Whole groups are
             then held out, and the intervals are for a new group.
+        :param spacing: between the pixels of arrays: one number or one for each axis, and then
+            perhaps a unit, as in ``(3, 1, 1, "mm")``; or a list of such tuples. Files bring their
+            own. Images of another spacing than the usual one of training are resampled.
         :param distributed: True, or a process group, to fit one field with the other ranks of
             ``torch.distributed``. Each passes its own images.
         """
         with Team.asked_for(distributed).at_work() as team, torch.enable_grad():
             with team.failing_together():
                 self._check_options()
-                plan = self._plan()
-                layout = Layout(self.spatial_dims, self.channel_axis)
-                reading = layout, plan.expected, self.ignore_label, plan.keeps_channels
-                source = LabelledImages(images, labels, given, *reading)
+                num_axes = 3 if starts_with_volume(images) else self.spatial_dims
+                plan = self._plan(num_axes)
+                layout = Layout(num_axes, self.channel_axis)
+                source = LabelledImages(images, labels, given, layout, plan.reading, spacing)
                 keys = group_keys(groups, len(source.names))
             settings = (
                 plan.settings,
                 self.ignore_label,
                 self.normalize,
                 self.classes,
+                self.objects,
+                num_axes,
                 groups is None,
             )
             team.require_same_settings(type(self).__name__, settings)
@@ -118,46 +128,66 @@ class ImageEstimator(ImagePredictor):
         self._calibrated(None, calibration)
         return self
 
-    def adapt(self, images: Images, labels: Images, given: Images | None = None) -> Self:
+    def adapt(
+        self,
+        images: Images,
+        labels: Images,
+        given: Images | None = None,
+        *,
+        spacing: Spacings = None,
+    ) -> Self:
         """A new estimator, whose labels and intervals suit images like these few. This one stays.
 
         :param images: about five of a new batch, chosen at random or by :meth:`suggest_images`.
         :param labels: (H, W) for each image, with ``ignore_label`` where unknown.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
-        query = self._read("images", images, given, warns=False)
+        query = self._read("images", images, given, spacing=spacing, warns=False)
         truths = self._truths(labels, query)
-        examples = new_examples(query, truths, self._profile.learnt_from)
+        examples = new_examples(query, truths, self._code, self._profile.learnt_from)
         rng = new_rng(self.random_state)
-        classes = self._code.classes
+        classes = self._code.reported
+        earlier = Calibration(self._noise, self._validation, self._errors)
         twin = copy.deepcopy(self)
         twin._correction = twin._errors = None
-        if self._knows_likeness():
+        if self._reads_pictures():
             twin._profile = replace(self._profile, likeness=Likeness.of(query.images, query.keys))
-        if self._noise is None:  # noise would break hard rules, so it is the last resort
+        # Noise would break hard rules, so it is the last resort.
+        if self._noise is None and not self._code.are_objects:
             own = twin._predict(query._replace(unlikeness=[Unlikeness("") for _ in truths]))
             units = Units(query.keys, len(set(query.keys)))
             scores = list(map(Prediction.score, own, truths))
             if calibration := calibrate_own_draws(scores, units, classes):
-                return twin._calibrated(None, calibration)
+                return twin._calibrated(None, heeding(calibration, earlier))
         probabilities = twin._learn_more(examples, list(twin._marginals(query, None)), rng)
-        return twin._calibrated(*recalibrate(examples, probabilities, classes, rng))
+        aspect = self._profile.grid.aspect
+        correction, calibration = recalibrate(examples, probabilities, classes, rng, aspect)
+        return twin._calibrated(correction, heeding(calibration, earlier))
 
-    def predict(self, images: Images, given: Images | None = None) -> Results:
+    def predict(
+        self, images: Images, given: Images | None = None, *, spacing: Spacings = None
+    ) -> Results:
         """(H, W) for each image: each pixel's most probable label, in the training labels' values.
+
+        With ``objects``, it is the number of the pixel's object, or 0.
 
         :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
-        return self._labels(images, given)
+        return self._labels(images, given, spacing)
 
-    def predict_proba(self, images: Images, given: Images | None = None) -> Results:
+    def predict_proba(
+        self, images: Images, given: Images | None = None, *, spacing: Spacings = None
+    ) -> Results:
         """(H, W, L) for each image, in the order of ``classes_``.
 
         :param images: one image, a stack, or a sequence of any sizes. A list gives a list.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
-        return self._probabilities(images, given)
+        return self._probabilities(images, given, spacing)
 
     def sample(
         self,
@@ -166,6 +196,7 @@ class ImageEstimator(ImagePredictor):
         given: Images | None = None,
         *,
         groups: ArrayLike | None = None,
+        spacing: Spacings = None,
     ) -> Results:
         """(num_samples, H, W) for each image: draws, in the training labels' values.
 
@@ -176,12 +207,13 @@ class ImageEstimator(ImagePredictor):
         :param num_samples: how many draws of each image.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param groups: a name for each image, as for :meth:`measure`.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         check_count("num_samples", num_samples, minimum=0)
         if empty := self._shape_if_empty(images):
             return self._no_labels((0, num_samples, *empty[1:])) if len(empty) > 1 else []
-        query = self._read_grouped(images, given, groups, warns=False)
-        num_labels = num_samples * sum(labels_given.size for labels_given in query.given)
+        query = self._read_grouped(images, given, groups, spacing, warns=False)
+        num_labels = num_samples * sum(original.given.size for original in query.originals)
         size = num_labels * (2 * self._code.values[0].nbytes + 2)
         check_fits(size, "The draws", "Draw fewer at a time, or use measure(), which keeps none.")
         if self._validation.failure() or self._validation.is_empty:
@@ -199,6 +231,7 @@ class ImageEstimator(ImagePredictor):
         given: Images | None = None,
         num_samples: int | None = None,
         groups: ArrayLike | None = None,
+        spacing: Spacings = None,
     ) -> Measurement:
         """A quantity of each image's labels: its ``draws``, ``mean``, ``low`` and ``high``.
 
@@ -207,51 +240,113 @@ class ImageEstimator(ImagePredictor):
         warns unless the held-out images showed that such intervals hold.
 
         :param images: one image, a stack, or a sequence of any sizes.
-        :param quantity: ``"area"``, each class's number of pixels; ``"count"``, its number of
-            connected pieces, in which neighbours share a side; or a function from one label image
-            (H, W), in the training labels' values, to a number or an array of a fixed shape.
+        :param quantity: ``"area"``, each class's number of pixels; ``"size"``, the same in
+            physical units; ``"count"``, its number of objects, or without ``objects`` of pieces in
+            which neighbours share a side; or a function from one label image (H, W), as ``sample``
+            gives it, to a number or an array of a fixed shape. If the function needs a second
+            argument, that is the image, (H, W) or (H, W, channels).
         :param level: the chance that the interval is to hold the true value.
         :param label: one class to give the area or count of, in place of all.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param num_samples: the draws of each image; by default 199, or more for a high level.
         :param groups: a name for each image, of the kind that ``fit`` got. Images of one name share
             an error, in all calls. Without it, all are of one new group.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         self._expectations()
         num_samples = enough_draws(num_samples, level)
         of_draws, chosen = measurer(quantity, label, self._code)
         if self._shape_if_empty(images):
-            shape = () if callable(quantity) or label is not None else (len(self._code.classes),)
+            shape = () if callable(quantity) or label is not None else (len(self._code.reported),)
             nothing = {"unlikeness": np.empty(0), "_factors": np.ones(())}
             return Measurement.of(np.empty((0, num_samples, *shape)), 1, level, **nothing)
-        query = self._read_grouped(images, given, groups)
+        query = self._read_grouped(images, given, groups, spacing)
+        scales, unit = [1.0], ""
+        if quantity == "size":
+            length = unit_of_length(self, query.originals)
+            spacings = [original.known_spacing(length) for original in query.originals]
+            scales, unit = [one.pixel_size for one in spacings], spacings[0].unit_of_size
         if doubt := self._validation.doubt(of_counts=quantity == "count"):
             warn(doubt)
-        measured = [
-            prediction.measured(of_draws(prediction.draws(num_samples)), quantity, chosen)
-            for prediction in self._predict(query)
-        ]
-        return measurement_of(measured, level, query.entries.is_single)
+        measured = []
+        for number, prediction in enumerate(self._predict(query)):
+            draws = of_draws(prediction.draws(num_samples), prediction.original.pixels)
+            draws = scales[number] * draws if quantity == "size" else draws
+            measured.append(prediction.measured(draws, quantity, chosen))
+        return measurement_of(measured, level, query.entries.is_single, unit)
 
-    def evaluate(self, images: Images, labels: Images, given: Images | None = None) -> Report:
+    def measure_objects(
+        self,
+        images: Images,
+        level: float = 0.9,
+        *,
+        given: Images | None = None,
+        num_samples: int | None = None,
+        spacing: Spacings = None,
+    ) -> "pd.DataFrame":
+        """A row for each object that :meth:`predict` numbers, in each ``image``.
+
+        ``chance`` is that a true object overlaps it by an IoU over 0.5. ``area_low`` to
+        ``area_high`` is an interval for the area of that one, and ``size`` is the same in a
+        physical ``unit``. The other columns are its centre along each axis, in pixels; its mean
+        intensity in each channel; and ``touches_border``.
+
+        :param images: one image, a stack, or a sequence of any sizes.
+        :param level: the chance that an interval is to hold the true value.
+        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param num_samples: the draws of each image; by default 199, or more for a high level.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
+        """
+        import pandas as pd  # it takes a while
+
+        names = object_columns(self)
+        num_samples = enough_draws(num_samples, level)
+        if self._shape_if_empty(images):
+            return pd.DataFrame(columns=["image", *names])
+        query = self._read("images", images, given, spacing=spacing)
+        if doubt := self._validation.doubt():
+            warn(doubt)
+        unit = unit_of_length(self, query.originals)
+        by_image = []
+        for number, prediction in enumerate(self._predict(query)):
+            columns = describe_objects(prediction, prediction.draws(num_samples), level, unit)
+            by_image.append([np.full(len(columns[0]), number), *columns])
+        joined = map(np.concatenate, zip(*by_image, strict=True))
+        return pd.DataFrame(dict(zip(["image", *names], joined, strict=True)))
+
+    def evaluate(
+        self,
+        images: Images,
+        labels: Images,
+        given: Images | None = None,
+        *,
+        spacing: Spacings = None,
+    ) -> Report:
         """Accuracy, IoU by class, Brier score, and how often 90% intervals hold the truth.
 
         :param images: that the model has not learned from: one, a stack, or a sequence.
         :param labels: (H, W) for each image, with ``ignore_label`` where unknown.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
-        query = self._read("images", images, given, warns=False)
+        query = self._read("images", images, given, spacing=spacing, warns=False)
         truths = self._truths(labels, query)
         pairs = zip(query.keys, truths, strict=True)
         num_labelled = len({key for key, truth in pairs if (truth >= 0).any()})
         if not num_labelled:
             raise ValueError("labels has no pixel to score: each is unknown or given. Label some.")
         scores = list(map(Prediction.score, self._predict(query), truths))
-        report = report_on(scores, self._code.classes, num_labelled, units=query.keys)
-        return replace(report, missed_totals=missed_totals(scores, self._code.classes))
+        report = report_on(scores, self._code.reported, num_labelled, units=query.keys)
+        return replace(report, missed_totals=missed_totals(scores, self._code.reported))
 
     def suggest_labels(
-        self, images: Images, given: Images | None = None, *, num_windows: int = 3, side: int = 32
+        self,
+        images: Images,
+        given: Images | None = None,
+        *,
+        num_windows: int = 3,
+        side: int = 32,
+        spacing: Spacings = None,
     ) -> list[Suggestion]:
         """Which images are most worth labelling next, and where: the most doubtful come first.
 
@@ -260,6 +355,7 @@ class ImageEstimator(ImagePredictor):
             elsewhere.
         :param num_windows: the most to suggest in each image.
         :param side: of a window, in pixels.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         check_count("num_windows", num_windows)
         check_count("side", side)
@@ -267,29 +363,37 @@ class ImageEstimator(ImagePredictor):
             return []
         suggestions = [
             suggestion_for(number, prediction.probabilities, num_windows, side)
-            for number, prediction in enumerate(predict_each(self, images, given))
+            for number, prediction in enumerate(predict_each(self, images, given, spacing=spacing))
         ]
         return sorted(suggestions, key=lambda suggestion: suggestion.doubt, reverse=True)
 
     def suggest_images(
-        self, images: Images, count: int = 5, given: Images | None = None
+        self,
+        images: Images,
+        count: int = 5,
+        given: Images | None = None,
+        *,
+        spacing: Spacings = None,
     ) -> list[int]:
         """The numbers of the images to label for :meth:`adapt`: a fair sample, from easy to hard.
 
         :param images: the new batch: a stack, or a sequence of any sizes.
         :param count: how many you will label.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         check_count("count", count)
         if self._shape_if_empty(images):
             return []
-        predictions = self._predict(self._read("images", images, given, warns=False))
+        predictions = self._predict(
+            self._read("images", images, given, spacing=spacing, warns=False)
+        )
         doubts = [float(doubts_of(prediction.probabilities).mean()) for prediction in predictions]
         return representatives(doubts, count, new_rng(self.random_state))
 
     def _calibrated(self, correction: Correction | None, calibration: Calibration) -> Self:
         self._correction = correction
-        self._noise, self._validation, self._errors = calibration
+        self._noise, self._validation, self._errors, self._parting = calibration
         if failure := self._validation.failure():
             warn(failure)
         return self
@@ -300,18 +404,15 @@ class ImageEstimator(ImagePredictor):
         """Learn from the examples if that helps, and give each one's held-out probabilities."""
         return probabilities
 
-    @abstractmethod
-    def _knows_likeness(self) -> bool:
-        """Whether the images are pictures, and not categories, depths or probabilities."""
-
-    def _truths(self, labels: Images, query: Query) -> list[np.ndarray]:
-        pairs = zip(self._read_labels("labels", labels, query), query.given, strict=True)
-        return [np.where(known < 0, truth, np.int16(-1)) for truth, known in pairs]
-
     def _read_grouped(
-        self, images: Images, given: Images | None, groups: Any, warns: bool = True
+        self,
+        images: Images,
+        given: Images | None,
+        groups: Any,
+        spacing: Spacings,
+        warns: bool = True,
     ) -> Query:
-        query = self._read("images", images, given, groups, warns=warns)
+        query = self._read("images", images, given, groups, spacing=spacing, warns=warns)
         if groups is not None and (doubt := doubt_of_groups(self)):
             warn(doubt)
         return query
@@ -329,6 +430,22 @@ def doubt_of_groups(model: ImageEstimator) -> str:
         "This model has held out no groups, so its intervals leave out how they differ. Pass "
         "groups= to fit(), or --groups to pyro-disco fit."
     )
+
+
+def unit_of_length(model: ImageEstimator, images: Sequence[Original]) -> str:
+    """The model's, so that all calls agree; or else that of the first image that has one."""
+    spacings = model._profile.grid.spacing, *(image.spacing for image in images)
+    return next((spacing.unit for spacing in spacings if spacing and spacing.unit), "")
+
+
+def object_columns(model: ImageEstimator) -> list[str]:
+    expected = model._expectations()
+    if not model._code.are_objects:
+        raise ValueError(
+            "This model knows classes, and no single objects. Fit one with objects=True or "
+            "--objects, to masks that number the objects."
+        )
+    return columns_of_objects(expected.num_axes, model.channels_ or [""] * expected.num_channels)
 
 
 def check_has_totals(model: ImageEstimator) -> None:

@@ -6,36 +6,53 @@ from functools import cached_property
 
 import numpy as np
 
-from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise
+from pyro_disco.images.draws.fragments import Fragments
+from pyro_disco.images.draws.objects import foreground_of
+from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import UNLIKE_REMEDY, ImageErrors
-from pyro_disco.images.io.image import Header
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.measures.measurement import Measured
 from pyro_disco.images.measures.scores import NUM_DRAWS, ImageScores, score_image
+from pyro_disco.images.original import Original
 
-# Gives that many draws of indices.
+# Gives that many draws of indices, on the model's grid.
 Sampler = Callable[["Prediction", int, np.random.Generator], Iterable[np.ndarray]]
 
 
 @dataclass
 class Prediction:
-    """The probabilities are computed at their first use, since not every sampler needs them."""
+    """The marginals are computed at their first use, since not every sampler needs them.
 
-    name: str
+    They, the image and the given labels are on the model's grid. All else is on the image's own.
+    """
+
     code: LabelCode
-    header: Header
-    image: np.ndarray  # (*shape, channel), as the model gets it
+    original: Original
+    image: np.ndarray  # (*shape, channel)
     given: np.ndarray  # (*shape) label indices, and −1 where unknown
     key: int  # of the image's content
+    drawing: Drawing
     get_errors: Callable[["Prediction"], ImageErrors]
     get_seed: Callable[[], int]
     solve: Callable[[], np.ndarray]
     sampler: Sampler
 
     @cached_property
-    def probabilities(self) -> np.ndarray:
+    def marginals(self) -> np.ndarray:
         """(*shape, L). They are all 0 at a pixel that has no class."""
         return self.solve()
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """Of the classes that the user sees."""
+        are_objects = self.code.are_objects
+        return self.original.probabilities(
+            foreground_of(self.marginals) if are_objects else self.marginals
+        )
+
+    @cached_property
+    def fragments(self) -> Fragments | None:
+        return self.drawing.parting and Fragments.of(self.marginals)
 
     @cached_property
     def errors(self) -> ImageErrors:
@@ -45,31 +62,43 @@ class Prediction:
         """A label image has no NaN to stand for a draw that is withheld."""
         if self.errors.is_too_unlike:
             raise ValueError(
-                f"{self.name} is so unlike the training images that no draws of it can be trusted. "
-                f"{UNLIKE_REMEDY}"
+                f"{self.original.name} is so unlike the training images that no draws of it can be "
+                f"trusted. {UNLIKE_REMEDY}"
             )
         return self.errors
 
-    @property
-    def has_class(self) -> np.ndarray:
-        return np.asarray(self.probabilities.any(-1))
+    @cached_property
+    def indices(self) -> np.ndarray:
+        """Each pixel's most probable label, or its object's number; and −1 where it has none."""
+        if self.drawing.parting and self.fragments:
+            objects = self.drawing.parting.best_objects(self.marginals, self.fragments)
+            return self.on_own_grid(np.where(self.marginals.any(-1), objects, np.int32(-1)))
+        return np.where(self.probabilities.any(-1), self.probabilities.argmax(-1), -1)
 
     def labels(self) -> np.ndarray:
-        """Each pixel's most probable, in the training labels' values."""
-        return self.code.decode(np.where(self.has_class, self.probabilities.argmax(-1), -1))
+        """In the training labels' values."""
+        return self.code.decode(self.indices)
+
+    def on_own_grid(self, indices: np.ndarray) -> np.ndarray:
+        return self.original.labels(indices, self.code.are_objects)
 
     def draws(self, count: int) -> Iterable[np.ndarray]:
-        """Label indices (*shape), one draw after another, with −1 where there is no class."""
-        return self.sampler(self, count, np.random.default_rng([self.get_seed(), self.key]))
+        """Indices (*shape), one draw after another, with −1 where there is no class."""
+        rng = np.random.default_rng([self.get_seed(), self.key])
+        return map(self.on_own_grid, self.sampler(self, count, rng))
 
     def sample(self, count: int) -> np.ndarray:
         """(count, *shape) in the training labels' values."""
         self.errors_to_draw()
-        indices = np.fromiter(self.draws(count), np.dtype((np.int16, self.given.shape)), count)
-        return self.code.decode(indices)
+        dtype = np.dtype(
+            (np.int32 if self.code.are_objects else np.int16, self.original.given.shape)
+        )
+        return self.code.decode(np.fromiter(self.draws(count), dtype, count))
 
     def score(self, truth: np.ndarray) -> ImageScores:
-        scores = score_image(self.probabilities, truth, self.draws(NUM_DRAWS))
+        scores = score_image(
+            self.probabilities, truth, self.draws(NUM_DRAWS), self.code.are_objects
+        )
         factors = self.errors.factors("area", NUM_DRAWS)
         means = scores.areas[self.errors.are_moderate(NUM_DRAWS)].mean(0)
         return scores._replace(mean_areas=means, factors=factors, unlikeness=self.errors.unlikeness)
@@ -81,22 +110,20 @@ class Prediction:
         if errors.shared is not None:
             factors = np.ones(())
             if isinstance(quantity, str):
-                factors = errors.factors(quantity, len(draws))[:, chosen]
+                kind = "count" if quantity == "count" else "area"
+                factors = errors.factors(kind, len(draws))[:, chosen]
         mean = draws[errors.are_moderate(len(draws))].mean(0)
         return Measured(draws, mean, errors.unlikeness, errors.is_too_unlike, factors)
 
 
-def noise_sampler(noise: SmoothNoise) -> Sampler:
-    def sample(
-        prediction: Prediction, count: int, rng: np.random.Generator
-    ) -> Iterable[np.ndarray]:
-        errors = prediction.errors
-        own = rng.spawn(1)[0].standard_normal((count, errors.num_labels))
-        offsets = errors.offsets(errors.normals(count), own)
-        draws = GumbelMax(prediction.probabilities).draws(noise, offsets, rng)
-        if prediction.has_class.all():
-            return draws
-        classless = prediction.has_class.astype(np.int16) - 1
-        return (draw | classless for draw in draws)
-
-    return sample
+def draw_by_noise(
+    prediction: Prediction, count: int, rng: np.random.Generator
+) -> Iterable[np.ndarray]:
+    errors, marginals = prediction.errors, prediction.marginals
+    own = rng.spawn(1)[0].standard_normal((count, marginals.shape[-1]))
+    offsets = errors.offsets(errors.normals(count), own)
+    draws = prediction.drawing.draws(marginals, offsets, rng, prediction.fragments)
+    if (has_class := marginals.any(-1)).all():
+        return draws
+    classless = has_class.astype(np.int16) - 1
+    return (draw | classless for draw in draws)

@@ -10,21 +10,30 @@ from pyro_disco.images.data.exposure import UsualLevels
 from pyro_disco.images.data.likeness import NUM_STATISTICS, Likeness
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.draws.correction import Correction
+from pyro_disco.images.draws.fragments import NUM_TERMS
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
-from pyro_disco.images.draws.shared import SharedErrors, Shift
+from pyro_disco.images.draws.objects import Parting
+from pyro_disco.images.draws.shared import SHIFTS, SharedErrors, Shift
 from pyro_disco.images.estimator import ImageEstimator
+from pyro_disco.images.io.grid import Grid
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
+from pyro_disco.images.io.spacing import read_spacings
+from pyro_disco.images.measures.objects import ObjectDoubt
 from pyro_disco.images.measures.report import Coverage, Report
 from pyro_disco.runtime.checks import require
 
 _BY_CLASS = ("iou", "bias", "bias_stderr", "width")
-_SHIFTS = ("logits", "areas", "counts")
 
 
 def describe_options(estimator: ImageEstimator, names: Iterable[str]) -> dict[str, Any]:
     options = {name: getattr(estimator, name) for name in names}
     classes = None if estimator.classes is None else np.asarray(estimator.classes).tolist()
-    return options | {"ignore_label": estimator._code.ignore_label, "classes": classes}
+    code = estimator._code
+    return options | {
+        "ignore_label": code.ignore_label,
+        "classes": classes,
+        "objects": code.are_objects,
+    }
 
 
 def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
@@ -33,6 +42,7 @@ def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
     background = profile.background
     return {
         "is_colour": code.is_colour,
+        "are_objects": code.are_objects,
         "palette": code.palette,
         "smudged_from": code.rounds_to,
         "reads_1_as_white": code.reads_1_as_white,
@@ -42,6 +52,7 @@ def describe_reading(estimator: ImageEstimator) -> dict[str, Any]:
         "background": background
         and [background.level.tolist(), background.least_contrast.tolist()],
         "shape": profile.shape,
+        "grid": vars(profile.grid),
         "normalizes": profile.normalizes,
         "tests_position": profile.tests_position,
         "spreads_corrections": profile.spreads_corrections,
@@ -59,6 +70,8 @@ def restore_code(
     classes: np.ndarray, ignore_label: int, values: dict[str, Any] | None
 ) -> LabelCode:
     """Files before format 3 have no ``values``."""
+    if values and values.get("are_objects"):  # from format 4
+        return LabelCode.of_objects(ignore_label)
     require(classes.ndim == 1 and 2 <= len(classes) <= MAX_CLASSES, "classes")
     require(np.array_equal(np.setdiff1d(classes, ignore_label), classes), "classes")
     if values is None:
@@ -97,6 +110,7 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         takes_grey=bool(values.get("takes_grey")),
         background=background,
         shape=shape,
+        grid=_restore_grid(values.get("grid"), expected.num_axes),
         levels=levels,
         likeness=_restore_likeness(values.get("likeness"), expected.num_channels),
         learnt_from=tuple(map(int, values.get("learnt_from", ()))),
@@ -104,6 +118,18 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
         tests_position=bool(values["tests_position"]),
         spreads_corrections=bool(values["spreads_corrections"]),
     )
+
+
+def _restore_grid(values: dict[str, Any] | None, num_axes: int) -> Grid:
+    if values is None:
+        return Grid()
+    directions, first_axis = str(values["directions"]), int(values["first_axis"])
+    require(set(directions) <= set("LRPAIS") and first_axis in range(num_axes), "grid")
+    spacing = None
+    if values["spacing"]:
+        steps, unit = values["spacing"]
+        (spacing,) = read_spacings([*steps, unit], 1, num_axes)
+    return Grid(spacing, directions, first_axis)
 
 
 def _restore_levels(values: dict[str, Any] | None, num_channels: int) -> UsualLevels | None:
@@ -133,6 +159,7 @@ def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:
     return {
         "shares": estimator._noise and estimator._noise.shares,
         "of_objects": estimator._noise and estimator._noise.of_objects,
+        "parting": estimator._parting and estimator._parting._asdict(),
         "errors": estimator._errors and _describe_errors(estimator._errors),
         "correction": correction and [correction.power, correction.offsets.tolist()],
         **{name: list(getattr(report, name).values()) for name in _BY_CLASS},
@@ -148,19 +175,19 @@ def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:
 
 
 def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
+    """After the profile."""
     if values["shares"] is not None:
-        shares = np.array(values["shares"], float)
-        is_mixture = (shares >= 0).all() and abs(shares.sum() - 1) < 1e-6
-        require(shares.shape == (len(BLURS),) and is_mixture, "noise")
-        of_objects = float(values.get("of_objects", 0))  # from format 4, as are the next two
-        require(0 <= of_objects <= 1, "noise")
-        estimator._noise = SmoothNoise(tuple(shares.tolist()), of_objects)
-    classes = estimator._code.classes.tolist()
+        estimator._noise = _restore_noise(values, estimator._profile.grid.aspect)
+    if values.get("parting"):  # from format 4, as are the next two
+        estimator._parting = _restore_parting(values["parting"])
+    classes = estimator._code.reported.tolist()
     if values.get("errors"):
         estimator._errors = _restore_errors(values["errors"], len(classes))
     if values.get("correction"):
         power, offsets = values["correction"]
-        estimator._correction = Correction(float(_finite(power)), _finite(offsets, len(classes)))
+        estimator._correction = Correction(
+            float(_finite(power)), _finite(offsets, len(estimator._code.classes))
+        )
     in_windows, in_images, of_counts = (
         Coverage(float(value), float(stderr), int(count))
         for value, stderr, count in values["coverages"]
@@ -184,8 +211,28 @@ def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
     )
 
 
+def _restore_noise(values: dict[str, Any], aspect: tuple[float, float]) -> SmoothNoise:
+    shares = np.array(values["shares"], float)
+    is_mixture = (shares >= 0).all() and abs(shares.sum() - 1) < 1e-6
+    of_objects = float(values.get("of_objects", 0))  # from format 4
+    require(shares.shape == (len(BLURS),) and is_mixture and 0 <= of_objects <= 1, "noise")
+    return SmoothNoise(tuple(shares.tolist()), of_objects, aspect)
+
+
+def _restore_parting(values: dict[str, Any]) -> Parting:
+    weights, stretch = values["doubt"]
+    require(0 <= values["of_image"] <= 1, "noise")
+    return Parting(
+        tuple(_finite(values["weights"], NUM_TERMS).tolist()),
+        int(values["least_area"]),
+        float(_finite(values["offset"])),
+        float(values["of_image"]),
+        ObjectDoubt(tuple(_finite(weights, 3).tolist()), float(_finite(stretch))),
+    )
+
+
 def _describe_errors(errors: SharedErrors) -> dict[str, Any]:
-    shifts = {name: getattr(errors, name) for name in _SHIFTS}
+    shifts = {name: getattr(errors, name) for name in SHIFTS}
     return vars(errors) | {
         k: shift and [part.tolist() for part in shift] for k, shift in shifts.items()
     }
@@ -195,7 +242,7 @@ def _restore_errors(values: dict[str, Any], count: int) -> SharedErrors:
     def shift(centre: Any, *matrices: Any) -> Shift:
         return Shift(_finite(centre, count), *(_finite(one, count, count) for one in matrices))
 
-    shifts = {name: values[name] and shift(*values[name]) for name in _SHIFTS}
+    shifts = {name: values[name] and shift(*values[name]) for name in SHIFTS}
     seed, freedom = int(values["seed"]), float(_finite(values["degrees_of_freedom"]))
     require(seed >= 0 and freedom >= 1, "shared errors")
     return SharedErrors(seed, freedom, bool(values["has_groups"]), **shifts)

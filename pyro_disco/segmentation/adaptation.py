@@ -18,7 +18,6 @@ from pyro_disco.segmentation.marginals import Marginals, with_given
 from pyro_disco.segmentation.parts.heads import Heads
 from pyro_disco.segmentation.scene import Scene, patch_by_patch
 from pyro_disco.segmentation.unet.augmentation import Augmentation
-from pyro_disco.segmentation.unet.crops import Crops
 from pyro_disco.segmentation.unet.training import Trainer
 
 _MOST_HEADS = 5
@@ -43,15 +42,17 @@ def tune_heads(
         encoder = knowing(encoder, scenes, [example.group for example in examples])
 
     targets = [example.labels for example in examples]
+    crops_of = heads.cropper(scenes, targets)
     seed = int(rng.integers(2**62))
     trainers = [
         Trainer(
             head,
-            Crops(scenes, targets, fold.train, heads.inputs),
+            crops_of(fold.train),
             None,
             _NUM_STEPS,
             [seed, n],
             _RATE,
+            heads.emphasis,
         )
         for n, (head, fold) in enumerate(zip(heads.heads, folds, strict=True))
     ]
@@ -62,7 +63,9 @@ def tune_heads(
     head_of = _head_of_each_image(folds)
 
     def held_out(number: int) -> np.ndarray:
-        return patch_by_patch(partial(heads.logits_of, head_of[number]), scenes[number])
+        return patch_by_patch(
+            partial(heads.logits_of, head_of[number]), scenes[number], heads.by_slices
+        )
 
     logits = side_by_side(held_out, range(len(examples)))
     blend, _ = fit_blend(logits, targets)

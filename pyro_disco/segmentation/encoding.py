@@ -33,7 +33,8 @@ def encode(
     """All ranks hold the first ``num_shared`` scenes."""
     bar.set_description("Encoding the images")
     shared = list({key_of_image(one.image): one.image for one in scenes[:num_shared]}.values())
-    encoder = Encoder.fit(backbone, task.features.standardization, shared).of_first_rank()
+    standardize = task.features.standardization
+    encoder = Encoder.fit(backbone, standardize, shared, by_slices=task.by_slices).of_first_rank()
     return encoder, with_features(encoder, scenes, rng, bar)
 
 

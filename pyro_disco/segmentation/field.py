@@ -22,8 +22,10 @@ from pyro_disco.images.draws.distribution import Marginal, label_images
 from pyro_disco.images.draws.held_out import HeldOut
 from pyro_disco.images.draws.shared import ImageErrors
 from pyro_disco.images.estimator import ImageEstimator, Plan
+from pyro_disco.images.io.labelled import Reading
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.no_data import filled
+from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images
 from pyro_disco.images.prediction import Prediction
 from pyro_disco.implicit.distribution import Implicit
@@ -71,6 +73,8 @@ class DiscoField(ImageEstimator):
         Blends of them, as smoothing and JPEG leave, are then rounded.
     :param encoder: a backbone's name on the Hugging Face hub, a folder that holds one, or None.
         The default, ``"auto"``, is ``facebook/dinov2-small``, which the first fit downloads.
+    :param objects: whether the masks give each object its own number, with 0 for the background.
+        The model then parts objects that touch, and its predictions and draws number them.
     """
 
     marginals: Marginals
@@ -90,6 +94,7 @@ class DiscoField(ImageEstimator):
         normalize: bool | None = None,
         classes: ArrayLike | None = None,
         encoder: EncoderName = AUTO,
+        objects: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -103,6 +108,7 @@ class DiscoField(ImageEstimator):
         self.normalize = normalize
         self.classes = classes
         self.encoder = encoder
+        self.objects = objects
         self._features: IntensityTests | None = None
         self._check_options()
 
@@ -115,23 +121,32 @@ class DiscoField(ImageEstimator):
         self._expectations()
         return self.marginals.encoder.backbone.name if self.marginals.encoder else None
 
-    def forward(self, image: Images, given: Images | None = None) -> Implicit:
+    def forward(
+        self, image: Images, given: Images | None = None, *, spacing: Spacings = None
+    ) -> Implicit:
         """The distribution over label indices, with event shape (H, W). It has no gradients.
+
+        With ``objects``, an index is an object's number.
 
         :param image: one image, or a batch of N of one size, which gives the batch shape (N,).
         :param given: (H, W) for each image: labels to keep, and ``ignore_label`` elsewhere.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         empty = self._shape_if_empty(image)
-        assert self._noise is not None
         if empty and len(empty) > 1:
-            return label_images([], self._noise, (0,), (*empty[1:], len(self.classes_)))
-        query = self._read_batch(image, given, warns=False)
+            return label_images([], self._drawing(), (0,), empty[1:])
+        query = self._read_batch(image, given, spacing, warns=False)
         images = [
-            Marginal(one.probabilities, one.errors_to_draw(), key_of_image(one.image))
+            Marginal(
+                one.marginals,
+                one.errors_to_draw(),
+                key_of_image(one.image),
+                partial(one.original.labels, are_objects=self._code.are_objects),
+            )
             for one in self._predict(query)
         ]
         batch_shape = () if query.entries.is_single else (len(images),)
-        return label_images(images, self._noise, batch_shape, images[0].probabilities.shape)
+        return label_images(images, self._drawing(), batch_shape, query.originals[0].given.shape)
 
     def __repr__(self) -> str:
         if self._features is None:
@@ -158,7 +173,7 @@ class DiscoField(ImageEstimator):
             check_count("num_steps", self.num_steps)
         super()._check_options()
 
-    def _plan(self) -> Plan:
+    def _plan(self, num_axes: int) -> Plan:
         is_wrapper = self.network is not None
         settings = (
             is_wrapper,
@@ -167,15 +182,16 @@ class DiscoField(ImageEstimator):
             self.memory_gb,
             self.encoder is None,
         )
-        keeps_channels = isinstance(self.network, nn.Module)
-        return Plan(
+        reading = Reading(
             IntensityTests(),
-            USUAL_REACH,
-            self._pixel_budget,
-            settings,
-            keeps_channels,
-            not is_wrapper,
+            self.ignore_label,
+            self.objects,
+            keeps_channels=isinstance(self.network, nn.Module),
+            interpolates=not isinstance(self.network, str),
+            turns_slices_first=not is_wrapper,
         )
+        budget = partial(self._pixel_budget, num_axes)
+        return Plan(reading, USUAL_REACH, budget, settings, not is_wrapper)
 
     def _train(
         self, examples: TrainingSet, rng: np.random.Generator
@@ -193,9 +209,7 @@ class DiscoField(ImageEstimator):
         )
         tool = None
         if isinstance(self.network, str):
-            tool = current_team().gather(
-                OtherTool.fit(examples.shared, len(examples.code.classes))
-            )[0]
+            tool = current_team().gather(OtherTool.fit(examples.shared, examples.code))[0]
             read = partial(tool.read, "images")
             examples = examples.map(lambda example: example._replace(image=read(example.image)))
             profile = replace(profile, likeness=None)
@@ -203,6 +217,9 @@ class DiscoField(ImageEstimator):
         features = FilterTests.like(features) if are_strokes else features
         module = self.network if isinstance(self.network, nn.Module) else None
         task = Task(features, len(examples.code.classes), examples.has_given(), module)
+        task = task._replace(
+            parts_objects=self.objects, by_slices=examples.grid.has_thick_slices and not are_strokes
+        )
         if tool is not None:
             marginals, calibration = calibrate_only(tool, examples, rng)
         elif module is not None:
@@ -243,7 +260,7 @@ class DiscoField(ImageEstimator):
         network = self.marginals.parts.get("network")
         return network if isinstance(network, OtherTool) else None
 
-    def _knows_likeness(self) -> bool:
+    def _reads_pictures(self) -> bool:
         return self._other_tool() is None
 
     def _key_of(self, name: str, image: np.ndarray) -> int:
@@ -260,9 +277,9 @@ class DiscoField(ImageEstimator):
         tool = self._other_tool()
         return tool.read(name, image) if tool else super()._prepared(name, image)
 
-    def _pixel_budget(self, num_channels: int, num_labels: int) -> int:
+    def _pixel_budget(self, num_axes: int, num_channels: int, num_labels: int) -> int:
         """By a rough count of what training keeps for each pixel."""
-        num_planes = 4 * (num_channels + self.spatial_dims**2 + 1)
+        num_planes = 4 * (num_channels + num_axes**2 + 1)
         bytes_per_pixel = 2 * num_planes + 4 * (num_labels + num_channels) + 32
         return int(self.memory_gb * 1e9 / bytes_per_pixel)
 
@@ -292,7 +309,7 @@ class DiscoField(ImageEstimator):
         return 500 * min(num_pixels, LARGEST_WHOLE_IMAGE) + int(per_pixel * num_pixels)
 
     def _errors_of(self, group: int, unlikeness: Unlikeness, prediction: Prediction) -> ImageErrors:
-        prediction.probabilities  # noqa: B018 (the encoder then says how unlike the image is)
+        prediction.marginals  # noqa: B018 (the encoder then says how unlike the image is)
         return super()._errors_of(group, unlikeness, prediction)
 
     def _clamped_marginals(self, query: Query) -> Iterator[np.ndarray]:

@@ -75,9 +75,9 @@ def fit_heads(
 
     bar.set_description("Fitting the noise")
     by_fold = [partial(heads.logits_of, number) for number in range(len(folds))]
-    check = _check(by_fold, folds, bare, examples)
+    check = _check(by_fold, folds, bare, examples, task.by_slices)
     if heads.reads_features:
-        with_encoder = _check(by_fold, folds, scenes, examples)
+        with_encoder = _check(by_fold, folds, scenes, examples, task.by_slices)
         if team.gather(with_encoder.brier < (1 - _ENCODERS_COST) * check.brier)[0]:
             check = with_encoder
         else:
@@ -111,13 +111,15 @@ def _check(
     folds: Sequence[Fold],
     scenes: Sequence[Scene],
     examples: TrainingSet,
+    by_slices: bool = False,
 ) -> _Check:
     """Each fold's predictor labels the tiles that the fold holds out."""
     num_labels = len(examples.code.classes)
     budget = TO_REPORT_ON.shared_by(len(folds))
     chosen = [choose_validation_tiles(fold, examples.shared, num_labels, budget) for fold in folds]
     by_tile = side_by_side(
-        lambda number: _logits_in(chosen[number].tiles, scenes, by_fold[number]), range(len(folds))
+        lambda number: _logits_in(chosen[number].tiles, scenes, by_fold[number], by_slices),
+        range(len(folds)),
     )
     tiles = [tile for validation in chosen for tile in validation.tiles]
     logits = [values for of_fold in by_tile for values in of_fold]
@@ -127,12 +129,12 @@ def _check(
 
 
 def _logits_in(
-    tiles: Sequence[Tile], scenes: Sequence[Scene], predict: Predict
+    tiles: Sequence[Tile], scenes: Sequence[Scene], predict: Predict, by_slices: bool
 ) -> list[np.ndarray]:
     """Each image is seen as it will be at prediction, and not cut into tiles."""
     by_tile = []
     for image, its_tiles in groupby(tiles, lambda tile: tile.image):
-        logits = patch_by_patch(predict, scenes[image])
+        logits = patch_by_patch(predict, scenes[image], by_slices)
         by_tile += [logits[tile.window].copy() for tile in its_tiles]
     return by_tile
 
@@ -144,6 +146,8 @@ def _calibrate(
     for tile, logits in zip(check.tiles, check.logits, strict=True):
         example = examples.shared[tile.image]
         probabilities = with_given(check.blend({"network": logits}), example.given[tile.window])
-        cases.append(HeldOut(probabilities, example.targets(tile.window)))
+        cases.append(
+            HeldOut(probabilities, example.targets(tile.window), example.objects_in(tile.window))
+        )
     units = Units.of(examples, check.tiles, check.num_images)
-    return calibrate(cases, units, examples.code.classes, rng, note)
+    return calibrate(cases, units, examples.code.reported, rng, examples.grid.aspect, note)

@@ -37,8 +37,9 @@ class Marginals(nn.Module):
         features = self.encoder(pixels) if self.encoder else None
         if features and self.encoder and self.encoder.content:
             note_unlikeness(self.encoder.content.unlikeness(features, lacks_data(image)))
+        by_slices = any(getattr(part, "by_slices", False) for part in self.parts.values())
         scene = Scene(pixels, given, whole(given.shape), features)
-        probabilities = patch_by_patch(self._blended, scene)
+        probabilities = patch_by_patch(self._blended, scene, by_slices)
         probabilities[lacks_data(image)] = 0
         return with_given(probabilities, given)
 

@@ -83,14 +83,21 @@ def disco_field_from_parts(
     if "encoder" in settings:
         encoder = Encoder.load(features.standardization, settings["encoder"], arrays)
     num_features = encoder.num_features if encoder else 0
-    task = Task(features, num_labels, bool(settings["expects_given"]), module, num_features)
+    task = Task(
+        features,
+        num_labels,
+        bool(settings["expects_given"]),
+        module,
+        num_features,
+        code.are_objects,
+    )
     kinds = kinds_of_part(settings)
     blend = _read_blend(settings, num_labels, kinds)
     parts = {name: kinds[name].load(task, settings, arrays) for name in blend.weights}
     field._adopt(code, task, Marginals(parts, blend, encoder))
     field.network = PROBABILITIES if field._other_tool() else copy.deepcopy(field._users_network())
-    restore_draws(field, settings["draws"])
     restore_profile(field, settings["reading"])
+    restore_draws(field, settings["draws"])
     require(field._noise, "noise")
     return field
 

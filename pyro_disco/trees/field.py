@@ -14,7 +14,9 @@ from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.data.training_set import TrainingSet
 from pyro_disco.images.draws.calibration import Calibration
 from pyro_disco.images.estimator import ImageEstimator, Plan
+from pyro_disco.images.io.labelled import Reading
 from pyro_disco.images.io.labels import LabelCode
+from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images, Results
 from pyro_disco.images.measures.scores import UNLIKE
 from pyro_disco.images.prediction import Prediction, Sampler
@@ -69,6 +71,8 @@ class DecisionTreeField(ImageEstimator):
         exposure. By default only if that clearly helps on held-out images.
     :param classes: the values or RGB colours of the classes, where the masks leave them in doubt.
         Blends of them, as smoothing and JPEG leave, are then rounded.
+    :param objects: whether the masks give each object its own number, with 0 for the background.
+        The model then parts objects that touch, and its predictions and draws number them.
     """
 
     def __init__(
@@ -87,6 +91,7 @@ class DecisionTreeField(ImageEstimator):
         memory_gb: float = 4.0,
         normalize: bool | None = None,
         classes: ArrayLike | None = None,
+        objects: bool = False,
     ) -> None:
         super().__init__()
         self.factor_types = factor_types
@@ -102,11 +107,14 @@ class DecisionTreeField(ImageEstimator):
         self.memory_gb = memory_gb
         self.normalize = normalize
         self.classes = classes
+        self.objects = objects
         self._structure: Structure | None = None
         self._check_options()  # so that a wrong option is refused at once
 
     def forward(self, image: Images, given: Images | None = None) -> FactorGraph:
         """The distribution over label indices, with event shape (H, W).
+
+        With ``objects``, they are 0 for the background, 1 inside an object and 2 where two touch.
 
         :param image: one image, or a batch of N of one size, which gives the batch shape (N,).
         :param given: (H, W) for each image: labels to clamp, and ``ignore_label`` elsewhere.
@@ -115,21 +123,35 @@ class DecisionTreeField(ImageEstimator):
         empty = self._shape_if_empty(image)
         if empty and len(empty) > 1:
             return graph_of_no_images(self._tables(), empty, structure.num_labels)
-        query = self._read_batch(image, given)
+        query = self._read_batch(image, given, None)
+        for original in query.originals:
+            if not original.regridding.changes_nothing:
+                raise ValueError(
+                    f"{original.name} has another spacing or orientation than the field, whose "
+                    "graph holds only on its own grid. Resample it, or use predict() or sample()."
+                )
         batch_shape = () if query.entries.is_single else (len(query.images),)
         return to_factor_graph(structure, self._tables(), query.images, query.given, batch_shape)
 
-    def predict(self, images: Images, given: Images | None = None, method: str = "mpm") -> Results:
+    def predict(
+        self,
+        images: Images,
+        given: Images | None = None,
+        method: str = "mpm",
+        *,
+        spacing: Spacings = None,
+    ) -> Results:
         """(H, W) for each image, in the training labels' values. A list gives a list.
 
         :param images: one image, a stack, or a sequence of any sizes.
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param method: ``"mpm"`` takes each pixel's most probable label, and ``"map"`` the best
             joint labelling that it finds.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         check_choice("method", method, ("mpm", "map"))
         solve = partial(self._solve, solver=map_solver(self._fitted().num_labels))
-        return self._labels(images, given, solve if method == "map" else None)
+        return self._labels(images, given, spacing, solve if method == "map" else None)
 
     def predict_proba(
         self,
@@ -138,6 +160,7 @@ class DecisionTreeField(ImageEstimator):
         *,
         num_chains: int | None = None,
         num_sweeps: int = NUM_SWEEPS,
+        spacing: Spacings = None,
     ) -> Results:
         """(H, W, L) for each image, in the order of ``classes_``.
 
@@ -148,6 +171,7 @@ class DecisionTreeField(ImageEstimator):
         :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param num_chains: by default 64 for two classes, and 16 for more.
         :param num_sweeps: of each chain, burn-in included.
+        :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
         if num_chains is not None:
             num_chains = check_count("num_chains", num_chains)
@@ -156,7 +180,7 @@ class DecisionTreeField(ImageEstimator):
         if num_chains or num_sweeps != NUM_SWEEPS:
             solver = marginal_solver(self._fitted().num_labels, num_chains, num_sweeps)
             solve = partial(self._solve, solver=solver)
-        return self._probabilities(images, given, solve)
+        return self._probabilities(images, given, spacing, solve)
 
     def extra_repr(self) -> str:
         """What ``print`` shows: the classes, and all that ``fit`` chose."""
@@ -180,13 +204,15 @@ class DecisionTreeField(ImageEstimator):
         super()._check_options()
         if self.normalize and not isinstance(self.features, IntensityTests | None):
             raise ValueError("normalize is for IntensityTests. Leave it out with other features.")
-        self._recipe()
+        self._recipe(self.spatial_dims)
 
-    def _plan(self) -> Plan:
+    def _plan(self, num_axes: int) -> Plan:
         features = self.features or IntensityTests()
-        recipe = self._recipe()
+        recipe = self._recipe(num_axes)
         settings = recipe._replace(progress=False), features
-        return Plan(features, features.reach, recipe.pixel_budget, settings)
+        are_pictures = isinstance(features, IntensityTests)
+        reading = Reading(features, self.ignore_label, self.objects, interpolates=are_pictures)
+        return Plan(reading, features.reach, recipe.pixel_budget, settings)
 
     def _train(
         self, examples: TrainingSet, rng: np.random.Generator
@@ -195,7 +221,7 @@ class DecisionTreeField(ImageEstimator):
         from pyro_disco.trees.training.fit import fit_field, fit_to_strokes
         from pyro_disco.trees.training.preparation import prepare
 
-        recipe = self._recipe()
+        recipe = self._recipe(examples.num_axes)
         is_boosted = self.factor_types is None and recipe.refines and recipe.num_stages > 0
         # This lets go of the images as they were before normalising.
         examples, features, profile, are_strokes = prepare(
@@ -208,14 +234,14 @@ class DecisionTreeField(ImageEstimator):
         self._adopt(examples.code, fit.structure, fit.weights)
         return profile, fit.calibration
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self, num_axes: int) -> Recipe:
         return Recipe.of(
             factor_types=self.factor_types,
             objective=self.objective,
             num_stages=self.boosted_stages,
             subsample=self.subsample,
             progress=self.progress,
-            num_axes=self.spatial_dims,
+            num_axes=num_axes,
             memory_gb=self.memory_gb,
         )
 
@@ -278,11 +304,12 @@ class DecisionTreeField(ImageEstimator):
 
         # Only the noise can widen.
         is_unlike = np.array([one.value > UNLIKE for one in query.unlikeness], bool)
-        takes_noise = (self._noise is not None) | self._spreads(query) | is_unlike
+        has_noise = self._noise is not None or self._code.are_objects
+        takes_noise = has_noise | self._spreads(query) | is_unlike
         choices = zip(takes_noise, super()._samplers(query), strict=True)
         return [by_noise if is_noisy else by_sweeps for is_noisy, by_noise in choices]
 
-    def _knows_likeness(self) -> bool:
+    def _reads_pictures(self) -> bool:
         return isinstance(self._expectations(), IntensityTests)
 
     def _solve(self, query: Query, solver: Solver) -> Iterable[np.ndarray]:

@@ -124,8 +124,8 @@ def field_from_parts(settings: dict[str, Any], arrays: Arrays) -> DecisionTreeFi
     weights = Tables(nodes, torch.tensor(trust).squeeze())
     dtf._adopt(code, structure, weights)
     if "draws" in settings:  # from format 3
-        restore_draws(dtf, settings["draws"])
         restore_profile(dtf, settings["reading"])
+        restore_draws(dtf, settings["draws"])
     return dtf
 
 

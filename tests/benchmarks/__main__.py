@@ -12,6 +12,8 @@ NAMES = [
     "images",
     "draws",
     "experiments",
+    "objects",
+    "volumes",
     "structure",
     "strokes",
     "learning",

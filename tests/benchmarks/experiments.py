@@ -1,25 +1,19 @@
-"""Intervals for totals and differences, on new batches, and with several readers.
+"""Intervals for totals and differences, on new batches, and with several readers."""
 
-Each job runs on one thread, in a process of its own. Two run at once.
-"""
-
-import subprocess
-import sys
 import time
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 import numpy as np
-import torch
 from scipy.ndimage import gaussian_filter, zoom
 
 from pyro_disco import DiscoField
+from pyro_disco.images.draws.calibration import Calibration
 from pyro_disco.images.measures.scores import NUM_DRAWS, brier_scores
 from pyro_disco.images.predictor import predict_each
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.draws import seconds_to_predict
 from tests.benchmarks.image_tasks import Part, load_task
+from tests.benchmarks.jobs import run_jobs, show
 from tests.benchmarks.recalibration import (
     Pool,
     covered,
@@ -49,10 +43,6 @@ def fitted(name):
 def peer(name):
     images, labels, _ = load_task(name, 0).train
     return partial(unet_probabilities, train_unet(images, labels, fitted(name)[1], seed=0))
-
-
-def show(title, figures):
-    print(f"{title:<26}", *(f"{name} {value:.3g} " for name, value in figures.items()), flush=True)
 
 
 def like_training(name):
@@ -121,12 +111,13 @@ def figures_on(model, images, labels, rng):
 
 def new_batch(name, *changes):
     model = fitted(name)[0]
+    earlier = Calibration(model._noise, model.validation_, model._errors)
     rng = np.random.default_rng(0)
     for change in changes:
         images, labels = changed(name, change)
         figures, pool = figures_on(model, images, labels, rng)
         show(f"{name}, {change}", figures)
-        show("    recalibrated", over_calibrations(pool, 5, NUM_CALIBRATIONS))
+        show("    recalibrated", over_calibrations(pool, 5, NUM_CALIBRATIONS, earlier=earlier))
         rows = []
         for _ in range(NUM_ADAPTATIONS):
             parts = np.split(rng.permutation(len(images)), [5])
@@ -180,15 +171,4 @@ JOBS = {
 }
 
 if __name__ == "__main__":
-    data_folder("images")
-    if sys.argv[1:2] == ["job"]:
-        torch.set_num_threads(1)
-        warnings.simplefilter("ignore")
-        for step in JOBS[sys.argv[2]]:
-            step()
-    else:
-        commands = [
-            [sys.executable, "-m", __spec__.name, "job", job] for job in sys.argv[1:] or JOBS
-        ]
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(subprocess.check_call, commands))
+    run_jobs(__spec__.name, JOBS)

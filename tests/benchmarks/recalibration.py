@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.adaptation import recalibrate
+from pyro_disco.images.adaptation import heeding, recalibrate
 from pyro_disco.images.data.likeness import Likeness
 from pyro_disco.images.data.patches import whole
 from pyro_disco.images.data.training_set import Example
-from pyro_disco.images.draws.noise import GumbelMax
+from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import ImageErrors
 from pyro_disco.images.measures.scores import NUM_DRAWS
 
@@ -87,7 +87,7 @@ def conformal_score(predicted, truth, labelled, new):
     return interval_score(low**2, high**2, truth[new])
 
 
-def recalibrated_draws(labelled, new, rng):
+def recalibrated_draws(labelled, new, rng, earlier):
     """(draw, image, class) areas of the new images, and the share that gets no interval."""
     examples = [
         Example(image, mask.astype(np.int16), np.full(mask.shape, -1), whole(mask.shape), None, n)
@@ -95,25 +95,29 @@ def recalibrated_draws(labelled, new, rng):
     ]
     count = labelled.probabilities[0].shape[-1]
     correction, calibration = recalibrate(examples, labelled.probabilities, np.arange(count), rng)
+    calibration = heeding(calibration, earlier) if earlier else calibration
     likeness = Likeness.of(labelled.images, range(len(examples)))
     areas, withheld = [], []
     for number, (image, chances, _) in enumerate(zip(*new, strict=True)):
         errors = ImageErrors(count, calibration.errors, unlikeness=likeness.unlikeness(image))
         offsets = errors.offsets(errors.normals(NUM_DRAWS), rng.normal(size=(NUM_DRAWS, count)))
-        draws = GumbelMax(correction.apply(chances)).draws(calibration.noise, offsets, rng)
+        draws = Drawing(calibration.noise).draws(correction.apply(chances), offsets, rng)
         areas.append(new.areas_of(number, draws))
         withheld.append(errors.is_too_unlike)
     return np.stack(areas, 1), np.mean(withheld)
 
 
-def over_calibrations(pool, num_labelled, num_calibrations, peers=None):
-    """Mean figures, each from other labelled images and for all the rest."""
+def over_calibrations(pool, num_labelled, num_calibrations, peers=None, earlier=None):
+    """Mean figures, each from other labelled images and for all the rest.
+
+    With the ``earlier`` calibration each stands for an adapted model, and else for a fit.
+    """
     rng = np.random.default_rng(num_labelled)
     truth = pool.true_areas()
     rows = []
     for _ in range(num_calibrations):
         labelled, new = np.split(rng.permutation(len(truth)), [num_labelled])
-        draws, withheld = recalibrated_draws(pool.part(labelled), pool.part(new), rng)
+        draws, withheld = recalibrated_draws(pool.part(labelled), pool.part(new), rng, earlier)
         ordered = np.sort(draws, 0)
         row = total_covers(draws, truth[new], rng)
         row |= {"images": image_cover(draws, pool.part(new)), "withheld": withheld}

@@ -368,11 +368,18 @@ def test_spacing_is_read_but_a_printers_resolution_is_none(write):
         return open_all(write(IMAGES, **options), Layout(3))[0].header.spacing
 
     sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.25, "PhysicalSizeZ": 2.0}
-    expected = {"X": 0.5, "Y": 0.25, "Z": 2.0}
+    expected = (2.0, 0.25, 0.5)
     assert spacing(ome=True, metadata={"axes": "ZYX", **sizes}) == (expected, "µm")
     settings = {"axes": "ZYX", "unit": "mm", "spacing": 2}
     assert spacing(imagej=True, resolution=(2, 4), metadata=settings) == (expected, "mm")
     assert spacing(resolution=(72, 72)) is None
+    for unit, count in [("inch", 72), ("inch", 300), ("cm", 72 / 2.54), ("pixel", 1)]:
+        settings = {"axes": "ZYX", "unit": unit, "spacing": 1}
+        assert spacing(imagej=True, resolution=(count, count), metadata=settings) is None
+    sizes |= {"PhysicalSizeZ": 2000, "PhysicalSizeZUnit": "nm"}
+    assert spacing(ome=True, metadata={"axes": "ZYX", **sizes}) == (expected, "µm")
+    settings = {"axes": "ZYX", "unit": "micron", "spacing": 2}
+    assert spacing(imagej=True, resolution=(2, 4), metadata=settings) == (expected, "µm")
 
 
 def test_files_from_other_programs(data_folder):
@@ -388,7 +395,7 @@ def test_files_from_other_programs(data_folder):
 
     (image,) = open_all(folder / "rgb-byte-tenth.tif", Layout(2))
     assert (~image.valid).sum() == 1821
-    assert image.header.spacing.unit == "meter"
+    assert image.header.spacing.unit == "m"
     (image,) = open_all(folder / "float_raster_with_nodata.tif", Layout(2))
     assert_array_equal(image.valid, image.pixels[..., 0] > -1e38)
     (image,) = open_all(folder / "cogeo.tif", Layout(2))

@@ -13,7 +13,7 @@ from pyro_disco import CategoryTests, IntensityTests, load, save
 from pyro_disco.images.data.label_checks import check_not_objects, check_not_strokes
 from pyro_disco.images.data.training_set import collect
 from pyro_disco.images.io.image import Layout
-from pyro_disco.images.io.labelled import LabelledImages
+from pyro_disco.images.io.labelled import LabelledImages, Reading
 from tests.segmentation.toys import cells
 from tests.trees.toys import blocks, quick_field
 
@@ -24,14 +24,15 @@ CELLS, SHAPES = cells(4, (64, 64))
 
 def read_all(masks, ignore_label=-1, classes=None):
     masks = list(masks)
-    source = LabelledImages(masks, masks, None, Layout(2), IntensityTests(), ignore_label, False)
+    source = LabelledImages(masks, masks, None, Layout(2), Reading(IntensityTests(), ignore_label))
+    source.choose_grid()
     code = source.choose_code(classes)
     return code, np.stack([source.labels(number, code)[0] for number in range(len(masks))])
 
 
 def check_against_images(images, masks, classes=None):
     """All that `fit` checks before it trains."""
-    source = LabelledImages(list(images), list(masks), None, Layout(2), IntensityTests(), -1, False)
+    source = LabelledImages(list(images), list(masks), None, Layout(2), Reading(IntensityTests()))
     examples = collect(
         source, [-1] * len(masks), classes, lambda *_: 10**8, 1, np.random.default_rng(0)
     )

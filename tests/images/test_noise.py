@@ -7,8 +7,9 @@ from scipy.stats import gumbel_r, logistic
 from pyro_disco.images.compiled.draws import GUMBEL, LOGISTIC
 from pyro_disco.images.draws.calibration import calibrate
 from pyro_disco.images.draws.held_out import HeldOut, Units
-from pyro_disco.images.draws.noise import BLURS, GumbelMax, SmoothNoise
+from pyro_disco.images.draws.noise import BLURS, SmoothNoise
 from pyro_disco.images.draws.noise_fit import USUAL_NOISE
+from pyro_disco.images.draws.samplers import Drawing
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
 
@@ -19,7 +20,7 @@ def only(blur):
 
 def draw(noise, probabilities, count, offsets=0):
     offsets = np.zeros((count, probabilities.shape[-1])) + offsets
-    return np.stack(list(GumbelMax(probabilities).draws(noise, offsets, np.random.default_rng(0))))
+    return np.stack(list(Drawing(noise).draws(probabilities, offsets, np.random.default_rng(0))))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_fitting_finds_how_far_errors_reach(blur):
     truths = (evidence + smooth(rng, evidence.shape, blur) > 0).astype(np.int16)
     probabilities = np.stack([ndtr(-evidence), ndtr(evidence)], -1)
     cases = list(map(HeldOut, probabilities, truths))
-    noise, report, _ = calibrate(cases, Units(list(range(24)), 24), np.arange(2), rng)
+    noise, report, *_ = calibrate(cases, Units(list(range(24)), 24), np.arange(2), rng)
     near = [
         share
         for share, scale in zip(noise.shares, BLURS, strict=True)

@@ -13,8 +13,9 @@ from scipy.special import expit
 
 from pyro_disco import DecisionTreeField, DiscoField, PyroDiscoWarning, load
 from pyro_disco.images.data.hold_out import group_folds, grouped_tiles
-from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise
+from pyro_disco.images.draws.noise import SmoothNoise
 from pyro_disco.images.draws.noise_fit import USUAL_NOISE
+from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.measures.measurement import Measured, measurement_of
 from tests.benchmarks.recalibration import covered
 from tests.segmentation.toys import overconfident_network, wells
@@ -248,8 +249,6 @@ def test_an_objects_noise_draws_no_rim_without_the_object():
     chances = expit(2 - radii / 2)
     noise = SmoothNoise(USUAL_NOISE.shares, of_objects=1)
     probabilities = np.stack([1 - chances, chances], -1)
-    draws = list(
-        GumbelMax(probabilities).draws(noise, np.zeros((200, 2)), np.random.default_rng(0))
-    )
+    draws = list(Drawing(noise).draws(probabilities, np.zeros((200, 2)), np.random.default_rng(0)))
     assert max(label(draw)[1] for draw in draws) == 2
     assert max(label(draw == 0)[1] for draw in draws) == 1

@@ -57,6 +57,23 @@ def wells(count, seed=0, lean=0.0, shape=(16, 16)):
     return images, (images > thresholds).astype(int)
 
 
+def discs_that_touch(count, seed=0, side=32):
+    """Numbered masks. A disc is brightest at its centre, and most touch another."""
+    rng = np.random.default_rng(seed)
+    grid = np.indices((side, side))[None]
+    images, masks = [], []
+    for _ in range(count):
+        centres = []
+        for centre in rng.uniform(1, side - 2, (rng.integers(6, 24), 2)):
+            centres += [centre] * all(np.hypot(*(centre - other)) > 6.5 for other in centres)
+        distances = np.hypot(*(grid - np.reshape(centres, (-1, 2, 1, 1))).swapaxes(0, 1))
+        radii = rng.uniform(4, 5, len(centres))[distances.argmin(0)]
+        masks.append((1 + distances.argmin(0)) * (distances.min(0) < radii))
+        images.append((masks[-1] > 0) * (2 - distances.min(0) / 4))
+    images = gaussian_filter(np.array(images), (0, 0.7, 0.7))
+    return rng.normal(images, 0.15).astype(np.float32), np.array(masks)
+
+
 def seams_of(field, monkeypatch):
     """The most that a probability changes when an image is labelled in patches."""
     image = cells(1, (40, 530), seed=2)[0][0]

@@ -17,6 +17,7 @@ _NUM_GROUPS = 24
 _SIDES = {2: (128, 64, 32, 16), 3: (24, 16, 12)}  # by the number of axes
 _ENOUGH_UNITS = 8
 _LARGEST_WHOLE_IMAGE = 2**17  # pixels
+_FEWEST_VOLUMES = 3
 
 
 class Tile(NamedTuple):
@@ -48,6 +49,7 @@ class Budget(NamedTuple):
 
 
 TO_FIT_ON = Budget(2_400_000, 64)
+TO_FIT_NOISE_ON = Budget(8_000_000, 64)
 TO_REPORT_ON = Budget(40_000_000, 2000)
 
 
@@ -103,6 +105,9 @@ def choose_validation_tiles(
     fold: Fold, examples: Sequence[Example], num_labels: int, budget: Budget = TO_FIT_ON
 ) -> ValidationTiles:
     """Evenly spaced held-out tiles, within a budget. Small images stay whole."""
+    largest = _LARGEST_WHOLE_IMAGE
+    if examples[0].labels.ndim == 3:  # whose tiles are too small to stand for it
+        largest = max(largest, int(budget.num_entries / num_labels / _FEWEST_VOLUMES))
     partly_trained = {tile.image for tile in fold.train}
     candidates: list[Tile] = []
     sizes = []
@@ -110,7 +115,7 @@ def choose_validation_tiles(
     for tile in fold.held_out:
         groups_of_image[tile.image].add(tile.group)
         size = examples[tile.image].labels.size
-        if size > _LARGEST_WHOLE_IMAGE or tile.image in partly_trained:
+        if size > largest or tile.image in partly_trained:
             candidates.append(tile)
             sizes.append(math.prod(part.stop - part.start for part in tile.window))
         elif candidates[-1:] != [Tile(tile.image)]:

@@ -30,7 +30,7 @@ _ELONGATED = 4  # times as long as wide
 def check_not_objects(examples: Sequence[Example], code: LabelCode) -> None:
     """Each object is one piece, and its number says nothing of how it looks."""
     num_numbers = len(code.classes) - 1
-    if code.rounds_to or num_numbers < 2 or code.ignore_label == 0:
+    if code.rounds_to or code.are_objects or num_numbers < 2 or code.ignore_label == 0:
         return
     examples = _with_background_first(_some(examples, 4 * _MOST_IMAGES))
     num_sightings = sum(len(_numbers_in(example.labels)) for example in examples)
@@ -64,7 +64,8 @@ def check_not_strokes(examples: Sequence[Example], code: LabelCode) -> None:
     blank = int(counts.argmax())
     whites = (0xFFFFFF,) if code.is_colour else (255,) * (len(counts) > 2)
     is_blank = code.classes[blank] in (0, *whites) and code.ignore_label != 0
-    if code.rounds_to or not is_blank or counts[blank] < _LEAST_UNPAINTED * len(labels):
+    are_named = code.rounds_to or code.are_objects
+    if are_named or not is_blank or counts[blank] < _LEAST_UNPAINTED * len(labels):
         return
     painted = np.flatnonzero(counts > _LEAST_PAINTED * (len(labels) - counts[blank])).tolist()
     painted.remove(blank)

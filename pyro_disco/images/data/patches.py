@@ -1,6 +1,7 @@
 """Cut a large image or volume into patches, each with a halo of context."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -43,24 +44,27 @@ def even_windows(shape: tuple[int, ...], side: int) -> list[Window]:
 
 
 def cut_into_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]:
-    return [_with_halo(core, halo, shape) for core in even_windows(shape, side)]
+    return [_with_halo(core, [halo] * len(shape), shape) for core in even_windows(shape, side)]
 
 
-def aligned_patches(shape: tuple[int, ...], side: int, halo: int) -> list[Patch]:
+def aligned_patches(
+    shape: tuple[int, ...], sides: Sequence[int], halos: Sequence[int]
+) -> list[Patch]:
     """Their windows start at multiples of the halo, counted from either end of the image.
 
     So a network pools on the same grid as in the whole image, flipped or not.
     """
     parts_by_axis = [
-        [slice(start, min(start + side, size)) for start in range(0, size, side)] for size in shape
+        [slice(start, min(start + side, size)) for start in range(0, size, side)]
+        for size, side in zip(shape, sides, strict=True)
     ]
     patches = []
     for core in product(*parts_by_axis):
         longer = [
             slice(part.start, part.stop + size % halo)
-            for part, size in zip(core, shape, strict=True)
+            for part, size, halo in zip(core, shape, halos, strict=True)
         ]
-        patches.append(_with_halo(tuple(longer), halo, shape)._replace(core=core))
+        patches.append(_with_halo(tuple(longer), halos, shape)._replace(core=core))
     return patches
 
 
@@ -68,9 +72,9 @@ def whole(shape: tuple[int, ...]) -> Patch:
     return cut_into_patches(shape, max(shape), 0)[0]
 
 
-def _with_halo(core: Window, halo: int, shape: tuple[int, ...]) -> Patch:
+def _with_halo(core: Window, halos: Sequence[int], shape: tuple[int, ...]) -> Patch:
     window = tuple(
         slice(max(part.start - halo, 0), min(part.stop + halo, size))
-        for part, size in zip(core, shape, strict=True)
+        for part, size, halo in zip(core, shape, halos, strict=True)
     )
     return Patch(core, window, shape)

@@ -7,6 +7,7 @@ import numpy as np
 from pyro_disco.images.data.background import Background
 from pyro_disco.images.data.exposure import UsualLevels, normalized
 from pyro_disco.images.data.likeness import Likeness
+from pyro_disco.images.io.grid import UNKNOWN_GRID, Grid
 from pyro_disco.runtime.checks import warn
 
 
@@ -23,6 +24,7 @@ class InputProfile:
     background: Background | None = None  # if it normalises
     likeness: Likeness | None = None  # after any normalising
     learnt_from: tuple[int, ...] = ()  # the images' keys
+    grid: Grid = UNKNOWN_GRID
     levels: UsualLevels | None = None  # what 0.1 kept in place of a likeness
 
     def prepared(self, name: str, image: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from pyro_disco.images.data.exposure import levels_of, normalized
 from pyro_disco.images.data.keys import NO_GROUP
 from pyro_disco.images.data.patches import USUAL_REACH, Patch, Window, cut_into_patches, whole
 from pyro_disco.images.io.channels import count_channels, with_channels
+from pyro_disco.images.io.grid import UNKNOWN_GRID, Grid
 from pyro_disco.images.io.labelled import LabelledImages
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.io.no_data import lacks_data
@@ -33,6 +34,7 @@ class Example(NamedTuple):
     patch: Patch
     levels: np.ndarray  # of the whole image's exposure
     group: int = NO_GROUP  # the key of the user's
+    objects: np.ndarray | None = None  # their numbers
 
     def normalized(self) -> "Example":
         num_channels = self.image.shape[-1]
@@ -47,6 +49,9 @@ class Example(NamedTuple):
         """The labels that are to be predicted, and −1 elsewhere."""
         return np.where(self.given[window] < 0, self.labels[window], np.int16(-1))
 
+    def objects_in(self, window: Window) -> np.ndarray | None:
+        return None if self.objects is None else self.objects[window]
+
 
 class TrainingSet(NamedTuple):
     code: LabelCode
@@ -54,11 +59,16 @@ class TrainingSet(NamedTuple):
     private: list[Example]  # the rest of this rank's
     channels: tuple[str, ...] = ()  # their names, if the files gave any
     has_grey: bool = False  # among images in colour
+    grid: Grid = UNKNOWN_GRID
 
     @property
     def is_scarce(self) -> bool:
         """Whether a model is likely to flatter the images that it learned from."""
         return sum(int((example.targets() >= 0).sum()) for example in self.shared) < _PLENTY
+
+    @property
+    def num_axes(self) -> int:
+        return self.shared[0].labels.ndim
 
     @property
     def has_groups(self) -> bool:
@@ -81,6 +91,8 @@ class TrainingSet(NamedTuple):
 
     def check_has_targets(self) -> None:
         check_has_targets(sum(int((example.targets() >= 0).any()) for example in self.shared))
+        if self.code.are_objects and not self.count_classes()[:2].all():
+            raise ValueError("labels lacks objects or background. Number the first from 1, on 0.")
 
 
 def check_has_targets(num_targets: int) -> None:
@@ -111,6 +123,7 @@ def collect(
     """
     team = current_team()
     code = source.choose_code(classes)
+    grid = source.choose_grid()
     with team.failing_together():
         num_channels = source.image(0).shape[-1]
     source.channels = next(filter(None, team.gather(source.channels)), ())
@@ -126,10 +139,10 @@ def collect(
         examples = list(_read(source, code, chosen))
     examples = [one._replace(group=groups[n]) for one, (n, _) in zip(examples, chosen, strict=True)]
     names = [source.names[choice.number] for choice in chosen]
-    examples, has_grey = _with_common_channels(names, examples, source.keeps_channels)
+    examples, has_grey = _with_common_channels(names, examples, source.reading.keeps_channels)
     shared, private = (examples, []) if team.size == 1 else _pool(examples, pool_share, rng)
     channels = _common_names(source.channels, shared[0].image.shape[-1] if shared else 0)
-    return TrainingSet(code, shared, private, channels, has_grey)
+    return TrainingSet(code, shared, private, channels, has_grey, grid)
 
 
 def _common_names(names: tuple[str, ...], num_channels: int) -> tuple[str, ...]:
@@ -163,7 +176,7 @@ def _choose_patches(
     candidates = []
     classes = []
     for number, shape in enumerate(source.shapes):
-        truth, given = source.labels(number, code)
+        truth, given, _ = source.labels(number, code)
         for patch in cut_into_patches(shape, side, halo):
             own_classes = _target_classes(truth[patch.core], given[patch.core])
             if len(own_classes):
@@ -203,14 +216,15 @@ def _draw(
 def _read(source: LabelledImages, code: LabelCode, chosen: list[_Choice]) -> Iterator[Example]:
     for number, choices in groupby(chosen, key=lambda choice: choice.number):
         image = source.image(number)
-        truth, given = source.labels(number, code)
+        truth, given, objects = source.labels(number, code)
         levels = levels_of(image)
         for _, patch in choices:
             # A halo is context alone, so it loses its labels. Copies let the whole image go.
             labels = np.full(patch.shape, -1, np.int16)
             labels[patch.inner] = truth[patch.core]
             window = patch.window
-            yield Example(image[window].copy(), labels, given[window].copy(), patch, levels)
+            example = Example(image[window].copy(), labels, given[window].copy(), patch, levels)
+            yield example if objects is None else example._replace(objects=objects[window].copy())
 
 
 def _with_common_channels(

@@ -5,18 +5,20 @@ is the jackknife's over the units, with Student's tails.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyro_disco.images.data.keys import key_of
 from pyro_disco.images.draws.held_out import HeldOut, Units
-from pyro_disco.images.draws.shared import SharedErrors, Shift
+from pyro_disco.images.draws.shared import SHIFTS, SharedErrors, Shift
 from pyro_disco.images.measures.scores import ImageScores
 
 _MOST_ROUNDS = 12  # of Newton's method
 _CLOSE_ENOUGH = 2e-3
 _LONGEST_STEP = 2.0
+_OUTLYING = 2.0  # times the next greatest influence
 _RIDGE = 0.5  # pixels
 
 
@@ -28,7 +30,7 @@ class LogitBias(NamedTuple):
 
 def fit_logit_bias(cases: Sequence[HeldOut], units: Units) -> LogitBias:
     num_labels = cases[0].probabilities.shape[-1]
-    known = [(chances, truth, (truth >= 0) & chances.any(-1)) for chances, truth in cases]
+    known = [(chances, truth, (truth >= 0) & chances.any(-1)) for chances, truth, _ in cases]
     pixels = [HeldOut(chances[is_kept], truth[is_kept]) for chances, truth, is_kept in known]
     true = np.array([np.bincount(case.truth, minlength=num_labels) for case in pixels])
     centre = np.zeros(num_labels)
@@ -69,6 +71,27 @@ def shared_errors(
     )
 
 
+def no_surer_than(earlier: SharedErrors, errors: SharedErrors, ratio: float) -> SharedErrors:
+    """A few images often miss the rare kind that errs most, which the many of a fit have shown.
+
+    :param ratio: of the numbers of images behind the earlier errors and behind these.
+    """
+
+    def raised(shift: Shift | None, usual: Shift | None) -> Shift | None:
+        if shift is None or usual is None:
+            return shift
+        of_groups = usual.of_group @ usual.of_group / (earlier.degrees_of_freedom + 1)
+        least = ratio * (usual.of_fit @ usual.of_fit - of_groups)
+        own = shift.of_fit @ shift.of_fit
+        lacking = _root(least - own)
+        return shift._replace(of_fit=_root(own + lacking @ lacking))
+
+    shifts: dict[str, Any] = {
+        name: raised(getattr(errors, name), getattr(earlier, name)) for name in SHIFTS
+    }
+    return replace(errors, **shifts)
+
+
 def _moments(pixels: Sequence[HeldOut], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The expected areas (case, L), and their slopes in the offsets (case, L, L)."""
     areas, slopes = [], []
@@ -94,15 +117,23 @@ def _log_ratio(pairs: np.ndarray, units: Units) -> Shift:
     centre = np.log(totals[1] / totals[0])
     without_one = np.log((totals - by_unit)[:, 1] / (totals - by_unit)[:, 0])
     share = _share_of_groups(pairs[:, 1] - np.exp(centre) * pairs[:, 0], units)
-    return _shift(centre, centre - without_one, share)
+    influences = centre - without_one
+    # One image on which the model failed widens the total, and does not shift it.
+    reach = _OUTLYING * np.sort(abs(influences), 0)[-2]
+    return _shift(centre - (influences - influences.clip(-reach, reach)).sum(0), influences, share)
 
 
 def _shift(centre: np.ndarray, influences: np.ndarray, share_of_groups: float) -> Shift:
     """:param influences: (unit, L): how far the estimate moves without each."""
     count = len(influences)
-    variances, axes = np.linalg.eigh(influences.T @ influences * (count - 1) / count)
-    root = (axes * np.sqrt(variances.clip(0))) @ axes.T
+    root = _root(influences.T @ influences * (count - 1) / count)
     return Shift(centre, root, np.sqrt(share_of_groups * count) * root)
+
+
+def _root(covariance: np.ndarray) -> np.ndarray:
+    """Symmetric, and without any direction of negative variance."""
+    variances, axes = np.linalg.eigh(covariance)
+    return (axes * np.sqrt(variances.clip(0))) @ axes.T
 
 
 def _share_of_groups(residuals: np.ndarray, units: Units) -> float:

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.data.hold_out import TO_FIT_ON
+from pyro_disco.images.data.hold_out import TO_FIT_NOISE_ON
 from pyro_disco.images.draws.bias import fit_logit_bias, shared_errors
+from pyro_disco.images.draws.fragments import Fragments
 from pyro_disco.images.draws.held_out import HeldOut, Units
-from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise
+from pyro_disco.images.draws.noise import SmoothNoise
 from pyro_disco.images.draws.noise_fit import fit_noise
+from pyro_disco.images.draws.objects import Parting, foreground_of
+from pyro_disco.images.draws.objects_fit import fit_parting
+from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import SharedErrors
+from pyro_disco.images.measures.objects import ObjectDoubt, Sightings
 from pyro_disco.images.measures.report import Report
 from pyro_disco.images.measures.scores import NUM_DRAWS, ImageScores, report_on, score_image
 from pyro_disco.runtime.threads import thread_map
@@ -24,6 +29,7 @@ class Calibration(NamedTuple):
     noise: SmoothNoise | None  # None for a model that has honest draws of its own
     report: Report
     errors: SharedErrors | None = None  # None if too little was held out
+    parting: Parting | None = None
 
 
 def calibrate(
@@ -31,24 +37,60 @@ def calibrate(
     units: Units,
     classes: np.ndarray,
     rng: np.random.Generator,
+    aspect: tuple[float, float] = (1, 1),
     note: str = "",
 ) -> Calibration:
     """The noise is for what the shared errors leave."""
-    bias = fit_logit_bias(cases, units) if units.are_enough else None
+    plain = [case.of_foreground() for case in cases]
+    bias = fit_logit_bias(plain, units) if units.are_enough else None
     offsets = bias.of_cases if bias else np.zeros((len(cases), len(classes)))
-    some = TO_FIT_ON.choose([case.probabilities.size for case in cases])
-    noise = fit_noise([cases[n].shifted(offsets[n]) for n in some], int(rng.integers(2**62)))
+    some = TO_FIT_NOISE_ON.choose([case.probabilities.size for case in plain])
+    seed = int(rng.integers(2**62))
+    drawing = Drawing(fit_noise([plain[n].shifted(offsets[n]) for n in some], seed, aspect))
+    if cases[0].objects is not None:
+        drawing, scores = _with_objects(cases, offsets, drawing.noise, rng)
+    else:
+        rngs = rng.spawn(len(cases))
+
+        def score(number: int) -> ImageScores:
+            probabilities, truth, _ = cases[number]
+            rows = np.tile(offsets[number], (NUM_DRAWS, 1))
+            return score_image(
+                probabilities, truth, drawing.draws(probabilities, rows, rngs[number])
+            )
+
+        scores = thread_map(score, range(len(cases)))
+    report = report_on(scores, classes, units.num_images, note, units.of_cases)
+    errors = bias and shared_errors(scores, units, bias)
+    return Calibration(drawing.noise, report, errors, drawing.parting)
+
+
+def _with_objects(
+    cases: Sequence[HeldOut], offsets: np.ndarray, noise: SmoothNoise, rng: np.random.Generator
+) -> tuple[Drawing, list[ImageScores]]:
+    """:param offsets: (case, 2), of the background and of any object."""
+    fragments = thread_map(Fragments.of, [case.probabilities for case in cases])
+    some = TO_FIT_NOISE_ON.choose([2 * case.truth.size for case in cases])
+    unbiased = [cases[n].shifted(offsets[n, [0, 1, 1]]) for n in some]
+    parting = fit_parting(unbiased, [fragments[n] for n in some], noise, int(rng.integers(2**62)))
     rngs = rng.spawn(len(cases))
 
-    def score(number: int) -> ImageScores:
-        probabilities, truth = cases[number]
-        rows = np.tile(offsets[number], (NUM_DRAWS, 1))
-        draws = GumbelMax(probabilities).draws(noise, rows, rngs[number])
-        return score_image(probabilities, truth, draws)
+    def score(number: int) -> tuple[ImageScores, Sightings]:
+        marginals, truth, own = (
+            cases[number].probabilities,
+            cases[number].counted,
+            fragments[number],
+        )
+        rows = np.tile([*offsets[number], 0], (NUM_DRAWS, 1))
+        draws = list(Drawing(noise, parting).draws(marginals, rows, rngs[number], own))
+        best = parting.best_objects(marginals, own) * (truth >= 0)
+        sightings = Sightings.of(best, (one * (truth >= 0) for one in (truth, *draws)))
+        return score_image(foreground_of(marginals), truth, draws, are_objects=True), sightings
 
-    scores = thread_map(score, range(len(cases)))
-    report = report_on(scores, classes, units.num_images, note, units.of_cases)
-    return Calibration(noise, report, bias and shared_errors(scores, units, bias))
+    scores, sightings = zip(*thread_map(score, range(len(cases))), strict=True)
+    found = Sightings.joined(sightings)
+    doubt = ObjectDoubt.fit(found._replace(seen=found.seen[1:]), true_areas=found.seen[0])
+    return Drawing(noise, parting._replace(doubt=doubt)), list(scores)
 
 
 def calibrate_own_draws(

@@ -1,7 +1,8 @@
 """Label images as an implicit distribution: a DISCO Net whose noise is white."""
 
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from pyro.distributions import Normal
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from pyro_disco.images.draws.noise import GumbelMax, SmoothNoise, num_clocks
+from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import NUM_SHARED, ImageErrors
 from pyro_disco.implicit.distribution import Implicit
 from pyro_disco.pyro_internals import active_handlers
@@ -20,27 +21,32 @@ from pyro_disco.pyro_internals import active_handlers
 class Marginal(NamedTuple):
     """Of one image."""
 
-    probabilities: np.ndarray  # (*shape, L)
+    probabilities: np.ndarray  # (*shape, L), on the model's grid
     errors: ImageErrors
     key: int
+    on_own_grid: Callable[[np.ndarray], np.ndarray]  # of a draw
 
 
 def label_images(
     images: Sequence[Marginal],
-    noise: SmoothNoise,
+    drawing: Drawing,
     batch_shape: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> Implicit:
-    """:param shape: of an image's probabilities."""
-    size = NUM_SHARED + shape[-1] + num_clocks(shape[-1]) * noise.white_size(shape[:-1])
-    white = Normal(0.0, 1.0).expand((*batch_shape, size)).to_event(1)
-    return _LabelImages(_Generator(images, noise, batch_shape, shape), white, shape[:-1])
+    """:param shape: of a label image."""
+    shapes = (image.probabilities.shape for image in images)
+    sizes = [
+        count + drawing.num_clocks(count) * drawing.noise.white_size(tuple(grid))
+        for *grid, count in shapes
+    ]
+    white = Normal(0.0, 1.0).expand((*batch_shape, NUM_SHARED + max(sizes, default=0))).to_event(1)
+    return _LabelImages(_Generator(images, drawing, batch_shape, shape), white, shape)
 
 
 @dataclass(frozen=True, eq=False)
 class _Generator:
     images: Sequence[Marginal]
-    noise: SmoothNoise
+    drawing: Drawing
     batch_shape: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -49,14 +55,18 @@ class _Generator:
         leading = np.broadcast_shapes(white.shape[:-1], self.batch_shape)
         values = np.broadcast_to(white.float().numpy(force=True), (*leading, white.shape[-1]))
         numbers = np.broadcast_to(np.arange(len(self.images)).reshape(self.batch_shape), leading)
-        *shape, num_labels = self.shape
-        labels = np.empty((*leading, *shape), np.int64)
-        for number, (probabilities, errors, _) in enumerate(self.images):
-            sampler = GumbelMax(probabilities)
+        labels = np.empty((*leading, *self.shape), np.int64)
+        for number, (probabilities, errors, _, on_own_grid) in enumerate(self.images):
+            sample = self.drawing.sampler(probabilities)
+            count = probabilities.shape[-1]
+            by_clock = (
+                self.drawing.num_clocks(count),
+                self.drawing.noise.white_size(probabilities.shape[:-1]),
+            )
             for place in map(tuple, np.argwhere(numbers == number)):
-                shared, own, fields = np.split(values[place], [NUM_SHARED, NUM_SHARED + num_labels])
-                by_clock = np.array(fields.reshape(num_clocks(num_labels), -1))
-                labels[place] = sampler(self.noise, errors.offsets(shared, own), iter(by_clock))
+                shared, own, fields = np.split(values[place], [NUM_SHARED, NUM_SHARED + count])
+                clocks = np.array(fields[: math.prod(by_clock)].reshape(by_clock))
+                labels[place] = on_own_grid(sample(errors.offsets(shared, own), iter(clocks)))
         return torch.from_numpy(labels).to(white.device)
 
 

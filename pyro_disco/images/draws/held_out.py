@@ -8,6 +8,8 @@ import numpy as np
 from pyro_disco.images.data.hold_out import Tile, units_of_images
 from pyro_disco.images.data.training_set import TrainingSet
 from pyro_disco.images.draws.noise import gains_of
+from pyro_disco.images.draws.objects import foreground_of
+from pyro_disco.images.io.objects import INSIDE
 
 
 class HeldOut(NamedTuple):
@@ -15,6 +17,18 @@ class HeldOut(NamedTuple):
 
     probabilities: np.ndarray  # (*shape, L)
     truth: np.ndarray  # (*shape) label indices, and −1 wherever they are not to be predicted
+    objects: np.ndarray | None = None  # (*shape) their true numbers
+
+    def of_foreground(self) -> "HeldOut":
+        """With two classes, if its labels part objects."""
+        if self.objects is None:
+            return self
+        return HeldOut(foreground_of(self.probabilities), self.truth.clip(max=INSIDE))
+
+    @property
+    def counted(self) -> np.ndarray:
+        """The truth as the user gave it."""
+        return self.truth if self.objects is None else np.where(self.truth < 0, -1, self.objects)
 
     def shifted(self, offsets: np.ndarray) -> "HeldOut":
         return self._replace(probabilities=normalized(self.probabilities * gains_of(offsets)))

@@ -76,7 +76,8 @@ class GumbelMax:
         if objects is None:
             commonest = rates[rates.reshape(count, -1).sum(1).argmax()]
             objects = ndimage.label((rates.sum(0) - commonest)[..., :width] > _IN_AN_OBJECT)[0]
-        if objects.any():  # each takes the pixels near it too, or its rim could be drawn without it
+        # Each takes the pixels near it too, or its rim could be drawn without it.
+        if objects.any() and not objects.all():
             nearest = ndimage.distance_transform_edt(
                 objects == 0, return_distances=False, return_indices=True
             )
@@ -89,13 +90,6 @@ class GumbelMax:
             leads = (logits - logits.max(0)).reshape(count, -1, BLOCK)
             self._leads = np.fmax.reduce(leads, -1, initial=-np.inf)
             self._logits = logits[1:] - logits[0] if count == 2 else logits
-
-    def draws(
-        self, noise: SmoothNoise, offsets: np.ndarray, rng: np.random.Generator
-    ) -> Iterator[np.ndarray]:
-        """One for each row of ``offsets``."""
-        white = noise.white(self.shape, rng)
-        return (self(noise, row, white) for row in offsets)
 
     def __call__(
         self, noise: SmoothNoise, offsets: np.ndarray, white: Iterator[np.ndarray]

@@ -36,12 +36,14 @@ _PULL = 0.01  # towards the usual noise, for one image
 _MOST_SCORINGS = 30
 
 
-def _noise_at(point: np.ndarray) -> SmoothNoise:
+def _noise_at(point: np.ndarray, aspect: tuple[float, float] = (1, 1)) -> SmoothNoise:
     """A bell over the blurs, and shares for the image and objects. Free ones would overfit."""
     centre, log_width, log_odds_of_whole, log_odds_of_objects = point
     bell = softmax(-0.5 * ((np.arange(len(BLURS) - 1) - centre) / np.exp(log_width)) ** 2)
     whole = float(expit(log_odds_of_whole))
-    return SmoothNoise((*((1 - whole) * bell).tolist(), whole), float(expit(log_odds_of_objects)))
+    return SmoothNoise(
+        (*((1 - whole) * bell).tolist(), whole), float(expit(log_odds_of_objects)), aspect
+    )
 
 
 USUAL_NOISE = _noise_at(_USUAL_POINT)
@@ -50,7 +52,7 @@ USUAL_NOISE = _noise_at(_USUAL_POINT)
 class DrawScore:
     """Lower is better. Each of its terms is 1 for the usual noise, before they are weighed."""
 
-    def __init__(self, cases: Sequence[HeldOut], seed: int) -> None:
+    def __init__(self, cases: Sequence[HeldOut], seed: int, aspect: tuple[float, float]) -> None:
         self._cases = cases
         self._seed = seed
         self._num_labels = cases[0].probabilities.shape[-1]
@@ -58,7 +60,7 @@ class DrawScore:
         self._num_draws = int(np.clip(affordable, _FEWEST_DRAWS, _MOST_DRAWS))
         self._samplers = [GumbelMax(case.probabilities) for case in cases]
         self._truths = [self._tally(case, [case.truth]) for case in cases]
-        self._units = self._terms(self._tallies(USUAL_NOISE)) + 1e-9
+        self._units = self._terms(self._tallies(_noise_at(_USUAL_POINT, aspect))) + 1e-9
 
     def of_noise(self, noise: SmoothNoise) -> float:
         drawn = self._tallies(noise)
@@ -78,11 +80,13 @@ class DrawScore:
 
     def _tallies(self, noise: SmoothNoise) -> list[Tallies]:
         """From the same white noise for every mixture."""
-        offsets = np.zeros((self._num_draws, self._num_labels))
+        offsets = np.zeros(self._num_labels)
 
         def of_case(number: int) -> Tallies:
             rng = np.random.default_rng([self._seed, number])
-            draws = self._samplers[number].draws(noise, offsets, rng)
+            sample = self._samplers[number]
+            white = noise.white(sample.shape, rng)
+            draws = (sample(noise, offsets, white) for _ in range(self._num_draws))
             return self._tally(self._cases[number], draws)
 
         return thread_map(of_case, range(len(self._cases)))
@@ -100,19 +104,19 @@ class DrawScore:
         return tallies_of(images, case.truth >= 0, self._num_labels, max(_CUTS))
 
 
-def fit_noise(cases: Sequence[HeldOut], seed: int) -> SmoothNoise:
+def fit_noise(cases: Sequence[HeldOut], seed: int, aspect: tuple[float, float]) -> SmoothNoise:
     """Draws are whole labels, which have no gradient. With four numbers to fit, none is needed."""
-    score = DrawScore(cases, seed)
+    score = DrawScore(cases, seed, aspect)
 
     def objective(point: np.ndarray) -> float:
         distance = ((point - _USUAL_POINT) ** 2).sum()
-        return score.of_noise(_noise_at(point)) + _PULL * distance / len(cases)
+        return score.of_noise(_noise_at(point, aspect)) + _PULL * distance / len(cases)
 
     # The score is rough, so a search from one place often stays near it.
     start = min(_USUAL_POINT + _STARTS, key=objective)
     simplex = start + np.vstack([np.zeros(4), np.diag(_FIRST_STEPS)])
     options = {"initial_simplex": simplex, "maxfev": _MOST_SCORINGS}
-    return _noise_at(minimize(objective, start, method="Nelder-Mead", options=options).x)
+    return _noise_at(minimize(objective, start, method="Nelder-Mead", options=options).x, aspect)
 
 
 def _statistics(tallies: Tallies) -> list[np.ndarray]:

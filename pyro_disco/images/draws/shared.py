@@ -13,6 +13,7 @@ from scipy.special import chdtri, ndtr
 
 from pyro_disco.images.data.keys import NO_GROUP, key_of
 
+SHIFTS = ("logits", "areas", "counts")
 NUM_SHARED = 512  # normals in a draw
 TOO_UNLIKE = 10.0
 UNLIKE_REMEDY = (
@@ -70,9 +71,11 @@ class ImageErrors:
     def offsets(self, normals: np.ndarray, own: np.ndarray) -> np.ndarray:
         """(…, L) for the logits, from shared normals and the image's own (…, L)."""
         offsets = self._shifted(self.shared.logits if self.shared else None, "logits", normals)
+        if own.shape[-1] > self.num_labels:  # the last is for the seams between objects
+            offsets = np.append(offsets, 0 * offsets[..., :1], -1)
         if not self.widening:
             return offsets
-        alike = self._along(normals, f"unlike {self.group}")
+        alike = normals[..., 1:] @ _directions(f"unlike {self.group}", own.shape[-1])
         mixed = np.sqrt(_SHARED_OF_WIDENING) * alike + np.sqrt(1 - _SHARED_OF_WIDENING) * own
         return offsets + self.widening * mixed
 

@@ -13,7 +13,9 @@ from PIL import Image as Pillow
 
 from pyro_disco.images.io.image import Header, Image, Layout, Series, swaps_axes, upright
 from pyro_disco.images.io.pictures import from_pillow, read_picture
+from pyro_disco.images.io.spacing import Spacing
 
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
 _CHANNEL_AXES = "CS"  # in tifffile's letters
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -27,13 +29,27 @@ def is_file(value: Any) -> bool:
     return is_path(value) or isinstance(value, Pillow.Image | Image)
 
 
+def is_nifti(value: Any) -> bool:
+    return is_path(value) and Path(value).name.lower().endswith(NIFTI_SUFFIXES)
+
+
+def is_volume(value: Any) -> bool:
+    """Whether it is a file that cannot be read as a stack of images."""
+    if not is_nifti(value):
+        return False
+    from pyro_disco.images.io.nifti import axes_in
+
+    with _naming(value):
+        return axes_in(Path(value)) == 3
+
+
 def open_all(value: Any, layout: Layout) -> list[Image]:
     if isinstance(value, Image):
         return [value]
     if is_path(value) and Path(value).is_dir():
         raise ValueError(f"{value} is a folder. Pass a sorted list of the files in it.")
     with _naming(value):
-        parts = _read_path(Path(value)) if is_path(value) else _read_opened(value)
+        parts = _read_path(Path(value), layout) if is_path(value) else _read_opened(value)
         if layout.num_axes == 3 and len(parts) > 1 and all(map(_is_one_plane, parts)):
             images = [_stacked([_images_of(part, Layout(2))[0] for part in parts])]
         else:
@@ -70,7 +86,11 @@ def _naming(value: Any) -> Iterator[None]:
         raise ValueError(f"{name} cannot be read as an image: {error}") from error
 
 
-def _read_path(path: Path) -> list[Series]:
+def _read_path(path: Path, layout: Layout) -> list[Series]:
+    if is_nifti(path):
+        from pyro_disco.images.io.nifti import read_nifti
+
+        return [read_nifti(path, layout)]
     with path.open("rb") as file:
         is_tiff = file.read(4) in _TIFF_STARTS
     return _read_tiff(path) if is_tiff else [read_picture(path)]
@@ -108,7 +128,7 @@ def _is_one_plane(series: Series) -> bool:
 
 
 def _stacked(slices: list[Image]) -> Image:
-    header = slices[0].header
+    header = replace(slices[0].header, spacing=None)
     if not all(np.array_equal(image.header.palette, header.palette) for image in slices):  # type: ignore[arg-type]
         raise ValueError("its slices have different palettes. Save it as grey or as RGB.")
     valid = None
@@ -128,10 +148,12 @@ def _images_of(series: Series, layout: Layout) -> list[Image]:
         header = replace(header, channels=())
     if not set(axes) & set(_CHANNEL_AXES):
         header = replace(header, has_alpha=False)
-    if header.spacing and swaps_axes(header.orientation):
-        steps = header.spacing.steps
-        steps = steps | {"X": steps["Y"], "Y": steps["X"]}
-        header = replace(header, spacing=header.spacing._replace(steps=steps))
+    # The pages of a time series are no slices, whatever depth the file declares.
+    has_depth = layout.num_axes == 2 or "Z" in axes or "T" not in axes
+    spacing = _spacing_of(header, layout.num_axes) if has_depth else None
+    sizes = zip(axes, series.pixels.shape, strict=True)
+    pages = tuple((axis, size) for axis, size in sizes if axis not in "YX" + _CHANNEL_AXES)
+    header = replace(header, spacing=spacing, stored_spacing=header.spacing, pages=pages)
 
     def turned(array: np.ndarray) -> np.ndarray:
         return upright(array, header.orientation, layout.num_axes - 2)
@@ -143,6 +165,15 @@ def _images_of(series: Series, layout: Layout) -> list[Image]:
             valid = valid & series.valid
         images.append(Image(turned(pixels), None if valid.all() else turned(valid), header))
     return images
+
+
+def _spacing_of(header: Header, num_axes: int) -> Spacing | None:
+    """Along the axes of the upright image."""
+    if header.spacing is None or len(header.spacing.steps) < num_axes:
+        return None
+    *depth, height, width = header.spacing.steps[-num_axes:]
+    within = (width, height) if swaps_axes(header.orientation) else (height, width)
+    return header.spacing._replace(steps=(*depth, *within))
 
 
 def _has_data(pixels: np.ndarray, header: Header) -> np.ndarray:

@@ -1,16 +1,13 @@
 """An image with what its file declares, and what a reader knows of it beforehand."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyro_disco.images.io.spacing import Spacing
+
 MOST_COLOURS = 4  # more channels are taken for feature maps
-
-
-class Spacing(NamedTuple):
-    steps: dict[str, float]  # between neighbouring pixels, along "X", "Y" and perhaps "Z"
-    unit: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +15,15 @@ class Header:
     """What a file declares beside its pixels."""
 
     is_tiff: bool = False
+    flavour: str = ""  # "ome", "imagej", ".nii" or ".nii.gz"
+    pages: tuple[tuple[str, int], ...] = ()  # the axes along which its images lie, and their sizes
+    stored_spacing: Spacing | None = None  # before any turn, and with any depth
     channels: tuple[str, ...] = ()  # their names, if all have one
     spacing: Spacing | None = None
+    has_two_spacings: bool = False  # which contradict each other
+    directions: str = ""  # in which the axes run through a body, as in "RAS"
+    nifti: Any = None  # nibabel's header
+    georeference: tuple[tuple[int, int, int, Any], ...] = ()  # tags, as tifffile writes them
     no_data: float | None = None
     orientation: int = 1  # the tag of TIFF and Exif
     palette: np.ndarray | None = None  # (entry, RGB or RGBA), if the pixels are places in it

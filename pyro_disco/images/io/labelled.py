@@ -1,25 +1,44 @@
 """Read images together with their masks, one at a time."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyro_disco.images.io.channels import places_by_name
+from pyro_disco.images.io.files import is_file, open_one
+from pyro_disco.images.io.grid import Geometry, Grid
 from pyro_disco.images.io.image import Header, Layout
 from pyro_disco.images.io.labels import LabelCode
-from pyro_disco.images.io.masks import Mask, check_overlays, read_mask
+from pyro_disco.images.io.masks import Mask, overlaid, read_mask
 from pyro_disco.images.io.pixels import Expectations, read_training_image
+from pyro_disco.images.io.spacing import Spacings, read_spacings
 from pyro_disco.images.io.stacks import Entries, Images, check_one_each, split
 from pyro_disco.images.io.survey import Survey, choose_code
 from pyro_disco.runtime.ranks import current_team
 
 
-class LabelledImages:
-    """The arguments of ``fit``. They may be lazy, so nothing that is read from them is kept.
+class Reading(NamedTuple):
+    """How an estimator wants its training images read."""
 
-    :param keeps_channels: even an opaque alpha channel, and grey that is stored as RGB.
-    """
+    expected: Expectations
+    ignore_label: int = -1
+    are_objects: bool = False
+    keeps_channels: bool = False  # even an opaque alpha channel, and grey that is stored as RGB
+    interpolates: bool = True  # as it cannot between categories
+    turns_slices_first: bool = False
+
+
+class Labels(NamedTuple):
+    """Of one image, on the model's grid."""
+
+    truth: np.ndarray  # indices, and −1 where unknown
+    given: np.ndarray
+    objects: np.ndarray | None  # their numbers
+
+
+class LabelledImages:
+    """The arguments of ``fit``. They may be lazy, so nothing that is read from them is kept."""
 
     def __init__(
         self,
@@ -27,39 +46,57 @@ class LabelledImages:
         labels: Images,
         given: Images | None,
         layout: Layout,
-        expected: Expectations,
-        ignore_label: int,
-        keeps_channels: bool,
+        reading: Reading,
+        spacing: Spacings = None,
     ) -> None:
         self.layout = layout
-        self.keeps_channels = keeps_channels
+        self.reading = reading
         self.channels: tuple[str, ...] = ()  # the names in the first file that has any
-        self._expected = expected
-        self._ignore_label = ignore_label
         # An image with more axes than one can have shows that the labels are a stack too.
         is_stack = len(getattr(images, "shape", ())) > layout.num_axes + 1
         is_stack &= getattr(images, "shape", ())[:1] == getattr(labels, "shape", (0,))[:1]
         self._labels = split("labels", labels, layout, False if is_stack else None)
-        self.shapes = []
+        self._own_shapes = []
         self._checksums: dict[int, int] = {}
         self._survey = Survey()
+        declare_directions = []
         for number, name in enumerate(self._labels.names):
-            mask = self._mask(number)
-            self.shapes.append(mask.values.shape)
-            self._survey.add(name, mask)
+            mask = self._stored_mask(number)
+            self._own_shapes.append(mask.values.shape)
+            declare_directions.append(bool(mask.header and mask.header.directions))
+            if not reading.are_objects:
+                self._survey.add(name, mask)
 
         is_single = self._labels.is_single
-        of_labels = layout._replace(label_shape=(len(self.shapes), *self.shapes[0]))
+        of_labels = layout._replace(label_shape=(len(self._own_shapes), *self._own_shapes[0]))
         self._images = split("images", images, of_labels, is_single)
         self._given = None if given is None else split("given", given, layout, is_single)
         check_one_each(self._labels, self._images)
         check_one_each(self._given or self._labels, self._images)
         self.names = self._images.names
+        self._headers = self._read_headers()
+        for number in np.flatnonzero(declare_directions).tolist():
+            self._own_shapes[number] = self._mask(number).values.shape
+        told = read_spacings(spacing, len(self.names), layout.num_axes)
+        self._geometries = list(map(Geometry.of, self.names, self._headers, told))
+
+    def choose_grid(self) -> Grid:
+        """From the images of all ranks, each of which must ask."""
+        team = current_team()
+        every = [image for share in team.gather(self._geometries) for image in share]
+        grid = Grid.of(every, self.layout.num_axes, self.reading.turns_slices_first)
+        with team.failing_together():
+            self._regriddings = list(map(grid.regridding, self._geometries, self._own_shapes))
+        self.shapes = [regridding.new for regridding in self._regriddings]
+        return grid
 
     def choose_code(self, classes: Any) -> LabelCode:
         """From the masks of all ranks, each of which must ask."""
         team = current_team()
-        code = choose_code(Survey.joined(team.gather(self._survey)), self._ignore_label, classes)
+        ignore_label = self.reading.ignore_label
+        if self.reading.are_objects:
+            return LabelCode.of_objects(ignore_label)
+        code = choose_code(Survey.joined(team.gather(self._survey)), ignore_label, classes)
         if classes is None:
             return code
         is_seen = np.zeros(len(code.classes) + 1, bool)
@@ -74,32 +111,53 @@ class LabelledImages:
         return code
 
     def image(self, number: int) -> np.ndarray:
+        """On the grid that was chosen."""
         name = self.names[number]
         item = self._images.items[number]
+        expected, keeps_channels = self.reading.expected, self.reading.keeps_channels
+        shape = self._own_shapes[number]
         image, header = read_training_image(
-            name, item, self.shapes[number], self.layout, self._expected, self.keeps_channels
+            name, item, shape, self.layout, expected, keeps_channels
         )
-        if header.orientation != 1:
-            check_overlays(self._labels.names[number], self._mask(number), header)
         self.channels = self.channels or header.channels
-        if len(header.channels) != len(self.channels):
-            return image  # without names, or with a number of channels that is refused later
-        return image[..., places_by_name(name, header.channels, self.channels) or slice(None)]
+        # Without names, or with a number of channels that is refused later, they go by place.
+        if len(header.channels) == len(self.channels):
+            image = image[..., places_by_name(name, header.channels, self.channels) or slice(None)]
+        return self._regriddings[number].image(image, self.reading.interpolates)
 
-    def labels(self, number: int, code: LabelCode) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of the true labels, and of the given ones."""
+    def labels(self, number: int, code: LabelCode) -> Labels:
+        """On the grid that was chosen."""
         truth = code.read(self._labels.names[number], self._mask(number))
-        given = read_indices(self._given, number, truth.shape, code, Header())
-        if ((truth != given) & (truth >= 0) & (given >= 0)).any():
+        given = read_indices(self._given, number, truth.shape, code, self._headers[number])
+        differ = (truth > 0) != (given > 0) if code.are_objects else truth != given
+        if (differ & (truth >= 0) & (given >= 0)).any():
             raise ValueError(
                 f"given[{number}] contradicts labels[{number}]. It must hold true labels, and "
                 "ignore_label elsewhere; it is not a mask."
             )
-        return truth, given
+        truth, given = map(self._regriddings[number].labels, (truth, given))
+        if not code.are_objects:
+            return Labels(truth, given, None)
+        labels, given = map(code.for_model, (truth, given))
+        return Labels(labels, np.where((given >= 0) & (labels >= 0), labels, given), truth)
+
+    def _read_headers(self) -> list[Header]:
+        items = self._images.items
+        headers = [Header()] * len(self.names)
+        if isinstance(items, list | tuple) or is_file(items[0]):  # else it holds only arrays
+            for number, (name, shape) in enumerate(zip(self.names, self._own_shapes, strict=True)):
+                if is_file(item := items[number]):
+                    layout = self.layout._replace(label_shape=(1, *shape))
+                    headers[number] = open_one(name, item, layout).header
+        return headers
 
     def _mask(self, number: int) -> Mask:
+        name = self._labels.names[number]
+        return overlaid(name, self._stored_mask(number), self._headers[number])
+
+    def _stored_mask(self, number: int) -> Mask:
         name, item = self._labels.names[number], self._labels.items[number]
-        mask = read_mask(name, item, self.layout.num_axes, self._ignore_label)
+        mask = read_mask(name, item, self.layout.num_axes, self.reading.ignore_label)
         checksum = zlib.crc32(np.ascontiguousarray(mask.values).data, len(mask.values))
         if self._checksums.setdefault(number, checksum) != checksum:
             raise ValueError(
@@ -116,11 +174,12 @@ def read_indices(
     if entries is None:
         return np.broadcast_to(np.int16(-1), shape)
     name = entries.names[number]
-    mask = read_mask(name, entries.items[number], len(shape), code.ignore_label)
+    mask = overlaid(
+        name, read_mask(name, entries.items[number], len(shape), code.ignore_label), image
+    )
     if mask.values.shape != shape:
         raise ValueError(
             f"{name} has shape {mask.values.shape}, but its image is {shape}. Pass one label for "
             "each pixel."
         )
-    check_overlays(name, mask, image)
     return code.read(name, mask)

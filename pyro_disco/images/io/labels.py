@@ -14,6 +14,7 @@ from pyro_disco.images.io.masks import (
     translated,
     unpack_colours,
 )
+from pyro_disco.images.io.objects import BACKGROUND, INSIDE, SEAM, read_objects, with_seams
 
 MAX_CLASSES = 256  # a drawn label is one byte
 SAVING_REMEDY = "Save masks as PNG or TIFF, without smoothing, and resize by nearest neighbour"
@@ -31,14 +32,28 @@ class LabelCode:
     rounds_to: tuple[int, ...] = ()  # the values that blends are rounded to
     reads_1_as_white: bool = False
     blank_is_unknown: bool = False
+    # Then the classes are the model's three labels, and an index is an object's number.
+    are_objects: bool = False
+
+    @classmethod
+    def of_objects(cls, ignore_label: int) -> "LabelCode":
+        return cls(np.array([BACKGROUND, INSIDE, SEAM], np.int32), ignore_label, are_objects=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"rounds_to": state.pop("smudged_from", ())} | state)
 
     @property
+    def reported(self) -> np.ndarray:
+        """The classes that the user sees."""
+        return self.classes[:SEAM] if self.are_objects else self.classes
+
+    @property
     def values(self) -> np.ndarray:
-        """The classes as the user wrote them: (L,), or (L, 3) for colours."""
-        return self.decode(np.arange(len(self.classes)))
+        """Those as the user wrote them: (L,), or (L, 3) for colours."""
+        return self.decode(np.arange(len(self.reported)))
+
+    def for_model(self, indices: np.ndarray) -> np.ndarray:
+        return with_seams(indices) if self.are_objects else indices
 
     def index_of(self, label: Any) -> int:
         classes = self.values.tolist()
@@ -49,6 +64,8 @@ class LabelCode:
 
     def read(self, name: str, mask: Mask) -> np.ndarray:
         """As :meth:`encode`, after undoing what saving did to the mask."""
+        if self.are_objects:
+            return read_objects(name, mask, self.ignore_label)
         values = self._of_palette(name, mask) if mask.palette else mask.values
         if self.reads_1_as_white and mask.has_black_paint and not self.blank_is_unknown:
             values = np.where(mask.is_blank, 0, 1)  # type: ignore[arg-type]
@@ -67,6 +84,13 @@ class LabelCode:
 
     def encode(self, name: str, labels: np.ndarray) -> np.ndarray:
         """Places in ``classes`` as int16, and −1 for ``ignore_label``."""
+        if self.are_objects:
+            numbers = labels.astype(np.int64)
+            return np.where(
+                labels == self.ignore_label,
+                -1,
+                numbers - (self.ignore_label > 0) * (numbers > self.ignore_label),
+            )
         if not self.is_colour:
             return self._encode_numbers(name, labels)
         if labels.shape[-1:] != (3,):
@@ -74,6 +98,9 @@ class LabelCode:
         return self._encode_numbers(name, pack_colours(name, labels))
 
     def decode(self, indices: np.ndarray) -> np.ndarray:
+        if self.are_objects:  # no object may get the number that means unknown
+            numbers = indices + (indices >= self.ignore_label) if self.ignore_label > 0 else indices
+            return np.where(indices < 0, self.ignore_label, numbers).astype(np.int32)
         values = self.classes
         if (indices < 0).any():
             unknown = np.array(self.ignore_label, np.min_scalar_type(self.ignore_label))

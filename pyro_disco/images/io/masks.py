@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyro_disco.images.io.files import is_file, open_one
+from pyro_disco.images.io.grid import Turn
 from pyro_disco.images.io.image import Header, Layout, swaps_axes
 from pyro_disco.runtime.checks import as_array
 
@@ -69,7 +70,28 @@ def read_mask(name: str, item: Any, num_axes: int, ignore_label: int) -> Mask:
     return Mask(values, is_colour, palette, header, is_blank)
 
 
-def check_overlays(name: str, mask: Mask, image: Header) -> None:
+def overlaid(name: str, mask: Mask, image: Header) -> Mask:
+    """With its axes as its image has them."""
+    _check_orientation_tags(name, mask, image)
+    own = mask.header
+    if own is None or own.directions in ("", image.directions) or not image.directions:
+        return mask
+    mine, theirs = (one.nifti.get_best_affine()[:3] for one in (own, image))
+    if (mine == np.eye(3, 4)).all():  # as from a script that knew only the voxels
+        return mask
+    turn = Turn.between(own.directions, image.directions, mask.values.ndim)
+    corner = [(size - 1) * (axis in turn.flips) for axis, size in enumerate(mask.values.shape)]
+    distance = np.linalg.norm(mine @ [*(*corner, 0)[:3], 1] - theirs[:, 3])
+    if distance > np.linalg.norm(theirs[:, :3], axis=0).min() / 2:
+        raise ValueError(
+            f"{name} has the axes {own.directions} and its image {image.directions}, and they lie "
+            "in different places. Save the mask with its image's affine."
+        )
+    is_blank = None if mask.is_blank is None else turn(mask.is_blank)
+    return mask._replace(values=turn(mask.values), is_blank=is_blank)
+
+
+def _check_orientation_tags(name: str, mask: Mask, image: Header) -> None:
     """Some programs turn a TIFF as its tag asks and some do not, so its mask must say which."""
     if not image.is_tiff or image.orientation == 1 or mask.header is None:
         return

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import tifffile
 
-from pyro_disco.images.io.image import Spacing
+from pyro_disco.images.io.spacing import Spacing
 
 
 class Planes(NamedTuple):
@@ -92,11 +92,7 @@ def _planes_of(pixels: Element, entries: list[Element], num_pages: int) -> Plane
 
 
 def _spacing_of(pixels: Element) -> Spacing | None:
-    unit = pixels.get("PhysicalSizeXUnit", "µm")
-    steps = {
-        axis: float(step)
-        for axis in "XYZ"
-        if (step := pixels.get(f"PhysicalSize{axis}"))
-        and pixels.get(f"PhysicalSize{axis}Unit", "µm") == unit
-    }
-    return Spacing(steps, unit) if {"X", "Y"} <= steps.keys() else None
+    names = [f"PhysicalSize{axis}" for axis in ("ZYX" if pixels.get("PhysicalSizeZ") else "YX")]
+    steps = [float(pixels.get(name) or 0) for name in names]
+    units = [pixels.get(f"{name}Unit", "µm") for name in names]
+    return Spacing.declared(steps, units) or Spacing.declared(steps[-2:], units[-2:])

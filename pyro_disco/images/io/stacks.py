@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.images.io.files import is_file, is_path, open_all
+from pyro_disco.images.io.files import is_file, is_path, is_volume, open_all
 from pyro_disco.images.io.image import Image, Layout
 
 
@@ -79,6 +79,15 @@ def check_one_each(entries: Entries, images: Entries) -> None:
             f"{name} has {len(entries.names)} entries for {len(images.names)} images. "
             "Pass one for each."
         )
+
+
+def starts_with_volume(value: Any) -> bool:
+    """Whether it is a file that needs no flag to be read as a volume, or a sequence of such."""
+    is_sequence = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    if is_file(value) or not is_sequence or isinstance(value, Entries):
+        return is_volume(value)
+    is_flat = len(getattr(value, "shape", (0,))) == 1
+    return is_flat and len(value) > 0 and is_volume(value[0])
 
 
 def is_empty_list(value: Any) -> bool:

@@ -15,7 +15,7 @@ from pyro_disco.images.io.masks import (
     read_whole_numbers,
 )
 
-OBJECTS_REMEDY = "pass labels > 0, or --objects, and count the objects later"
+OBJECTS_REMEDY = "pass objects=True or --objects"
 _WHITES = (255, 65535)
 _SWAPPED = "Check too that the images come first, and the masks second."
 _HISTOGRAMS_AT_ONCE = 64

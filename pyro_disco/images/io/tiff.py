@@ -12,8 +12,9 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from pyro_disco.images.io.image import Header, Series, Spacing
+from pyro_disco.images.io.image import Header, Series
 from pyro_disco.images.io.ome import planes_in
+from pyro_disco.images.io.spacing import Spacing
 from pyro_disco.runtime.memory import check_fits
 
 ORIENTATION_TAG = 274
@@ -22,6 +23,9 @@ _DESCRIPTION_TAG = 270
 _PALETTE_TAG = 320
 _GDAL_TAG = 42112
 _IMAGEJ_TAG = 50839
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_WEB_MERCATOR = (3857, 900913)
+_UTM = range(32601, 32761)
 _VITAL_TAGS = {_DESCRIPTION_TAG, _PALETTE_TAG, _GDAL_TAG, NO_DATA_TAG, _IMAGEJ_TAG}
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _PLAIN_COLOURS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
@@ -167,8 +171,14 @@ def _decoded(file: Any, page: Any, pixels: np.ndarray, axes: str) -> Series:
     no_data = page.tags.valueof(NO_DATA_TAG, first.tags.valueof(NO_DATA_TAG))
     header = Header(
         is_tiff=True,
+        flavour="ome" if first.is_ome else "imagej" * first.is_imagej,
         channels=_channel_names(file, pixels.shape, axes),
         spacing=_spacing_of(file),
+        georeference=tuple(
+            (tag.code, int(tag.dtype), tag.count, tag.value)
+            for tag in first.tags
+            if tag.code in _GEO_TAGS
+        ),
         no_data=float(no_data.replace(",", ".")) if no_data else None,
         orientation=int(page.tags.valueof(ORIENTATION_TAG, 1)),
         palette=palette,
@@ -214,13 +224,23 @@ def _channel_names(file: Any, shape: tuple[int, ...], axes: str) -> tuple[str, .
 def _spacing_of(file: Any) -> Spacing | None:
     """A resolution alone, such as 72 dpi, says how to print the image."""
     first = file.pages.first
-    if scale := first.tags.valueof("ModelPixelScaleTag"):
-        keys = first.geotiff_tags or {}
-        unit = keys.get("ProjLinearUnitsGeoKey", keys.get("GeogAngularUnitsGeoKey"))
-        return Spacing({"X": scale[0], "Y": scale[1]}, getattr(unit, "name", "").lower())
+    if first.is_geotiff:
+        return _spacing_on_the_ground(first.geotiff_tags)
     settings = file.imagej_metadata or {}
-    if settings.get("unit", "pixel") == "pixel" or not all(first.resolution):
+    if "unit" not in settings or not all(first.resolution):
         return None
-    steps = {axis: 1 / count for axis, count in zip("XY", first.resolution, strict=True)}
-    depth = {"Z": float(settings["spacing"])} if "spacing" in settings else {}
-    return Spacing(steps | depth, settings["unit"])
+    steps = [float(settings.get("spacing", 0)), *(1 / count for count in first.resolution[::-1])]
+    units = [str(settings.get(name, settings["unit"])) for name in ("zunit", "yunit", "unit")]
+    return Spacing.declared(steps, units) or Spacing.declared(steps[1:], units[1:])
+
+
+def _spacing_on_the_ground(keys: dict[str, Any]) -> Spacing | None:
+    """Degrees, and the metres of web maps, stand for other lengths at each latitude."""
+    system = keys.get("ProjectedCSTypeGeoKey")
+    if system in _WEB_MERCATOR or keys.get("GTModelTypeGeoKey") == 2:
+        return None
+    unit = getattr(keys.get("ProjLinearUnitsGeoKey"), "name", "m" if system in _UTM else "")
+    steps = np.abs(keys.get("ModelPixelScale", (0, 0)))
+    if "ModelTransformation" in keys:
+        steps = np.hypot(*np.array(keys["ModelTransformation"])[:2, :2])
+    return Spacing.declared([steps[1], steps[0]], [unit.removeprefix("Linear_")] * 2)

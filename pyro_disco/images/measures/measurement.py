@@ -36,7 +36,8 @@ class Measurement:
     classes, unless one class was asked for. ``unlikeness`` is under about 1 for an image like those
     of training, and NaN if the model cannot tell. An image that is too unlike has only a ``mean``,
     and NaN in the rest. The ``mean`` leaves out any draws in which an error that the images share
-    is huge. One measurement minus another gives their difference.
+    is huge. A size has a ``unit``, such as ``"mm³"``, if its spacing had one. One measurement minus
+    another gives their difference.
     """
 
     draws: np.ndarray  # (draw, *the quantity's shape)
@@ -47,6 +48,7 @@ class Measurement:
     unlikeness: np.ndarray | float = math.nan
     names: list[Any] | None = None  # of the rows of a total
     _factors: np.ndarray | None = None  # None if there can be no total
+    unit: str = ""
 
     @classmethod
     def of(
@@ -87,14 +89,19 @@ class Measurement:
             raise ValueError(
                 "These measurements have rows of different names. Subtract their averages."
             )
+        if self.unit != other.unit:
+            raise ValueError(
+                f"These measurements have the units {self.unit!r} and {other.unit!r}. Give their "
+                "images' spacings in one."
+            )
         draws, mean = map(np.subtract, summands(self), summands(other))
         unlikeness = np.fmax(self.unlikeness, other.unlikeness)
         rest = {"unlikeness": unlikeness, "names": self.names, "_factors": np.ones(())}
-        return Measurement.of(draws, np.ndim(unlikeness), self.level, mean, **rest)
+        return Measurement.of(draws, np.ndim(unlikeness), self.level, mean, unit=self.unit, **rest)
 
     def __repr__(self) -> str:
         mean, low, high = np.atleast_1d(self.mean, self.low, self.high)
-        lines = [f"mean ({100 * self.level:g}% interval)"]
+        lines = [f"mean ({100 * self.level:g}% interval)" + (self.unit and f" in {self.unit}")]
         for row in range(min(len(mean), _MOST_ROWS_SHOWN)):
             cells = zip(*(np.ravel(values[row]) for values in (mean, low, high)), strict=True)
             name = [] if self.names is None else [f"{self.names[row]}:"]
@@ -117,7 +124,9 @@ class Measurement:
             )
         if by is None:
             rest = {"unlikeness": float(np.fmax.reduce(unlikeness)), "_factors": np.ones(())}
-            return Measurement.of(reduce(draws, 0), 0, self.level, reduce(mean, 0), **rest)
+            return Measurement.of(
+                reduce(draws, 0), 0, self.level, reduce(mean, 0), unit=self.unit, **rest
+            )
         rows = rows_by_name(read_names("by", by, len(draws)))
         return Measurement.of(
             np.stack([reduce(draws[places], 0) for places in rows.values()]),
@@ -126,6 +135,7 @@ class Measurement:
             np.stack([reduce(mean[places], 0) for places in rows.values()]),
             unlikeness=np.array([np.fmax.reduce(unlikeness[places]) for places in rows.values()]),
             names=list(rows),
+            unit=self.unit,
             _factors=np.ones(()),
         )
 
@@ -139,7 +149,9 @@ def summands(measurement: Measurement) -> tuple[np.ndarray, np.ndarray]:
     return measurement.draws * factors, np.asarray(measurement.mean * usual)
 
 
-def measurement_of(images: Sequence[Measured], level: float, is_single: bool) -> Measurement:
+def measurement_of(
+    images: Sequence[Measured], level: float, is_single: bool, unit: str = ""
+) -> Measurement:
     draws = np.stack([image.draws for image in images])
     mean = np.stack([image.mean for image in images])
     if any(is_withheld := [image.is_withheld for image in images]):
@@ -150,7 +162,7 @@ def measurement_of(images: Sequence[Measured], level: float, is_single: bool) ->
     unlikeness = np.array([image.unlikeness for image in images])
     part = 0 if is_single else slice(None)
     rest = {"unlikeness": unlikeness[part], "_factors": None if factors is None else factors[part]}
-    return Measurement.of(draws[part], int(not is_single), level, mean[part], **rest)
+    return Measurement.of(draws[part], int(not is_single), level, mean[part], unit=unit, **rest)
 
 
 def rows_by_name(names: Sequence[Any]) -> dict[Any, list[int]]:

@@ -51,21 +51,25 @@ def brier_scores(
 
 
 def score_image(
-    probabilities: np.ndarray, truth: np.ndarray, draws: Iterable[np.ndarray]
+    probabilities: np.ndarray,
+    truth: np.ndarray,
+    draws: Iterable[np.ndarray],
+    are_objects: bool = False,
 ) -> ImageScores:
-    """``truth`` holds label indices, and −1 at the pixels that do not count."""
+    """``truth`` holds label indices or objects' numbers, and −1 at the pixels that do not count."""
     num_labels = probabilities.shape[-1]
     is_counted = (truth >= 0) & probabilities.any(-1)
     chances = probabilities[is_counted]
-    labels = truth[is_counted].astype(int)
+    labels = truth[is_counted].astype(int).clip(max=num_labels - 1)
     cells = labels * num_labels + chances.argmax(1)
-    drawn = tallies_of(draws, is_counted, num_labels, _CUTS)
-    true = tallies_of([truth], is_counted, num_labels, _CUTS)
+    drawn = tallies_of(draws, is_counted, num_labels, _CUTS, are_objects)
+    true = tallies_of([truth], is_counted, num_labels, _CUTS, are_objects)
     in_windows = _shares(drawn, _CUTS), _shares(true, _CUTS)[0]
     in_image = _shares(drawn, 1), _shares(true, 1)[0]
     is_present = (drawn.pieces.mean(0) >= 0.5) | (true.pieces[0] > 0)
+    is_present[0] &= not are_objects
     areas = drawn.areas_in(1)[:, 0]
-    of_counts = _covered(drawn.pieces, true.pieces[0])[is_present]
+    of_counts = covered(drawn.pieces, true.pieces[0])[is_present]
     return ImageScores(
         confusion=np.bincount(cells, minlength=num_labels**2).reshape(num_labels, -1),
         squared_error=float(brier_scores(chances, labels).sum(dtype=float)),
@@ -167,10 +171,10 @@ def _shares(tallies: Tallies, cuts: int) -> np.ndarray:
 
 def _covered_areas(drawn: np.ndarray, true: np.ndarray) -> np.ndarray:
     is_tested = abs(drawn.mean(0) - 0.5) < 0.5 - _LEAST_SHARE
-    return _covered(drawn, true)[is_tested]
+    return covered(drawn, true)[is_tested]
 
 
-def _covered(drawn: np.ndarray, true: np.ndarray) -> np.ndarray:
+def covered(drawn: np.ndarray, true: np.ndarray) -> np.ndarray:
     """The chance that the truth's rank among the draws is central, with ties broken at random."""
     lowest = (drawn < true).sum(0) / (len(drawn) + 1)
     highest = ((drawn <= true).sum(0) + 1) / (len(drawn) + 1)
@@ -184,11 +188,11 @@ def _fair_crps(drawn: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 
 def _coverage(by_image: Sequence[np.ndarray]) -> Coverage:
-    counts = np.array([len(covered) for covered in by_image])
+    counts = np.array(list(map(len, by_image)))
     total = int(counts.sum())
     if not total:
         return Coverage(math.nan, math.nan, 0)
-    hits = np.array([covered.sum() for covered in by_image])
+    hits = np.array([one.sum() for one in by_image])
     value = hits.sum() / total
     num_tested = int(np.count_nonzero(counts))
     between_images = ((hits - value * counts) ** 2).sum() / total**2

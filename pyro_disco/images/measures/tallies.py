@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.images.compiled.runs import Runs, add_up
+from pyro_disco.images.measures.objects import count_objects
 
 
 class Tallies(NamedTuple):
@@ -26,9 +27,16 @@ class Tallies(NamedTuple):
 
 
 def tallies_of(
-    images: Iterable[np.ndarray], is_counted: np.ndarray | None, num_labels: int, cuts: int = 1
+    images: Iterable[np.ndarray],
+    is_counted: np.ndarray | None,
+    num_labels: int,
+    cuts: int = 1,
+    are_objects: bool = False,
 ) -> Tallies:
-    """Of label indices (*shape), where ``is_counted``. Each axis is cut into ``cuts`` windows."""
+    """Of label indices (*shape), where ``is_counted``. Each axis is cut into ``cuts`` windows.
+
+    :param are_objects: then an index is an object's number, and all of them are label 1.
+    """
     hidden = None if is_counted is None or is_counted.all() else is_counted.astype(np.int16) - 1
     areas = []
     pieces = []
@@ -39,6 +47,8 @@ def tallies_of(
         areas.append(np.zeros((cuts ** len(shape), num_labels), np.int64))
         pieces.append(np.zeros(num_labels, np.int64))
         add_up(*runs[:4], *_windows_of(shape, cuts), areas[-1], pieces[-1])
+        if are_objects:  # one may be in several pieces
+            pieces[-1][1] = count_objects(runs.values)
         edges.append(runs.num_edges)
     by_window = np.reshape(areas, (len(areas), *[cuts] * len(shape), num_labels))
     return Tallies(by_window, np.array(pieces), np.array(edges))

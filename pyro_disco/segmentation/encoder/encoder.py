@@ -45,6 +45,7 @@ class Encoder:
     components: np.ndarray  # (backbone's feature, feature)
     memory: dict[bytes, FeatureMap] | None = None  # of the first images that it sees
     content: Content | None = None  # of the training images
+    depth: int = _SLICES_IN_A_CELL
 
     @classmethod
     def fit(
@@ -54,13 +55,15 @@ class Encoder:
         images: Sequence[np.ndarray],
         cells_across: float = _WINDOW,
         finest_cell: float = _FINEST_CELL,
+        by_slices: bool = False,
     ) -> Self:
         """It sees no label. Small images are enlarged to so many cells, if that is affordable."""
         side = np.median([math.sqrt(math.prod(image.shape[-3:-1])) for image in images])
         affordable = math.sqrt(sum(image[..., 0].size for image in images) / _AFFORDABLE_CELLS)
         cell = float(min(max(side / cells_across, affordable, finest_cell), backbone.patch))
         colours = _three_colours(standardize(sample_pixels(images)))
-        bare = cls(backbone, standardize, cell, colours, np.empty(0), np.empty(0))
+        depth = 1 if by_slices else _SLICES_IN_A_CELL
+        bare = cls(backbone, standardize, cell, colours, np.empty(0), np.empty(0), depth=depth)
         windows = [(image, window) for image in images for window in bare._windows(image)]
         some = np.unique(np.linspace(0, len(windows) - 1, _WINDOWS_TO_SURVEY).astype(int))
         sample = torch.cat([bare._encode(*windows[place]).flatten(0, -2) for place in some])
@@ -106,7 +109,12 @@ class Encoder:
         return FeatureMap(sums.div_(totals).half(), steps, np.zeros(len(grid)))
 
     def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        settings = {"name": self.backbone.name, "config": self.backbone.config, "cell": self.cell}
+        settings = {
+            "name": self.backbone.name,
+            "config": self.backbone.config,
+            "cell": self.cell,
+            "depth": self.depth,
+        }
         arrays = {f"encoder.{name}": getattr(self, name) for name in _ARRAYS}
         if self.content:
             arrays[_BLOCKS], *settings["content"] = self.content
@@ -129,11 +137,12 @@ class Encoder:
             content = Content(blocks, float(usual), int(side))
             require(blocks.size and blocks.shape[1:] == components.shape[1:], "encoder")
             require(np.isfinite(blocks).all() and 0 < usual < math.inf and side >= 1, "encoder")
-        cell = float(settings["cell"])
-        return cls(backbone, standardize, cell, colours, centre, components, content=content)
+        cell, depth = float(settings["cell"]), int(settings.get("depth", _SLICES_IN_A_CELL))
+        require(depth >= 1, "encoder")
+        return cls(backbone, standardize, cell, colours, centre, components, None, content, depth)
 
     def _grid(self, image: np.ndarray) -> tuple[int, ...]:
-        steps = (_SLICES_IN_A_CELL, self.cell, self.cell)[1 - image.ndim :]
+        steps = (self.depth, self.cell, self.cell)[1 - image.ndim :]
         counts = (round(size / step) for size, step in zip(image.shape, steps, strict=False))
         return tuple(max(count, 1) for count in counts)
 

@@ -19,6 +19,11 @@ class FeatureMap(NamedTuple):
     def within(self, window: Window) -> "FeatureMap":
         return self._replace(corner=self.corner + [part.start for part in window])
 
+    def slice(self, place: int) -> "FeatureMap":
+        """Of one of a volume's slices."""
+        values = self.values[int((place + 0.5 + self.corner[0]) / self.steps[0])]
+        return FeatureMap(values, self.steps[1:], self.corner[1:])
+
     def at_pixels(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
         """(pixel, feature), from the pixels' indices along each axis."""
         cells = (np.transpose(pixels) + 0.5 + self.corner) / self.steps - 0.5

@@ -23,6 +23,8 @@ class Task(NamedTuple):
     has_given: bool
     module: nn.Module | None  # the user's
     num_features: int = 0  # of the encoder
+    parts_objects: bool = False
+    by_slices: bool = False  # whether the heads take a volume's thick slices as images
 
 
 class Part(Protocol):

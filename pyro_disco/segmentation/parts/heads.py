@@ -1,6 +1,6 @@
 """The small networks that a DiscoField trains, as a part. Each leaves one fold out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from pyro_disco.images.data.exposure import Standardization
 from pyro_disco.images.data.hold_out import Fold, Tile, grouped_tiles
 from pyro_disco.images.data.training_set import TrainingSet
 from pyro_disco.runtime.checks import require
@@ -29,18 +30,27 @@ from pyro_disco.segmentation.unet.stages import train
 from pyro_disco.segmentation.unet.training import Trainer, usual_steps
 
 _MOST_HEADS = 16
+_OF_OBJECTS = (1.0, 1.0, 6.0)  # a seam has few pixels, and decides a count
 
 
 class Heads(nn.Module):
-    """Each sees the image flipped in its own way."""
+    """Each sees the image flipped in its own way. Thick slices are images to it."""
+
+    by_slices = False
+    emphasis: tuple[float, ...] | None = None  # of each label in the loss
 
     def __init__(self, task: Task, count: int, seed: int) -> None:
         super().__init__()
         features = task.features
         num_given = task.num_labels if task.has_given else 0
-        self.inputs = NetworkInputs(features.standardization, num_given)
+        self.by_slices = task.by_slices
+        self.emphasis = _OF_OBJECTS if task.parts_objects else None
+        means, scales, compresses = features.standardization
+        copies = 3 if task.by_slices else 1
+        standardize = Standardization([*means] * copies, [*scales] * copies, compresses)
+        self.inputs = NetworkInputs(standardize, num_given)
         self.moves: list[int] = []
-        sizes = self.inputs.count, task.num_labels, features.num_axes
+        sizes = self.inputs.count, task.num_labels, features.num_axes - task.by_slices
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             self.members = nn.ModuleList(
@@ -65,17 +75,44 @@ class Heads(nn.Module):
         targets = [example.targets() for example in examples.shared + examples.private]
         private = _private_tiles(examples)
         seed = int(rng.integers(2**62))
-        crops_of = partial(Crops, scenes, targets, inputs=self.inputs)
+        crops_of = self.cropper(scenes, targets)
         crops = [crops_of((team.share_of(tiles) or tiles) + private) for tiles, _ in folds]
         checks = [crops_of(held_out) if held_out else None for _, held_out in folds]
         count = num_steps or max(team.gather(usual_steps(crops[0])))
         trainers = [
-            Trainer(head, crops[number], checks[number], count, [seed, number, team.rank])
+            Trainer(
+                head,
+                crops[number],
+                checks[number],
+                count,
+                [seed, number, team.rank],
+                emphasis=self.emphasis,
+            )
             for number, head in enumerate(self.heads)
         ]
         bar.reset(count * len(trainers))
         bar.set_description("Training the heads")
         self.moves = list(train(trainers, scenes[0].image.shape[-1], bar.update).moves)
+
+    def cropper(
+        self, scenes: Sequence[Scene], targets: Sequence[np.ndarray]
+    ) -> Callable[[Sequence[Tile]], Crops]:
+        """From some tiles of these scenes to their crops."""
+        if not self.by_slices:
+            return partial(Crops, scenes, targets, inputs=self.inputs)
+        slices = [one for scene in scenes for one in scene.slices()]
+        of_slices = [one for volume in targets for one in volume]
+        firsts = np.cumsum([0, *map(len, targets)])
+
+        def crops_of(tiles: Sequence[Tile]) -> Crops:
+            parts = [
+                Tile(firsts[image] + place, window[1:])
+                for image, window, _ in tiles
+                for place in range(window[0].start, window[0].stop)
+            ]
+            return Crops(slices, of_slices, parts, self.inputs)
+
+        return crops_of
 
     @property
     def reads_features(self) -> bool:
@@ -94,6 +131,8 @@ class Heads(nn.Module):
 
     @torch.no_grad()
     def _logits(self, numbers: Sequence[int], scene: Scene) -> np.ndarray:
+        if scene.given.ndim > self.heads[0].num_axes:
+            return np.stack([self._logits(numbers, one) for one in scene.slices()], 1)
         self.eval()
         shape = padded_shape(scene.given.shape)
         like = self.heads[0].last.weight
@@ -116,11 +155,18 @@ class Heads(nn.Module):
         return np.stack(list(map(of_head, numbers)))
 
     def save(self) -> tuple[dict[str, Any], Arrays]:
-        return {"num_heads": len(self.members), "moves": self.moves}, state_as_arrays(self.members)
+        settings = {
+            "num_heads": len(self.members),
+            "moves": self.moves,
+            "by_slices": self.by_slices,
+        }
+        return settings, state_as_arrays(self.members)
 
     @classmethod
     def load(cls, task: Task, settings: dict[str, Any], arrays: Arrays) -> Self:
         require(1 <= settings["num_heads"] <= _MOST_HEADS, "network")
+        task = task._replace(by_slices=bool(settings.get("by_slices")))
+        require(task.features.num_axes - task.by_slices >= 2, "network")
         heads = cls(task, settings["num_heads"], seed=0)
         heads.moves = load_members(heads.members, task, settings, arrays)
         return heads

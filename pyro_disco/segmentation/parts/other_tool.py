@@ -16,8 +16,9 @@ from scipy.special import expit, softmax
 from pyro_disco.images.data.training_set import Example
 from pyro_disco.images.draws.correction import fit_weights
 from pyro_disco.images.draws.held_out import normalized
-from pyro_disco.images.io.labels import MAX_CLASSES
+from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.io.no_data import lacks_data
+from pyro_disco.images.io.objects import with_seams
 from pyro_disco.runtime.checks import require
 from pyro_disco.segmentation.parts.base import Arrays, Task
 from pyro_disco.segmentation.scene import Scene
@@ -27,6 +28,7 @@ _BLURS = (0.0, 1.0, 2.0, 4.0, 8.0)
 _LEAST_CHANCE = 1e-4
 _FORMS = {
     "objects": "a mask in which 0 is the background",
+    "numbers": "a mask that numbers the objects",
     "probabilities": "a map of probabilities",
     "logits": "a map of logits",
     "values": "a mask with a value for each class",
@@ -46,18 +48,21 @@ class OtherTool:
     weights: tuple[float, ...] = ()  # of each blur
 
     @classmethod
-    def fit(cls, examples: Sequence[Example], num_labels: int) -> "OtherTool":
+    def fit(cls, examples: Sequence[Example], code: LabelCode) -> "OtherTool":
+        num_labels = len(code.classes)
         step = 1 + sum(example.labels.size for example in examples) // _PIXELS_TO_CHOOSE
         some = [example for example in examples if (example.targets() >= 0).any()][::step]
         best = None
-        for reading in _readings([example.image for example in examples]):
-            if not (classes := reading._classes_of_planes(examples, num_labels)):
-                continue
-            tool = replace(reading, classes=classes)
+        for tool in _tools(examples, code):
             terms = [_terms(tool.read("images", example.image)) for example in some]
             found = fit_weights(terms, [example.targets() for example in some])
             if best is None or found.brier < _CLEARLY_BETTER * best[1].brier:
                 best = tool, found
+        if best is None and code.are_objects:
+            raise ValueError(
+                "images do not show where objects touch. Pass masks that number the objects, or "
+                "maps with channels for the background, the insides and the boundaries."
+            )
         if best is None:
             raise ValueError(
                 f"images show no probability or value for some of the {num_labels} classes in "
@@ -96,6 +101,9 @@ class OtherTool:
         if self.form == "values":
             planes = values == np.array(self.values, np.float32)
             is_read = planes.any(-1).all()
+        elif self.form == "numbers":
+            planes = with_seams(values[..., 0].astype(np.int32))[..., None] == np.arange(3)
+            is_read = is_whole and _has_flat_objects(values)
         elif self.form == "objects":
             planes, is_read = _with_rest(values > 0), is_whole and _has_flat_objects(values)
         elif has_one:
@@ -128,6 +136,14 @@ class OtherTool:
         planes, own = linear_sum_assignment(overlaps / sizes, maximize=True)
         classes[planes] = own
         return tuple(classes.tolist())
+
+
+def _tools(examples: Sequence[Example], code: LabelCode) -> Iterator[OtherTool]:
+    for reading in _readings([example.image for example in examples]):
+        if code.are_objects and reading.form == "objects":
+            yield OtherTool("numbers", (0,), tuple(code.classes.tolist()))
+        elif classes := reading._classes_of_planes(examples, len(code.classes)):
+            yield replace(reading, classes=classes)
 
 
 def _readings(images: Sequence[np.ndarray]) -> Iterator[OtherTool]:

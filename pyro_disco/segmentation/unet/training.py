@@ -47,11 +47,13 @@ class Trainer:
         num_steps: int,
         seed: Sequence[int],
         rate: float = 1.0,
+        emphasis: Sequence[float] | None = None,
     ) -> None:
         self._team = current_team()
         self._device = training_device()
         self.head = head.to(self._device)
         head.to(memory_format=head.layout)  # type: ignore[call-overload]
+        self._emphasis = head.last.weight.new_tensor(emphasis) if emphasis else None
         self.crops = crops
         self.held_out = held_out
         self.num_steps = num_steps
@@ -77,9 +79,10 @@ class Trainer:
             stop_if_cancelled()
             self.head.zero_grad()
             batch = self._with_noise(self.crops.batch(batch_size, augmentation, self._rng))
-            total = cross_entropy(
-                self._logits(batch), batch.labels.to(self._device), ignore_index=-1, reduction="sum"
-            )
+            logits, labels = self._logits(batch), batch.labels.to(self._device)
+            if self._emphasis is not None:  # which would else lean the probabilities its way
+                logits = logits + self._emphasis.log().view(-1, *[1] * (labels.ndim - 1))
+            total = cross_entropy(logits, labels, self._emphasis, ignore_index=-1, reduction="sum")
             (total / max(int((batch.labels >= 0).sum()), 1)).backward()
             self._team.average_(
                 [weight.grad for weight in self.head.parameters() if weight.grad is not None]

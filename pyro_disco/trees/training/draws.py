@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyro_disco.images.data.hold_out import Tile
+from pyro_disco.images.data.training_set import TrainingSet
 from pyro_disco.images.draws.calibration import Calibration, calibrate, calibrate_own_draws
 from pyro_disco.images.draws.held_out import HeldOut, Units
 from pyro_disco.images.measures.scores import ImageScores, brier_scores, score_image
@@ -41,12 +42,16 @@ class HeldOutGraph(NamedTuple):
     graph: Unrolled
     labels: np.ndarray  # (*shape)
     is_given: np.ndarray  # (*shape)
+    objects: np.ndarray | None
 
     @classmethod
-    def of(cls, forests: Sequence[Forest], table: PixelTable, tile: Tile) -> "HeldOutGraph":
+    def of(
+        cls, forests: Sequence[Forest], table: PixelTable, examples: TrainingSet, tile: Tile
+    ) -> "HeldOutGraph":
         labels = table.view(table.labels, tile.image)[tile.window].copy()
         is_given = table.view(table.is_given, tile.image)[tile.window].copy()
-        return cls(compact(unroll(forests, table, tile)), labels, is_given)
+        objects = examples.shared[tile.image].objects_in(tile.window)
+        return cls(compact(unroll(forests, table, tile)), labels, is_given, objects)
 
     def solve(self, solver: Solver, energies: Tables, rng: np.random.Generator) -> np.ndarray:
         results = solver.of_known(self.labels)
@@ -65,28 +70,31 @@ def choose_draws(
     held_out: Sequence[HeldOutGraph],
     units: Units,
     energies: Tables,
-    classes: np.ndarray,
+    examples: TrainingSet,
     rng: np.random.Generator,
     may_use_mean_field: bool,
 ) -> Draws:
+    code = examples.code
     rngs = rng.spawn(len(held_out))
 
-    def try_sweeps(number: int) -> tuple[HeldOut, ImageScores]:
+    def try_sweeps(number: int) -> tuple[HeldOut, ImageScores | None]:
         graph = held_out[number]
-        solver = marginal_solver(len(classes), None, NUM_SWEEPS)
+        solver = marginal_solver(len(code.classes), None, NUM_SWEEPS)
         probabilities = graph.solve(solver, energies, rngs[number])
+        case = HeldOut(probabilities, np.where(graph.is_given, -1, graph.labels), graph.objects)
+        if code.are_objects:  # whose counts only the noise can be fitted to
+            return case, None
         draws = graph.solve(draw_solver(_NUM_SWEPT_DRAWS, "gibbs"), energies, rngs[number])
-        case = HeldOut(probabilities, np.where(graph.is_given, -1, graph.labels))
-        return case, score_image(*case, np.moveaxis(draws, -1, 0))
+        return case, score_image(probabilities, case.truth, np.moveaxis(draws, -1, 0))
 
     cases: Sequence[HeldOut]
     cases, scores = zip(*current_team().map(try_sweeps, range(len(held_out))), strict=True)
-    if calibration := calibrate_own_draws(scores, units, classes):
+    if all(scores) and (calibration := calibrate_own_draws(scores, units, code.classes)):
         return Draws(calibration, None)
     share = None
     if may_use_mean_field:
         share, cases = _try_mean_field(held_out, cases, energies, rng)
-    return Draws(calibrate(cases, units, classes, rng), share)
+    return Draws(calibrate(cases, units, code.reported, rng, examples.grid.aspect), share)
 
 
 def _try_mean_field(
@@ -106,7 +114,10 @@ def _try_mean_field(
         solver = mean_field_solver(swept[0].probabilities.shape[-1], share)
         solve = partial(HeldOutGraph.solve, solver=solver, energies=energies, rng=rng)
         solved = thread_map(solve, held_out)
-        cases = [HeldOut(chances, case.truth) for chances, case in zip(solved, swept, strict=True)]
+        cases = [
+            case._replace(probabilities=chances)
+            for chances, case in zip(solved, swept, strict=True)
+        ]
         if (error := _squared_error(cases)) <= to_beat:
             best = share, cases
             to_beat = error
@@ -116,5 +127,5 @@ def _try_mean_field(
 
 
 def _squared_error(cases: Sequence[HeldOut]) -> float:
-    scores = (brier_scores(chances[truth >= 0], truth[truth >= 0]) for chances, truth in cases)
+    scores = (brier_scores(chances[truth >= 0], truth[truth >= 0]) for chances, truth, _ in cases)
     return sum(by_pixel.sum(dtype=float) for by_pixel in scores)

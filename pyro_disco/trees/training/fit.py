@@ -81,7 +81,7 @@ def fit_field(
         if recipe.refines and recipe.num_stages and not examples.is_scarce:
             fold = Fold([], tiles)
         checked = choose_validation_tiles(fold, examples.shared, table.num_labels)
-        to_check = thread_map(partial(HeldOutGraph.of, forests, table), checked.tiles)
+        to_check = thread_map(partial(HeldOutGraph.of, forests, table, examples), checked.tiles)
         del table
         training += _unroll_private(recipe, structure, examples.private)
         limits.check_every_rank_has_graphs(training)
@@ -103,9 +103,8 @@ def fit_field(
         energies = energies_of(forests, fitter.before_refit or weights)
         has_only_pairs = all(kind.arity <= 2 for kind in factor_types)
         may_use_mean_field = bool(stages) and has_only_pairs
-        classes = examples.code.classes
         units = Units.of(examples, *checked)
-        draws = choose_draws(to_check, units, energies, classes, rng, may_use_mean_field)
+        draws = choose_draws(to_check, units, energies, examples, rng, may_use_mean_field)
     chosen = team.gather(draws)[0]
     structure = replace(structure, mean_field_share=chosen.mean_field_share)
     return Fit(structure, weights, chosen.calibration)

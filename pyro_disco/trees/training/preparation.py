@@ -45,6 +45,7 @@ def prepare(
         shape=shapes.pop() if len(shapes) == 1 else None,
         channels=examples.channels,
         takes_grey=examples.has_grey,
+        grid=examples.grid,
     )
     check_not_objects(examples.shared, examples.code)
     if not isinstance(features, IntensityTests):
