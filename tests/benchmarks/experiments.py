@@ -25,7 +25,9 @@ from tests.benchmarks.unet import train_unet, unet_probabilities
 
 NUM_CALIBRATIONS = 40
 NUM_ADAPTATIONS = 1
-NUM_STEPS = dict.fromkeys(["lidc", "wbc", "crowded", "camvid"], 500)  # short, to save time
+NUM_STEPS = dict.fromkeys(
+    ["lidc", "wbc", "crowded", "camvid", "nuclei"], 500
+)  # short, to save time
 _MOST_NEW_IMAGES = 60
 _OF_A_TRAINING_FILM = 62  # camvid's first test frames
 

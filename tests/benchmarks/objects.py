@@ -96,7 +96,7 @@ def huge(name, sides=(1024, 2048, 4096)):
 
 JOBS = {
     "crowded": [partial(step, "crowded") for step in (ours, peer, huge)],
-    "nuclei": [partial(step, "nuclei") for step in (ours, peer)],
+    "nuclei": [partial(ours, "nuclei")],
 }
 
 if __name__ == "__main__":

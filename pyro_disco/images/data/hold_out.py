@@ -49,7 +49,7 @@ class Budget(NamedTuple):
 
 
 TO_FIT_ON = Budget(2_400_000, 64)
-TO_FIT_NOISE_ON = Budget(8_000_000, 64)
+TO_FIT_MORE_ON = Budget(8_000_000, 64)  # for volumes, which are large, and for counts
 TO_REPORT_ON = Budget(40_000_000, 2000)
 
 

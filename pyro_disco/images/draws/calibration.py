@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyro_disco.images.data.hold_out import TO_FIT_NOISE_ON
+from pyro_disco.images.data.hold_out import TO_FIT_MORE_ON, TO_FIT_ON
 from pyro_disco.images.draws.bias import fit_logit_bias, shared_errors
 from pyro_disco.images.draws.fragments import Fragments
 from pyro_disco.images.draws.held_out import HeldOut, Units
 from pyro_disco.images.draws.noise import SmoothNoise
-from pyro_disco.images.draws.noise_fit import fit_noise
+from pyro_disco.images.draws.noise_fit import fit_noise, with_right_widths
 from pyro_disco.images.draws.objects import Parting, foreground_of
 from pyro_disco.images.draws.objects_fit import fit_parting
 from pyro_disco.images.draws.samplers import Drawing
@@ -44,25 +44,30 @@ def calibrate(
     plain = [case.of_foreground() for case in cases]
     bias = fit_logit_bias(plain, units) if units.are_enough else None
     offsets = bias.of_cases if bias else np.zeros((len(cases), len(classes)))
-    some = TO_FIT_NOISE_ON.choose([case.probabilities.size for case in plain])
+    budget = TO_FIT_ON if cases[0].truth.ndim == 2 else TO_FIT_MORE_ON
+    some = budget.choose([case.probabilities.size for case in plain])
     seed = int(rng.integers(2**62))
-    drawing = Drawing(fit_noise([plain[n].shifted(offsets[n]) for n in some], seed, aspect))
-    if cases[0].objects is not None:
-        drawing, scores = _with_objects(cases, offsets, drawing.noise, rng)
-    else:
-        rngs = rng.spawn(len(cases))
-
-        def score(number: int) -> ImageScores:
-            probabilities, truth, _ = cases[number]
-            rows = np.tile(offsets[number], (NUM_DRAWS, 1))
-            return score_image(
-                probabilities, truth, drawing.draws(probabilities, rows, rngs[number])
-            )
-
-        scores = thread_map(score, range(len(cases)))
+    noise = fit_noise([plain[n].shifted(offsets[n]) for n in some], seed, aspect)
+    tried = _with_classes if cases[0].objects is None else _with_objects
+    drawing, scores = tried(cases, offsets, noise, rng)
+    if 2 * len(some) <= len(cases) and (mended := with_right_widths(noise, scores)):
+        drawing, scores = tried(cases, offsets, mended, rng)
     report = report_on(scores, classes, units.num_images, note, units.of_cases)
     errors = bias and shared_errors(scores, units, bias)
     return Calibration(drawing.noise, report, errors, drawing.parting)
+
+
+def _with_classes(
+    cases: Sequence[HeldOut], offsets: np.ndarray, noise: SmoothNoise, rng: np.random.Generator
+) -> tuple[Drawing, list[ImageScores]]:
+    drawing, rngs = Drawing(noise), rng.spawn(len(cases))
+
+    def score(number: int) -> ImageScores:
+        probabilities, truth, _ = cases[number]
+        rows = np.tile(offsets[number], (NUM_DRAWS, 1))
+        return score_image(probabilities, truth, drawing.draws(probabilities, rows, rngs[number]))
+
+    return drawing, thread_map(score, range(len(cases)))
 
 
 def _with_objects(
@@ -70,7 +75,7 @@ def _with_objects(
 ) -> tuple[Drawing, list[ImageScores]]:
     """:param offsets: (case, 2), of the background and of any object."""
     fragments = thread_map(Fragments.of, [case.probabilities for case in cases])
-    some = TO_FIT_NOISE_ON.choose([2 * case.truth.size for case in cases])
+    some = TO_FIT_MORE_ON.choose([2 * case.truth.size for case in cases])
     unbiased = [cases[n].shifted(offsets[n, [0, 1, 1]]) for n in some]
     parting = fit_parting(unbiased, [fragments[n] for n in some], noise, int(rng.integers(2**62)))
     rngs = rng.spawn(len(cases))

@@ -6,6 +6,7 @@ coverage of areas near its level.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import minimize
@@ -14,7 +15,7 @@ from scipy.special import expit, softmax
 from pyro_disco.images.draws.held_out import HeldOut
 from pyro_disco.images.draws.noise import BLURS, GumbelMax, SmoothNoise
 from pyro_disco.images.measures.report import LEVEL
-from pyro_disco.images.measures.scores import covered_areas
+from pyro_disco.images.measures.scores import ImageScores, covered_areas
 from pyro_disco.images.measures.tallies import Tallies, tallies_of
 from pyro_disco.runtime.threads import thread_map
 from pyro_disco.scoring.score import energy_score
@@ -34,6 +35,9 @@ _STARTS = np.array(
 _FIRST_STEPS = (-0.8, -0.7, -1.0, 1.5)
 _PULL = 0.01  # towards the usual noise, for one image
 _MOST_SCORINGS = 30
+_FEWEST_INTERVALS = 40
+_NEARLY_RIGHT = 0.15  # the logarithm of a ratio of widths
+_GREATEST_WHOLE = 0.8
 
 
 def _noise_at(point: np.ndarray, aspect: tuple[float, float] = (1, 1)) -> SmoothNoise:
@@ -117,6 +121,32 @@ def fit_noise(cases: Sequence[HeldOut], seed: int, aspect: tuple[float, float]) 
     simplex = start + np.vstack([np.zeros(4), np.diag(_FIRST_STEPS)])
     options = {"initial_simplex": simplex, "maxfev": _MOST_SCORINGS}
     return _noise_at(minimize(objective, start, method="Nelder-Mead", options=options).x, aspect)
+
+
+def with_right_widths(noise: SmoothNoise, scores: Sequence[ImageScores]) -> SmoothNoise | None:
+    """With the share for the whole image that suits more images than it was fitted to.
+
+    None if their intervals are nearly right.
+    """
+    reaches = []
+    for score in scores:
+        low, middle, high = np.quantile(
+            score.areas, [0.5 - LEVEL / 2, 0.5, 0.5 + LEVEL / 2], 0, method="weibull"
+        )
+        errors = score.true_areas - middle
+        reaches += list(
+            (abs(errors) / np.where(errors > 0, high - middle, middle - low).clip(1))[high > low]
+        )
+    if len(reaches) < _FEWEST_INTERVALS:
+        return None
+    factor = np.quantile(reaches, LEVEL + _MARGIN / max(len(scores), 5))
+    *blurs, whole = noise.shares
+    if abs(np.log(factor + 1e-9)) < _NEARLY_RIGHT or not sum(blurs):
+        return None
+    wanted = min(whole * factor**2, max(whole, _GREATEST_WHOLE))
+    return replace(
+        noise, shares=(*(np.divide(blurs, sum(blurs)) * (1 - wanted)).tolist(), float(wanted))
+    )
 
 
 def _statistics(tallies: Tallies) -> list[np.ndarray]:
