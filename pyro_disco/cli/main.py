@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 EXPERIMENTS = {
     "toy": "toy",
@@ -88,10 +89,10 @@ def _add_pairs(command: argparse.ArgumentParser) -> None:
 def _add_spacing(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--spacing",
-        type=_number_or_unit,
+        action=_Spacing,
         nargs="+",
         metavar="STEP",
-        help="of files that declare none: a number or one for each axis, and a unit, as in 2 um",
+        help="for files without one: a number or one for each axis, and a unit, as in 2 um",
     )
 
 
@@ -213,8 +214,13 @@ def _label(text: str) -> int:
     return int(text, 16 if text.startswith("0x") else 10)
 
 
-def _number_or_unit(text: str) -> float | str:
-    return text if text.isalpha() else float(text)
+class _Spacing(argparse.Action):
+    def __call__(self, parser: Any, options: Any, words: Any, flag: Any = None) -> None:
+        parts = re.findall(r"[\d.]+(?:e-?\d+)?|[^\d.\s]+", " ".join(words))
+        try:
+            options.spacing = tuple(part if part.isalpha() else float(part) for part in parts)
+        except ValueError:
+            parser.error("--spacing takes numbers and then a unit, as in 0.65 um or 3 1 1 mm.")
 
 
 def _class(text: str) -> int | list[int]:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -209,13 +210,14 @@ def _label(
             if "totals" in wanted:
                 parts = (np.vstack(summands(one)) for one in measured)
                 found["summands"].append([rows.round(2).tolist() for rows in parts])
-    files = image_files.mask_file(start, np.stack(masks), page.code, page.original.header)
+    header = page.original.header
+    if len(set(found["spacings"])) > 1:  # as the series of one file may have
+        header = replace(header, stored_spacing=None)
+    files = image_files.mask_file(start, np.stack(masks), page.code, header)
     if probabilities:
-        files |= image_files.probabilities_file(
-            start, np.stack(probabilities), page.original.header
-        )
+        files |= image_files.probabilities_file(start, np.stack(probabilities), header)
     if overlays:
-        files |= image_files.overlay_file(start, np.stack(overlays), page.original.header)
+        files |= image_files.overlay_file(start, np.stack(overlays), header)
     warning = " ".join(dict.fromkeys(str(one.message) for one in caught or ()))
     return ledger.write(
         source, files, results=sorted(wanted), group=group, warning=warning, **found

@@ -19,7 +19,7 @@ from pyro_disco.images.draws.shared import TOO_UNLIKE, UNLIKE_REMEDY
 from pyro_disco.images.io.channels import is_grey_as_rgb
 from pyro_disco.images.io.grid import Geometry
 from pyro_disco.images.io.image import Layout
-from pyro_disco.images.io.labelled import read_indices
+from pyro_disco.images.io.labelled import check_may_be_given, read_indices
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.io.masks import read_whole_numbers
 from pyro_disco.images.io.pixels import Expectations, read_new_image, shape_of_no_images
@@ -199,6 +199,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
         warns: bool = True,
     ) -> Query:
         expected = self._expectations()
+        check_may_be_given(given, self._code.are_objects)
         if given is None and self._expects_given():
             raise ValueError(
                 "This field was fitted with given=, and never learned to predict those pixels. "
@@ -228,7 +229,7 @@ class ImageReader(PicklesAsStored, nn.Module, ABC):
             query.originals.append(
                 Original(title, pixels, header, geometry.spacing, regridding, own)
             )
-            query.given.append(self._code.for_model(regridding.labels(own)))
+            query.given.append(regridding.labels(own))
             image = regridding.image(pixels, self._reads_pictures())
             query.keys.append(self._key_of(title, image))
             query.images.append(image := self._prepared(title, image))

@@ -280,7 +280,6 @@ class ImageEstimator(ImagePredictor):
         images: Images,
         level: float = 0.9,
         *,
-        given: Images | None = None,
         num_samples: int | None = None,
         spacing: Spacings = None,
     ) -> "pd.DataFrame":
@@ -293,7 +292,6 @@ class ImageEstimator(ImagePredictor):
 
         :param images: one image, a stack, or a sequence of any sizes.
         :param level: the chance that an interval is to hold the true value.
-        :param given: (H, W) for each image: known labels, and ``ignore_label`` elsewhere.
         :param num_samples: the draws of each image; by default 199, or more for a high level.
         :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
@@ -303,7 +301,7 @@ class ImageEstimator(ImagePredictor):
         num_samples = enough_draws(num_samples, level)
         if self._shape_if_empty(images):
             return pd.DataFrame(columns=["image", *names])
-        query = self._read("images", images, given, spacing=spacing)
+        query = self._read("images", images, None, spacing=spacing)
         if doubt := self._validation.doubt():
             warn(doubt)
         unit = unit_of_length(self, query.originals)

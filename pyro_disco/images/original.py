@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.ndimage import maximum_filter
 
 from pyro_disco.images.io.grid import Regridding
 from pyro_disco.images.io.image import Header
@@ -33,23 +32,14 @@ class Original:
         probabilities = self.regridding.probabilities_back(of_model)
         if self._is_resampled:
             probabilities[self._holes] = 0
-            count = probabilities.shape[-1]
-            probabilities[self._known] = np.eye(count)[self.given[self._known].clip(max=count - 1)]
+            probabilities[self._known] = np.eye(probabilities.shape[-1])[self.given[self._known]]
         return probabilities
 
-    def labels(self, of_model: np.ndarray, are_objects: bool) -> np.ndarray:
+    def labels(self, of_model: np.ndarray) -> np.ndarray:
         labels = self.regridding.labels_back(of_model)
         if self._is_resampled:
             labels[self._holes] = -1
-        if self._is_resampled or are_objects:  # of which a speck may have been dropped
-            known = self.given[self._known]
-            if are_objects and known.any():  # the numbers are the model's
-                known, is_object = labels[self._known], known > 0
-                if (is_lost := is_object & (known <= 0)).any():
-                    near = maximum_filter(labels, 5)[self._known][is_lost]
-                    known[is_lost] = np.where(near > 0, near, labels.max() + 1)
-                known *= is_object
-            labels[self._known] = known
+            labels[self._known] = self.given[self._known]
         return labels
 
     @property

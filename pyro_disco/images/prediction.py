@@ -72,20 +72,17 @@ class Prediction:
         """Each pixel's most probable label, or its object's number; and −1 where it has none."""
         if self.drawing.parting and self.fragments:
             objects = self.drawing.parting.best_objects(self.marginals, self.fragments)
-            return self.on_own_grid(np.where(self.marginals.any(-1), objects, np.int32(-1)))
+            return self.original.labels(np.where(self.marginals.any(-1), objects, np.int32(-1)))
         return np.where(self.probabilities.any(-1), self.probabilities.argmax(-1), -1)
 
     def labels(self) -> np.ndarray:
         """In the training labels' values."""
         return self.code.decode(self.indices)
 
-    def on_own_grid(self, indices: np.ndarray) -> np.ndarray:
-        return self.original.labels(indices, self.code.are_objects)
-
     def draws(self, count: int) -> Iterable[np.ndarray]:
         """Indices (*shape), one draw after another, with −1 where there is no class."""
         rng = np.random.default_rng([self.get_seed(), self.key])
-        return map(self.on_own_grid, self.sampler(self, count, rng))
+        return map(self.original.labels, self.sampler(self, count, rng))
 
     def sample(self, count: int) -> np.ndarray:
         """(count, *shape) in the training labels' values."""

@@ -138,10 +138,7 @@ class DiscoField(ImageEstimator):
         query = self._read_batch(image, given, spacing, warns=False)
         images = [
             Marginal(
-                one.marginals,
-                one.errors_to_draw(),
-                key_of_image(one.image),
-                partial(one.original.labels, are_objects=self._code.are_objects),
+                one.marginals, one.errors_to_draw(), key_of_image(one.image), one.original.labels
             )
             for one in self._predict(query)
         ]

@@ -113,7 +113,7 @@ def test_the_grid_is_saved_and_serves_adapt(field):
     assert twin.spacing_ == field.spacing_ == (1, 1, 3, "mm")
     assert twin.marginals.network.by_slices
     images, masks, _ = zip(*(ball(seed, (1, 1, 2)) for seed in range(100, 103)), strict=True)
-    spacing = (1000, 1000, 2000, "µm")
+    spacing = (1000, 1000, 2000), "µm"
     assert_array_equal(*(one.sample(images[0], 2, spacing=spacing) for one in (twin, field)))
     adapted = twin.adapt(images[:2], masks[:2], spacing=spacing)
     assert (adapted.predict(images[2], spacing=spacing) == masks[2]).mean() > 0.97
@@ -156,6 +156,18 @@ def test_a_spacing_that_is_missing_or_in_doubt_is_refused(field):
     with pytest.raises(ValueError, match=r"images\[2\] declares no spacing"):
         DiscoField(spatial_dims=3).fit([image] * 3, [mask] * 3, spacing=[THICK, 1, None])
 
+    with pytest.raises(ValueError, match="each axis or for each image"):
+        field.predict([image] * 3, spacing=[1, 1, 3])
+    with pytest.raises(ValueError, match="different axes"):
+        field.predict(image.T, spacing=THICK[::-1])
+    with pytest.raises(ValueError, match="belong together"):
+        field.evaluate(path, write("mask.nii", mask, np.diag([2, 2, 3, 1])))
+    with pytest.raises(TypeError, match="path of its file"):
+        field.predict(nibabel.load(path))
+    tifffile.imwrite("flat.tif", image, imagej=True, metadata={"axes": "ZYX", "unit": "cm"})
+    with pytest.raises(ValueError, match="no step between its slices"):
+        field.predict("flat.tif")
+
     torn = nibabel.Nifti1Image(image, np.eye(4))
     torn.header.set_zooms(THICK)
     nibabel.save(torn, "torn.nii")
@@ -187,6 +199,12 @@ def test_a_fourth_axis_is_channels_if_the_model_or_the_mask_says_so():
     assert_array_equal(open_all(path, Layout(3))[1].pixels, values[..., 1:])
     for layout in (Layout(3, num_channels=2), Layout(3, label_shape=(1, 3, 4, 5))):
         assert_array_equal(open_all(path, layout)[0].pixels, values)
+
+
+def test_a_mask_that_nibabel_scaled_has_whole_numbers():
+    mask = np.float32(ball(0)[1] > 0)
+    nibabel.save(nibabel.Nifti1Image(mask, np.eye(4)), "mask.nii", dtype="u1")
+    assert_array_equal(open_all("mask.nii", Layout(3))[0].pixels[..., 0], mask)
 
 
 def test_a_tilted_gantry_leaves_a_voxel_its_volume():

@@ -108,6 +108,13 @@ def test_adapt_teaches_the_heads_what_no_offset_could():
         model.adapt([IMAGES[0], images[7]], [MASKS[0], masks[7]])
 
 
+def test_images_that_agree_by_chance_do_not_make_a_total_surer_than_training_allows(field):
+    few = IMAGES[:5], IMAGES[:5] > 0.3  # which lack the thresholds that differ between images
+    totals = [model.measure(IMAGES, label=1).total() for model in (field, field.adapt(*few))]
+    first, adapted = (total.high - total.low for total in totals)
+    assert adapted > 1.5 * first
+
+
 def test_adapt_refuses_what_shows_too_little(field):
     with pytest.raises(ValueError, match="One image"):
         field.adapt(IMAGES[[0, 0]], MASKS[:2])

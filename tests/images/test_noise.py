@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,8 +10,9 @@ from pyro_disco.images.compiled.draws import GUMBEL, LOGISTIC
 from pyro_disco.images.draws.calibration import calibrate
 from pyro_disco.images.draws.held_out import HeldOut, Units
 from pyro_disco.images.draws.noise import BLURS, SmoothNoise
-from pyro_disco.images.draws.noise_fit import USUAL_NOISE
+from pyro_disco.images.draws.noise_fit import USUAL_NOISE, with_right_widths
 from pyro_disco.images.draws.samplers import Drawing
+from pyro_disco.images.measures.scores import score_image
 from tests.oracles import assert_counts_follow
 from tests.segmentation.toys import smooth
 
@@ -75,6 +78,20 @@ def test_each_object_can_have_noise_of_its_own():
     left, right = draws[..., :6].sum((1, 2)), draws[..., 6:].sum((1, 2))
     assert (set(left), set(right)) == ({0, 9}, {0, 12})
     assert abs(np.corrcoef(left, right)[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("start", [0.05, 0.7])
+def test_widths_are_mended_on_all_the_held_out_images(start):
+    def noise_of(whole):
+        return SmoothNoise((1 - whole, *[0] * 6, whole))
+
+    chances = np.full((32, 32, 2), 0.5)
+    draws = draw(noise_of(start), chances, 39 * 200).reshape(200, 39, 32, 32)
+    truths = draw(noise_of(0.15), chances, 8000)[-200:]
+    scores = list(map(partial(score_image, chances), truths, draws))
+    mended = with_right_widths(noise_of(start), scores)
+    assert abs(np.log(mended.shares[-1] / 0.15)) < abs(np.log(start / 0.15)) / 2
+    assert sum(mended.shares) == pytest.approx(1)
 
 
 @pytest.mark.full_training

@@ -48,6 +48,16 @@ def test_objects_are_read_however_they_are_painted():
     for mask in (numbers, 70_000 * numbers, numbers.astype(float), colours[numbers], reused):
         assert object_f1([read(mask)], [numbers]) == 1
     assert read(numbers > 0).max() == 4
+    assert read(np.where(numbers == 5, 1, numbers).repeat(3, 1)).max() == 5
+    strays = np.pad(np.array([[1, 2]]).repeat(6, 0).repeat(6, 1), 3)
+    strays[0, :2] = 1, 2
+    assert read(strays).max() == 2
+    painted = colours[numbers]
+    painted[0, 3] = 0
+    for picture in (painted, Image.fromarray(painted).convert("P", palette=Image.Palette.ADAPTIVE)):
+        assert_array_equal(read(picture)[1:] > 0, numbers[1:] > 0)
+    with pytest.raises(ValueError, match="one object or none"):
+        read(colours[0 * numbers])
     assert_array_equal(read(numbers, ignore_label=5) < 0, numbers == 5)
     with pytest.raises(ValueError, match=r"holds -2.*ignore_label"):
         read(numbers - 2)
@@ -152,12 +162,13 @@ def test_a_model_of_objects_survives_saving_and_adapting(field, tmp_path):
     assert object_f1(adapted.predict(IMAGES[3:]), MASKS[3:]) > 0.85
 
 
-def test_holes_and_given_pixels_are_kept(field):
-    image, given = IMAGES[0].copy(), np.full((32, 32), -1)
-    image[:4], given[-4:] = np.nan, MASKS[0, -4:]
-    for labels in (field.predict(image, given), *field.sample(image, 3, given)):
-        assert (labels[:4] == -1).all()
-        assert_array_equal(labels[-4:] > 0, given[-4:] > 0)
+def test_holes_get_no_object_and_given_labels_are_refused(field):
+    image = IMAGES[0].copy()
+    image[:4] = np.nan
+    for labels in (field.predict(image), *field.sample(image, 3)):
+        assert_array_equal(labels < 0, np.isnan(image))
+    with pytest.raises(ValueError, match="given cannot go"):
+        field.predict(image, MASKS[0])
 
 
 @pytest.mark.parametrize("touch", [True, False])
@@ -188,6 +199,20 @@ def test_objects_in_a_volume_are_parted():
     assert set(table.centre_0.round()) == {1, 4}
 
 
+def test_one_failed_image_widens_a_total_of_counts_and_does_not_shift_it():
+    maps = MASKS.copy()
+    maps[0] = 1 + np.arange(64).reshape(8, 8).repeat(4, 0).repeat(4, 1)
+    models = (
+        DiscoField("probabilities", objects=True, random_state=0).fit(x, MASKS)
+        for x in (MASKS, maps)
+    )
+    sound, failed = (
+        model.measure(MASKS, "count", label=1, num_samples=39).total() for model in models
+    )
+    assert failed.mean == pytest.approx(count_objects(MASKS).sum(), rel=0.04)
+    assert failed.high - failed.low > 2 * (sound.high - sound.low)
+
+
 def test_what_does_not_suit_objects_is_refused():
     with pytest.raises(ValueError, match="Leave out classes"):
         DiscoField(objects=True, classes=[0, 1])
@@ -206,7 +231,7 @@ def test_the_command_writes_numbered_masks_and_a_table_of_objects(field, tmp_pat
     monkeypatch.chdir(tmp_path)
     save(field, "model")
     Image.fromarray(IMAGES[0]).save("a.tif")
-    command = "predict model a.tif -o out --overlays --spacing 0.5 um "
+    command = "predict model a.tif -o out --overlays --spacing 0.5um "
     main((command + "--objects objects.csv --table areas.csv --totals totals.csv").split())
     assert_array_equal(Image.open("out/a_mask.png"), field.predict(IMAGES[0]))
     expected = field.measure_objects(IMAGES[0], spacing=(0.5, "um"))

@@ -25,6 +25,7 @@ class Geometry(NamedTuple):
     name: str
     spacing: Spacing | None
     directions: str
+    within_slices: Spacing | None = None  # of a volume that declares no more
 
     @classmethod
     def of(cls, name: str, header: Header, told: Spacing | None) -> Self:
@@ -33,12 +34,13 @@ class Geometry(NamedTuple):
                 f"{name} has one spacing in its affine and another in its pixdim. Mend its header, "
                 "or say which holds with spacing= or --spacing."
             )
-        if header.spacing and told and not told.is_close_to(header.spacing):
+        declared = header.spacing or header.stored_spacing
+        if declared and told and not told.is_close_to(declared):
             raise ValueError(
-                f"{name} declares a spacing of {header.spacing}, and not {told}. Leave out "
-                "spacing= or --spacing; or, if the file is wrong, pass its pixels as an array."
+                f"{name} declares a spacing of {declared}, and not {told}. Leave out spacing= or "
+                "--spacing for this file; or, if it is wrong, mend it or pass an array."
             )
-        return cls(name, header.spacing or told, header.directions)
+        return cls(name, header.spacing or told, header.directions, declared)
 
 
 class Turn(NamedTuple):
@@ -130,10 +132,10 @@ class Grid:
     def of(cls, images: Sequence[Geometry], num_axes: int, turns_slices_first: bool) -> Self:
         """The first image's directions, and the median spacing."""
         directions = next((image.directions for image in images if image.directions), "")
-        unit = next((one.unit for _, one, _ in images if one and one.unit), "")
+        unit = next((one.unit for _, one, *_ in images if one and one.unit), "")
         spacings = [
             Spacing(Turn.between(own, directions, num_axes).of(one.in_unit(unit).steps), unit)
-            for _, one, own in images
+            for _, one, own, _ in images
             if one
         ]
         if not spacings:
@@ -146,9 +148,7 @@ class Grid:
                 f"{lacking[0]} declares no spacing, and the other images declare several. Give it "
                 "one in its file, or with spacing=."
             )
-        thick = int(np.argmax(steps))
-        is_thick = num_axes == 3 and steps[thick] >= _THICK * sorted(steps)[1]
-        return cls(usual, directions, thick if turns_slices_first and is_thick else 0)
+        return cls(usual, directions, (_thick_axis(usual) or 0) if turns_slices_first else 0)
 
     @property
     def aspect(self) -> tuple[float, float]:
@@ -169,7 +169,10 @@ class Grid:
         turn = Turn.between(image.directions, self.directions, len(shape))
         turn = turn._replace(order=self._slices_first(turn.order))
         old = turn.of(shape)
-        if self.spacing is None or image.spacing is None:
+        if self.spacing is None:
+            return Regridding(turn, old, old)
+        self._check_comparable(image, self.spacing)
+        if image.spacing is None:
             return Regridding(turn, old, old)
         steps = turn.of(image.spacing.in_unit(self.spacing.unit).steps)
         scales = np.divide(steps, self._slices_first(self.spacing.steps))
@@ -182,12 +185,32 @@ class Grid:
         scales[abs(scales - 1) < _NEGLIGIBLE] = 1
         return Regridding(turn, old, tuple((scales * old).round().clip(1).astype(int).tolist()))
 
+    def _check_comparable(self, image: Geometry, usual: Spacing) -> None:
+        if not image.spacing and image.within_slices and not usual.is_close_to(image.within_slices):
+            raise ValueError(
+                f"{image.name} declares pixels of {image.within_slices}, where the model has "
+                f"{usual}, but no step between its slices. Give all three with spacing= or "
+                "--spacing."
+            )
+        axes = {_thick_axis(one) for one in (usual, image.spacing or usual)} - {None}
+        if len(axes) > 1 and not (image.directions and self.directions):
+            raise ValueError(
+                f"{image.name} has a spacing of {image.spacing}, and the model one of {usual}, so "
+                "their slices lie along different axes. Pass an array with the model's axes."
+            )
+
     def _slices_first(self, by_axis: tuple) -> tuple:
         axis = self.first_axis
         return by_axis[axis], *by_axis[:axis], *by_axis[axis + 1 :]
 
 
 UNKNOWN_GRID = Grid()
+
+
+def _thick_axis(spacing: Spacing) -> int | None:
+    steps = spacing.steps
+    is_thick = len(steps) == 3 and max(steps) >= _THICK * sorted(steps)[1]
+    return int(np.argmax(steps)) if is_thick else None
 
 
 def _nearest(old: Sequence[int], new: Sequence[int]) -> tuple[np.ndarray, ...]:

@@ -49,6 +49,7 @@ class LabelledImages:
         reading: Reading,
         spacing: Spacings = None,
     ) -> None:
+        check_may_be_given(given, reading.are_objects)
         self.layout = layout
         self.reading = reading
         self.channels: tuple[str, ...] = ()  # the names in the first file that has any
@@ -129,17 +130,13 @@ class LabelledImages:
         """On the grid that was chosen."""
         truth = code.read(self._labels.names[number], self._mask(number))
         given = read_indices(self._given, number, truth.shape, code, self._headers[number])
-        differ = (truth > 0) != (given > 0) if code.are_objects else truth != given
-        if (differ & (truth >= 0) & (given >= 0)).any():
+        if ((truth != given) & (truth >= 0) & (given >= 0)).any():
             raise ValueError(
                 f"given[{number}] contradicts labels[{number}]. It must hold true labels, and "
                 "ignore_label elsewhere; it is not a mask."
             )
         truth, given = map(self._regriddings[number].labels, (truth, given))
-        if not code.are_objects:
-            return Labels(truth, given, None)
-        labels, given = map(code.for_model, (truth, given))
-        return Labels(labels, np.where((given >= 0) & (labels >= 0), labels, given), truth)
+        return Labels(code.for_model(truth), given, truth if code.are_objects else None)
 
     def _read_headers(self) -> list[Header]:
         items = self._images.items
@@ -165,6 +162,14 @@ class LabelledImages:
                 "match its image. Give the same items every time."
             )
         return mask
+
+
+def check_may_be_given(given: Images | None, are_objects: bool) -> None:
+    if given is not None and are_objects:
+        raise ValueError(
+            "given cannot go with objects=True, since some pixels of an object do not say where it "
+            "ends. Leave it out, and pass corrected masks to fit() or adapt()."
+        )
 
 
 def read_indices(

@@ -74,12 +74,21 @@ def overlaid(name: str, mask: Mask, image: Header) -> Mask:
     """With its axes as its image has them."""
     _check_orientation_tags(name, mask, image)
     own = mask.header
-    if own is None or own.directions in ("", image.directions) or not image.directions:
+    if own is None or not own.directions or not image.directions:
         return mask
     mine, theirs = (one.nifti.get_best_affine()[:3] for one in (own, image))
     if (mine == np.eye(3, 4)).all():  # as from a script that knew only the voxels
         return mask
     turn = Turn.between(own.directions, image.directions, mask.values.ndim)
+    if own.spacing and image.spacing:
+        spacing = own.spacing._replace(steps=turn.of(own.spacing.steps), unit="")
+        if not spacing.is_close_to(image.spacing):
+            raise ValueError(
+                f"{name} has a spacing of {own.spacing}, and its image one of {image.spacing}. "
+                "Check that they belong together, and save the mask with its image's affine."
+            )
+    if own.directions == image.directions:
+        return mask
     corner = [(size - 1) * (axis in turn.flips) for axis, size in enumerate(mask.values.shape)]
     distance = np.linalg.norm(mine @ [*(*corner, 0)[:3], 1] - theirs[:, 3])
     if distance > np.linalg.norm(theirs[:, :3], axis=0).min() / 2:

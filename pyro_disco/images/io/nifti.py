@@ -28,6 +28,9 @@ def read_nifti(path: Path, layout: Layout) -> Series:
     # Only a whole read tests the checksum.
     image = lazy.from_bytes(gzip.decompress(data) if is_zipped else data)
     pixels = np.asarray(image.dataobj)
+    is_scaled = pixels.dtype.kind == "f" and image.get_data_dtype().kind in "iu"
+    if is_scaled and abs(pixels).max() >= 0.5 and abs(pixels - pixels.round()).max() < 1e-3:
+        pixels = pixels.round()  # nibabel scales a mask of floats to fill its integers
     frames, channels = (*pixels.shape, 1, 1)[3], math.prod(pixels.shape[4:])
     if pixels.dtype.names:
         pixels = structured_to_unstructured(pixels)
@@ -62,8 +65,7 @@ def _opened(path: Path) -> Any:
 
 def _header_of(image: Any, num_axes: int, suffix: str) -> Header:
     stored = image.header
-    unit = stored.get_xyzt_units()[0]
-    units = ["mm" if unit == "unknown" else unit] * num_axes
+    units = [{1: "m", 3: "µm"}.get(int(stored["xyzt_units"]) & 7, "mm")] * num_axes
     columns = image.affine[:3, :num_axes]
     # Slices from a tilted gantry are nearer to each other than their centres are.
     spacing = Spacing.declared(abs(np.linalg.qr(columns)[1].diagonal()).tolist(), units)

@@ -46,7 +46,9 @@ class Spacing(NamedTuple):
         return Spacing(tuple(step * factor for step in self.steps), unit or self.unit)
 
     def is_close_to(self, other: "Spacing") -> bool:
-        return bool(np.allclose(self.in_unit(other.unit).steps, other.steps, rtol=_SAME, atol=0))
+        """Along the last axes, if one has fewer."""
+        pairs = zip(self.in_unit(other.unit).steps[::-1], other.steps[::-1], strict=False)
+        return all(math.isclose(*pair, rel_tol=_SAME) for pair in pairs)
 
     @property
     def pixel_size(self) -> float:
@@ -63,7 +65,16 @@ class Spacing(NamedTuple):
 def read_spacings(value: Spacings, count: int, num_axes: int) -> list[Spacing | None]:
     """The ``spacing`` argument, for each image."""
     items = _as_python(value)
-    if not (isinstance(items, list) and any(isinstance(one, list | None) for one in items)):
+    kinds = list(map(type, items)) if isinstance(items, list) else []
+    if kinds == [list, str]:
+        items = [[*items[0], items[1]]] * count
+    elif not {list, type(None)} & set(kinds):
+        is_unclear = len(kinds) == count == num_axes and str not in kinds and len(set(items)) > 1
+        if is_unclear and not isinstance(value, tuple):
+            raise ValueError(
+                f"spacing is {items}, which may be for each axis or for each image. Pass a tuple "
+                "for the axes, or a list of tuples for the images."
+            )
         items = [items] * count
     if len(items) != count:
         raise ValueError(f"spacing has {len(items)} entries for {count} images. Pass one for each.")

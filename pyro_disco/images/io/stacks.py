@@ -95,6 +95,8 @@ def is_empty_list(value: Any) -> bool:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
+    if hasattr(value, "get_fdata"):
+        raise TypeError("An image of nibabel's was passed. Pass the path of its file.")
     if _is_ragged(value):
         return len(value), *shape_of(value[0])
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)

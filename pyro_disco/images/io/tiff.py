@@ -24,7 +24,9 @@ _PALETTE_TAG = 320
 _GDAL_TAG = 42112
 _IMAGEJ_TAG = 50839
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
-_WEB_MERCATOR = (3857, 900913)
+# Mercator's and equirectangular maps, by EPSG's codes and by GeoTIFF's.
+_STRETCHED_SYSTEMS = (3395, 3785, 3857, 4087, 32662, 102100, 102113, 900913)
+_STRETCHED_PROJECTIONS = (7, 17)
 _UTM = range(32601, 32761)
 _VITAL_TAGS = {_DESCRIPTION_TAG, _PALETTE_TAG, _GDAL_TAG, NO_DATA_TAG, _IMAGEJ_TAG}
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
@@ -237,7 +239,9 @@ def _spacing_of(file: Any) -> Spacing | None:
 def _spacing_on_the_ground(keys: dict[str, Any]) -> Spacing | None:
     """Degrees, and the metres of web maps, stand for other lengths at each latitude."""
     system = keys.get("ProjectedCSTypeGeoKey")
-    if system in _WEB_MERCATOR or keys.get("GTModelTypeGeoKey") == 2:
+    is_stretched = system in _STRETCHED_SYSTEMS
+    is_stretched |= keys.get("ProjCoordTransGeoKey") in _STRETCHED_PROJECTIONS
+    if is_stretched or keys.get("GTModelTypeGeoKey") == 2:
         return None
     unit = getattr(keys.get("ProjLinearUnitsGeoKey"), "name", "m" if system in _UTM else "")
     steps = np.abs(keys.get("ModelPixelScale", (0, 0)))
