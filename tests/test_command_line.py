@@ -301,12 +301,14 @@ def test_classes_and_channels_can_be_named():
     assert (np.array(Image.open("out/a_mask.png"))[..., 0] == MASKS[0]).mean() > 0.97
 
 
-def test_objects_become_one_class_and_unknown_pixels_stay_unknown():
-    numbered = (LABELS * np.arange(1, 17)).astype(np.uint8)
+def test_objects_are_numbered_and_unknown_pixels_stay_unknown():
+    numbered = (LABELS * (1 + np.arange(16) // 8)).astype(np.uint8)
     numbered[:, :4] = 255
     write(Path("masks"), {f"cell{n}_Mask.PNG": mask for n, mask in enumerate(numbered)})
     assert run("fit images masks -o new --method trees --objects --ignore-label 0xFF") == 0
-    assert (load("new").predict(IMAGES) == LABELS).mean() > 0.97
+    predicted = load("new").predict(IMAGES)
+    assert ((predicted > 0) == LABELS).mean() > 0.97
+    assert 1 < predicted.max() < 255
 
 
 def test_stacks_volumes_and_colours_are_written_whole():

@@ -9,7 +9,15 @@ from scipy import ndimage
 from skimage.segmentation import find_boundaries, watershed
 
 from pyro_disco import DiscoField
+from pyro_disco.images.draws.calibration import calibrate
+from pyro_disco.images.draws.fragments import Fragments
+from pyro_disco.images.draws.held_out import HeldOut, Units
+from pyro_disco.images.draws.samplers import Drawing
+from pyro_disco.images.draws.shared import ImageErrors
+from pyro_disco.images.io.objects import with_seams
 from pyro_disco.images.measures.measurement import summands
+from pyro_disco.images.measures.scores import NUM_DRAWS
+from pyro_disco.images.predictor import predict_each
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.jobs import run_jobs, show
 from tests.benchmarks.object_scores import (
@@ -21,6 +29,7 @@ from tests.benchmarks.object_scores import (
 from tests.benchmarks.recalibration import covered, total_covers
 from tests.benchmarks.unet import train_unet, unet_probabilities
 
+NUM_CALIBRATIONS = 20
 _FEWEST_PIXELS = 4  # of a seed of the watershed
 
 
@@ -64,6 +73,30 @@ def ours(name):
     show("    single objects", figures)
 
 
+def recalibrated(name, num_labelled=15):
+    """One fit has one bias, so totals are covered over calibrations on some of the test images."""
+    images, masks = load(name, "test")
+    marginals = [one.marginals for one in predict_each(fitted(name)[0], images)]
+    fragments = list(map(Fragments.of, marginals))
+    rng = np.random.default_rng(0)
+    rows = []
+    for _ in range(NUM_CALIBRATIONS):
+        labelled, new = np.split(rng.permutation(len(images)), [num_labelled])
+        cases = [HeldOut(marginals[n], with_seams(masks[n]), masks[n]) for n in labelled]
+        units = Units(labelled.tolist(), num_labelled)
+        noise, _, shared, parting = calibrate(cases, units, np.arange(2), rng)
+        errors = ImageErrors(2, shared)
+        offsets = errors.offsets(errors.normals(NUM_DRAWS), np.zeros((NUM_DRAWS, 3)))
+        draws = (
+            Drawing(noise, parting).draws(marginals[n], offsets, rng, fragments[n]) for n in new
+        )
+        counts, truth = np.transpose(list(map(count_objects, draws))), count_objects(masks[new])
+        summed = counts * errors.factors("count", NUM_DRAWS)[:, 1:]
+        covers = total_covers(summed[..., None], truth[:, None], rng)
+        rows.append(covers | {"images": covered(counts, truth).mean()})
+    show("    recalibrated", {key: np.mean([row[key] for row in rows]) for key in rows[0]})
+
+
 def peer(name):
     """The U-Net learns every object's rim as a third class, and a watershed grows the insides."""
     (images, masks), (new, truths) = load(name, "train"), load(name, "test")
@@ -95,8 +128,8 @@ def huge(name, sides=(1024, 2048, 4096)):
 
 
 JOBS = {
-    "crowded": [partial(step, "crowded") for step in (ours, peer, huge)],
-    "nuclei": [partial(ours, "nuclei")],
+    "crowded": [partial(step, "crowded") for step in (ours, recalibrated, peer, huge)],
+    "nuclei": [partial(ours, "nuclei"), partial(recalibrated, "nuclei", 12)],
 }
 
 if __name__ == "__main__":

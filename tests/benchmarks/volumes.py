@@ -10,7 +10,6 @@ import numpy as np
 from scipy.ndimage import zoom
 
 from pyro_disco import DiscoField
-from pyro_disco.images.measures.scores import NUM_DRAWS
 from tests.benchmarks.data import data_folder
 from tests.benchmarks.jobs import run_jobs, show
 from tests.benchmarks.recalibration import conformal_score, covered, interval_score
@@ -120,7 +119,7 @@ def other_grids(name):
             paths = [Path(folder, f"{number}.nii") for number in range(len(scans))]
             for path, (values, steps) in zip(paths, scans, strict=True):
                 nibabel.save(nibabel.Nifti1Image(np.float32(values), np.diag([*steps, 1])), path)
-            measured = model.measure(paths, "size", num_samples=NUM_DRAWS)
+            measured = model.measure(paths, "size")
         return measured.mean[:, 1:], np.median(measured.unlikeness)
 
     original, _ = sizes([(image, (1, 1, 1)) for image in images])

@@ -108,11 +108,15 @@ def test_adapt_teaches_the_heads_what_no_offset_could():
         model.adapt([IMAGES[0], images[7]], [MASKS[0], masks[7]])
 
 
-def test_images_that_agree_by_chance_do_not_make_a_total_surer_than_training_allows(field):
-    few = IMAGES[:5], IMAGES[:5] > 0.3  # which lack the thresholds that differ between images
-    totals = [model.measure(IMAGES, label=1).total() for model in (field, field.adapt(*few))]
-    first, adapted = (total.high - total.low for total in totals)
-    assert adapted > 1.5 * first
+def test_images_that_agree_by_chance_do_not_make_a_total_sure(field, monkeypatch):
+    def width():
+        adapted = field.adapt(IMAGES[:5], IMAGES[:5] > 0.3)  # with none of the hidden thresholds
+        total = adapted.measure(IMAGES, label=1).total()
+        return total.high - total.low
+
+    heeding = width()
+    monkeypatch.setattr("pyro_disco.images.estimator.heeding", lambda own, earlier: own)
+    assert heeding > 2 * width()
 
 
 def test_adapt_refuses_what_shows_too_little(field):

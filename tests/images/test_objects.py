@@ -162,6 +162,14 @@ def test_a_model_of_objects_survives_saving_and_adapting(field, tmp_path):
     assert object_f1(adapted.predict(IMAGES[3:]), MASKS[3:]) > 0.85
 
 
+def test_a_stored_model_keeps_its_objects_and_its_grid():
+    folder = Path(__file__).parents[1] / "format_4"
+    model, case = load(folder / "objects.safetensors"), np.load(folder / "objects.npz")
+    assert_array_equal(model.predict(case["image"], spacing=(0.25, "µm")), case["objects"])
+    table = model.measure_objects(case["image"], spacing=(0.25, "µm"))
+    assert_allclose(table[["chance", "size_low", "size_high"]], case["table"], rtol=0.1)
+
+
 def test_holes_get_no_object_and_given_labels_are_refused(field):
     image = IMAGES[0].copy()
     image[:4] = np.nan

@@ -147,9 +147,9 @@ def test_every_image_is_checked_by_a_head_that_predicts_and_never_saw_it(tiny, m
     checked = {}
     logits_of = heads.Heads.logits_of
 
-    def trainer(head, crops, *rest):
+    def trainer(head, crops, *rest, **options):
         learnt.append({IMAGES[tile.image].tobytes() for tile in crops._tiles})
-        return Trainer(head, crops, *rest)
+        return Trainer(head, crops, *rest, **options)
 
     def spy(self, number, scene):
         checked[scene.image.tobytes()] = number, scene, logits_of(self, number, scene)

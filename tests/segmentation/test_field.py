@@ -131,7 +131,7 @@ def test_measure_agrees_with_measuring_the_draws_by_hand(calibrated):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantity": "volume"}, '"area", "count" or a function'),
+        ({"quantity": "volume"}, '"size", "count" or a function'),
         ({"level": 90}, "a share below 1"),
         ({"level": 0.99, "num_samples": 100}, "at least 199"),
         ({"label": 1}, r"not among the classes \[3, 200\]"),

@@ -91,7 +91,7 @@ class TrainingSet(NamedTuple):
 
     def check_has_targets(self) -> None:
         check_has_targets(sum(int((example.targets() >= 0).any()) for example in self.shared))
-        if self.code.are_objects and not self.count_classes()[:2].all():
+        if self.code.are_objects and not np.add.reduceat(self.count_classes(), [0, 1]).all():
             raise ValueError("labels lacks objects or background. Number the first from 1, on 0.")
 
 

@@ -29,9 +29,9 @@ _WEIGHT_OF_COVERAGE = 60.0
 _MARGIN = 0.3
 _CLOSE_ENOUGH = 0.02
 _USUAL_POINT = np.array([4.0, 0.3, -1.7, -2.0])  # see _noise_at
-_STARTS = np.array(
-    [(centre, 0, *rest) for centre in (-1.5, 0, 1.5) for rest in ((0, 0), (2, 0), (4, 0), (0, 4))]
-)
+# The usual mixture; more for the whole image; more for objects; and nearly one blur alone.
+_KINDS = ((0, 0, 0), (0, 2, 0), (0, 4, 0), (0, 0, 4), (-1, -2.3, -2))
+_STARTS = np.array([(centre, *rest) for centre in (-1.5, 0, 1.5) for rest in _KINDS])
 _FIRST_STEPS = (-0.8, -0.7, -1.0, 1.5)
 _PULL = 0.01  # towards the usual noise, for one image
 _MOST_SCORINGS = 30

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-Spacings: TypeAlias = Any  # a number, or one for each axis, and perhaps a unit; or a list of those
+# A number, or one for each axis, and perhaps a unit; or a list of those.
+Spacings: TypeAlias = float | Sequence[Any] | np.ndarray | None
 
 _METRES = {"pm": 1e-12, "Å": 1e-10, "nm": 1e-9, "µm": 1e-6, "mm": 1e-3, "cm": 1e-2, "m": 1.0}
 _METRES |= {"km": 1e3, "ft": 0.3048}
