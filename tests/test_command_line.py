@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from pyro_disco import load, save
-from pyro_disco.cli import predict
+from pyro_disco.cli import labelling
 from pyro_disco.cli.folders import pair_up
 from pyro_disco.cli.main import main
 from tests.distributed.launch import torchrun
@@ -147,7 +147,7 @@ def test_predict_writes_what_python_gives_and_goes_on_past_a_damaged_file(capsys
 
 
 def test_finished_images_are_not_redone_but_changed_ones_are(monkeypatch):
-    analyse = predict.predict_each
+    analyse = labelling.predict_each
     done = []
 
     def interrupted_once(model, path, *arguments):
@@ -156,7 +156,7 @@ def test_finished_images_are_not_redone_but_changed_ones_are(monkeypatch):
             raise KeyboardInterrupt
         return analyse(model, path, *arguments)
 
-    monkeypatch.setattr(predict, "predict_each", interrupted_once)
+    monkeypatch.setattr(labelling, "predict_each", interrupted_once)
     command = "predict model images -o out --table areas.csv"
     assert run(command) == 130
     assert run(command) == 0

@@ -16,7 +16,7 @@ from pyro_disco.images.draws.objects_fit import fit_parting
 from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import SharedErrors
 from pyro_disco.images.measures.objects import ObjectDoubt, Sightings
-from pyro_disco.images.measures.report import Report
+from pyro_disco.images.measures.report import LEVEL, Report
 from pyro_disco.images.measures.scores import NUM_DRAWS, ImageScores, report_on, score_image
 from pyro_disco.runtime.threads import thread_map
 
@@ -49,10 +49,15 @@ def calibrate(
     seed = int(rng.integers(2**62))
     noise = fit_noise([plain[n].shifted(offsets[n]) for n in some], seed, aspect)
     tried = _with_classes if cases[0].objects is None else _with_objects
-    drawing, scores = tried(cases, offsets, noise, rng)
-    if 2 * len(some) <= len(cases) and (mended := with_right_widths(noise, scores)):
-        drawing, scores = tried(cases, offsets, mended, rng)
-    report = report_on(scores, classes, units.num_images, note, units.of_cases)
+
+    def checked(noise: SmoothNoise) -> tuple[Drawing, list[ImageScores], Report]:
+        drawing, scores = tried(cases, offsets, noise, rng)
+        return drawing, scores, report_on(scores, classes, units.num_images, note, units.of_cases)
+
+    trials = [checked(noise)]
+    if 2 * len(some) <= len(cases) and (mended := with_right_widths(noise, trials[0][1])):
+        trials.append(checked(mended))
+    drawing, scores, report = min(trials, key=lambda one: abs(one[2].image_coverage.value - LEVEL))
     errors = bias and shared_errors(scores, units, bias)
     return Calibration(drawing.noise, report, errors, drawing.parting)
 

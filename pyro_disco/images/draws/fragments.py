@@ -22,7 +22,7 @@ _BLUR = 1.2  # pixels
 
 class Fragments(NamedTuple):
     numbers: np.ndarray  # (*shape), from 1. A pixel that lies in none has the nearest one's.
-    count: int
+    total: int  # how many there are
     contacts: np.ndarray  # (2, contact): pairs of numbers, which form no cycle
     terms: np.ndarray  # (contact, term): of the log odds that two objects meet there
 
@@ -74,7 +74,7 @@ class Fragments(NamedTuple):
 
     def joined(self, is_cut: np.ndarray) -> np.ndarray:
         """(fragment + 1,): a number from 1 that it shares with those that it is joined to."""
-        count = self.count + 1
+        count = self.total + 1
         ends = self.contacts[:, ~is_cut]
         graph = sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (count, count))
         return 1 + connected_components(graph, directed=False)[1]

@@ -87,7 +87,7 @@ def _true_cuts(case: HeldOut, fragments: Fragments) -> tuple[np.ndarray, np.ndar
     """The terms of the contacts between parts of true objects, and whether those differ."""
     truth = case.counted
     pairs = fragments.numbers[truth > 0], truth[truth > 0]
-    shape = fragments.count + 1, max(truth.max(), 0) + 1
+    shape = fragments.total + 1, max(truth.max(), 0) + 1
     overlaps = sparse.csr_array((np.ones(len(pairs[0])), pairs), shape)
     first, second = np.ravel(overlaps.argmax(1))[fragments.contacts]
     is_known = (first > 0) & (second > 0)

@@ -109,7 +109,7 @@ class Regridding:
             has_class = probabilities[self._targets].any(-1, keepdims=True)
             probabilities = _resized(probabilities, self.old, 1) * has_class
             probabilities /= np.maximum(probabilities.sum(-1, keepdims=True), 1e-30)
-        return self.turn.back(probabilities)
+        return np.ascontiguousarray(self.turn.back(probabilities))
 
     @cached_property
     def _sources(self) -> tuple[np.ndarray, ...]:

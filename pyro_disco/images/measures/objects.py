@@ -82,7 +82,7 @@ def fit_logistic(
 
 
 def count_objects(numbers: np.ndarray) -> int:
-    return np.count_nonzero(np.bincount(numbers[numbers > 0]))
+    return int(np.count_nonzero(np.bincount(numbers[numbers > 0])))
 
 
 def _terms(drawn: Sightings) -> np.ndarray:
