@@ -14,9 +14,7 @@ from pyro_disco.cli.ledger import Ledger, Source
 from pyro_disco.cli.overlays import overlay_of
 from pyro_disco.images.estimator import ImageEstimator
 from pyro_disco.images.io.spacing import Spacing
-from pyro_disco.images.measurer import (
-    unit_of_length,
-)
+from pyro_disco.images.measurer import unit_of_length
 from pyro_disco.images.measures.measurement import Measurement, measurement_of, summands
 from pyro_disco.images.measures.quantities import enough_draws
 from pyro_disco.images.measures.report import LEVEL
