@@ -15,7 +15,7 @@ from pyro_disco.images.draws.noise import BLURS, SmoothNoise
 from pyro_disco.images.draws.objects import Parting
 from pyro_disco.images.draws.shared import SHIFTS, SharedErrors, Shift
 from pyro_disco.images.estimator import ImageEstimator
-from pyro_disco.images.io.grid import Grid
+from pyro_disco.images.io.grid import UNKNOWN_GRID, Grid
 from pyro_disco.images.io.labels import MAX_CLASSES, LabelCode
 from pyro_disco.images.io.spacing import read_spacings
 from pyro_disco.images.measures.objects import ObjectDoubt
@@ -122,7 +122,7 @@ def restore_profile(estimator: ImageEstimator, values: dict[str, Any]) -> None:
 
 def _restore_grid(values: dict[str, Any] | None, num_axes: int) -> Grid:
     if values is None:
-        return Grid()
+        return UNKNOWN_GRID
     directions, first_axis = str(values["directions"]), int(values["first_axis"])
     require(set(directions) <= set("LRPAIS") and first_axis in range(num_axes), "grid")
     spacing = None
@@ -175,9 +175,8 @@ def describe_draws(estimator: ImageEstimator) -> dict[str, Any]:
 
 
 def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
-    """After the profile."""
     if values["shares"] is not None:
-        estimator._noise = _restore_noise(values, estimator._profile.grid.aspect)
+        estimator._noise = _restore_noise(values)
     if values.get("parting"):  # from format 4, as are the next two
         estimator._parting = _restore_parting(values["parting"])
     classes = estimator._code.reported.tolist()
@@ -211,12 +210,12 @@ def restore_draws(estimator: ImageEstimator, values: dict[str, Any]) -> None:
     )
 
 
-def _restore_noise(values: dict[str, Any], aspect: tuple[float, float]) -> SmoothNoise:
+def _restore_noise(values: dict[str, Any]) -> SmoothNoise:
     shares = np.array(values["shares"], float)
     is_mixture = (shares >= 0).all() and abs(shares.sum() - 1) < 1e-6
     of_objects = float(values.get("of_objects", 0))  # from format 4
     require(shares.shape == (len(BLURS),) and is_mixture and 0 <= of_objects <= 1, "noise")
-    return SmoothNoise(tuple(shares.tolist()), of_objects, aspect)
+    return SmoothNoise(tuple(shares.tolist()), of_objects)
 
 
 def _restore_parting(values: dict[str, Any]) -> Parting:
