@@ -9,6 +9,7 @@ from .images.suggestions import Suggestion as Suggestion
 from .implicit.distribution import Implicit as Implicit
 from .implicit.elbo import EnergyScoreELBO as EnergyScoreELBO
 from .implicit.handler import scored as scored
+from .implicit.latent import reparameterized as reparameterized
 from .implicit.network import DiscoNet as DiscoNet
 from .mcmc.kernels.annealing import SimulatedAnnealing as SimulatedAnnealing
 from .mcmc.kernels.gibbs import Gibbs as Gibbs

@@ -160,6 +160,12 @@ class RecordingNUTS(NUTS):
             "acceptance_rate": sum(chances) / len(chances),
         }
 
+    def report(self) -> dict[str, Any]:
+        """Pyro's diagnostics, with keys in the style of ours."""
+        report = self.diagnostics()
+        report["mean_acceptance_rate"] = report.pop("acceptance rate")
+        return report
+
     def _build_basetree(self, *arguments: Any) -> Any:
         leaf = super()._build_basetree(*arguments)
         energy = float(arguments[-1].detach())

@@ -156,6 +156,9 @@ def _from_mcmc(mcmc: Any) -> Draws:
         stats["diverging"] = np.stack([np.isin(steps, report["divergences"]) for report in reports])
     sites = {name: as_array(name, values) for name, values in samples.items()}
     has_fields = "temperature" in stats
+    for name, values in sites.items():  # under Pyro's runner, Bernoulli's labels are floats
+        if has_fields and not is_labels(values) and np.isin(values, (0, 1)).all():
+            sites[name] = values.astype(np.uint8)
     return Draws(
         sites=sites,
         is_tempered="swap_rates" in reports[0],

@@ -100,7 +100,10 @@ def read_labels(
     if lowest < 0:
         fix = "Number the labels from 0. -1 marks an unknown label."
     else:
-        fix = "Number the labels from 0. Only clamp() and pseudolikelihood() take -1."
+        fix = (
+            "Number the labels from 0. If -1 marks missing ones, sample the model with Gibbs, or "
+            "train on graph.pseudolikelihood()."
+        )
     check_range(name, labels, lowest, highest, fix)
     shape = np.broadcast_shapes(leading, batch_shape)
     return labels.flatten(num_leading).expand(*shape, -1)

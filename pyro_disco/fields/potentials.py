@@ -206,6 +206,17 @@ class Potentials:
             )
         return np.where(totals < FORBIDDEN, totals, np.inf)
 
+    def packs_like(self, packed: "Potentials") -> bool:
+        """Whether the factors, the clamps and the type of the sums are as they were packed."""
+        return (
+            self.unary.shape == packed.unary.shape
+            and len(self.stacks) == len(packed.stacks)
+            and all(map(Stack.packs_like, self.stacks, packed.stacks))
+            and self.has_hard_factors == packed.has_hard_factors
+            and self.needs_float64 == packed.needs_float64
+            and np.array_equal(self.fixed, packed.fixed)
+        )
+
     def select(self, graphs: np.ndarray) -> "Potentials":
         """Some graphs of the batch."""
         factors = []

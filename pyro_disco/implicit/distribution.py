@@ -29,6 +29,8 @@ class Implicit(TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
+    _has_gradient = True  # as far as is known
+    _num_labels: int | None = None  # if its values are labels
 
     def __init__(
         self,
@@ -89,6 +91,10 @@ class Implicit(TorchDistribution):
             )
         return noise
 
+    def _shared_noise(self) -> tuple[object, int]:
+        """A key, and how many of the noise's first entries all draws with that key share."""
+        return None, 0
+
     def log_prob(self, value: Tensor) -> Tensor:
         """Raise, because there is no density.
 
@@ -98,8 +104,10 @@ class Implicit(TorchDistribution):
             unknown = value.new_full(self.batch_shape, torch.nan, dtype=torch.float)
             return (self.rsample().sum() + value.sum()) * unknown
         raise NotImplementedError(
-            "An Implicit distribution has no density. Train with EnergyScoreELBO, or wrap the "
-            "model in scored(). It cannot be a guide: for that, use AmortizedPosterior."
+            "An Implicit distribution has no density. If it is observed, train with "
+            "EnergyScoreELBO, or wrap the model in scored(). If it is a latent, sample with "
+            "Gibbs(model), or give NUTS and SVI reparameterized(model). It cannot be a guide: for "
+            "that, use AmortizedPosterior."
         )
 
     def cdf(self, value: Tensor) -> Tensor:

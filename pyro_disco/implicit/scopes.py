@@ -29,8 +29,23 @@ def _is_per_datum(handler: Messenger) -> bool:
     return isinstance(handler, PlateMessenger) and not is_particle_plate(handler)
 
 
+class Memo(dict):
+    """Results that hold for one inference. They do not travel between processes."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()
+
+
 class AsDensity(Messenger):
     """Says that the model is run as a function of its latents, as MCMC needs it."""
+
+    def __init__(self, memo: Memo | None = None) -> None:
+        super().__init__()
+        self.memo = memo
+
+
+def memo_of_this_inference() -> Memo | None:
+    return next((one.memo for one in active_handlers() if isinstance(one, AsDensity)), None)
 
 
 def is_used_as_a_density() -> bool:

@@ -65,7 +65,8 @@ class SimulatorHandler(Messenger, ABC):
             raise ValueError(
                 f"The {kind} {msg['name']!r} depends on an unobserved implicit site "
                 f"{self._stages.names}, "
-                'which has no density. Make it part of the simulator, with infer={"score": True}.'
+                'which has no density. Make it part of the simulator, with infer={"score": True}; '
+                "or make that site a latent, with reparameterized(model)."
             )
 
     def _draw_stage(self, msg: Any) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from pyro_disco.images.base import Query, Unlikeness
-from pyro_disco.images.data.keys import key_of, key_of_image
+from pyro_disco.images.data.keys import key_of, key_of_arguments, key_of_image
 from pyro_disco.images.data.patches import USUAL_REACH
 from pyro_disco.images.data.profile import InputProfile
 from pyro_disco.images.data.training_set import Example, TrainingSet
@@ -29,6 +29,7 @@ from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images
 from pyro_disco.images.prediction import Prediction
 from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.implicit.scopes import memo_of_this_inference
 from pyro_disco.runtime.checks import check_count
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.runtime.ranks import current_team
@@ -43,6 +44,8 @@ from pyro_disco.trees.features.filters import FilterTests
 from pyro_disco.trees.features.intensity import IntensityTests
 
 PROBABILITIES: Literal["probabilities"] = "probabilities"
+
+_MOST_REMEMBERED = 256  # distributions. Images that follow a latent would fill the memory
 
 
 class DiscoField(ImageEstimator):
@@ -132,6 +135,18 @@ class DiscoField(ImageEstimator):
         :param given: (H, W) for each image: labels to keep, and ``ignore_label`` elsewhere.
         :param spacing: of the pixels of arrays, as for :meth:`fit`.
         """
+        memo = memo_of_this_inference()
+        if memo is None:
+            return self._label_images(image, given, spacing)
+        # A chain runs its model thousands of times, and the network need run only once.
+        key = id(self), key_of_arguments([image, given, spacing])
+        if key not in memo:
+            if len(memo) >= _MOST_REMEMBERED:
+                memo.clear()
+            memo[key] = self, self._label_images(image, given, spacing)
+        return memo[key][1]
+
+    def _label_images(self, image: Images, given: Images | None, spacing: Spacings) -> Implicit:
         empty = self._shape_if_empty(image)
         if empty and len(empty) > 1:
             return label_images([], self._drawing(), (0,), empty[1:])

@@ -24,6 +24,7 @@ NAMES = [
     "posteriors",
     "amortized",
     "couplings",
+    "composition",
     "verdicts",
     "usability",
     "size",

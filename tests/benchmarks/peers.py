@@ -1,6 +1,7 @@
 """The workloads in the peers' own terms."""
 
 import itertools
+import time
 
 import numpy as np
 
@@ -98,3 +99,29 @@ def thrml_sampler(unary, pairs, num_sweeps):
         lambda key: thrml.sample_states(key, program, schedule, start, [], [everything])[0]
     )
     return lambda: np.asarray(run(jax.random.key(0))).reshape(side, side)
+
+
+def numpyro_sweep_time(start, image, coupling, noise, num_sweeps=2):
+    """Of ``DiscreteHMCGibbs`` below a 5×5 box blur, once it is compiled."""
+    import jax
+    import numpyro
+    from jax.scipy.signal import convolve2d
+    from numpyro.distributions import Bernoulli, Normal
+    from numpyro.infer import HMC, DiscreteHMCGibbs
+
+    def model():
+        numpyro.sample("unused", Normal())  # the kernel needs a continuous latent
+        z = numpyro.sample("z", Bernoulli(0.5).expand(start.shape))
+        agreements = (z[1:] == z[:-1]).sum() + (z[:, 1:] == z[:, :-1]).sum()
+        numpyro.factor("prior", coupling * agreements)
+        blurred = convolve2d(z.astype(float), np.full((5, 5), 1 / 25, np.float32), "same")
+        numpyro.sample("x", Normal(blurred, noise), obs=image)
+
+    inner = HMC(model, num_steps=1, trajectory_length=None)
+    kernel = DiscreteHMCGibbs(inner, modified=True)
+    state = kernel.init(jax.random.PRNGKey(0), 0, None, (), {})
+    step = jax.jit(lambda state: kernel.sample(state, (), {})).lower(state).compile()
+    begin = time.perf_counter()
+    for _ in range(num_sweeps):
+        state = jax.block_until_ready(step(state))
+    return (time.perf_counter() - begin) / num_sweeps

@@ -151,3 +151,33 @@ def mean_agreement(logits, coupling, num_sweeps):
                 agreements[sweep] += int(label == labels[row - 1, column])
                 agreements[sweep] += int(label == labels[row, column - 1])
     return agreements[num_sweeps // 10 :].mean()
+
+
+@numba.njit
+def single_flips(start, image, coupling, noise, num_sweeps):
+    """Metropolis flips of one pixel at a time, below a 5×5 box blur. The labels after each sweep."""
+    height, width = start.shape
+    labels = start.copy()
+    residuals = image.astype(np.float64)
+    for row, column in np.ndindex(height, width):
+        near = residuals[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3]
+        near -= labels[row, column] / 25
+    draws = np.empty((num_sweeps, height, width), np.uint8)
+    for sweep in range(num_sweeps):
+        for row, column in np.ndindex(height, width):
+            near = residuals[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3]
+            step = (1 - 2 * labels[row, column]) / 25
+            cost = (near.size * step**2 - 2 * step * near.sum()) / (2 * noise**2)
+            for r, c in (
+                (row + 1, column),
+                (row - 1, column),
+                (row, column + 1),
+                (row, column - 1),
+            ):
+                if 0 <= r < height and 0 <= c < width:
+                    cost += coupling if labels[r, c] == labels[row, column] else -coupling
+            if cost < np.random.exponential():  # noqa: NPY002
+                labels[row, column] ^= 1
+                near -= step
+        draws[sweep] = labels
+    return draws

@@ -14,7 +14,8 @@ from pyro_disco.fields.chains.state import Chains, random_labels
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.blocks import sweep
 from pyro_disco.mcmc.blocks.chain import BLOCKS, JointChain
-from pyro_disco.mcmc.model.sites import BoundModel, latent_values
+from pyro_disco.mcmc.model.bound import BoundModel
+from pyro_disco.mcmc.model.sites import latent_values
 from tests.graphs import ising, run_mcmc
 
 

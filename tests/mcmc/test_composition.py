@@ -9,8 +9,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import MCMC, Predictive
-from pyro.ops.stats import effective_sample_size
-from torch.nn.functional import avg_pool2d, one_hot
+from torch.nn.functional import one_hot
 
 from pyro_disco import (
     DiscoNet,
@@ -23,9 +22,11 @@ from pyro_disco import (
     scored,
 )
 from pyro_disco.implicit.scopes import AsDensity
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
-from pyro_disco.mcmc.model.sites import BoundModel, latent_values
+from pyro_disco.mcmc.model.sites import latent_values
 from tests.graphs import ising, run_mcmc
+from tests.mcmc.enumeration import assert_mean, sample
 
 STATES = torch.tensor(list(itertools.product([0, 1], repeat=9))).view(-1, 3, 3)
 SPINS = 2.0 * STATES - 1
@@ -34,28 +35,6 @@ IMAGE = torch.tensor([[1.9, 1.1, 0.2], [2.3, 0.7, -0.4], [1.2, 0.1, 0.6]])
 MEANS = torch.tensor([0.0, 2.0])
 FIELD = ising(3, 0.3)
 SHORT_PATHS = {"max_tree_depth": 2}
-
-
-def assert_mean(draws, expected):
-    """Within four Monte Carlo standard errors, of draws (chain, draw, ...)."""
-    draws = draws.double()
-    error = (
-        draws.std((0, 1))
-        / effective_sample_size(draws).clamp(max=draws.shape[0] * draws.shape[1]).sqrt()
-    )
-    assert ((draws.mean((0, 1)) - expected).abs() <= 4 * error.nan_to_num() + 0.005).all(), (
-        draws.mean((0, 1)),
-        expected,
-    )
-
-
-def sample(kernel, *arguments, num_samples=400, warmup_steps=30, **options):
-    options = {
-        "runner": VectorizedMCMC,
-        "num_samples": num_samples,
-        "warmup_steps": warmup_steps,
-    } | options
-    return run_mcmc(kernel, *arguments, **options).get_samples(group_by_chain=True)
 
 
 def hidden(likelihood, graph=None):
@@ -128,8 +107,10 @@ def test_the_likelihood_gives_the_models_own_log_density(name):
     )
     with pyro.validation_enabled(False):
         bound = BoundModel(model, (), {})
-        likelihood = FieldLikelihood(bound, "z")
-        potentials = likelihood.posterior(latent_values(bound.survey()))
+        sites = bound.run({})
+        likelihood = FieldLikelihood(bound, sites, "z")
+        assert not likelihood.terms.is_coupled
+        potentials = likelihood.posterior(latent_values(sites))
         states = STATES[::37]
         with AsDensity():
             traces = [poutine.trace(poutine.condition(model, {"z": z})).get_trace() for z in states]
@@ -255,8 +236,7 @@ def test_a_nets_noise_can_be_a_latent_above_the_unaries():
         )
 
     assert sample(Gibbs(model), True, num_samples=4, warmup_steps=2)["noise"].shape == (1, 4, 2)
-    with pytest.raises(ValueError, match=r"'unaries' has no density.*make its noise the latent"):
-        sample(Gibbs(model), False)
+    assert sample(Gibbs(model), False, num_samples=4)["unaries"].shape == (1, 4, 3, 3, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -279,12 +259,6 @@ def test_a_vectorized_run_summarises_both_kinds_of_site(capsys):
     assert {"scale", "z:"} <= set(capsys.readouterr().out.split())
 
 
-def dependent_field(z):
-    pyro.sample(
-        "w", FactorGraph.grid(logits=one_hot(z, 2).float(), pair_energies={(0, 1): torch.eye(2)})
-    )
-
-
 def subsampled(z):
     with pyro.plate("data", 9, subsample_size=3) as rows:
         pyro.sample("x", dist.Normal(MEANS[z.flatten()[rows]], 1.0), obs=IMAGE.flatten()[rows])
@@ -293,14 +267,7 @@ def subsampled(z):
 @pytest.mark.parametrize(
     ("likelihood", "message"),
     [
-        (
-            lambda z: pyro.factor("blur", avg_pool2d(1.0 * z[None], 2, 1)[0] ** 2),
-            "'blur' couples the pixels of 'z'",
-        ),
-        (lambda z: pyro.factor("faint", z + 0.001 * z.roll(1)), "'faint' couples"),
-        (lambda z: pyro.factor("edges", 1.0 * (z[1:] != z[:-1])), "'edges' couples"),
-        (lambda z: pyro.factor("noisy", z * torch.rand(3, 3)), "'noisy' couples"),
-        (scored(per_pixel_implicit, gamma=0.25), "'x' couples .* a number as weight"),
+        (lambda z: pyro.factor("noisy", z * torch.rand(3, 3)), "'noisy' is random"),
         (
             lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE * torch.nan),
             "site 'x' is NaN",
@@ -309,8 +276,7 @@ def subsampled(z):
             lambda z: pyro.factor("never", z - torch.inf),
             "no label under which the data are possible",
         ),
-        (lambda z: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin' is discrete"),
-        (dependent_field, "'w' changes with the labels of 'z'"),
+        (lambda z: pyro.sample("votes", dist.Multinomial(3, MEANS + 1)), "plate of Categorical"),
         (subsampled, "'data' is subsampled"),
         (
             lambda z: pyro.sample("x", dist.Normal(MEANS[z], 1.0), obs=IMAGE, obs_mask=IMAGE > 1),
@@ -326,8 +292,6 @@ def test_what_would_be_approximated_is_refused(likelihood, message):
 def test_kernels_refuse_what_they_cannot_do():
     with pytest.raises(ValueError, match="bake the first labels"):
         Gibbs(unknown_scale, nuts_options={"jit_compile": True})
-    with pytest.raises(ValueError, match=r"one field alone\. Use Gibbs"):
-        sample(SimulatedAnnealing(unknown_scale))
 
 
 def test_masked_categories_may_be_unknown():

@@ -13,7 +13,7 @@ from pyro.infer import MCMC
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
 from pyro_disco.mcmc.blocks import continuous, exchange, surrogate
 from pyro_disco.mcmc.model import routes
-from pyro_disco.mcmc.model.sites import BoundModel
+from pyro_disco.mcmc.model.bound import BoundModel
 from tests.benchmarks.timing import threads
 from tests.graphs import run_mcmc
 from tests.mcmc.test_composition import BONDS, IMAGE, MEANS, STATES, assert_mean, sample
@@ -99,7 +99,7 @@ def test_a_narrow_strip_matches_elimination(always_exchange):
 @pytest.mark.parametrize(("side", "parameters"), [(3, []), (15, ["coupling"]), (40, ["coupling"])])
 def test_exact_inference_is_the_route_only_where_it_is_quick(side, parameters):
     model = BoundModel(hidden, (side,), {})
-    assert routes.choose_routes(model, model.survey()).parameters == parameters
+    assert routes.choose_routes(model, model.run({})).parameters == parameters
 
 
 def frozen(side):
@@ -219,7 +219,7 @@ def test_chains_draw_the_same_in_processes_as_in_turns():
             runs.append(run_mcmc(kernel, runner=VectorizedMCMC, **options))
     for name in ("size", "z"):
         assert (runs[0].draws[name] == runs[1].draws[name]).all()
-    for name in ("acceptance rate", "divergences"):
+    for name in ("mean_acceptance_rate", "divergences"):
         assert runs[0].diagnostics()[name] == runs[1].diagnostics()[name]
 
 

@@ -11,7 +11,10 @@ from pyro.infer import SVI
 from torch import Tensor
 
 from pyro_disco.diagnostics.draws import Arrays, Draws, Source, is_run, read_draws, with_log_density
-from pyro_disco.diagnostics.export.log_likelihood import pointwise_log_likelihood
+from pyro_disco.diagnostics.export.log_likelihood import (
+    pointwise_log_likelihood,
+    pointwise_log_prior,
+)
 from pyro_disco.diagnostics.export.masks import Mask, read_masks
 from pyro_disco.diagnostics.export.model_sites import Dims, read_model
 from pyro_disco.diagnostics.export.replay import draw_from_guide, replay_of
@@ -54,7 +57,7 @@ def to_arviz(
     :param dims: for any site, the names of its axes after chain and draw.
     :param coords: for any of those names, a label for each place along its axis.
     :param log_likelihood: add each datum's, for ``az.loo`` and ``az.compare``. Below a hidden
-        field, the datum's own label is summed out.
+        field, the datum's own label is summed out. It adds the log prior too, for ``az.psens``.
     :param model: if the source does not know its own, as plain draws and a hand-written guide do
         not.
     :param args: for the guide and the model. A run knows its own.
@@ -100,6 +103,8 @@ def to_arviz(
     groups = _groups(draws, predictions, prior_predictive, observed, shapes)
     if log_likelihood:
         groups["log_likelihood"] = pointwise_log_likelihood(replay, of_model)
+        assert replay is not None
+        groups["log_prior"] = pointwise_log_prior(replay)
     all_dims = {name: axes for name, axes in model_dims.items() if _has_one_shape(name, groups)}
     all_dims |= {name: list(axes) for name, axes in (dims or {}).items()}
     all_coords = dict(coords or {})
@@ -195,7 +200,11 @@ def _build(groups: dict[str, Arrays], dims: Dims, coords: dict[str, ArrayLike]) 
         warnings.filterwarnings("ignore", "(More chains|Found chain dimension to be longer)")
         # 0.23 accepts the call of 1.x and silently builds nonsense, so go by the version.
         if arviz.__version__.startswith("0."):
-            return arviz.from_dict(**groups, dims=dims, coords=coords, save_warmup=True)
+            log_prior = groups.pop("log_prior", None)
+            data = arviz.from_dict(**groups, dims=dims, coords=coords, save_warmup=True)
+            if log_prior:
+                data.add_groups(log_prior=arviz.dict_to_dataset(log_prior))
+            return data
         return arviz.from_dict(groups, dims=dims, coords=coords, save_warmup=True)
 
 
@@ -256,7 +265,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 def _has_one_shape(name: str, groups: dict[str, Arrays]) -> bool:
     shapes = set()
     for group, arrays in groups.items():
-        if name in arrays and group != "log_likelihood":  # which may lack the event's axes
+        if name in arrays and not group.startswith("log_"):  # which may lack the event's axes
             num_leading = 0 if group == "observed_data" else 2
             shapes.add(arrays[name].shape[num_leading:])
     return len(shapes) == 1

@@ -13,8 +13,9 @@ from pyro_disco.diagnostics.export.replay import Replay, Values, in_private
 from pyro_disco.fields.pseudolikelihood import conditional_log_probs
 from pyro_disco.implicit.density import Scored
 from pyro_disco.implicit.observations import is_simulated
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
-from pyro_disco.mcmc.model.sites import BoundModel
+from pyro_disco.mcmc.model.routes import choose_routes
 from pyro_disco.runtime.checks import as_array, warn
 
 _NEGLIGIBLE = 700  # below a datum's best label, in nats
@@ -30,22 +31,45 @@ def pointwise_log_likelihood(replay: Replay | None, observed: Collection[str]) -
         raise ValueError("log_likelihood needs the model. Pass model= and its args=.")
     sites = replay.sites(replay.values(0, 0))
     names = _names_with_a_likelihood(sites, observed)
-    model = BoundModel(replay.model, replay.args, replay.kwargs)
-    hidden = [name for name in replay.draws.sites if name in sites and graph_of(sites[name])]
-    fields = {name: FieldLikelihood(model, name) for name in hidden}
+    likelihoods = _likelihoods_of_labels(replay)
 
     def read(values: Values) -> Arrays:
         sites = replay.sites(values)
         with in_private():
             found = {name: _plain(sites[name]) for name in names}
-            for name, likelihood in fields.items():
-                found |= _with_labels_summed(
-                    likelihood, values, name, {site: sites[site] for site in names}
-                )
+            data = {name: sites[name] for name in names if not graph_of(sites[name])}
+            for likelihood in likelihoods:
+                found |= _with_labels_summed(likelihood, values, data)
         return found
 
     by_site = replay.at_each_draw(read, "The log likelihood")
     return {name: _without_ties(terms) for name, terms in by_site.items()}
+
+
+def pointwise_log_prior(replay: Replay) -> Arrays:
+    """Of the latents that have a density, for ``az.psens``. A field's own is part of the model."""
+    sites = replay.sites(replay.values(0, 0))
+    drawn = [name for name in sites if name in replay.draws.sites.keys() - replay.draws.derived]
+    names = [name for name in drawn if not (graph_of(sites[name]) or is_simulated(sites[name]))]
+
+    def read(values: Values) -> Arrays:
+        sites = replay.sites(values)
+        with in_private():
+            return {name: _plain(sites[name]) for name in names}
+
+    return replay.at_each_draw(read, "The log prior") if names else {}
+
+
+def _likelihoods_of_labels(replay: Replay) -> list[FieldLikelihood]:
+    """Of the sites of labels whose data factorise, with the largest last."""
+    model = BoundModel(replay.model, replay.args, replay.kwargs, memo=replay.memo)
+    with in_private():
+        sites = model.run(replay.values(0, 0))
+        routes = choose_routes(model, sites)
+        names = [name for name, site in sites.items() if site.is_latent and site.has_labels]
+        names.sort(key=lambda name: sites[name].labels.numel())
+        likelihoods = [FieldLikelihood(model, sites, name, routes) for name in names]
+    return [one for one in likelihoods if not one.terms.is_coupled and not one.terms.moved]
 
 
 def _without_ties(terms: np.ndarray) -> np.ndarray:
@@ -89,20 +113,21 @@ def _plain(site: Any) -> np.ndarray:
         if site["mask"] is not None:
             terms = terms.where(torch.as_tensor(site["mask"], device=terms.device), 0)
         return as_array(site["name"], terms)
-    log_probs, labels = conditional_log_probs(graph, value)
+    log_probs, labels = conditional_log_probs(graph, site.get("completed", value))
     terms = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0].masked_fill(labels < 0, 0)
     return as_array(site["name"], terms.reshape(*terms.shape[:-1], *graph.event_shape))
 
 
-def _with_labels_summed(
-    likelihood: FieldLikelihood, values: Values, field: str, sites: Any
-) -> Arrays:
+def _with_labels_summed(likelihood: FieldLikelihood, values: Values, sites: Any) -> Arrays:
     """ln p(datum | all other labels and data), at the sites that depend on the field.
 
     Given its own label, a datum would be predicted by a label that was fitted to it.
     """
+    field = likelihood.terms.name
+    if not any((likelihood.owners_of(name) >= 0).any() for name in sites):
+        return {}
     likelihood.posterior(values)
-    prior, _ = conditional_log_probs(likelihood.graph, values[field])
+    prior, _ = conditional_log_probs(likelihood.graph, likelihood.labels_of(values[field]))
     by_pixel = as_array(field, prior).reshape(likelihood.energies.shape)
     results = {}
     for name, site in sites.items():

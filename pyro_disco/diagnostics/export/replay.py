@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,15 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import SVI
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_disco.diagnostics.draws import Arrays, Draws, is_labels
-from pyro_disco.implicit.scopes import AsDensity
+from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.implicit.observations import layers_of
+from pyro_disco.implicit.scopes import AsDensity, Memo
+from pyro_disco.mcmc.model.missing import JoinsObsMask
 from pyro_disco.pyro_internals import model_arguments
 from pyro_disco.runtime.independent import IndependentDraws
 from pyro_disco.runtime.memory import check_fits
@@ -29,23 +33,34 @@ class Replay:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     draws: Draws
-    devices: dict[str, torch.device]
+    examples: Values  # with each latent's type and device, where those are known
+    memo: Memo = field(default_factory=Memo)
 
     def values(self, chain: int, draw: int) -> Values:
         values = {}
         for name, draws in self.draws.sites.items():
             dtype = torch.long if is_labels(draws) and draws.dtype != bool else None
-            values[name] = torch.tensor(
-                draws[chain, draw], dtype=dtype, device=self.devices.get(name)
-            )
+            like = self.examples.get(name)
+            if like is not None and like.is_floating_point():  # as Bernoulli's labels are
+                dtype = like.dtype
+            device = None if like is None else like.device
+            values[name] = torch.tensor(draws[chain, draw], dtype=dtype, device=device)
         return values
 
     def sites(self, values: Values) -> dict[str, Any]:
-        """Pyro's sample sites. A latent that has no draws is left unobserved."""
-        with in_private(), AsDensity():
-            traced = poutine.trace(poutine.condition(self.model, values))
+        """Pyro's sample sites. A latent that has no draws is left unobserved.
+
+        An observed field with gaps is among the draws. Its data get a site of their own.
+        """
+        gaps = _NotesGaps(values)
+        with in_private(), AsDensity(self.memo):
+            traced = poutine.trace(poutine.condition(gaps(JoinsObsMask()(self.model)), values))
             nodes = traced.get_trace(*self.args, **self.kwargs).nodes
-        return {name: site for name, site in nodes.items() if _is_variable(site)}
+        sites = {name: site for name, site in nodes.items() if _is_variable(site)}
+        for name, given in gaps.given.items():
+            data = {"name": f"{name}_observed", "value": given, "completed": values[name]}
+            sites[f"{name}_observed"] = sites[name] | data
+        return sites
 
     def at_each_draw(self, read: Callable[[Values], Arrays], title: str) -> Arrays:
         """What ``read`` gives, as (chain, draw, ...)."""
@@ -65,6 +80,18 @@ class Replay:
         return results
 
 
+class _NotesGaps(Messenger):
+    def __init__(self, values: Values) -> None:
+        super().__init__()
+        self._values = values
+        self.given: Values = {}
+
+    def _pyro_sample(self, msg: Any) -> None:
+        is_field = isinstance(layers_of(msg["fn"])[-1], FactorGraph)
+        if is_field and msg["is_observed"] and msg["name"] in self._values:
+            self.given[msg["name"]] = torch.as_tensor(msg["value"])
+
+
 @contextmanager
 def in_private() -> Iterator[None]:
     with (
@@ -80,7 +107,7 @@ def replay_of(
     source: Any, draws: Draws, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Replay | None:
     """None if no model is known."""
-    devices = {}
+    examples = {}
     if hasattr(source, "kernel"):
         model = model or getattr(source.kernel, "model", None)
         if not args and not kwargs:
@@ -88,10 +115,10 @@ def replay_of(
         with torch.random.fork_rng([]):
             source = source.get_samples(1)
     if isinstance(source, Mapping):
-        devices = {
-            name: value.device for name, value in source.items() if isinstance(value, Tensor)
-        }
-    return None if model is None or not draws.sites else Replay(model, args, kwargs, draws, devices)
+        examples = {name: value for name, value in source.items() if isinstance(value, Tensor)}
+    return (
+        None if model is None or not draws.sites else Replay(model, args, kwargs, draws, examples)
+    )
 
 
 def draw_from_guide(

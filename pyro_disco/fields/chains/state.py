@@ -15,7 +15,6 @@ from pyro_disco.fields.compiled.layout import Blocks
 from pyro_disco.fields.compiled.readout import tally
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
-from pyro_disco.fields.stacks import Stack
 from pyro_disco.runtime.threads import WORK_PER_CALL, share_out
 
 _SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
@@ -105,16 +104,7 @@ class Chains(BaseChains):
         self._exact_until = -1
 
     def can_set_energies(self, potentials: Potentials) -> bool:
-        """Whether the factors, the clamps and the type of the sums are as they were packed."""
-        packed = self.potentials
-        return (
-            potentials.unary.shape == packed.unary.shape
-            and len(potentials.stacks) == len(packed.stacks)
-            and all(map(Stack.packs_like, potentials.stacks, packed.stacks))
-            and potentials.has_hard_factors == packed.has_hard_factors
-            and potentials.needs_float64 == packed.needs_float64
-            and np.array_equal(potentials.fixed, packed.fixed)
-        )
+        return potentials.packs_like(self.potentials)
 
     def set_energies(self, potentials: Potentials) -> None:
         """Move to ``potentials`` without packing them. Ask :meth:`can_set_energies` first."""
@@ -181,7 +171,7 @@ class Chains(BaseChains):
         if clusters and is_due:
             self._move_clusters(clusters, 1)
         if backwards:
-            self._sweep_in_order(np.ones(1), self._reversed_blocks, self._turns[::-1])
+            self.sweep(np.ones(1), backwards=True)
 
     @cached_property
     def _reversed_blocks(self) -> Blocks:
@@ -213,12 +203,9 @@ class Chains(BaseChains):
         self._num_sweeps += num_moves
         self._has_new_labels = True
 
-    def sweep(self, temperatures: np.ndarray) -> None:
-        self._sweep_in_order(temperatures, self._blocks, self._turns)
-
-    def _sweep_in_order(
-        self, temperatures: np.ndarray, blocks: Blocks, turns: list[np.ndarray]
-    ) -> None:
+    def sweep(self, temperatures: np.ndarray, *, backwards: bool = False) -> None:
+        blocks = self._reversed_blocks if backwards else self._blocks
+        turns = self._turns[::-1] if backwards else self._turns
         # The sweeper hears of changes only now, since cluster moves may never need it.
         if self._has_new_energies:
             self._sweeper.set_energies(self.potentials)

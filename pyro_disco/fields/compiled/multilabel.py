@@ -12,7 +12,7 @@ from pyro_disco.runtime.simd import Width, first_true, load, smallest, store
 
 
 @inlined
-def _higher_order_energies(
+def higher_order_energies(
     higher: HigherOrder, state: np.ndarray, v: int, energies: np.ndarray
 ) -> None:
     energies[:] = 0
@@ -64,7 +64,7 @@ def sweep_labels_in_lanes(
                     fill_gumbel(gumbel, stream, visit * padded, (len(variables) - visit) * padded)
                 energy = load(unary, v * padded, width)
                 if higher is not None:
-                    _higher_order_energies(higher, state, v, energies)
+                    higher_order_energies(higher, state, v, energies)
                     energy = energy + load(energies, 0, width)
                 for slot in range(starts[v], starts[v + 1]):
                     line = rows[slot] * num_labels + state[neighbours[slot]]

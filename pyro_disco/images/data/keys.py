@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+import joblib
 import numpy as np
+from torch import Tensor
 
 NO_GROUP = -1
 
@@ -22,6 +24,13 @@ def key_of_image(image: np.ndarray) -> int:
         values = np.add(image, 0, dtype=np.float32, order="C")
     values[np.isnan(values)] = np.nan
     return key_of(str(image.shape), values)
+
+
+def key_of_arguments(value: Any) -> str:
+    """Of whatever a user passes as images, by content. A file counts by its path."""
+    if isinstance(value, list | tuple):
+        return joblib.hash([key_of_arguments(part) for part in value])
+    return joblib.hash(value.numpy(force=True) if isinstance(value, Tensor) else value)
 
 
 def read_names(name: str, values: Any, count: int) -> list[Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import NUM_SHARED, ImageErrors
 from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.implicit.scopes import is_used_as_a_density
 from pyro_disco.pyro_internals import active_handlers
 
 
@@ -43,31 +44,45 @@ def label_images(
     return _LabelImages(_Generator(images, drawing, batch_shape, shape), white, shape)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Generator:
     images: Sequence[Marginal]
     drawing: Drawing
     batch_shape: tuple[int, ...]
     shape: tuple[int, ...]
+    # A chain draws the same images over and over, and often from the noise of its last run.
+    _samplers: dict[int, Any] = field(default_factory=dict)
+    _latest: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
 
     def __call__(self, white: Tensor) -> Tensor:
         """From (…, *batch, white) to label indices (…, *batch, *shape)."""
+        if white.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "Label images have no gradient, so SVI and NUTS would learn nothing of their "
+                'noise. Write pyro.sample("z", field(image)), and sample with Gibbs(model).'
+            )
         leading = np.broadcast_shapes(white.shape[:-1], self.batch_shape)
         values = np.broadcast_to(white.float().numpy(force=True), (*leading, white.shape[-1]))
         numbers = np.broadcast_to(np.arange(len(self.images)).reshape(self.batch_shape), leading)
         labels = np.empty((*leading, *self.shape), np.int64)
-        for number, (probabilities, errors, _, on_own_grid) in enumerate(self.images):
-            sample = self.drawing.sampler(probabilities)
-            count = probabilities.shape[-1]
-            by_clock = (
-                self.drawing.num_clocks(count),
-                self.drawing.noise.white_size(probabilities.shape[:-1]),
-            )
+        is_reused = is_used_as_a_density()
+        for number, image in enumerate(self.images):
+            sample = self._samplers.get(number) or self.drawing.sampler(image.probabilities)
             for place in map(tuple, np.argwhere(numbers == number)):
-                shared, own, fields = np.split(values[place], [NUM_SHARED, NUM_SHARED + count])
-                clocks = np.array(fields[: math.prod(by_clock)].reshape(by_clock))
-                labels[place] = on_own_grid(sample(errors.offsets(shared, own), iter(clocks)))
+                latest = self._latest.get((number, *place))
+                if latest is None or not np.array_equal(latest[0], values[place]):
+                    latest = values[place].copy(), self._draw(image, sample, values[place])
+                labels[place] = latest[1]
+                if is_reused:
+                    self._samplers[number], self._latest[number, *place] = sample, latest
         return torch.from_numpy(labels).to(white.device)
+
+    def _draw(self, image: Marginal, sample: Any, white: np.ndarray) -> np.ndarray:
+        *grid, count = image.probabilities.shape
+        by_clock = self.drawing.num_clocks(count), self.drawing.noise.white_size(tuple(grid))
+        shared, own, fields = np.split(white, [NUM_SHARED, NUM_SHARED + count])
+        clocks = np.array(fields[: math.prod(by_clock)].reshape(by_clock))
+        return image.on_own_grid(sample(image.errors.offsets(shared, own), iter(clocks)))
 
 
 @dataclass
@@ -84,6 +99,18 @@ _runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()  # eac
 
 class _LabelImages(Implicit):
     generator: _Generator
+    _has_gradient = False
+
+    @property
+    def _num_labels(self) -> int | None:  # type: ignore[override]
+        """Objects' numbers have no bound."""
+        images = self.generator.images
+        has_classes = images and self.generator.drawing.parting is None
+        return images[0].probabilities.shape[-1] if has_classes else None
+
+    def _shared_noise(self) -> tuple[object, int]:
+        fit = self.generator.images[0].errors.shared if self.generator.images else None
+        return fit or self.generator, NUM_SHARED
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> Implicit:
         noise = self.noise.expand(tuple(batch_shape))

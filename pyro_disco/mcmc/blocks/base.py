@@ -5,9 +5,10 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.conditional import Conditional
 from pyro_disco.mcmc.model.routes import Routes
-from pyro_disco.mcmc.model.sites import BoundModel, Sites, Values
+from pyro_disco.mcmc.model.sites import Sites, Values
 
 Statistics = dict[str, Any]
 
@@ -25,7 +26,11 @@ class Setup:
     cluster_moves: bool
 
     def density_of(self, names: list[str]) -> Conditional:
-        left_out = self.routes.constant + self.routes.exchanged
+        left_out = [
+            field for field, movers in self.routes.movers.items() if movers.isdisjoint(names)
+        ]
+        left_out += self.routes.exchanged
+        left_out += [name for name, site in self.sites.items() if site.is_white]
         return Conditional(self.model, self.sites, names, left_out)
 
 

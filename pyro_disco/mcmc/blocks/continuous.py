@@ -32,7 +32,8 @@ class ContinuousBlock:
         self.latents = latents
         self.density = setup.density_of(latents)
         self.jump: NewtonJump | None = None
-        self._unmoved_fields = setup.routes.constant + setup.routes.exchanged
+        movers = setup.routes.movers
+        self._unmoved_fields = [field for field in movers if movers[field].isdisjoint(latents)]
         self._nuts_options = setup.nuts_options
         self._rng = setup.rng
         self._nuts: Nuts | None = None
@@ -95,7 +96,7 @@ class ContinuousBlock:
             return {}
         report = {"divergences": self._divergences}
         if self.jump:
-            return report | {"acceptance rate": float(np.mean(self._chances))}
+            return report | {"mean_acceptance_rate": float(np.mean(self._chances))}
         return self._nuts.report() | report
 
     def _is_nuts_due(self, step: int) -> bool:

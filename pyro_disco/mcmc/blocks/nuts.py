@@ -57,7 +57,7 @@ class Nuts:
             return self._density.run(free), statistics
 
     def report(self) -> Statistics:
-        return self._nuts.diagnostics() if self._steps_to_adapt < 0 else {}
+        return self._nuts.report() if self._steps_to_adapt < 0 else {}
 
     def _parameters(self, free: Values) -> Values:
         """The coordinates that NUTS moves in."""

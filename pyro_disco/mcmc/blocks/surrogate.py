@@ -20,7 +20,8 @@ from pyro_disco.mcmc.blocks.newton import OVERSHOOT
 from pyro_disco.mcmc.blocks.sweep import SweepBlock
 from pyro_disco.mcmc.model.conditional import Conditional, Point
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
-from pyro_disco.mcmc.model.sites import Sites, latent_fields, latent_values
+from pyro_disco.mcmc.model.sites import Sites, continuous_latents, latent_fields, latent_values
+from pyro_disco.mcmc.model.terms import Terms
 
 _MOST_SLOPES = 2**25
 _LEAST_ACCEPTANCE = 0.7
@@ -52,6 +53,10 @@ class SurrogateBlock:
         continuous = [name for name in latents if name != field]
         if field not in setup.routes.constant or not continuous:
             return None
+        if continuous != continuous_latents(setup.sites):
+            return None
+        if Terms(setup.model, setup.sites, field, setup.routes).is_coupled:
+            return None
         num_slopes = graph.shape().numel() * graph.num_labels * setup.density_of(continuous).size
         return cls(setup, field, continuous) if num_slopes <= _MOST_SLOPES else None
 
@@ -71,7 +76,7 @@ class SurrogateBlock:
         return sites, statistics
 
     def report(self) -> Statistics:
-        return self._continuous.report()
+        return self._continuous.report() | self._sweep.report()
 
     def _adapt(self, sites: Sites, step: int) -> None:
         """Drop the surrogate when it is refused too often, and now and then fit another."""

@@ -3,9 +3,13 @@
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import END_TEMPERATURE, START_TEMPERATURE, cooling
+from pyro_disco.mcmc.blocks.annealed import AnnealedChain
 from pyro_disco.mcmc.kernels.base import FieldKernel
-from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
-from pyro_disco.mcmc.running.runs import FieldRun, Run, sweeps_of_step
+from pyro_disco.mcmc.model.bound import BoundModel, Model
+from pyro_disco.mcmc.model.sites import Values
+from pyro_disco.mcmc.model.survey import survey
+from pyro_disco.mcmc.running.chain_runs import JointRun
+from pyro_disco.mcmc.running.runs import FieldRun, Run, suits_a_field_run, sweeps_of_step
 from pyro_disco.runtime.checks import check_positive, warn
 
 _FEWEST_USEFUL_STEPS = 10
@@ -18,7 +22,8 @@ class SimulatedAnnealing(FieldKernel):
     paper keeps the last; so the draws are not a posterior. Two-label pairwise graphs move by the
     Metropolis rule.
 
-    :param model: a Pyro model whose only latent is a field.
+    :param model: a Pyro model that :class:`Gibbs` takes. With other latents, the result is their
+        joint mode with the labels. An :class:`Implicit` latent has none, and is refused.
     :param start_temperature: of the first sweep.
     :param end_temperature: of the last sweep of the warm-up, and of all later ones.
     """
@@ -47,14 +52,20 @@ class SimulatedAnnealing(FieldKernel):
         :param warmup_steps: the steps before the first kept draw.
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
-        run = _AnnealingRun(model, model.survey(), num_chains, warmup_steps, starts)
+        model, sites = survey(model)
         if warmup_steps < _FEWEST_USEFUL_STEPS:
             warn(
                 f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave "
                 "it far from the minimum. Pass warmup_steps=200 or more; Pyro's default is "
                 "num_samples."
             )
-        run.prepare(cooling(self.start_temperature, self.end_temperature, warmup_steps))
+        schedule = cooling(self.start_temperature, self.end_temperature, warmup_steps)
+        if not suits_a_field_run(model, sites):
+            return JointRun(
+                AnnealedChain, model, sites, num_chains, warmup_steps, starts, schedule, {}
+            )
+        run = _AnnealingRun(model, sites, num_chains, warmup_steps, starts)
+        run.prepare(schedule)
         return run
 
 

@@ -11,15 +11,13 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.model.bound import BoundModel, Model
+from pyro_disco.mcmc.model.sites import Values
 from pyro_disco.mcmc.running.kept_draws import MemoryGuard
 from pyro_disco.mcmc.running.runs import Run
 from pyro_disco.pyro_internals import chain_of_this_worker
 from pyro_disco.runtime.checks import as_tensor
 from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
-
-# Pyro joins all sites in one tensor, which may be of floats.
-_BACK_TO_LABELS = SimpleNamespace(inv=Tensor.long)
 
 
 class FieldKernel(SentToWorkers, MCMCKernel):
@@ -39,7 +37,8 @@ class FieldKernel(SentToWorkers, MCMCKernel):
                 'model must be a Pyro model. Wrap a graph as: lambda: pyro.sample("y", graph).'
             )
         self.model = model
-        self.transforms = {}
+        # So that after parallel chains, Pyro calls setup here too, to learn the latents' types.
+        self.transforms = None
         self._save_params: list[str] | None = None
         self._latest: Values = {}
 
@@ -68,7 +67,9 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         model = BoundModel(self.model, args, kwargs)
         self._run = self.start(model, 1, warmup_steps, starts)
         self._latest = {}
-        self.transforms = dict.fromkeys(self._run.fields, _BACK_TO_LABELS)
+        # Pyro joins all sites in one tensor, which may be of floats.
+        integers = [name for name, dtype in self._run.dtypes.items() if not dtype.is_floating_point]
+        self.transforms = dict.fromkeys(integers, SimpleNamespace(inv=Tensor.long))
         if not set(self.save_params) <= self._run.devices.keys():
             raise ValueError(
                 f"save_params can name only the model's latent sites, {list(self._run.devices)}."
@@ -145,9 +146,8 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         self._latest = {}
         with torch.inference_mode(False) if is_inference else nullcontext():
             for name, values in self._run.draws().items():
-                dtype = np.int64 if name in self._run.fields else None
-                copied = np.array(values[0], dtype)
-                self._latest[name] = torch.from_numpy(copied).to(self._run.devices[name])
+                copied = torch.from_numpy(np.array(values[0])).to(self._run.dtypes[name])
+                self._latest[name] = copied.to(self._run.devices[name])
         return dict(self._latest)
 
     def _count_as_handed_over(self, draw: Values) -> None:

@@ -9,10 +9,14 @@ from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
 from pyro_disco.mcmc.blocks.chain import JointChain
 from pyro_disco.mcmc.blocks.nuts import check_nuts_options
 from pyro_disco.mcmc.kernels.base import FieldKernel
-from pyro_disco.mcmc.model.sites import BoundModel, Model, Values, has_one_field_alone
+from pyro_disco.mcmc.model.bound import BoundModel, Model
+from pyro_disco.mcmc.model.sites import Values, continuous_latents
+from pyro_disco.mcmc.model.survey import survey
 from pyro_disco.mcmc.running.chain_runs import JointRun
-from pyro_disco.mcmc.running.runs import FieldRun, Run, sweeps_of_step
+from pyro_disco.mcmc.running.runs import FieldRun, Run, suits_a_field_run, sweeps_of_step
 from pyro_disco.runtime.checks import check_positive
+
+_COOLING_SHARE = 0.1  # of the warm-up, where NUTS needs the rest to adapt to the true posterior
 
 
 class Gibbs(FieldKernel):
@@ -21,12 +25,12 @@ class Gibbs(FieldKernel):
     ``warmup_steps=B`` runs B + 1 sweeps that cool geometrically to temperature 1. Each draw is one
     more sweep. Potts fields also get cluster moves, where those help.
 
-    The model may have several fields, likelihoods that factorise over their pixels, and continuous
-    latents, which move between sweeps. With those, cooling takes the first tenth of the warm-up.
-    A field may depend on them at any size: where exact inference would be slow, the exchange
-    algorithm moves them.
+    The model may have any likelihood, several fields, and other latents: continuous, discrete or
+    :class:`Implicit`. Cooling then takes half of the warm-up, or a tenth with continuous latents.
+    A field may depend on other latents at any size: where exact inference would be slow, the
+    exchange algorithm moves them. Labels of −1 in an observed field are drawn too.
 
-    :param model: a Pyro model with at least one field, hidden or observed.
+    :param model: a Pyro model with a field, or with a discrete or implicit latent.
     :param start_temperature: 1 turns the cooling off, and so keeps the influence of
         ``initial_params``.
     :param nuts_options: for ``pyro.infer.NUTS``, such as ``target_accept_prob`` or
@@ -58,8 +62,6 @@ class Gibbs(FieldKernel):
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.nuts_options = dict(nuts_options or {})
         check_nuts_options(self.nuts_options)
-        # So that after parallel chains, Pyro calls setup here too, to learn the fields' names.
-        self.transforms = None
 
     def start(self, model: BoundModel, num_chains: int, warmup_steps: int, starts: Values) -> Run:
         """Start some chains. The runners call this.
@@ -69,8 +71,9 @@ class Gibbs(FieldKernel):
         :param warmup_steps: the steps before the first kept draw.
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
-        sites = model.survey()
-        if not has_one_field_alone(sites):
+        model, sites = survey(model)
+        if not suits_a_field_run(model, sites):
+            share = _COOLING_SHARE if continuous_latents(sites) else 0.5
             return JointRun(
                 partial(JointChain, cluster_moves=self.cluster_moves),
                 model,
@@ -78,7 +81,7 @@ class Gibbs(FieldKernel):
                 num_chains,
                 warmup_steps,
                 starts,
-                self.start_temperature,
+                cooling(self.start_temperature, 1.0, int(share * warmup_steps)),
                 self.nuts_options,
             )
         run = _GibbsRun(model, sites, num_chains, warmup_steps, starts)

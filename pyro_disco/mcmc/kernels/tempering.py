@@ -13,18 +13,17 @@ from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.blocks.chain import JointChain
 from pyro_disco.mcmc.kernels.base import FieldKernel
+from pyro_disco.mcmc.model.bound import BoundModel, Model
 from pyro_disco.mcmc.model.sites import (
-    BoundModel,
     Heat,
-    Model,
     Sites,
     Values,
     field_energy,
-    has_one_field_alone,
     latent_values,
 )
+from pyro_disco.mcmc.model.survey import survey
 from pyro_disco.mcmc.running.chain_runs import JointRun
-from pyro_disco.mcmc.running.runs import FieldRun, Run
+from pyro_disco.mcmc.running.runs import FieldRun, Run, suits_a_field_run
 from pyro_disco.runtime.checks import check_count, check_positive, new_rng, warn
 from pyro_disco.runtime.precision import in_float64
 
@@ -38,8 +37,9 @@ class ParallelTempering(FieldKernel):
     Even and odd pairs of rungs take turns to swap. The ladder adapts in the first half of the
     warm-up; its ``temperatures`` and ``swap_rates`` are in the run's diagnostics.
 
-    :param model: a Pyro model that :class:`Gibbs` takes. With other latents beside its field, the
-        likelihood is tempered too, and each rung costs a step of that kernel.
+    :param model: a Pyro model that :class:`Gibbs` takes. With other latents beside its field, or
+        terms that couple pixels, the likelihood is tempered too, and each rung costs a step of that
+        kernel.
     :param num_temperatures: the rungs of the ladder, each with a replica of every chain.
     :param max_temperature: of the hottest rung; by default, one at which the couplings hardly
         matter, and with other latents the data neither.
@@ -68,11 +68,11 @@ class ParallelTempering(FieldKernel):
         :param warmup_steps: the steps before the first kept draw.
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
-        sites = model.survey()
-        if has_one_field_alone(sites):
+        model, sites = survey(model)
+        if suits_a_field_run(model, sites):
             return _TemperingRun(self, model, sites, num_chains, warmup_steps, starts)
         new_chain = partial(TemperedChain, self.num_temperatures, self.max_temperature)
-        return JointRun(new_chain, model, sites, num_chains, warmup_steps, starts, 1.0, {})
+        return JointRun(new_chain, model, sites, num_chains, warmup_steps, starts, np.ones(1), {})
 
 
 class _TemperingRun(FieldRun):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.sites import (
-    BoundModel,
     Sites,
     Values,
     latent_values,
@@ -26,10 +26,12 @@ class Point(NamedTuple):
 
 
 class Conditional:
+    counts_jacobians = True
+
     def __init__(
         self, model: BoundModel, sites: Sites, names: list[str], left_out: Collection[str]
     ) -> None:
-        """``left_out`` names the fields whose ``log_prob`` is not part of this density."""
+        """``left_out`` names the sites whose ``log_prob`` is not part of this density."""
         self.model = model
         self.names = names
         self._left_out = left_out
@@ -51,6 +53,7 @@ class Conditional:
     def totals(self, sites: Sites) -> Tensor:
         """The parts of the log density, in float64."""
         terms = [site.log_jacobian for site in sites.values() if site.log_jacobian is not None]
+        terms = terms if self.counts_jacobians else []
         terms += [site.log_terms() for name, site in sites.items() if name not in self._left_out]
         return torch.stack([in_float64(term).sum().cpu() for term in terms])
 

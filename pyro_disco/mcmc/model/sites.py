@@ -1,35 +1,34 @@
-"""Run a Pyro model at given values of its latents, and read its sites."""
+"""The sites of one run of a Pyro model."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pyro import poutine
-from pyro.distributions import MaskedDistribution
-from pyro.infer.autoguide import init_to_median, init_to_uniform
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent, biject_to
+from torch.distributions import Bernoulli, Categorical, OneHotCategorical, biject_to
 
-from pyro_disco.fields.contrastive import NO_DENSITY, Contrastive
 from pyro_disco.fields.graph import FactorGraph
+from pyro_disco.fields.packing import MAX_LABELS
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.distribution import Implicit
-from pyro_disco.implicit.observations import layers_of
-from pyro_disco.implicit.scopes import AsDensity
-from pyro_disco.pyro_internals import is_deterministic, mask_of, split_by_obs_mask
 
-Model = Callable[..., object]
 Values = dict[str, Tensor]
-NEAR_THE_PRIOR = partial(init_to_median, num_samples=5, fallback=init_to_uniform)
 
 
-@dataclass(frozen=True)
+class Output(NamedTuple):
+    """What an implicit distribution has made of its noise."""
+
+    name: str
+    value: Tensor
+    source: Implicit
+
+
+@dataclass
 class Site:
     name: str
     distribution: Any  # without Pyro's wrappers, and with their event axes as batch axes
@@ -38,6 +37,10 @@ class Site:
     mask: Tensor | None
     scale: Any
     log_jacobian: Tensor | None = None  # if the value came from an unconstrained one
+    given: Tensor | None = None  # of an observed field with gaps, which counts as a latent
+    is_hidden: bool = False  # the user's model has no such site
+    is_white: bool = False  # it is standard normal noise
+    output: Output | None = None
 
     @property
     def graph(self) -> FactorGraph | None:
@@ -45,6 +48,45 @@ class Site:
         if isinstance(inner, Pseudolikelihood):
             inner = inner.graph
         return inner if isinstance(inner, FactorGraph) else None
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.graph is not None or self.distribution.support.is_discrete
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether it is a field, or chooses among few enough values to be swept as one."""
+        inner = self.distribution
+        if isinstance(inner, Categorical | OneHotCategorical):
+            return inner.param_shape[-1] <= MAX_LABELS
+        return isinstance(inner, Bernoulli) or self.graph is not None
+
+    @cached_property
+    def label_graph(self) -> FactorGraph:
+        """The distribution of the labels that a sweep may change."""
+        if self.graph is not None:
+            return self.graph if self.given is None else self.graph.clamp(self.given)
+        logits = self.distribution.log_prob(self.distribution.enumerate_support(expand=False))
+        if self.mask is not None:
+            logits = logits.where(self.mask.to(logits.device), 0)
+        return FactorGraph(logits=logits.reshape(len(logits), -1).T)
+
+    @property
+    def labels(self) -> Tensor:
+        """The value, in the shape of ``label_graph``."""
+        if self.graph is not None:
+            return self.value
+        return (
+            (self.value.argmax(-1) if self.distribution.event_shape else self.value)
+            .flatten()
+            .long()
+        )
+
+    def value_of(self, labels: Tensor) -> Tensor:
+        labels = labels.to(self.value.device)
+        if self.graph is None and self.distribution.event_shape:
+            labels = labels[..., None] == torch.arange(self.value.shape[-1], device=labels.device)
+        return labels.reshape(self.value.shape).to(self.value.dtype, copy=True)
 
     @property
     def is_scaled(self) -> bool:
@@ -109,39 +151,6 @@ class Heat:
         return self.beta if self.applies_to(site) else 1.0
 
 
-@dataclass(frozen=True)
-class BoundModel:
-    model: Model
-    args: Any
-    kwargs: Any
-    init_strategy: Callable[[Any], Tensor] = NEAR_THE_PRIOR
-    heat: Heat = field(default_factory=Heat)
-    sees_outer_parameters: bool = False  # whether handlers around this run may set ``pyro.param``
-
-    def run(self, values: Values, free: Values | None = None) -> Sites:
-        """``free`` holds unconstrained values, which come first. Other latents get a start."""
-        recorder = _Recorder(values, free or {}, self.init_strategy, self.heat)
-        hidden = _is_no_parameter if self.sees_outer_parameters else None
-        with poutine.block(hide_fn=hidden), recorder:
-            self.model(*self.args, **self.kwargs)
-        return recorder.sites
-
-    @torch.no_grad()
-    def survey(self) -> Sites:
-        sites = self.run({})
-        has_field = any(site.graph is not None for site in sites.values())
-        if not has_field or not latent_values(sites):
-            raise ValueError(
-                'model has no latent field. Give it an unobserved site such as pyro.sample("y", '
-                "FactorGraph(...)), or use NUTS for continuous models."
-            )
-        return sites
-
-
-def _is_no_parameter(msg: Any) -> bool:
-    return msg["type"] != "param"
-
-
 def latent_fields(sites: Sites) -> dict[str, FactorGraph]:
     return {
         name: site.graph
@@ -154,12 +163,36 @@ def latent_values(sites: Sites) -> Values:
     return {name: site.value.detach() for name, site in sites.items() if site.is_latent}
 
 
+def draws_of(sites: Sites) -> Values:
+    """The latents as the user's model has them."""
+    draws = {}
+    for name, site in sites.items():
+        if site.output:
+            draws[site.output.name] = site.output.value.detach()
+        elif site.is_latent and not site.is_hidden:
+            draws[name] = site.value.detach()
+    return draws
+
+
+def drawn_as_labels(sites: Sites) -> list[str]:
+    """Those of the draws that fit in a byte."""
+    names = []
+    for name, site in sites.items():
+        if site.output and (site.output.source._num_labels or np.inf) <= MAX_LABELS:
+            names += [] if site.output.value.is_floating_point() else [site.output.name]
+        elif site.is_latent and site.has_labels and not site.is_hidden:
+            names.append(name)
+    return names
+
+
 def continuous_latents(sites: Sites) -> list[str]:
-    return [name for name, site in sites.items() if site.is_latent and site.graph is None]
+    """Without white noise, which has moves of its own."""
+    latents = [site for site in sites.values() if site.is_latent]
+    return [site.name for site in latents if not site.is_discrete and not site.is_white]
 
 
 def has_one_field_alone(sites: Sites) -> bool:
-    return len(latent_fields(sites)) == 1 and not continuous_latents(sites)
+    return len(latent_fields(sites)) == len(latent_values(sites)) == 1
 
 
 @torch.no_grad()
@@ -199,60 +232,6 @@ def _tensors_of(graph: FactorGraph) -> list[Tensor]:
     return tensors
 
 
-class _Recorder(AsDensity):
-    """Gives each latent its value, and keeps the sites."""
-
-    def __init__(
-        self, values: Values, free: Values, init_strategy: Callable[[Any], Tensor], heat: Heat
-    ) -> None:
-        super().__init__()
-        self._heat = heat
-        self._values = values
-        self._free = free
-        self._init_strategy = init_strategy
-        self.sites: Sites = {}
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
-            _check_plate(msg)
-            return
-        if is_deterministic(msg):
-            return
-        name = msg["name"]
-        distribution, mask, scale = _unwrap(msg)
-        site = Site(name, distribution, msg["value"], not msg["is_observed"], mask, scale)
-        _check_site(site)
-
-        log_jacobian = None
-        if name in self._free:
-            # The support is read anew, because other latents may have moved it.
-            transform = biject_to(distribution.support)
-            msg["value"] = transform(self._free[name])
-            log_jacobian = transform.log_abs_det_jacobian(self._free[name], msg["value"])
-        elif site.is_latent and name in self._values:
-            msg["value"] = self._values[name]
-        elif site.is_latent:
-            msg["value"] = self._starting_value(site, msg)
-        msg["is_observed"] = True
-
-        if name in self.sites:
-            raise ValueError(f"model has two sites named {name!r}. Give each a name of its own.")
-        value = torch.as_tensor(msg["value"])
-        if self._heat.beta != 1:
-            scale = scale * self._heat.beta_of(site)
-        self.sites[name] = Site(
-            name, distribution, value, site.is_latent, mask, scale, log_jacobian
-        )
-
-    def _starting_value(self, site: Site, msg: Any) -> Tensor:
-        graph = site.graph
-        if graph is None:
-            return self._init_strategy(msg).detach()
-        # Every label occurs, so that sites which only some labels bring about are seen too.
-        labels = torch.arange(graph.shape().numel(), device=graph._unary.device) % graph.num_labels
-        return within_counts(graph, graph.num_labels - 1 - labels)
-
-
 def within_counts(graph: FactorGraph, labels: Tensor) -> Tensor:
     """Flat labels in the graph's shape, lowered where a variable has fewer."""
     highest = torch.from_numpy(graph._label_counts).to(graph._unary.device, torch.long) - 1
@@ -271,78 +250,3 @@ def read_labels(name: str, graph: FactorGraph, potentials: Potentials, value: Te
             "clamps and hard constraints, or leave initial_params out."
         )
     return labels
-
-
-def _unwrap(msg: Any) -> tuple[Any, Tensor | None, Any]:
-    """The bare distribution, with the mask and the scale that its wrappers and handlers give."""
-    *wrappers, distribution = layers_of(msg["fn"])
-    mask = _both(None, msg["mask"])
-    scale = msg["scale"]
-    for wrapper in wrappers:
-        if isinstance(wrapper, MaskedDistribution):
-            mask = _both(mask, mask_of(wrapper))
-        if isinstance(wrapper, Independent):
-            new_axes = (..., *[None] * wrapper.reinterpreted_batch_ndims)
-            mask = mask if mask is None else mask[new_axes]
-            scale = scale[new_axes] if torch.is_tensor(scale) else scale
-
-    shape = msg["fn"].batch_shape + msg["fn"].event_shape
-    batch_shape = shape[: len(shape) - len(distribution.event_shape)]
-    if batch_shape != distribution.batch_shape:
-        distribution = distribution.expand(batch_shape)
-    return distribution, mask, scale
-
-
-def _check_plate(msg: Any) -> None:
-    plate = msg["fn"]
-    is_drawn = not msg["is_observed"] and msg["value"] is None
-    if is_drawn and plate.subsample_size and plate.subsample_size < plate.size:
-        raise ValueError(
-            f"The plate {msg['name']!r} is subsampled, which MCMC cannot be. Use all the data."
-        )
-
-
-def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
-    if other is None or other is True:
-        return mask
-    other = torch.as_tensor(other)
-    return other if mask is None else mask & other.to(mask.device)
-
-
-def _check_site(site: Site) -> None:
-    if isinstance(site.distribution, Contrastive):
-        raise ValueError(f"At site {site.name!r}: {NO_DENSITY}")
-    if isinstance(site.distribution, Implicit):
-        raise ValueError(
-            f"The Implicit site {site.name!r} has no density. If it is observed or leads to an "
-            "observed one, wrap the model in scored(). If it feeds the field, make its noise the "
-            'latent: net(x).generator(pyro.sample("noise", net(x).noise)).'
-        )
-    if site.is_latent and site.mask is not None and split_by_obs_mask(site.name):
-        raise ValueError(
-            f"obs_mask made the latent {site.name!r}, on which NUTS would stall. Use .mask(seen) "
-            "instead."
-        )
-    if site.graph is None:
-        if site.is_latent and site.distribution.support.is_discrete:
-            raise ValueError(
-                f"The latent {site.name!r} is discrete, but no FactorGraph. Write it as "
-                "FactorGraph(logits=...), which needs no factors, or fix it with "
-                "poutine.condition."
-            )
-    elif site.is_latent and not site.graph.shape().numel():
-        raise ValueError(
-            f"The field {site.name!r} is an empty batch, so there is nothing to sample. Pass some "
-            "data."
-        )
-    elif site.mask is not None and (
-        site.is_latent or site.mask.dim() > len(site.distribution.batch_shape)
-    ):
-        raise ValueError(
-            f"The field {site.name!r} is masked, which cannot hide single pixels. Hold known "
-            "labels with graph.clamp(given) instead."
-        )
-    elif site.is_latent and site.is_scaled:
-        raise ValueError(
-            f"The field {site.name!r} is scaled or subsampled. Remove that, or scale its energies."
-        )

@@ -6,25 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro import poutine
 from pyro.infer import NUTS
 from torch import Tensor
 
-from pyro_disco.fields.chains.schedules import cooling
+from pyro_disco.implicit.latent import NoiseAsLatent, under
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.blocks.chain import Chain
-from pyro_disco.mcmc.model.sites import (
-    BoundModel,
-    Sites,
-    Values,
-    continuous_latents,
-    latent_fields,
-    latent_values,
-)
+from pyro_disco.mcmc.model.bound import BoundModel
+from pyro_disco.mcmc.model.sites import Sites, Values, drawn_as_labels, draws_of
 from pyro_disco.mcmc.running.runs import sweeps_of_step
 from pyro_disco.mcmc.running.workers import SeparateChainsRun, Step
 from pyro_disco.pyro_internals import RecordingNUTS
-
-_COOLING_SHARE = 0.1  # of the warm-up, where NUTS needs the rest to adapt to the true posterior
 
 NewChain = Callable[[BoundModel, Values, dict[str, Any]], Chain]  # from a start and NUTS's options
 
@@ -40,16 +33,16 @@ class JointRun(SeparateChainsRun):
         num_chains: int,
         warmup_steps: int,
         starts: Values,
-        start_temperature: float,
+        schedule: np.ndarray,
         nuts_options: dict[str, Any],
     ) -> None:
-        self._template = latent_values(sites)
-        self._graphs = latent_fields(sites)
-        self.fields = list(self._graphs)
+        """``schedule`` holds the temperatures at the start and in the first steps."""
+        self._sites = sites
+        self._template = draws_of(sites)
+        self.fields = drawn_as_labels(sites)
         self.devices = {name: value.device for name, value in self._template.items()}
-
-        cooling_share = _COOLING_SHARE if continuous_latents(sites) else 1
-        self._schedule = cooling(start_temperature, 1.0, int(warmup_steps * cooling_share))
+        self.dtypes = {name: value.dtype for name, value in self._template.items()}
+        self._schedule = schedule
 
         options = dict(nuts_options)
         init_strategy = options.pop("init_strategy", model.init_strategy)
@@ -65,13 +58,18 @@ class JointRun(SeparateChainsRun):
 
     def _draw_of(self, chain: Chain) -> dict[str, np.ndarray]:
         draw = {}
-        for name in self._template:
-            value = chain.sites[name].value
+        for name, value in draws_of(chain.sites).items():
             draw[name] = (value.byte() if name in self.fields else value).numpy(force=True)
         return draw
 
     def restart_from(self, values: Values) -> None:
-        checked = self._read_values(values, 1)
+        present = draws_of(self._chains[0].sites)
+        changed = {
+            name: value
+            for name, value in values.items()
+            if name not in present or not torch.equal(value, present[name][None].to(value))
+        }
+        checked = self._read_values(changed, 1)
         self._chains[0].move_to(_row(checked, 0))
         self._latest[0] = Step(self._draw_of(self._chains[0]), {})
 
@@ -86,9 +84,16 @@ class JointRun(SeparateChainsRun):
                 f"initial_params[{name!r}] fits no latent. Each chain takes any of the shapes "
                 f"{shapes}."
             )
-        if name in self.fields:
-            labels = self._graphs[name]._flat_labels(f"initial_params[{name!r}]", value)
-            value = labels.reshape(value.shape)
+        site = self._sites.get(name)
+        if site is None:
+            raise ValueError(
+                f"The Implicit site {name!r} starts from its noise, which a value does not tell. "
+                "Leave it out of initial_params."
+            )
+        if site.graph is not None:
+            value = site.graph._flat_labels(f"initial_params[{name!r}]", value).reshape(value.shape)
+        elif site.is_discrete and not site.distribution.support.check(value.to(like.device)).all():
+            raise ValueError(f"initial_params[{name!r}] is no value of that site. Change it.")
         return value.detach().to(like.dtype).to(like.device, copy=True)
 
 
@@ -108,6 +113,7 @@ class NutsRun(SeparateChainsRun):
         ]
         self.fields = []
         self.devices = {name: value.device for name, value in chains[0].values().items()}
+        self.dtypes = {name: value.dtype for name, value in chains[0].values().items()}
         potentials = [chain.nuts.potential_fn for chain in chains]
         super().__init__(chains, [kernel.model, *potentials])
 
@@ -124,6 +130,9 @@ class NutsRun(SeparateChainsRun):
 class _NutsChain:
     def __init__(self, kernel: NUTS, model: BoundModel, warmup_steps: int, starts: Values) -> None:
         self.nuts = RecordingNUTS.like(kernel, starts)
+        self._model = model
+        self._noise = NoiseAsLatent()
+        self.nuts.model = under(self._noise, model.model)
         with torch.enable_grad():
             self.nuts.setup(warmup_steps, *model.args, **model.kwargs)
         self._free: dict[str, Tensor] = self.nuts.initial_params
@@ -141,10 +150,17 @@ class _NutsChain:
 
     def values(self) -> Values:
         transforms: Any = self.nuts.transforms
-        return {name: transforms[name].inv(free.detach()) for name, free in self._free.items()}
+        values = {name: transforms[name].inv(free.detach()) for name, free in self._free.items()}
+        if not self._noise.sources:
+            return values
+        with torch.no_grad():
+            traced = poutine.trace(poutine.condition(self.nuts.model, values))
+            nodes = traced.get_trace(*self._model.args, **self._model.kwargs).nodes
+        values |= {name: nodes[name]["value"] for name in self._noise.sources}
+        return {name: value for name, value in values.items() if name not in self._noise.is_white}
 
     def report(self) -> Statistics:
-        return self.nuts.diagnostics() if self._steps_to_adapt < 0 else {}
+        return self.nuts.report() if self._steps_to_adapt < 0 else {}
 
 
 def _row(values: Values, chain: int) -> Values:

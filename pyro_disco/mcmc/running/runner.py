@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from threading import RLock
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from torch import Tensor
 
 from pyro_disco.mcmc.kernels.base import FieldKernel
 from pyro_disco.mcmc.label_statistics import label_statistics
-from pyro_disco.mcmc.model.sites import BoundModel
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.running.chain_runs import NutsRun
+from pyro_disco.mcmc.running.diagnostics import Diagnostics
 from pyro_disco.mcmc.running.kept_draws import KeptDraws
 from pyro_disco.mcmc.running.runs import Run
 from pyro_disco.pyro_internals import (
@@ -60,6 +62,7 @@ class VectorizedMCMC(AbstractMCMC):
     """
 
     _kept: KeptDraws | None = None
+    _dtypes: Mapping[str, torch.dtype] = MappingProxyType({})
 
     def __init__(
         self,
@@ -146,7 +149,7 @@ class VectorizedMCMC(AbstractMCMC):
         run = kept.run
         self._kept = kept
         self._warmup_draws, self._draws = kept.split()
-        self._devices = run.devices
+        self._devices, self._dtypes = run.devices, run.dtypes
         set_chain_reports(self, [run.report(chain) for chain in range(self.num_chains)])
         set_model_arguments(self, args, kwargs)
 
@@ -180,14 +183,17 @@ class VectorizedMCMC(AbstractMCMC):
 
         samples = {}
         for name, values in select_samples(stored, num_samples, group_by_chain).items():
-            dtype = values.dtype if values.is_floating_point() else torch.long
+            dtype = self._dtypes.get(
+                name, values.dtype if values.is_floating_point() else torch.long
+            )
             samples[name] = values.to(self._devices[name], dtype)
         return samples
 
     def diagnostics(self) -> dict[str, Any]:
         """Each variable's worst ``r_hat`` and least ``n_eff``, and the kernel's traces by chain.
 
-        Both are taken over the variable's labels, and are NaN if it never changes.
+        Both are taken over the variable's labels, and are NaN if it never changes. The dict prints
+        as a summary, with a line for each key.
         """
         if self._num_kept < 4:
             raise ValueError(
@@ -196,10 +202,11 @@ class VectorizedMCMC(AbstractMCMC):
             )
         by_site = {name: _site_statistics(values) for name, values in self.draws.items()}
         reports = chain_reports(self)
-        traces = {}
-        for key in reports[0]:
-            traces[key] = {f"chain {chain}": report[key] for chain, report in enumerate(reports)}
-        return traces | by_site
+        traces: dict[str, Any] = {}
+        for chain, report in enumerate(reports):
+            for key, value in report.items():
+                traces.setdefault(key, {})[f"chain {chain}"] = value
+        return Diagnostics(traces | by_site)
 
     def summary(self, prob: float = 0.9) -> None:
         """Print the continuous latents, and the variables of each field that mix worst.
@@ -210,7 +217,7 @@ class VectorizedMCMC(AbstractMCMC):
         fields = {name: values for name, values in self.draws.items() if values.dtype == np.uint8}
         others = [name for name in self.draws if name not in fields]
         if others:
-            print_summary({name: torch.from_numpy(self.draws[name]) for name in others}, prob)
+            print_summary({name: _as_floats(self.draws[name]) for name in others}, prob)
         if fields:
             print(f"{'':>20}{'mode':>7}{'share':>8}{'n_eff':>10}{'r_hat':>8}  {prob:.0%} set")
         for name, labels in fields.items():
@@ -243,9 +250,19 @@ def _print_field(name: str, labels: np.ndarray, statistics: dict[str, Tensor], p
     print(f"{name}: {r_hat.size} variables, the worst first; {num_constant} never change.")
 
 
+def _as_floats(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values if values.dtype.kind == "f" else values.astype(float))
+
+
 def _site_statistics(values: np.ndarray) -> dict[str, Tensor]:
     if values.dtype != np.uint8:
-        draws = torch.from_numpy(values)
-        return {"r_hat": split_gelman_rubin(draws), "n_eff": effective_sample_size(draws)}
+        draws = _as_floats(values)
+        varies = (draws != draws[0, 0]).flatten(0, 1).any(0)
+        n_eff = draws.new_full(varies.shape, torch.nan)
+        if varies.any():  # in Pyro's sum, one constant entry would make all NaN
+            n_eff[varies] = effective_sample_size(
+                draws.flatten(0, 1)[:, varies].unflatten(0, draws.shape[:2])
+            )
+        return {"r_hat": split_gelman_rubin(draws), "n_eff": n_eff}
     r_hat, ess = label_statistics(values)
     return {"r_hat": torch.from_numpy(r_hat), "n_eff": torch.from_numpy(ess)}

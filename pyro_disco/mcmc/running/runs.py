@@ -9,9 +9,10 @@ import torch
 
 from pyro_disco.fields.chains.state import BaseChains
 from pyro_disco.fields.solvers.feasibility import start_chains
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
+from pyro_disco.mcmc.model.routes import choose_routes
 from pyro_disco.mcmc.model.sites import (
-    BoundModel,
     Sites,
     Values,
     has_one_field_alone,
@@ -21,14 +22,13 @@ from pyro_disco.mcmc.model.sites import (
 )
 from pyro_disco.runtime.checks import new_rng
 
-_STEPS_BETWEEN_CHECKS = 16
-
 
 class Run(ABC):
     """Some chains. Values that go in or out have a leading axis of chains."""
 
     fields: list[str]  # the names of the sites that hold labels
     devices: dict[str, torch.device]  # of every latent
+    dtypes: dict[str, torch.dtype]  # as the model has them
 
     @abstractmethod
     def advance(self, num_sweeps: int = 1) -> None: ...
@@ -57,6 +57,20 @@ class Run(ABC):
     def logging(self) -> dict[str, str]: ...
 
 
+@torch.no_grad()
+def suits_a_field_run(model: BoundModel, sites: Sites) -> bool:
+    """Whether a field is the only latent, and each term below it follows one pixel."""
+    if not has_one_field_alone(sites):
+        return False
+    (name,) = latent_fields(sites)
+    if list(sites)[-1] == name:
+        return True
+    routes = choose_routes(model, sites)
+    likelihood = FieldLikelihood(model, sites, name, routes)
+    likelihood.probe(latent_values(sites))
+    return not likelihood.terms.is_coupled and likelihood.holds_at_random(new_rng())
+
+
 class FieldRun(Run):
     """Chains over a model's only latent, a field, with any likelihood folded into its unaries."""
 
@@ -66,32 +80,26 @@ class FieldRun(Run):
     def __init__(
         self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values
     ) -> None:
-        latents = latent_values(sites)
-        if not has_one_field_alone(sites):
-            raise ValueError(
-                f"model has the latents {list(latents)}, but annealing takes one field alone. Use "
-                "Gibbs, or fix the others with poutine.condition."
-            )
-        ((self._name, self._graph),) = latent_fields(sites).items()
+        (self._name,) = latent_fields(sites)
+        self._graph = sites[self._name].label_graph
         self.fields = [self._name]
         self.devices = {self._name: self._graph._unary.device}
+        self.dtypes = {self._name: torch.long}
         self._shape = tuple(self._graph.shape())
         self._num_chains = num_chains
         self._warmup_steps = warmup_steps
         self._rng = new_rng()
         self._temperatures: list[float] = []
 
-        is_last_site = list(sites)[-1] == self._name
-        self._likelihood = None if is_last_site else FieldLikelihood(model, self._name)
-        if self._likelihood:
-            potentials = self._likelihood.posterior(latents)
-            self._likelihood.check_rounding()
-            self._likelihood.check_at_random(self._rng)
+        if list(sites)[-1] == self._name:
+            potentials, constants = self._graph._potentials(with_copies=True), 0
         else:
-            potentials = self._graph._potentials(with_copies=True)
+            likelihood = FieldLikelihood(model, sites, self._name)
+            potentials = likelihood.posterior(latent_values(sites))
+            likelihood.check_rounding()
+            constants = likelihood.constants
         self._potentials, self._constants = potentials.without_constants()
-        if self._likelihood:
-            self._constants = self._constants + self._likelihood.constants
+        self._constants = self._constants + constants
         self._energies = np.empty((0, num_chains, self._potentials.num_graphs))
 
         labels = self._read_labels(starts) if starts else None
@@ -108,7 +116,6 @@ class FieldRun(Run):
         if step >= self._warmup_steps:
             self._potentials.check_precision(energies, only_order_matters=self._only_minimises)
         self._record_energies(step, energies + self._constants)
-        self._check_likelihood(step)
 
     def forget_after(self, num_steps: int) -> None:
         del self._temperatures[num_steps:]
@@ -123,14 +130,6 @@ class FieldRun(Run):
             room = np.full((step + 1, *energies.shape), np.nan)
             self._energies = np.concatenate([self._energies, room])
         self._energies[step] = energies
-
-    def _check_likelihood(self, step: int) -> None:
-        """Likely labellings may show a coupling that random ones hid. The chains take turns."""
-        num_checks, steps_since = divmod(step, _STEPS_BETWEEN_CHECKS)
-        if self._likelihood is None or steps_since:
-            return
-        labels = self.draws()[self._name][num_checks % self._num_chains]
-        self._likelihood.check(torch.from_numpy(labels).to(self.devices[self._name], torch.long))
 
     def draws(self) -> dict[str, np.ndarray]:
         return {self._name: self._current_labels().reshape(-1, *self._shape)}

@@ -1,6 +1,7 @@
 """Sum one field out: exactly, or with the gradient that persistent chains give."""
 
 import copy
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, NoReturn
 
@@ -17,8 +18,9 @@ from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.inner_chains import InnerChain
 from pyro_disco.fields.tables import stored_tensors
 from pyro_disco.implicit.scopes import is_under_a_guide
+from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
-from pyro_disco.mcmc.model.sites import BoundModel, Values
+from pyro_disco.mcmc.model.sites import Values
 from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.precision import in_float64
 
@@ -76,16 +78,24 @@ class SummedField:
         if self._has_new_data:
             self._earlier_data = {name: value.detach().clone() for name, value in data.items()}
         if self._likelihood is not None:
-            self._likelihood.model = model
-            try:
+            self._likelihood.terms.model = model
+            with suppress(ValueError):
                 self._likelihood.probe(values)
-                self._likelihood.check_at_random(self._rng, 1 + self._has_new_data)
-                return
-            except ValueError:
-                pass
-        self._likelihood = FieldLikelihood(model, self.name)
-        self._likelihood.probe(values)
-        self._likelihood.check_at_random(self._rng)
+                if self._likelihood.holds_at_random(self._rng, 1 + self._has_new_data):
+                    return
+        self._likelihood = None
+        with torch.no_grad():
+            likelihood = FieldLikelihood(model, model.run(values), self.name)
+        likelihood.probe(values)
+        if not likelihood.holds_at_random(self._rng):
+            likelihood.terms.widen()
+        if likelihood.terms.is_coupled:
+            site = likelihood.terms.site_of(int(likelihood.terms.form.groups.argmax()))
+            raise ValueError(
+                f"Site {site!r} couples the pixels of {self.name!r}, so they cannot be summed out. "
+                "Sample the plain model with Gibbs(model), which takes any likelihood."
+            )
+        self._likelihood = likelihood
 
     @property
     def _found(self) -> FieldLikelihood:

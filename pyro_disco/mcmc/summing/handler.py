@@ -17,7 +17,8 @@ from pyro_disco.fields.graph import FactorGraph
 from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.implicit.observations import layers_of
 from pyro_disco.implicit.scopes import is_used_as_a_density
-from pyro_disco.mcmc.model.sites import BoundModel, Model, Values
+from pyro_disco.mcmc.model.bound import BoundModel, Model
+from pyro_disco.mcmc.model.sites import Values
 from pyro_disco.mcmc.summing.field import SummedField, Unavailable
 from pyro_disco.pyro_internals import (
     active_handlers,
@@ -36,8 +37,8 @@ def marginalized(model: Model) -> Callable[..., None]:
     """The model with its latent :class:`FactorGraph` sites summed out, for SVI and NUTS.
 
     Within the exact budget, its density is exact. Past it, chains that persist from step to step
-    give SVI its gradient, and NUTS is refused. The likelihood must factorise over the pixels, as
-    for :class:`Gibbs`. The result returns nothing, as it has no labels: use the model itself to
+    give SVI its gradient, and NUTS is refused. Each term of the likelihood must follow one
+    pixel. The result returns nothing, as it has no labels: use the model itself to
     predict.
 
     :param model: a Pyro model, with any ``poutine.condition`` or :func:`scored` already applied.

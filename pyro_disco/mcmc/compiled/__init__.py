@@ -1,0 +1,1 @@
+"""The compiled loops of the moves that a model judges."""
