@@ -86,7 +86,8 @@ class NoiseAsLatent(Messenger):
     ) -> tuple[Implicit, Tensor]:
         source = layers_of(distribution)[-1]
         if isinstance(source, TransformedDistribution):
-            inner, value = self._draw(name, source.base_dist, source.base_dist.shape(), event_dim)
+            base: Any = source.base_dist
+            inner, value = self._draw(name, base, base.shape(), event_dim)
             for transform in source.transforms:
                 value = transform(value)
             return inner, value

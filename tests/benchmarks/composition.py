@@ -1,4 +1,4 @@
-"""Likelihoods that couple pixels, and label images as a prior: speed on one core, and calibration."""
+"""Likelihoods that couple pixels, and label images as a prior: speed and calibration."""
 
 import sys
 import time
@@ -60,7 +60,7 @@ def deblurring(side=128, num_samples=600):
     per_sweep = slowest_total(draws[None]) / len(draws)
     sweep = peers.numpyro_sweep_time(start, image.numpy(), COUPLING, NOISE)
     print(
-        f"Effective draws a second: {ours:.2f}; NumPyro's DiscreteHMCGibbs {per_sweep / sweep:.4f}, "
+        f"Effective draws a second: {ours:.2f}; DiscreteHMCGibbs {per_sweep / sweep:.2f}, "
         f"at {sweep:.1f} s a sweep; {ours * sweep / per_sweep:.0f} times as many"
     )
 

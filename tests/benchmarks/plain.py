@@ -155,7 +155,7 @@ def mean_agreement(logits, coupling, num_sweeps):
 
 @numba.njit
 def single_flips(start, image, coupling, noise, num_sweeps):
-    """Metropolis flips of one pixel at a time, below a 5×5 box blur. The labels after each sweep."""
+    """Metropolis flips of single pixels, below a 5×5 box blur. The labels after each sweep."""
     height, width = start.shape
     labels = start.copy()
     residuals = image.astype(np.float64)

@@ -56,7 +56,7 @@ class Replay:
         with in_private(), AsDensity(self.memo):
             traced = poutine.trace(poutine.condition(gaps(JoinsObsMask()(self.model)), values))
             nodes = traced.get_trace(*self.args, **self.kwargs).nodes
-        sites = {name: site for name, site in nodes.items() if _is_variable(site)}
+        sites: dict[str, Any] = {name: site for name, site in nodes.items() if _is_variable(site)}
         for name, given in gaps.given.items():
             data = {"name": f"{name}_observed", "value": given, "completed": values[name]}
             sites[f"{name}_observed"] = sites[name] | data

@@ -42,6 +42,9 @@ class _Kind(NamedTuple):
 class CellMoves:
     """The warm-up finds which kinds of proposal change most labels, and where."""
 
+    potentials: Potentials
+    _sweeper: LabelLaneSweeper
+
     def __init__(self, terms: Terms, posterior: Potentials, rng: np.random.Generator) -> None:
         self.form = terms.form
         self.sums = Sums(terms, terms.form.groups, terms.form.footprints.shape[0])

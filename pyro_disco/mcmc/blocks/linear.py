@@ -1,6 +1,6 @@
 """Compiled proposals below a blur, a pooling or a total, with Normal or Poisson noise.
 
-Their weights are found by trial, which proves nothing. So the model judges each proposal as a whole,
+Their weights are found by trial, which proves nothing. So the model judges each whole proposal,
 and if it refuses many, the chain moves cell by cell instead.
 """
 
@@ -54,7 +54,7 @@ class LinearMoves:
         rng: np.random.Generator,
         adapts: bool,
     ) -> Sites | None:
-        """From the flat labels, at which the model has these sites. None if its form has changed."""
+        """From flat labels, at which the model has these sites. None if its form has changed."""
         cells, likelihood = self._cells, self._likelihood
         # Every pixel is drawn once, and then the restless ones are drawn and swapped.
         restless = cells.draw_seeds(max(len(state) // 4, _FEWEST_VISITS))

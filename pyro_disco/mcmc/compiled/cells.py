@@ -1,6 +1,6 @@
 """Choose cells of pixels that share no term and no factor, and propose new labels in each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,8 @@ def choose_cells(
         if is_blocked[seed] or cell_of_footprint[footprint] >= 0:
             continue
         begin, end = pixels.starts[footprint], pixels.starts[footprint + 1]
-        length = 2 if is_pair else min(size, np.int64(end - begin))
+        room: Any = np.int64(end - begin)
+        length = 2 if is_pair else min(size, room)
         members[first] = seed
         if is_pair:
             members[first + 1] = _partner(links, seed, footprint, uniforms[number, 1])

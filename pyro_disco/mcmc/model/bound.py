@@ -20,7 +20,16 @@ from pyro_disco.implicit.observations import is_implicit, layers_of
 from pyro_disco.implicit.scopes import AsDensity, Memo
 from pyro_disco.mcmc.model.missing import JoinsObsMask
 from pyro_disco.mcmc.model.mixtures import component_of, given_its_component
-from pyro_disco.mcmc.model.sites import Heat, Output, Site, Sites, Values, within_counts
+from pyro_disco.mcmc.model.sites import (
+    Heat,
+    Output,
+    Site,
+    Sites,
+    Values,
+    continuous_latents,
+    latent_values,
+    within_counts,
+)
 from pyro_disco.pyro_internals import is_deterministic, mask_of, split_by_obs_mask
 
 Model = Callable[..., object]
@@ -55,6 +64,19 @@ class BoundModel:
         with poutine.block(hide_fn=hidden), recorder, recorder.noise, JoinsObsMask():
             self.model(*self.args, **self.kwargs)
         return recorder.sites
+
+    @torch.no_grad()
+    def survey(self) -> Sites:
+        """The sites at a start."""
+        sites = self.run({})
+        num_latents = len(latent_values(sites))
+        has_source = any(site.graph is not None or site.output for site in sites.values())
+        if not num_latents or (not has_source and num_latents == len(continuous_latents(sites))):
+            raise ValueError(
+                'model has no latent field. Give it an unobserved site such as pyro.sample("y", '
+                "FactorGraph(...)), or use NUTS for continuous models."
+            )
+        return sites
 
 
 def _is_no_parameter(msg: Any) -> bool:

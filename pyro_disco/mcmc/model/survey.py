@@ -8,21 +8,14 @@ from pyro_disco.implicit.scopes import Memo
 from pyro_disco.mcmc.model.bound import BoundModel
 from pyro_disco.mcmc.model.mixtures import is_a_mixture_of_images
 from pyro_disco.mcmc.model.routes import choose_routes
-from pyro_disco.mcmc.model.sites import Sites, continuous_latents, latent_fields, latent_values
+from pyro_disco.mcmc.model.sites import Sites, latent_fields
 from pyro_disco.mcmc.model.terms import Terms
 
 
 @torch.no_grad()
 def survey(model: BoundModel) -> tuple[BoundModel, Sites]:
     """The model as the chains are to run it, and its sites at a start."""
-    sites = model.run({})
-    latents = latent_values(sites)
-    has_field = any(site.graph is not None or site.output for site in sites.values())
-    if not latents or (not has_field and len(latents) == len(continuous_latents(sites))):
-        raise ValueError(
-            'model has no latent field. Give it an unobserved site such as pyro.sample("y", '
-            "FactorGraph(...)), or use NUTS for continuous models."
-        )
+    sites = model.survey()
     candidates = {name for name, site in sites.items() if is_a_mixture_of_images(site)}
     if not candidates:
         return model, sites

@@ -80,6 +80,11 @@ class FieldRun(Run):
     def __init__(
         self, model: BoundModel, sites: Sites, num_chains: int, warmup_steps: int, starts: Values
     ) -> None:
+        if not suits_a_field_run(model, sites):
+            raise ValueError(
+                "This kernel takes one field alone, above terms that each follow one pixel. Use "
+                "Gibbs."
+            )
         (self._name,) = latent_fields(sites)
         self._graph = sites[self._name].label_graph
         self.fields = [self._name]

@@ -39,7 +39,11 @@ _RULES: dict[str, Rule] = {}
 def sets_of_output(call: Call) -> np.ndarray:
     rule = _pointwise if torch.Tag.pointwise in call.operation.tags else _RULES.get(call.name)
     sets = rule(call) if rule else None
-    return call.unions.of_all(*map(call.sets_of, call.inputs)) if sets is None else sets
+    return of_all_inputs(call) if sets is None else sets
+
+
+def of_all_inputs(call: Call) -> np.ndarray:
+    return call.unions.of_all(*map(call.sets_of, call.inputs))
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -158,7 +162,7 @@ def _places(call: Call) -> tuple[np.ndarray, np.ndarray, list[int]] | None:
     known: list[Any] = []
     doubtful = []
     of_indices = []
-    axes = []
+    axes: list[int] = []
     for index in call.arguments["indices"]:
         if index is None:
             known.append(slice(None))
@@ -344,4 +348,4 @@ def _solve(call: Call) -> np.ndarray:
 @_rule("linalg_cholesky_ex linalg_inv_ex linalg_slogdet linalg_det")
 def _by_matrix(call: Call) -> np.ndarray:
     sets = call.unions.along(call.sets_of(call.first), [-1, -2])
-    return sets[(..., *[0] * (sets.ndim - len(call.shape)))]
+    return sets.reshape(sets.shape[: len(call.shape)])

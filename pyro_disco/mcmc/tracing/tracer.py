@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_disco.mcmc.tracing.rules import Call, sets_of_output
+from pyro_disco.mcmc.tracing.rules import Call, of_all_inputs, sets_of_output
 from pyro_disco.mcmc.tracing.unions import Unions
 
 # These read a tensor's values only to check them, or to choose between equal ways.
@@ -118,8 +118,7 @@ class _Operations(TorchDispatchMode):
         has_out = any(one.is_out for one in written)
         for tensor in filter(Tensor.numel, outputs):
             call = Call(operation, arguments, inputs, tensor.shape, tracer.sets_of, tracer.unions)
-            of_all = has_out and tracer.unions.of_all(*map(tracer.sets_of, inputs))
-            tracer.assign(tensor, of_all if has_out else sets_of_output(call))
+            tracer.assign(tensor, of_all_inputs(call) if has_out else sets_of_output(call))
 
 
 def _shape_follows(tracer: Tracer, operation: Any, arguments: Any, inputs: list[Tensor]) -> bool:
