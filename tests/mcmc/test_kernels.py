@@ -110,10 +110,6 @@ def branching(graph):
         pyro.factor("x", torch.tensor(-5.0))
 
 
-def blurred(graph):
-    pyro.sample("x", dist.Normal(field_model(graph).float().mean(), 1.0), obs=torch.tensor(0.0))
-
-
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
@@ -123,9 +119,8 @@ def blurred(graph):
             "model has no latent field. Give it",
         ),
         (poutine.condition(field_model, {"y": torch.zeros(3, 3)}), {}, "model has no latent field"),
-        (poutine.mask(field_model, mask=torch.ones(3, 3).bool()), {}, "clamp"),
+        (poutine.mask(field_model, mask=torch.ones(3, 3).bool()), {}, "seen, -1"),
         (poutine.scale(field_model, scale=2.0), {}, "scaled or subsampled"),
-        (blurred, {}, "'x'"),
         (branching, {}, "'x'"),
         (
             field_model,

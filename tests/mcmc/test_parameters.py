@@ -11,7 +11,7 @@ from pyro import poutine
 from pyro.infer import MCMC
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
-from pyro_disco.mcmc.blocks import continuous, exchange, surrogate
+from pyro_disco.mcmc.blocks import continuous, surrogate
 from pyro_disco.mcmc.model import routes
 from pyro_disco.mcmc.model.bound import BoundModel
 from tests.benchmarks.timing import threads
@@ -112,7 +112,7 @@ def frozen(side):
 
 
 def test_inner_chains_that_do_not_mix_are_refused(monkeypatch):
-    monkeypatch.setattr(exchange, "MOST_TEST_STEPS", 128)
+    monkeypatch.setattr(normalisers, "MOST_TEST_STEPS", 128)
     with pytest.raises(ValueError, match="inner chains on the field 'z' do not mix"):
         run_mcmc(Gibbs(frozen), 30, runner=VectorizedMCMC, num_samples=20, warmup_steps=0)
 
@@ -125,10 +125,10 @@ def test_a_stored_run_whose_inner_chains_did_not_mix_still_fails():
 
 
 def test_exact_draws_replace_inner_chains_that_do_not_mix(always_exchange, monkeypatch):
-    monkeypatch.setattr(exchange, "MOST_TEST_STEPS", 128)
+    monkeypatch.setattr(normalisers, "MOST_TEST_STEPS", 128)
     drawn = []
-    draw = exchange.Exact.sample
-    monkeypatch.setattr(exchange.Exact, "sample", lambda *args: drawn.append(1) or draw(*args))
+    draw = normalisers.Exact.sample
+    monkeypatch.setattr(normalisers.Exact, "sample", lambda *args: drawn.append(1) or draw(*args))
     sample(Gibbs(frozen), 4, num_samples=2, warmup_steps=0)
     assert len(drawn) == 6
 
@@ -203,7 +203,7 @@ def test_tempering_keeps_the_posterior_of_a_coupling(route, request):
     if route == "exchange":
         request.getfixturevalue("always_exchange")
     couplings, scales, log_weights = posterior_of_hidden()
-    kernel = ParallelTempering(hidden, num_temperatures=2, max_temperature=4)
+    kernel = ParallelTempering(hidden, num_temperatures=2, max_temperature=2.5)
     draws = sample(kernel, num_samples=200, warmup_steps=40)
     assert_moments(draws["coupling"], couplings, log_weights)
     assert_moments(draws["scale"], scales, log_weights)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.special import logsumexp
 
-from pyro_disco.diagnostics.draws import Arrays
+from pyro_disco.diagnostics.draws import Arrays, is_labels
 from pyro_disco.diagnostics.export.masks import graph_of, seen_entries
 from pyro_disco.diagnostics.export.replay import Replay, Values, in_private
 from pyro_disco.fields.pseudolikelihood import conditional_log_probs
@@ -62,6 +62,8 @@ def pointwise_log_prior(replay: Replay) -> Arrays:
 
 def _likelihoods_of_labels(replay: Replay) -> list[FieldLikelihood]:
     """Of the sites of labels whose data factorise, with the largest last."""
+    if not any(map(is_labels, replay.draws.sites.values())):
+        return []
     model = BoundModel(replay.model, replay.args, replay.kwargs, memo=replay.memo)
     with in_private():
         sites = model.run(replay.values(0, 0))

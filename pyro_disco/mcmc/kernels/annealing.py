@@ -37,6 +37,7 @@ class SimulatedAnnealing(FieldKernel):
         end_temperature: float = END_TEMPERATURE,
     ) -> None:
         super().__init__(model)
+        self.transforms = {}  # Pyro's call for them would start a chain without cooling, and warn
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.end_temperature = check_positive("end_temperature", end_temperature)
         if end_temperature > start_temperature:

@@ -58,6 +58,7 @@ class SummedField:
         self._rng = np.random.default_rng(0)  # for checks, on which no result depends
         self._chains: dict[str, _PersistentChain] = {}
         self._earlier_data: Values = {}
+        self._earlier_call: tuple[Any, ...] = ()
 
     def probe(self, model: BoundModel, values: Values, data: Values) -> None:
         self._find_likelihood(model, values, data)
@@ -71,23 +72,28 @@ class SummedField:
             self._num_rounded_probes = 0
 
     def _find_likelihood(self, model: BoundModel, values: Values, data: Values) -> None:
-        """Which pixel each term follows is kept from call to call, for as long as it holds."""
+        """Which pixel each term follows is kept while the arguments and the data stay."""
         self._has_new_data = data.keys() != self._earlier_data.keys() or not all(
             _same_values(value, self._earlier_data[name]) for name, value in data.items()
         )
         if self._has_new_data:
             self._earlier_data = {name: value.detach().clone() for name, value in data.items()}
-        if self._likelihood is not None:
+        call = values[self.name].shape, *model.args, *model.kwargs.values()
+        is_same_call = len(call) == len(self._earlier_call) and all(
+            map(_is_same_argument, call, self._earlier_call)
+        )
+        self._earlier_call = call
+        if self._likelihood is not None and is_same_call and not self._has_new_data:
             self._likelihood.terms.model = model
             with suppress(ValueError):
                 self._likelihood.probe(values)
-                if self._likelihood.holds_at_random(self._rng, 1 + self._has_new_data):
+                if self._likelihood.holds_at_random(self._rng, 1):
                     return
         self._likelihood = None
         with torch.no_grad():
             likelihood = FieldLikelihood(model, model.run(values), self.name)
         likelihood.probe(values)
-        if not likelihood.holds_at_random(self._rng):
+        if not likelihood.holds_at_random(self._rng, 1):
             likelihood.terms.widen()
         if likelihood.terms.is_coupled:
             site = likelihood.terms.site_of(int(likelihood.terms.form.groups.argmax()))
@@ -226,6 +232,10 @@ def _statistics(potentials: Potentials, counts_matter: bool, labels: np.ndarray)
     if counts_matter:
         columns += [(labels == label).sum((1, 2)) for label in (0, potentials.max_labels - 1)]
     return np.stack(columns, 1)
+
+
+def _is_same_argument(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, torch.Size) and first == second)
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:
