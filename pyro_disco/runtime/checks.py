@@ -17,6 +17,10 @@ class PyroDiscoWarning(UserWarning):
     """Every warning of this package. The input was read exactly, and the answer may be weak."""
 
 
+class RefusalError(ValueError):
+    """The model's fault, and no overflow at one point that a sampler could step back from."""
+
+
 class WrongNetworkError(Exception):
     """A file is whole, and the caller's ``network`` does not go with it."""
 

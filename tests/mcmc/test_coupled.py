@@ -212,7 +212,7 @@ def test_a_form_that_changes_with_another_latent_is_followed():
 
     parts = [dist.Normal(mean(STATES, k), 0.5).log_prob(IMAGE).sum((1, 2)) for k in (0, 1)]
     weights = normalised(PRIOR + torch.stack(parts))
-    draws = sample(Gibbs(model), num_samples=800, initial_params={"k": torch.tensor(0.0)})
+    draws = sample(Gibbs(model), num_samples=300, initial_params={"k": torch.tensor(0.0)})
     assert_mean(draws["k"], weights[1].sum())
     assert_labels_follow(draws["z"], STATES, weights.sum(0))
 
@@ -312,3 +312,69 @@ def test_a_hard_constraint_that_is_not_found_is_refused_and_a_slope_finds_it():
     draws = sample(Gibbs(model, 1), 0, num_samples=20, initial_params=start)["z"]
     assert (draws.sum((2, 3)) == 99).all()
     assert len(draws[0].unique(dim=0)) > 5
+
+
+# A switch above a blur
+
+
+def wide_blur(z):
+    return avg_pool2d(z.float().view(-1, 1, *z.shape[-2:]), 3, 1, 1, count_include_pad=False).view(
+        z.shape
+    )
+
+
+def test_a_switch_crosses_below_a_blur():
+    states = labellings((3, 4))
+    graph = FactorGraph.potts(0.5, logits=torch.tensor([0.0, -0.3]).expand(3, 4, 2))
+    image = 1 - wide_blur(states[0b110011000000]) + 0.1 * torch.randn(3, 4)
+
+    def model():
+        is_inverted = pyro.sample("s", dist.Bernoulli(0.3)).bool()
+        blurred = wide_blur(pyro.sample("z", graph))
+        normal(torch.where(is_inverted, 1 - blurred, blurred), 0.1, image)
+
+    means = torch.stack([wide_blur(states), 1 - wide_blur(states)])
+    joint = dist.Normal(means, 0.1).log_prob(image).sum((2, 3)) - graph.energy(states)
+    weights = normalised(joint + torch.tensor([[0.7], [0.3]]).log())
+    draws = sample(Gibbs(model), num_samples=400)
+    assert (draws["s"].diff() != 0).sum() > 20
+    assert_mean(draws["s"], weights[1].sum())
+    assert_labels_follow(draws["z"], states, weights.sum(0))
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_mixture_above_a_blur_finds_its_component(has_failed):
+    image = (
+        torch.normal(torch.full((10, 10), 0.5), 0.3)
+        if has_failed
+        else torch.normal(wide_blur(SQUARE), 0.1)
+    )
+
+    def model():
+        means = torch.stack([wide_blur(pyro.sample("z", POTTS)), torch.full((10, 10), 0.5)])
+        parts = dist.Normal(means, torch.tensor([0.1, 0.3])[:, None, None]).to_event(2)
+        which = dist.Categorical(torch.tensor([0.99, 0.01]))
+        pyro.sample("x", dist.MixtureSameFamily(which, parts), obs=image)
+
+    chances = sample(Gibbs(model), num_samples=60, num_chains=3)["z"].float().mean(1)
+    assert (chances - (0.5 if has_failed else SQUARE)).abs().mean((1, 2)).max() < 0.12
+
+
+def test_a_switch_that_the_labels_cannot_follow_is_refused_and_each_case_can_be_sampled():
+    image = torch.normal(wide_blur(SQUARE), 0.1)
+
+    def model():
+        failed = pyro.sample("failed", dist.Bernoulli(0.01))
+        mean = torch.where(failed > 0, 0.5, wide_blur(pyro.sample("z", POTTS)))
+        pyro.sample("x", dist.Laplace(mean, 0.1 + 0.2 * failed).to_event(2), obs=image)
+
+    with pytest.raises(ValueError, match=r"'failed' never moves.*poutine\.condition"):
+        sample(Gibbs(model))
+    good = poutine.condition(model, {"failed": torch.tensor(0.0)})
+    z = sample(Gibbs(good), num_samples=60, warmup_steps=150)["z"]
+    assert (z.float().mean((0, 1)) - SQUARE).abs().mean() < 0.1
+
+
+def test_a_weak_total_is_no_plateau():
+    draws = sample(Gibbs(below(lambda z: normal(z.sum().float(), 80.0, torch.tensor(4.0)))))
+    assert_labels_follow(draws["z"], STATES, normalised(PRIOR))

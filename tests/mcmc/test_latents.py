@@ -368,6 +368,40 @@ def test_an_implicit_draw_may_be_a_fields_unaries():
     assert_mean(draws**2, chances @ biases**2 / chances.sum())
 
 
+def test_a_masked_latent_is_refused_and_is_right_without_its_mask():
+    def model(is_masked):
+        on = pyro.sample("on", dist.Bernoulli(0.5))
+        with poutine.mask(mask=on.bool() if is_masked else True):
+            size = pyro.sample("size", STANDARD)
+        pyro.sample("y", dist.Normal(on * size, 1.0), obs=torch.tensor(2.0))
+
+    with pytest.raises(ValueError, match=r"'size' is masked.*Mask only data"):
+        sample(Gibbs(model), True)
+    odds = dist.Normal(0.0, torch.tensor([1, 2**0.5])).log_prob(torch.tensor(2.0)).softmax(0)
+    assert_mean(sample(Gibbs(model), False, warmup_steps=60)["on"], odds[1])
+
+
+def test_a_rare_value_of_a_latent_may_change_a_field():
+    def model():
+        is_rare = pyro.sample("k", dist.Categorical(torch.ones(20))) == 7
+        graph = FactorGraph.potts(2.0 * is_rare, logits=torch.zeros(2, 2, 2))
+        pyro.sample("z", graph, obs=torch.zeros(2, 2))
+
+    chance = (2.0 * agreements(STATES)).softmax(0)[0]
+    assert_mean(sample(Gibbs(model), num_samples=150)["k"] == 7, chance / (chance + 19 / 16))
+
+
+def test_counts_start_where_the_data_are_possible():
+    seen = torch.tensor([40.0, 3.0])
+
+    def model():
+        share = pyro.sample("share", dist.Beta(2.0, 2.0))
+        with pyro.plate("sites", 2):
+            pyro.sample("seen", dist.Binomial(pyro.sample("n", dist.Poisson(5.0)), share), obs=seen)
+
+    assert (sample(Gibbs(model), num_samples=5, warmup_steps=5)["n"] >= seen).all()
+
+
 # What a run shows
 
 

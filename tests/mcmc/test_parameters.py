@@ -11,7 +11,7 @@ from pyro import poutine
 from pyro.infer import MCMC
 
 from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
-from pyro_disco.mcmc.blocks import continuous, surrogate
+from pyro_disco.mcmc.blocks import continuous, normalisers, surrogate
 from pyro_disco.mcmc.model import routes
 from pyro_disco.mcmc.model.bound import BoundModel
 from tests.benchmarks.timing import threads

@@ -1,6 +1,6 @@
 """What a chain asks of its blocks, and what it tells them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -24,11 +24,10 @@ class Setup:
     rng: np.random.Generator
     nuts_options: dict[str, Any]
     cluster_moves: bool
+    bridged: set[str] = field(default_factory=set)  # the sites that follow a switch with a bridge
 
     def density_of(self, names: list[str]) -> Conditional:
-        left_out = [
-            field for field, movers in self.routes.movers.items() if movers.isdisjoint(names)
-        ]
+        left_out = [name for name, movers in self.routes.movers.items() if movers.isdisjoint(names)]
         left_out += self.routes.exchanged
         left_out += [name for name, site in self.sites.items() if site.is_white]
         return Conditional(self.model, self.sites, names, left_out)

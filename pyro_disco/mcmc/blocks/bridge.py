@@ -1,8 +1,8 @@
 """Change a switch, such as a mixture's component, together with the field whose data it governs.
 
-Given the labels, a switch over a whole image never moves. So the labels follow it, through
-densities between the old and the new, and the work on the way decides (Karagiannis and Andrieu
-2013).
+Given the labels, a switch over a whole image never moves. So the data let go of the labels step by
+step, the switch changes, and the data take hold again. The work on the way decides (Karagiannis and
+Andrieu 2013). The model itself is asked at both ends, so the steps between may be approximate.
 """
 
 from typing import Self
@@ -12,19 +12,20 @@ import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pyro_disco.fields.chains.state import Chains
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.mcmc.blocks.base import Setup, Statistics
+from pyro_disco.mcmc.blocks.melting import Melting
 from pyro_disco.mcmc.blocks.sweep import SweepBlock
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood, ImpossibleError
 from pyro_disco.mcmc.model.sites import Sites, latent_fields, latent_values
-from pyro_disco.mcmc.model.terms import Terms
+from pyro_disco.mcmc.model.terms import Sums, Terms
+from pyro_disco.runtime.checks import RefusalError
 
 _LEAST_PIXELS_PER_SWITCH = 4
-_SHARES = np.sin(np.linspace(0, np.pi / 2, 25)[1:-1]) ** 2  # of the new density, on the way
-_HIGHEST_ENERGY = 50.0  # on the way, so that a label may pass from forbidden to allowed
+_SHARES = np.linspace(0, 1, 21)[1:-1] ** 2.5  # of the data's energy, on the way up
 _SELDOM = 8  # steps between bridges, where the warm-up's were all but refused
 _LEAST_CHANCE = 0.01
+_PATIENCE = 100  # steps, or the warm-up, for a switch that no bridge can carry
 
 
 class BridgeBlock:
@@ -35,100 +36,137 @@ class BridgeBlock:
         self._name = name
         self._sweep = SweepBlock(setup, name)
         self._likelihood = likelihood
+        self._melting = Melting(likelihood, setup.rng)
         self._rng = setup.rng
-        self._chains: Chains | None = None
+        self._heat = setup.model.heat
         self._chances: list[float] = []
         self._interval = 1
-        self._link(self._sweep.likelihood.terms, setup.sites)
+        self._link(setup.sites)
+        self._has_moved = np.zeros(len(self._part_of_switch), bool)
+        by_site = likelihood.terms.split(self._is_switched)
+        setup.bridged.update(site for site, follows in by_site.items() if follows.any())
 
     @classmethod
     def claim(cls, setup: Setup, latents: list[str]) -> Self | None:
         model, sites, routes = setup.model, setup.sites, setup.routes
-        switches = [
-            name for name in latents if sites[name].has_labels and name not in routes.movers
-        ]
+        moving = {name for movers in routes.movers.values() for name in movers}
+        switches = [name for name in latents if sites[name].has_labels]
         for field in [name for name in latent_fields(sites) if name in routes.constant]:
             most = sites[field].value.numel() / _LEAST_PIXELS_PER_SWITCH
             for name in switches:
-                if sites[name].labels.numel() > most:
+                if sites[name].labels.numel() > most or name in {*moving, *routes.movers}:
                     continue
-                terms = Terms(model, sites, name, routes)
                 likelihood = FieldLikelihood(model, sites, field, routes)
-                follows = terms.split(terms.components()[1] >= 0)
-                is_shared = any(
-                    (follows[site] & (likelihood.owners_of(site) >= 0)).any()
-                    for site in sites.keys() - {name, field, *likelihood.terms.moved, *terms.moved}
-                )
-                if is_shared and not terms.moved and not likelihood.terms.is_coupled:
+                if likelihood.terms.moved:
+                    continue
+                of_switch = _switch_of_terms(Terms(model, sites, name, routes), likelihood.terms)
+                if ((of_switch >= 0) & (likelihood.terms.components()[1] >= 0)).any():
                     return cls(setup, name, likelihood)
         return None
 
-    def _link(self, terms: Terms, sites: Sites) -> None:
+    def _link(self, sites: Sites) -> None:
         """Number the parts: switches and graphs that share no term with those of another."""
-        self._form = terms.form
-        likelihood = self._likelihood
-        graph = sites[likelihood.terms.name].label_graph
-        of_switch, of_term = terms.components()
-        by_site = terms.split(of_term) | {self._name: of_switch}
-        of_term = np.concatenate([by_site[site] for site in likelihood.terms.form.sizes])
-        graphs = likelihood.terms.form.owners // graph.event_shape.numel()
-        is_shared = (of_term >= 0) & (graphs >= 0)
-        size = len(of_switch) + graph.batch_shape.numel()
-        pairs = of_term[is_shared], len(of_switch) + graphs[is_shared]
-        links = sparse.csr_array((np.ones(is_shared.sum(), bool), pairs), shape=(size, size))
-        self._num_parts, parts = connected_components(links, directed=False)
-        self._part_of_switch = parts[of_switch]
-        self._part_of_graph = parts[len(of_switch) :]
-        self._part_of_term = np.append(parts, -1)[of_term]
+        switches, terms = self._sweep.likelihood.terms, self._likelihood.terms
+        self._forms = switches.form, terms.form
+        of_switch, _ = switches.components()
+        switch_of_term = _switch_of_terms(switches, terms)
+        of_pixel, pixel_of_term = terms.components()
+        self._is_switched = switch_of_term >= 0
+        is_shared = self._is_switched & (pixel_of_term >= 0)
+
+        # The nodes are the pixels' components, then the graphs, and then the switches' components.
+        graphs = (
+            len(of_pixel)
+            + np.arange(len(of_pixel)) // sites[terms.name].label_graph.event_shape.numel()
+        )
+        first_switch = graphs[-1] + 1
+        ends = np.append(of_pixel, pixel_of_term[is_shared])
+        other_ends = np.append(graphs, first_switch + switch_of_term[is_shared])
+        size = first_switch + len(of_switch)
+        links = sparse.csr_array((np.ones(len(ends), bool), (ends, other_ends)), shape=(size, size))
+        parts = connected_components(links, directed=False)[1]
+        used, numbers = np.unique(
+            np.append(parts[graphs], parts[first_switch + of_switch]), return_inverse=True
+        )
+        self._num_parts = len(used)
+        self._part_of_pixel, self._part_of_switch = np.split(numbers, [len(graphs)])
+        nodes = np.where(self._is_switched, first_switch + switch_of_term, pixel_of_term)
+        part_of_term = np.where(nodes >= 0, np.searchsorted(used, parts[nodes]), -1)
+        self._sums = Sums(terms, part_of_term, self._num_parts)
 
     def start(self, sites: Sites, temperature: float, warmup_steps: int) -> Sites:
         self._warmup_steps = warmup_steps
         return self._sweep.start(sites, temperature, warmup_steps)
 
     def step(self, sites: Sites, step: int, temperature: float) -> tuple[Sites, Statistics]:
+        before = sites[self._name].labels
         sites, _ = self._sweep.step(sites, step, temperature)
         if step == self._warmup_steps and self._chances:
             is_rare = np.mean(self._chances[len(self._chances) // 2 :]) < _LEAST_CHANCE
             self._interval = _SELDOM if is_rare else 1
-        if step % self._interval or self._likelihood.terms.is_coupled:
-            return sites, {}
-        if self._sweep.likelihood.terms.form is not self._form:
-            self._link(self._sweep.likelihood.terms, sites)
-        try:
-            return self._bridge(sites, step, temperature), {}
-        except ImpossibleError:  # under the proposal
-            return sites, {}
+        if self._sweep.likelihood.terms.form is not self._forms[0]:
+            self._link(sites)
+        if step % self._interval == 0:
+            try:
+                sites = self._bridge(sites, step < self._warmup_steps, temperature)
+            except ImpossibleError:  # under the proposal
+                self._chances.append(0.0)
+        if temperature == 1 and self._heat.beta == 1:
+            self._has_moved |= (sites[self._name].labels != before).flatten().numpy(force=True)
+            if step == max(self._warmup_steps, _PATIENCE):
+                self._check_is_weighed()
+        return sites, {}
 
     def report(self) -> Statistics:
         return self._sweep.report()
 
-    def _bridge(self, sites: Sites, step: int, temperature: float) -> Sites:
-        likelihood, switch = self._likelihood, sites[self._name]
+    def _check_is_weighed(self) -> None:
+        """Without sweeps below all its data, a bridge is no evidence against the other values."""
+        terms = self._likelihood.terms
+        by_site = terms.split(self._is_switched & (terms.form.groups >= 0))
+        known = self._melting.linear_sites
+        sites = [
+            site for site, is_coupled in by_site.items() if is_coupled.any() and site not in known
+        ]
+        if sites and not self._has_moved.all():
+            raise RefusalError(
+                f"The switch {self._name!r} never moves, and below site {sites[0]!r} the labels of "
+                f"{terms.name!r} cannot follow it, so its chances are unknown. Give that site "
+                "Normal or Poisson noise about weighted sums of the pixels; or fix the switch with "
+                "poutine.condition, and sample each case."
+            )
+
+    def _bridge(self, sites: Sites, adapts: bool, temperature: float) -> Sites:
+        likelihood, melting, switch = self._likelihood, self._melting, sites[self._name]
         field = sites[likelihood.terms.name]
         old = switch.labels.numpy(force=True).ravel()
         new = self._propose(old, switch.label_graph._potentials())
         values = latent_values(sites)
-        likelihood.posterior(values)
-        first, first_best = likelihood.energies, likelihood.best
-        likelihood.posterior(values | {self._name: switch.value_of(torch.from_numpy(new))})
-        constants = np.bincount(
-            self._part_of_term + 1, likelihood.best - first_best, 1 + self._num_parts
-        )
-
-        before = (
-            field.value.numpy(force=True).astype(np.uint8).reshape(likelihood.prior.fixed.shape)
-        )
-        after, work = self._anneal(before, first, likelihood.energies, temperature)
-        if likelihood.check(torch.from_numpy(after)) is None:
-            likelihood.terms.widen()
+        proposed = values | {self._name: switch.value_of(torch.from_numpy(new))}
+        known = melting.linear_sites
+        ends = [melting.end_at(one, self._is_switched, adapts) for one in (values, proposed)]
+        if melting.linear_sites != known:  # the first end lacks what the second has found
             return sites
-        log_ratios = constants[1:] - np.bincount(self._part_of_graph, work, self._num_parts)
+
+        before = field.value.numpy(force=True).astype(np.uint8).ravel()
+        after = before.copy()
+        way = [(ends[0], share) for share in _SHARES[::-1]] + [
+            (ends[1], share) for share in _SHARES
+        ]
+        work = sum(melting.sweep(after, end, share, temperature) for end, share in way)
+        arrived = likelihood.check(torch.from_numpy(after))
+        if arrived is None:
+            likelihood.terms.widen()
+            self._link(sites)
+            return sites
+        log_ratios = self._sums(arrived) - self._sums(sites)
+        log_ratios += np.bincount(self._part_of_pixel, work, self._num_parts)
         chances = np.exp(np.minimum(log_ratios / temperature, 0))
-        if step < self._warmup_steps:
+        if adapts:
             self._chances.append(chances[self._part_of_switch].mean())
         is_accepted = self._rng.random(self._num_parts) < chances
         switches = np.where(is_accepted[self._part_of_switch], new, old)
-        labels = np.where(is_accepted[self._part_of_graph, None], after, before)
+        labels = np.where(is_accepted[self._part_of_pixel], after, before)
         values[self._name] = switch.value_of(torch.from_numpy(switches))
         values[field.name] = field.value_of(torch.from_numpy(labels))
         return likelihood.terms.model.run(values)
@@ -144,31 +182,9 @@ class BridgeBlock:
         new[chosen[is_allowed]] = labels[is_allowed]
         return new
 
-    def _anneal(
-        self, labels: np.ndarray, first: np.ndarray, last: np.ndarray, temperature: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The labels (B, V) at the end of the way between two energies, and each graph's work."""
-        prior, beta = self._likelihood.prior, self._likelihood.beta
-        ends = np.minimum([first, last], _HIGHEST_ENERGY)
-        pixels = np.arange(labels.size)
-        work = np.zeros(labels.size)
-        energies = first
-        for share in _SHARES:
-            work -= energies[pixels, labels.ravel()]
-            energies = (1 - share) * ends[0] + share * ends[1]
-            work += energies[pixels, labels.ravel()]
-            unary = prior.unary_array + energies.reshape(prior.unary.shape) / beta
-            chains = self._chains_on(prior.with_unary(torch.from_numpy(unary)), labels)
-            for backwards in (False, True):  # together they are their own reverse
-                chains.sweep(np.full(1, temperature / beta), backwards=backwards)
-            labels = chains.labels[0]
-        work += last[pixels, labels.ravel()] - energies[pixels, labels.ravel()]
-        return labels.copy(), work.reshape(labels.shape).sum(1)
 
-    def _chains_on(self, potentials: Potentials, labels: np.ndarray) -> Chains:
-        if self._chains and self._chains.can_set_energies(potentials):
-            self._chains.set_energies(potentials)
-        else:
-            self._chains = Chains(potentials, 1, self._rng)
-        self._chains.labels = labels[None]
-        return self._chains
+def _switch_of_terms(switches: Terms, field: Terms) -> np.ndarray:
+    """For each of the field's terms, the component of the switches that it follows, or −1."""
+    of_switch, of_term = switches.components()
+    by_site = switches.split(of_term) | {switches.name: of_switch}
+    return np.concatenate([by_site[site] for site in field.form.sizes])

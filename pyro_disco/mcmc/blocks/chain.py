@@ -74,10 +74,13 @@ class JointChain:
 
     @torch.no_grad()
     def start(self, temperature: float, warmup_steps: int) -> None:
-        """The fields go first, because the others need labels that are possible."""
+        """Counts go first and then fields, because the others need values that are possible."""
         self._warmup_steps = warmup_steps
         fields = latent_fields(self.sites).keys()
-        for block in sorted(self.blocks, key=lambda block: fields.isdisjoint(block.latents)):
+        for block in sorted(
+            self.blocks,
+            key=lambda block: (not isinstance(block, WalkBlock), fields.isdisjoint(block.latents)),
+        ):
             self.sites = block.start(self.sites, temperature, warmup_steps)
 
     @torch.no_grad()

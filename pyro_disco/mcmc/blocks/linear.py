@@ -24,27 +24,58 @@ _LEAST_ACCEPTANCE = 0.5
 _GRACE = 2  # proposals that count as accepted
 
 
+class LinearStandIn:
+    """Of those coupling sites whose means are found to be weighted sums."""
+
+    def __init__(self, likelihood: FieldLikelihood) -> None:
+        self._likelihood = likelihood
+        self.names: list[str] = []
+
+    def find(self, cells: CellMoves) -> None:
+        """At the likelihood's last probe. A site whose means no label moves there must wait."""
+        likelihood = self._likelihood
+        found = likelihood.terms.model.memo.setdefault((LinearStandIn, likelihood.terms.name), {})
+        for name in cells.sums.bins.keys() - found.keys():
+            if _is_known(likelihood.sites_by_label[0][name]):
+                weights = _Weights(likelihood, cells, name)
+                found |= {name: weights.find()} if weights.respond else {}
+        names = [name for name in cells.sums.bins if found.get(name) is not None]
+        if len(names) > len(self.names):
+            self.names = names
+            by_pixel = sparse.csr_array(sparse.vstack([found[name] for name in names]).T)
+            self._data_of, self._weights = as_lists(by_pixel), by_pixel.data
+
+    def by_datum(self, by_term: np.ndarray) -> np.ndarray:
+        by_site = self._likelihood.terms.split(by_term)
+        return np.concatenate([by_site[name] for name in self.names])
+
+    def read(self) -> Linear:
+        """At the likelihood's last probe."""
+        by_label = self._likelihood.sites_by_label
+        parts = []
+        for name in self.names:
+            site = by_label[0][name]
+            levels = [_flat(sites[name], sites[name].distribution.mean) for sites in by_label]
+            is_poisson = isinstance(site.distribution, Poisson)
+            factors = _flat(site, site.scale) * _flat(site, 1 if site.mask is None else site.mask)
+            if not is_poisson:
+                factors = factors / _flat(site, site.distribution.scale) ** 2
+            data = np.where(factors > 0, _flat(site, site.value), 0)
+            parts.append((np.stack(levels, 1), data, factors, np.full(len(data), is_poisson)))
+        return Linear(self._data_of, self._weights, *map(np.concatenate, zip(*parts, strict=True)))
+
+
 class LinearMoves:
     def __init__(self, likelihood: FieldLikelihood, cells: CellMoves) -> None:
-        """``likelihood`` must have been probed."""
+        self.stand_in = LinearStandIn(likelihood)
         self._likelihood = likelihood
         self._cells = cells
         self._chances = [1.0] * _GRACE
-        memo, key = likelihood.terms.model.memo, (LinearMoves, likelihood.terms.name)
-        if key not in memo:
-            sites = likelihood.sites_by_label[0]
-            names = [name for name in cells.sums.bins if _is_known(sites[name])]
-            found = {name: _Weights(likelihood, cells, name).find() for name in names}
-            memo[key] = {name: weights for name, weights in found.items() if weights is not None}
-        self._names = list(memo[key])
-        if self._names:
-            by_pixel = sparse.csr_array(sparse.vstack(list(memo[key].values())).T)
-            self._data_of, self._weights = as_lists(by_pixel), by_pixel.data
 
     @property
     def is_accepted(self) -> bool:
         recent = self._chances[-20:]
-        return bool(self._names) and sum(recent) / len(recent) >= _LEAST_ACCEPTANCE
+        return bool(self.stand_in.names) and sum(recent) / len(recent) >= _LEAST_ACCEPTANCE
 
     def move(
         self,
@@ -64,9 +95,9 @@ class LinearMoves:
         if rng.random() < 0.5:  # either order undoes the other
             pairs = pairs[::-1, ::-1].copy()
         new = state.copy()
-        change = sweep_linear(
+        changes = sweep_linear(
             *cells.packed,
-            self._read(),
+            self.stand_in.read(),
             new,
             pairs,
             likelihood.beta,
@@ -76,31 +107,12 @@ class LinearMoves:
         proposed = likelihood.check(torch.from_numpy(new))
         if proposed is None:
             return None
-        log_ratio = (cells.sums(proposed) - cells.sums(sites)).sum() + change
+        log_ratio = (cells.sums(proposed) - cells.sums(sites)).sum() + changes.sum()
         chance = float(np.exp(min(log_ratio / temperature, 0)))
         if adapts:
             self._chances.append(chance)
             cells.note_unrest(slice(None), new != state)
         return proposed if rng.random() < chance else sites
-
-    def _read(self) -> Linear:
-        """At the present values of the other latents."""
-        by_label = self._likelihood.sites_by_label
-        parts = []
-        for name in self._names:
-            site = by_label[0][name]
-            levels = np.stack(
-                [_flat(sites[name], sites[name].distribution.mean) for sites in by_label], 1
-            )
-            is_poisson = isinstance(site.distribution, Poisson)
-            factors = _flat(site, site.scale) * _flat(
-                site, True if site.mask is None else site.mask
-            )
-            if not is_poisson:
-                factors = factors / _flat(site, site.distribution.scale) ** 2
-            data = np.where(factors > 0, _flat(site, site.value), 0)
-            parts.append((levels, data, factors, np.full(len(data), is_poisson)))
-        return Linear(self._data_of, self._weights, *map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _is_known(site: Site) -> bool:
@@ -124,6 +136,7 @@ class _Weights:
         self._label = int(np.argmax([abs(level - levels[0]).sum() for level in levels]))
         self._first = levels[0]
         self._whole = levels[self._label] - levels[0]
+        self.respond = bool(self._whole.any())
         self._groups = likelihood.terms.split(cells.form.groups)[name]
         self._size = cells.form.footprints.shape[1]
 
@@ -131,7 +144,7 @@ class _Weights:
         """(datum, pixel). None if the means are no such sums, or finding them would take long."""
         half = np.random.default_rng(0).random(self._size) < 0.5
         effects = self._effects(half)
-        if not self._whole.any() or not self._agree(effects + self._effects(~half), self._whole):
+        if not self._agree(effects + self._effects(~half), self._whole):
             return None
         footprints = sparse.vstack([self._cells.form.footprints, np.zeros((1, self._size), bool)])
         footprints = sparse.csr_array(footprints)

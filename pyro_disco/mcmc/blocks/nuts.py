@@ -10,6 +10,7 @@ from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.model.conditional import Conditional
 from pyro_disco.mcmc.model.sites import Sites, Values
 from pyro_disco.pyro_internals import RecordingNUTS
+from pyro_disco.runtime.checks import RefusalError
 
 _WHITENED = "whitened"
 _WHITENED_STEP_SIZE = 0.5  # stable until the sd is a quarter of the usual one
@@ -72,8 +73,8 @@ class Nuts:
         like = next(iter(parameters.values()))
         try:
             totals = self._density.totals(self._density.run(self._free(parameters)))
-        except ValueError:
-            if is_at_start:
+        except ValueError as error:
+            if is_at_start or isinstance(error, RefusalError):
                 raise
             # An overflow is a divergence. The sum gives NUTS something to differentiate.
             return torch.inf + torch.stack([value.sum() for value in parameters.values()]).sum()

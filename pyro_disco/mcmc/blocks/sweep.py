@@ -39,6 +39,7 @@ class SweepBlock:
         self.cluster_moves = setup.cluster_moves
         self._rng = setup.rng
         self._heat = setup.model.heat
+        self._bridged = setup.bridged
         self._has_labels = name in setup.initial_params
         self._chains: BaseChains | None = None
         self._cells: CellMoves | None = None
@@ -127,6 +128,8 @@ class SweepBlock:
             self._linear = LinearMoves(self.likelihood, cells) if is_plain else None
         is_new, self._cells = cells is not self._cells, cells
         cells.set_energies(posterior)
+        if self._linear and (is_new or step <= warmup_steps):
+            self._linear.stand_in.find(cells)
         if step < warmup_steps:
             cells.plan(_LATE_GAIN if 2 * step > warmup_steps else 1.0)
         elif is_new or step == warmup_steps:
@@ -158,7 +161,8 @@ class SweepBlock:
         responses = np.zeros(cells.form.footprints.shape[0]) if is_first_draw else None
         totals = cells.move(state, sites, run, temperature, likelihood.beta, responses)
         if responses is not None:
-            check_responses(likelihood, cells, state, responses)
+            known = self._linear.stand_in.names if self._linear else []
+            check_responses(likelihood, cells, state, responses, {*known, *self._bridged})
         moved = likelihood.check(torch.from_numpy(state))
         is_one_term = len(totals) == 1 and cells.form.footprints.nnz == len(state)
         return moved if moved and (is_one_term or agree(cells.sums(moved), totals)) else None

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_disco.fields.factors import FORBIDDEN
 from pyro_disco.mcmc.blocks.base import Setup, Statistics
 from pyro_disco.mcmc.blocks.normalisers import Normalisers, steps_of_tests
 from pyro_disco.mcmc.blocks.parts import Parts
@@ -14,6 +15,7 @@ from pyro_disco.mcmc.model.sites import Site, Sites
 _PROPOSALS = 6  # in a step
 _TARGET_ACCEPTANCE = 0.3
 _GAIN = 0.3
+_LONGEST_STEP = 24  # as a power of 2
 
 
 class WalkBlock:
@@ -42,7 +44,25 @@ class WalkBlock:
     def start(self, sites: Sites, temperature: float, warmup_steps: int) -> Sites:
         self._warmup_steps = warmup_steps
         self._tests = steps_of_tests(warmup_steps)
-        return sites
+        return sites if sites[self._name].is_white else self._at_possible_counts(sites)
+
+    def _at_possible_counts(self, sites: Sites) -> Sites:
+        """A draw from the prior may be fewer than were seen, say."""
+        parts, site = self._parts, sites[self._name]
+        best, totals = site.value, parts.sums(sites)
+        for step in [sign * 2**power for power in range(_LONGEST_STEP) for sign in (1, -1)]:
+            if totals.min() > -FORBIDDEN / 2:
+                break
+            moved = site.value + step
+            moved = moved.where(site.distribution.support.check(moved), site.value)
+            found = parts.sums(parts.run(sites, moved))
+            is_better = (found > totals) & (totals < -FORBIDDEN / 2)
+            totals = np.where(is_better, found, totals)
+            best = moved.where(self._by_entry(is_better, best), best)
+        return parts.run(sites, best)
+
+    def _by_entry(self, by_part: np.ndarray, like: Tensor) -> Tensor:
+        return torch.from_numpy(by_part[self._parts.of_entry]).to(like.device).view(like.shape)
 
     def step(self, sites: Sites, step: int, temperature: float) -> tuple[Sites, Statistics]:
         parts, start = self._parts, sites
@@ -63,8 +83,7 @@ class WalkBlock:
                 sites = proposed
                 self._normalisers.accept()
             elif is_accepted.any():
-                is_new = torch.from_numpy(is_accepted[parts.of_entry]).to(old.device)
-                sites = parts.run(sites, new.where(is_new.view(old.shape), old))
+                sites = parts.run(sites, new.where(self._by_entry(is_accepted, old), old))
                 if not parts.are_apart(parts.sums(sites), totals):
                     return self.step(start, step, temperature)
             if step < self._warmup_steps:

@@ -67,15 +67,15 @@ def sweep_linear(
     beta: float,
     temperature: float,
     uniforms: np.ndarray,
-) -> float:
+) -> np.ndarray:
     """For each pair, draw the pixel if both are the same, and else try to swap their labels.
 
-    ``beta`` multiplies the field's energy. Returns the change in the data's.
+    ``beta`` multiplies the field's energy. Returns what each pixel's visits changed in the data's.
     """
     means = means_of(linear, state)
     energies = np.empty(graph.tables.shape[1])
     costs = np.empty(len(energies))
-    change = 0.0
+    changes = np.zeros(len(state))
     for visit in range(len(pairs)):
         v, other = pairs[visit, 0], pairs[visit, 1]
         ours, theirs = state[v], state[other]
@@ -86,7 +86,7 @@ def sweep_linear(
                 energies[label] = beta * energies[label] + costs[label]
             label = draw(energies, temperature, uniforms[visit])
             if label != ours:
-                change += costs[label]
+                changes[v] += costs[label]
                 _relabel(linear, means, state, v, label)
         elif ours != theirs:
             conditional(graph, higher, state, v, energies)
@@ -101,6 +101,6 @@ def sweep_linear(
             of_field += energies[ours] - energies[theirs]
             of_data += _cost(linear, means, other, theirs, ours)
             is_taken = beta * of_field + of_data < -temperature * np.log(uniforms[visit])
-            change += of_data if is_taken else 0.0
+            changes[v] += of_data if is_taken else 0.0
             _relabel(linear, means, state, other if is_taken else v, ours)
-    return change
+    return changes

@@ -31,6 +31,7 @@ from pyro_disco.mcmc.model.sites import (
     within_counts,
 )
 from pyro_disco.pyro_internals import is_deterministic, mask_of, split_by_obs_mask
+from pyro_disco.runtime.checks import RefusalError
 
 Model = Callable[..., object]
 NEAR_THE_PRIOR = partial(init_to_median, num_samples=5, fallback=init_to_uniform)
@@ -148,7 +149,10 @@ class _Recorder(AsDensity):
         if not site.is_latent:
             site.value = torch.as_tensor(site.value)
             _find_gaps(site)
-        _check_site(site)
+        masks = [
+            mask_of(one) for one in layers_of(msg["fn"]) if isinstance(one, MaskedDistribution)
+        ]
+        _check_site(site, is_flat=any(one is False for one in [msg["mask"], *masks]))
 
         if name in self._free:
             # The support is read anew, because other latents may have moved it.
@@ -175,6 +179,8 @@ class _Recorder(AsDensity):
 def _find_gaps(site: Site) -> None:
     """An observed field with labels of −1 becomes a latent one that keeps to the others."""
     graph, mask = site.distribution, site.mask
+    if isinstance(graph, FactorGraph) and mask is None and site.value.isnan().any():
+        raise ValueError(f"obs at site {site.name!r} holds NaN. Write -1 for a missing label.")
     if not isinstance(graph, FactorGraph) or not (site.value < 0).any():
         return
     if _masks_pixels(site):
@@ -226,13 +232,19 @@ def _both(mask: Tensor | None, other: Tensor | bool | None) -> Tensor | None:
     return other if mask is None else mask & other.to(mask.device)
 
 
-def _check_site(site: Site) -> None:
+def _check_site(site: Site, is_flat: bool) -> None:
+    """``is_flat`` is for ``.mask(False)``, which is Pyro's way to write a flat prior."""
     if isinstance(site.distribution, Contrastive):
         raise ValueError(f"At site {site.name!r}: {NO_DENSITY}")
     if site.is_latent and site.mask is not None and split_by_obs_mask(site.name):
         raise ValueError(
             f"obs_mask made the latent {site.name!r}, on which a chain would stall. Use "
             ".mask(seen) instead."
+        )
+    if site.is_latent and site.graph is None and site.mask is not None and not is_flat:
+        raise RefusalError(
+            f"The latent {site.name!r} is masked, which takes its prior away. Mask only data: a "
+            "latent that nothing uses does no harm."
         )
     if is_implicit(site.distribution):
         raise ValueError(

@@ -15,6 +15,7 @@ from pyro_disco.mcmc.model.sites import (
     same_field,
     unconstrained,
 )
+from pyro_disco.runtime.checks import RefusalError
 from pyro_disco.runtime.precision import in_float64
 
 
@@ -76,6 +77,8 @@ class Conditional:
         """A proposed point, which may be so far out that the model overflows."""
         try:
             return self._evaluate(position, with_gradient)
+        except RefusalError:
+            raise
         except (ValueError, torch.linalg.LinAlgError):
             return Point(position, -np.inf, np.zeros(self.size), {})
 

@@ -61,16 +61,9 @@ class FieldLikelihood:
         self.probe(values)
         graph, best = self.graph, self.best
         bins = self.terms.form.owners + 1  # the first is for terms without an owner
-
-        def by_pixel(terms: np.ndarray) -> np.ndarray:
-            return np.bincount(bins, terms, 1 + self._shape.numel())[1:].astype(float)
-
-        # Counting each term from its best label keeps a large constant from swamping the others.
-        energies = np.stack([by_pixel(best - row) for row in self._table], 1)
-        energies[energies >= FORBIDDEN / 2] = np.inf
-        self.energies = energies
+        energies = self.energies = self.energies_of(bins)
         prior, constants = graph._potentials(with_copies=True).without_constants()
-        self.constants = constants - by_pixel(best).reshape(prior.num_graphs, -1).sum(1)
+        self.constants = constants - self._by_pixel(bins, best).reshape(prior.num_graphs, -1).sum(1)
         self.prior = prior
         # The chains divide the field's energy by its temperature, so they must not divide these.
         self.beta = self.terms.model.heat.beta_of(self._sites[self._name])
@@ -85,6 +78,16 @@ class FieldLikelihood:
                 "Widen the likelihood, or pass initial_params that fit the data."
             )
         return posterior
+
+    def energies_of(self, bins: np.ndarray) -> np.ndarray:
+        """(pixel, label), of the terms whose bin is 1 + their pixel. Bin 0 is left out."""
+        # Counting each term from its best label keeps a large constant from swamping the others.
+        energies = np.stack([self._by_pixel(bins, self.best - row) for row in self._table], 1)
+        energies[energies >= FORBIDDEN / 2] = np.inf
+        return energies
+
+    def _by_pixel(self, bins: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        return np.bincount(bins, terms, 1 + self._shape.numel())[1:].astype(float)
 
     @torch.no_grad()
     def check(self, labels: Tensor) -> Sites | None:

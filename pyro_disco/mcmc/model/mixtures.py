@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, MixtureSameFamily, constraints
+from torch.distributions import Independent, MixtureSameFamily, Normal, Poisson, constraints
 
 from pyro_disco.mcmc.model.sites import Site, Values
 
@@ -33,7 +33,12 @@ def given_its_component(site: Site, chosen: Tensor) -> Site:
         base = base.base_dist
     given = _Chosen(base, len(components.event_shape), chosen)
     mask = None if site.mask is None else site.mask[(..., *[None] * given.num_pixel_axes)]
-    return replace(site, distribution=given, mask=mask)
+    distribution: Any = given
+    if isinstance(base, Normal):  # for these two, the chains have faster moves
+        distribution = Normal(given.pick(base.loc), given.pick(base.scale), validate_args=False)
+    elif isinstance(base, Poisson):
+        distribution = Poisson(given.pick(base.rate), validate_args=False)
+    return replace(site, distribution=distribution, mask=mask)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,10 @@ class _Chosen:
         return self.event_dim - len(self.event_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        terms = self.components.log_prob(value.unsqueeze(-1 - self.event_dim))
+        return self.pick(self.components.log_prob(value.unsqueeze(-1 - self.event_dim)))
+
+    def pick(self, terms: Tensor) -> Tensor:
+        """By a sum over all components, so that the model's form is the same for each."""
         axis = -1 - self.num_pixel_axes
         is_chosen = self.chosen[..., None] == torch.arange(terms.shape[axis], device=terms.device)
         return terms.where(is_chosen[(..., *[None] * self.num_pixel_axes)], 0).sum(axis)

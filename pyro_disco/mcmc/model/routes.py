@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +16,11 @@ from pyro_disco.mcmc.model.sites import (
     continuous_latents,
     latent_values,
     same_field,
+    tensors_of,
     unconstrained,
     within_counts,
 )
+from pyro_disco.mcmc.tracing.tracer import Tracer
 
 _NUM_PROBES = 3
 # Exact gradients cost about this many table entries of time for one exchange step. A random walk
@@ -63,6 +66,14 @@ def _find_movers(model: BoundModel, sites: Sites) -> dict[str, set[str]]:
     last = max(map(order.index, movers), default=0)
     free = unconstrained(sites, continuous_latents(sites))
     earlier = [name for name in order[:last] if sites[name].is_latent]
+    for latent in earlier:
+        if latent not in free:
+            follower = _Follower(sites[latent])
+            with follower.tracer.tracing():
+                model.run(latent_values(sites), watcher=follower)
+            for name in follower.fields & movers.keys():
+                movers[name].add(latent)
+    # Trials find what continuous latents do, and what leaves torch on its way.
     for _ in range(_NUM_PROBES if earlier else 0):
         # From a random point, since one latent's start may switch another's effect off.
         shaken = {name: value + torch.randn_like(value) for name, value in free.items()}
@@ -82,6 +93,30 @@ def _find_movers(model: BoundModel, sites: Sites) -> dict[str, set[str]]:
                 ):
                     found.add(latent)
     return movers
+
+
+class _Follower:
+    """Notes the fields whose tensors are computed from one latent."""
+
+    def __init__(self, latent: Site) -> None:
+        self.tracer = Tracer(1)
+        self.fields: set[str] = set()
+        self._name = latent.name
+
+    def see(self, site: Site) -> None:
+        if site.graph is not None and any(
+            self.tracer.sets_of(tensor).any() for tensor in tensors_of(site.graph)
+        ):
+            self.fields.add(site.name)
+        if site.name == self._name and site.output:
+            site.output = site.output._replace(value=self._marked(site.output.value))
+        elif site.name == self._name:
+            site.value = self._marked(site.value)
+
+    def _marked(self, value: Tensor) -> Tensor:
+        value = value.clone()
+        self.tracer.assign(value, np.ones((), np.int64))
+        return value
 
 
 def other_value(site: Site) -> Tensor:

@@ -67,8 +67,8 @@ class Site:
         if self.graph is not None:
             return self.graph if self.given is None else self.graph.clamp(self.given)
         logits = self.distribution.log_prob(self.distribution.enumerate_support(expand=False))
-        if self.mask is not None:
-            logits = logits.where(self.mask.to(logits.device), 0)
+        if self.mask is not None:  # a flat prior
+            logits = torch.zeros_like(logits)
         return FactorGraph(logits=logits.reshape(len(logits), -1).T)
 
     @property
@@ -219,13 +219,13 @@ def same_field(first: Site, second: Site) -> bool:
 
 
 def same_energies(first: FactorGraph, second: FactorGraph) -> bool:
-    ours, theirs = _tensors_of(first), _tensors_of(second)
+    ours, theirs = tensors_of(first), tensors_of(second)
     if len(ours) != len(theirs):
         return False
     return all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
-def _tensors_of(graph: FactorGraph) -> list[Tensor]:
+def tensors_of(graph: FactorGraph) -> list[Tensor]:
     tensors = [graph._unary]
     for group in graph._factors:
         tensors += [*stored_tensors(group.tables), group.index, group.variables]

@@ -108,15 +108,15 @@ class Terms:
             if is_whole and name not in self.moved and not same_field(site, after[name]):
                 raise ValueError(
                     f"The field {name!r} changes with some values of {self.name!r}, and its "
-                    "normaliser would couple them all. Put both in one FactorGraph; or, in place "
-                    "of marginalized(model), use Gibbs(model)."
+                    "normaliser would couple them all. Under marginalized, use Gibbs instead. "
+                    "Under Gibbs, let torch's operations compute the field, with no if or NumPy."
                 )
 
     def _changes_shape(self, site: str) -> ValueError:
         return ValueError(
             f"Whether site {site!r} exists, or its shape, depends on {self.name!r} or another "
             "latent. Give the model the same terms at all values, by indexing the parameters with "
-            "the labels or by a mask."
+            "the labels or by a mask on the data."
         )
 
     def _check_not_random(self, sites: Sites) -> None:

@@ -150,7 +150,7 @@ class _Functions(TorchFunctionMode):
         if name in _EXPORTS or (name in _SCALARS and not tracer.is_checking):
             tracer.escape(tracer.sets_of(args[0]))
         elif name in _LITERALS:
-            lists = [part for part in args if isinstance(part, list | tuple)]
+            lists = [part for part in (*args, *kwargs.values()) if isinstance(part, list | tuple)]
             tracer.escape(*map(tracer.sets_of, _tensors(lists)))
         elif name == "one_hot":
             count = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
