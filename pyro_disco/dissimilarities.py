@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_disco.runtime.checks import as_array, check_positive
+from pyro_disco.runtime.checks import as_array, check_count, check_positive
 from pyro_disco.runtime.precision import in_float64
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Manhattan",
     "MaxJointError",
     "MeanJointError",
+    "Patches",
     "Variogram",
 ]
 
@@ -272,6 +274,42 @@ class Variogram(DistancePower):
         first, second = torch.triu_indices(size, size, 1, device=values.device)
         gaps = _difference(values[..., first], values[..., second])
         return math.sqrt(2) * norm_power(gaps[..., None], self.p)
+
+
+@dataclass(frozen=True)
+class Patches(Dissimilarity):
+    """The Euclidean distance between patches, averaged over their places (Pacchiardi et al. 2024).
+
+    In a whole image or series, the energy score hardly feels how neighbours depend on each other.
+    In a patch it does. The score is proper, and sees the distribution of each patch.
+
+    :param size: of a patch, along each axis of the outcome. A shorter axis is taken whole, as three
+        colours are.
+
+    >>> Patches(2)(torch.tensor([3.0, 4.0, 0.0]), torch.zeros(3), event_dim=1)
+    tensor(4.5000)
+    """
+
+    size: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("size", self.size)
+
+    def __call__(self, a: Tensor, b: Tensor, event_dim: int) -> Tensor:
+        differences = flatten_event(_difference(a, b), event_dim)
+        units = magnitude(differences, -1)
+        squares = (differences / units).square()
+        if event_dim:
+            squares = squares.unflatten(-1, torch.broadcast_shapes(a.shape, b.shape)[-event_dim:])
+        for axis in range(-event_dim, 0):
+            size = min(self.size, squares.shape[axis])
+            length = squares.shape[axis] - size + 1
+            squares = reduce(
+                torch.add, (squares.narrow(axis, start, length) for start in range(size))
+            )
+        is_tied = squares == 0  # the root's slope is infinite there
+        distances = squares.masked_fill(is_tied, 1).sqrt().masked_fill(is_tied, 0)
+        return distances.flatten(-max(event_dim, 1)).mean(-1) * units[..., 0]
 
 
 @dataclass(frozen=True)

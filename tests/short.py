@@ -15,6 +15,7 @@ def shorten_training(monkeypatch):
     monkeypatch.setattr("pyro_disco.segmentation.unet.stages._STAGES", (0.5, 1))
     monkeypatch.setattr("pyro_disco.segmentation.unet.crops._PIXELS_PER_BATCH", 4096)
     monkeypatch.setattr("pyro_disco.images.draws.noise_fit._MOST_SCORINGS", 12)
+    monkeypatch.setattr("pyro_disco.simulation.training._LEAST_STEPS", 300)
 
 
 def leave_out_default_encoder(monkeypatch):

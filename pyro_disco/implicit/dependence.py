@@ -12,7 +12,6 @@ _LEAST_CORRELATION = 0.05
 _LEAST_EXTRA_VARIANCE = 0.3  # of a sum, against that of independent terms
 _LEAST_NONLINEAR_CORRELATION = 0.12
 _MOST_TIES = 0.1
-_MOST_UNEVEN = 1.5
 
 
 def depends_along(draws: Tensor, axis: int) -> bool:
@@ -49,21 +48,6 @@ def has_ties(draws: Tensor) -> bool:
     ordered = draws.flatten(1).sort(0).values
     varying = ordered[:, ordered[0] < ordered[-1]]
     return bool(varying.numel()) and float((varying.diff(dim=0) == 0).float().mean()) > _MOST_TIES
-
-
-def is_even(draws: Tensor) -> bool:
-    """Whether all data and coordinates that vary have about one spread."""
-    spreads = (draws - draws.mean(0)).abs().mean(0)
-    logs = spreads[spreads > 0].log()
-    chance = 1 / len(draws)  # about the variance of such a log
-    return len(logs) < 2 or float(logs.var()) - 2 * chance < (_MOST_UNEVEN - 1) ** 2 / 4
-
-
-def is_shifted(draws: Tensor, moved: Tensor) -> bool:
-    """Whether each datum's draws all moved by the same amount."""
-    change = moved - draws
-    rounding = 1e-5 * max(float(draws.abs().max()), float(moved.abs().max()))
-    return float(change.std(0).mean()) <= 0.02 * float(draws.std(0).mean()) + rounding
 
 
 def _features(draws: Tensor) -> list[Tensor]:

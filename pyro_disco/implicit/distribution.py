@@ -57,6 +57,18 @@ class Implicit(TorchDistribution):
         """
         return Implicit(self.generator, self.noise.expand(tuple(batch_shape)), self.event_shape)
 
+    def mask(self, mask: Tensor | bool) -> Any:
+        """Hide some data; or with a mask of the data's own shape, single coordinates.
+
+        The coordinates are then a batch, so follow that with ``.to_event()``.
+
+        :param mask: True where the data were seen: (*batch), or (*batch, *event).
+        """
+        is_by_coordinate = isinstance(mask, Tensor) and mask.shape == self.shape()
+        if is_by_coordinate and self.event_shape and self.batch_shape:
+            return Coordinates(self).mask(mask)
+        return super().mask(mask)  # type: ignore[arg-type]
+
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws (*sample_shape, *batch, *event), differentiable in the generator and the noise.
 
@@ -104,8 +116,8 @@ class Implicit(TorchDistribution):
             unknown = value.new_full(self.batch_shape, torch.nan, dtype=torch.float)
             return (self.rsample().sum() + value.sum()) * unknown
         raise NotImplementedError(
-            "An Implicit distribution has no density. If it is observed, train with "
-            "EnergyScoreELBO, or wrap the model in scored(). If it is a latent, sample with "
+            "An Implicit distribution has no density. Train with EnergyScoreELBO if it is "
+            "observed, or wrap the model in scored(). If it is a latent, sample with "
             "Gibbs(model), or give NUTS and SVI reparameterized(model). It cannot be a guide: for "
             "that, use AmortizedPosterior."
         )
@@ -137,6 +149,21 @@ class Implicit(TorchDistribution):
     def __repr__(self) -> str:
         batch_shape = tuple(self.batch_shape)
         return f"Implicit(batch_shape={batch_shape}, event_shape={tuple(self.event_shape)})"
+
+
+class Coordinates(Implicit):
+    """The same draws, with the event's axes counted as the batch's."""
+
+    def __init__(self, whole: Implicit) -> None:
+        super().__init__(whole.generator, whole.noise)
+        self.whole = whole
+        self._batch_shape = whole.shape()
+
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "Implicit":
+        return Coordinates(self.whole.expand(batch_shape[: -self.whole.event_dim]))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.whole.rsample(sample_shape)
 
 
 def _no_formula(name: str, estimate: str) -> NotImplementedError:

@@ -27,7 +27,7 @@ class EnergyScoreELBO(ELBOWithOwnTraces):
         tensors (…, *event) that returns (…).
     :param gamma: γ, the weight of the draws' diversity. The score is proper at 0.5.
     :param weight: w. ``"auto"`` scales the score so that the latents' posterior is calibrated, and
-        warns where it cannot. It is 1 for other losses than ``Euclidean``.
+        refuses where it cannot.
     :param fixed_noise: score on the same noise in every call, for a validation loss that does not
         jitter.
     :param options: those of ``Trace_ELBO``.

@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_disco.dissimilarities import Euclidean, Manhattan, Variogram, flatten_event
+from pyro_disco.implicit.calibration import Calibration, ScoredSites
 from pyro_disco.implicit.density import Scored
 from pyro_disco.implicit.inspection import Inspector
 from pyro_disco.implicit.misfit import Misfit
@@ -24,6 +25,7 @@ from pyro_disco.implicit.observations import (
 )
 from pyro_disco.implicit.options import SAMPLES_FOR_MCMC, ScoreOptions, order_of_spacings
 from pyro_disco.implicit.probe import Probe
+from pyro_disco.implicit.sandwich import LogDensity
 from pyro_disco.implicit.scaled import scaled_log_density
 from pyro_disco.implicit.scopes import (
     guided_sites,
@@ -39,12 +41,14 @@ from pyro_disco.implicit.stages import Stages
 from pyro_disco.implicit.training import trains_a_network
 from pyro_disco.implicit.weighting import AutoWeight
 from pyro_disco.pyro_internals import enumeration_dim, is_in_pyros_potential
-from pyro_disco.runtime.checks import warn
+from pyro_disco.runtime.checks import RefusalError, warn
 from pyro_disco.runtime.workers import SentToWorkers, use_one_thread_in_a_worker
 from pyro_disco.scoring.digits import move
 from pyro_disco.scoring.losses import EUCLIDEAN, Loss, prepare
 from pyro_disco.scoring.operands import align
 from pyro_disco.scoring.score import check_overflow, score
+
+_LEAST_DRAWS_FOR_THE_SANDWICH = 8
 
 
 def scored(
@@ -69,7 +73,7 @@ def scored(
         tensors (…, *event) that returns (…).
     :param gamma: γ, the weight of the draws' diversity. The score is proper at 0.5.
     :param weight: w. ``"auto"`` scales the score so that the latents' posterior is calibrated, and
-        warns where it cannot. It is 1 for other losses than ``Euclidean``.
+        refuses where it cannot.
     :param fixed_noise: use the same noise in every run, so that the density is a function of the
         latents alone. By default it is fixed under Pyro's kernels and ours, which would freeze
         without it, and fresh otherwise. Pass ``True`` for a potential function of your own.
@@ -118,6 +122,7 @@ class ScoreHandler(SimulatorHandler):
         self._warnings: set[str] = set()
         self._stages = Stages(0)
         self._inspector = Inspector()
+        self._calibration = Calibration()
 
     @property
     def stage_names(self) -> list[str]:
@@ -135,7 +140,12 @@ class ScoreHandler(SimulatorHandler):
         self._enumerated: dict[str, int] = {}
         self._latents: dict[str, Tensor] = {}
         self._sizes: dict[str, int] = {}  # of the data at each site that this handler scores
-        self._unscaled: dict[str, str] = {}  # why a site has one automatic weight for all its data
+        self._supports: dict[str, Any] = {}  # of the continuous latents
+        self._subsampled: set[str] = set()
+        self._unscaled: set[str] = set()  # the sites with one automatic weight for all their data
+        self._log_densities: dict[str, LogDensity] = {}
+        self._is_settled = True
+        self._sandwich_draws = _LEAST_DRAWS_FOR_THE_SANDWICH
         self._scored_any = False
         super().__enter__()
         # The latents may come later, or be sampled outside the scored part of the model.
@@ -163,16 +173,26 @@ class ScoreHandler(SimulatorHandler):
             )
 
     def inspect(self, run_model: Callable[[], object]) -> None:
-        """After a run. Early in an inference, warn of what the score cannot learn."""
+        """After a run. Refuse what the score cannot learn, and calibrate what it can."""
         latents = self._latents
         self._latents = {}
         is_inferred = self._is_fixed or is_under_a_guide() or torch.is_grad_enabled()
         if not (latents and self._sizes and is_inferred):
             return
         probe = Probe(run_model, latents, self.options.dissimilarity, sum(self._sizes.values()))
-        scaled = self._sizes.keys() - self._unscaled.keys() if self.options.is_automatic else set()
-        for message in self._inspector.findings(probe, scaled, self._unscaled, self._is_in_mcmc):
-            self._warn_once(message)
+        is_auto = self.options.weight == "auto"
+        is_density = self._is_in_mcmc or (self._is_fixed and not is_under_a_guide())
+        self._inspector.check(probe, self._unscaled if is_auto else None, self._is_in_mcmc)
+        if not is_auto:
+            return
+        networks = [name for name, trains in self._trains_a_network.items() if trains]
+        count = self._sandwich_draws
+        sites = ScoredSites(self._log_densities, count, self._unscaled, networks, self._is_settled)
+        has_discrete = latents.keys() != self._supports.keys()
+        if is_density:
+            self._calibration.before_sampling(probe, sites, has_discrete)
+        elif torch.is_grad_enabled() and any(value.requires_grad for value in latents.values()):
+            self._calibration.after_a_step(probe, sites, self._subsampled)
 
     def _count(self, event_size: int) -> int:
         return self.options.count(event_size, self._has_latents, self._is_fixed)
@@ -195,7 +215,17 @@ class ScoreHandler(SimulatorHandler):
         if dim is not None:
             self._enumerated[name] = dim
         if name in self._latents:
-            self._latents[name] = msg["value"]
+            self._note_latent(msg)
+
+    def _note_latent(self, msg: Any) -> None:
+        name, support = msg["name"], getattr(msg["fn"], "support", None)
+        if support is not None and not support.is_discrete:
+            self._supports[name] = support
+            if msg["value"].requires_grad:  # a view of its own, whose gradient is only the model's
+                msg["value"] = msg["value"].view_as(msg["value"])
+            if any(plate.full_size not in (None, plate.size) for plate in msg["cond_indep_stack"]):
+                self._subsampled.add(name)
+        self._latents[name] = msg["value"]
 
     def _accept_scored(self, msg: Any) -> None:
         if msg["fn"].recipe != self._recipe():
@@ -224,12 +254,14 @@ class ScoreHandler(SimulatorHandler):
         log_density = self._log_density(
             name, Observation(samples, target, seen.is_seen), drawn, source
         )
+        if self.options.weight == "auto":
+            log_density = self._calibrated(name, log_density, seen, source.event_dim)
         msg["fn"] = Scored(log_density, source.event_shape, self._recipe(), self._is_noise_in_doubt)
 
         self._values[name] = msg["value"]
         self._sizes[name] = target.numel()
         self._scored_any = True
-        self._warn_of_settings(len(drawn))
+        self._check_settings(len(drawn))
 
     def _reject(self, msg: Any, drawn: Tensor) -> None:
         """A leap of NUTS may land so far out that the simulator overflows. That is a divergence."""
@@ -242,39 +274,70 @@ class ScoreHandler(SimulatorHandler):
     def _log_density(self, name: str, seen: Observation, drawn: Tensor, source: Any) -> Tensor:
         loss = self.options.dissimilarity
         event_dim = source.event_dim
-        if self.options.is_automatic and self._has_latents and isinstance(loss, Euclidean):
-            if reason := self._why_not_scaled(name, drawn, source.event_shape.numel()):
-                self._unscaled[name] = reason
-            else:
-                return self._checked(name, self._scaled(name, seen, event_dim, loss), drawn)
+        is_calibrated = self.options.weight == "auto" and self._has_latents
+        if is_calibrated and name not in self._trains_a_network and torch.is_grad_enabled():
+            latents = list(self._latents.values())
+            self._trains_a_network[name] = not self._is_in_mcmc and trains_a_network(drawn, latents)
+        if is_calibrated and isinstance(loss, Euclidean) and self._can_scale(name, drawn, source):
+            return self._checked(name, self._scaled(name, seen, event_dim, loss), drawn)
+
         scores = score(seen.samples, seen.target, event_dim, loss, self.options.gamma)
-        if scores.requires_grad and _is_piecewise_linear(loss, source.event_shape):
-            scores.register_hook(_warn_of_second_derivative)
-        return self._weigh(name, self._checked(name, scores, drawn), seen, event_dim)
+        if scores.requires_grad and (
+            is_calibrated or _is_piecewise_linear(loss, source.event_shape)
+        ):
+            scores.register_hook(_refuse_second_derivative)
+        log_density = self._weigh(name, self._checked(name, scores, drawn), seen, event_dim)
+        if is_calibrated:
+            self._unscaled.add(name)
+            self._log_densities[name] = partial(self._weighted_score, name, event_dim)
+        return log_density
+
+    def _weighted_score(self, name: str, event_dim: int, seen: Observation) -> Tensor:
+        """Of the sandwich's replicates. Under MCMC the weight is the one that they would get."""
+        loss = self.options.dissimilarity
+        scores = score(seen.samples, seen.target, event_dim, loss, self.options.gamma)
+        if name not in self._weights or not isinstance(loss, Euclidean):
+            return -scores
+        if not self._is_fixed:
+            return -self._weights[name].weight * scores
+        typical = score(seen.samples[1:], seen.samples[0], event_dim, loss, self.options.gamma)
+        shapes = _shapes(seen, event_dim, loss, scores)
+        return -scores * (shapes.sum() / typical.abs().sum()).detach()
+
+    def _calibrated(
+        self, name: str, log_density: Tensor, seen: Observation, event_dim: int
+    ) -> Tensor:
+        if self._is_fixed and name in self._unscaled:
+            log_density = self._calibration.weight * log_density
+        if self._is_in_mcmc or not log_density.requires_grad or not log_density.numel():
+            return log_density
+        latents = {name: (self._latents[name], support) for name, support in self._supports.items()}
+        surrogate = self._calibration.surrogate(log_density, latents)
+        if seen.is_seen is None:
+            return log_density + surrogate / log_density.numel()
+        is_datum = flatten_event(seen.is_seen, event_dim).any(-1).expand(log_density.shape)
+        return log_density + surrogate * is_datum / is_datum.sum().clamp(min=1)
 
     def _scaled(self, name: str, seen: Observation, event_dim: int, loss: Euclidean) -> Tensor:
         highest = order_of_spacings(len(seen.samples), self._is_fixed)
         sharpening = self._sharpenings.setdefault(name, Sharpening())
         order = highest if self._is_fixed else sharpening.order(highest)
-        log_density = scaled_log_density(seen, event_dim, loss, order)
+        self._sandwich_draws = max(self._sandwich_draws, len(seen.samples))
+        self._is_settled &= order == highest
+        scaled = partial(scaled_log_density, event_dim=event_dim, loss=loss, order=order)
+        self._log_densities[name] = scaled
+        log_density = scaled(seen)
         if log_density.requires_grad and not self._is_fixed:
             sharpening.note(float(log_density.detach().mean()), highest)
-        self._misfits.setdefault(name, Misfit(name)).check(seen, log_density)
+            self._misfits.setdefault(name, Misfit(name)).check(seen, log_density)
         return log_density.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def _why_not_scaled(self, name: str, drawn: Tensor, event_size: int) -> str | None:
-        if reason := self.options.why_not_scaled(len(drawn), event_size):
-            return reason
-        if (drawn == drawn[0]).all():
-            return "the simulator has no noise"
-        if event_size == 1 or self._is_in_mcmc:
-            return None
+    def _can_scale(self, name: str, drawn: Tensor, source: Any) -> bool:
+        event_size = source.event_shape.numel()
+        if not self.options.can_scale(len(drawn), event_size) or (drawn == drawn[0]).all():
+            return False
         # Only the energy score teaches a network every kind of dependence between its outputs.
-        if name not in self._trains_a_network and torch.is_grad_enabled():
-            self._trains_a_network[name] = trains_a_network(drawn, list(self._latents.values()))
-        return (
-            "it trains a network with several outputs" if self._trains_a_network.get(name) else None
-        )
+        return event_size == 1 or not self._trains_a_network.get(name)
 
     def _checked(self, name: str, scores: Tensor, drawn: Tensor) -> Tensor:
         if scores.dtype == torch.float64:  # perhaps only for the sake of the data's digits
@@ -283,12 +346,12 @@ class ScoreHandler(SimulatorHandler):
             check_overflow(f"The score at site {name!r}", scores, self.options.dissimilarity)
         return scores
 
-    def _warn_of_settings(self, count: int) -> None:
+    def _check_settings(self, count: int) -> None:
         loss = self.options.dissimilarity
         if fault := getattr(loss, "training_fault", None):
             self._warn_once(f"{loss} {fault}. Train on Euclidean(), and keep it for decide().")
         if self._is_in_mcmc and (count < SAMPLES_FOR_MCMC or not self._is_fixed):
-            self._warn_once(
+            raise RefusalError(
                 f"MCMC needs fixed noise and num_samples of at least {SAMPLES_FOR_MCMC}. Use the "
                 "defaults."
             )
@@ -305,17 +368,8 @@ class ScoreHandler(SimulatorHandler):
             return -scores
         self._check_not_enumerated(name, scores)
 
-        has_weight = loss.roots_for(seen.samples, event_dim) > 0
-        is_counted = has_weight if seen.is_seen is None else has_weight & seen.is_seen
-        sizes = flatten_event(is_counted, event_dim).sum(-1)
-        auto = self._weights.setdefault(name, AutoWeight(name))
-        if self._has_latents and has_weight.sum() > 1:
-            points = loss.embed(seen.samples.detach(), event_dim)[..., has_weight.flatten()]
-            by_datum = points.reshape(len(points), -1, points.shape[-1])
-            is_whole = (sizes == has_weight.sum()).expand(scores.shape).flatten()
-            auto.check_isotropy(by_datum[:, is_whole])
-        shapes = sizes.to(scores).expand(scores.shape) / loss.beta
-        return auto.log_density(scores, shapes, self._is_fixed)
+        auto = self._weights.setdefault(name, AutoWeight())
+        return auto.log_density(scores, _shapes(seen, event_dim, loss, scores), self._is_fixed)
 
     def _check_not_enumerated(self, name: str, scores: Tensor) -> None:
         names = [
@@ -349,15 +403,22 @@ def _check_guide(sites: list[Any]) -> None:
         )
 
 
+def _shapes(seen: Observation, event_dim: int, loss: Euclidean, scores: Tensor) -> Tensor:
+    """D/β for each datum, where D counts its coordinates."""
+    has_weight = loss.roots_for(seen.samples, event_dim) > 0
+    is_counted = has_weight if seen.is_seen is None else has_weight & seen.is_seen
+    return flatten_event(is_counted, event_dim).sum(-1).to(scores).expand(scores.shape) / loss.beta
+
+
 def _is_piecewise_linear(loss: Loss, event_shape: torch.Size) -> bool:
     if isinstance(loss, Euclidean) and loss.beta <= 1 and event_shape.numel() == 1:
         return True
     return isinstance(loss, Manhattan)
 
 
-def _warn_of_second_derivative(gradient: Tensor) -> None:
+def _refuse_second_derivative(gradient: Tensor) -> None:
     if torch.is_grad_enabled():  # in a backward pass, only if it will be differentiated again
-        warn(
-            "This score has kinks in place of curvature, so a Hessian, as in a Laplace "
-            "approximation, ignores the data. Use AutoNormal or NUTS."
+        raise RefusalError(
+            "This score's Hessian does not tell the latents' uncertainty, so a Laplace "
+            "approximation would be wrong. Use AutoMultivariateNormal."
         )

@@ -1,6 +1,6 @@
-"""Tell the user, early in an inference, of latents that the score cannot learn."""
+"""Refuse, early in an inference, latents that the score cannot learn."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -8,36 +8,39 @@ from torch import Tensor
 from pyro_disco.implicit import dependence
 from pyro_disco.implicit.gradients import misses_gradient, moves_draws
 from pyro_disco.implicit.probe import Probe, some_latents, unit_shift
+from pyro_disco.implicit.scaled import are_counts
+from pyro_disco.runtime.checks import RefusalError
 
 _WAY_OUT = "Use AmortizedPosterior, which needs only the simulator's draws."
-_CHECK = "Measure it with check_calibration, or use AmortizedPosterior."
+_USE_SVI = "Use SVI with EnergyScoreELBO, which corrects for that, or AmortizedPosterior."
 _GRADIENTS_IN_A_ROW = 6  # Pyro takes a few even for a kernel that needs none
 
 
 class Inspector:
-    """Looks once at the draws, and once at the gradients if the inference uses them."""
+    """Looks at the draws, and at the gradients if the inference uses them, until they pass."""
 
     def __init__(self) -> None:
         self._has_seen_draws = False
         self._has_seen_gradients = False
         self._runs_with_gradients = 0
 
-    def findings(
-        self, probe: Probe, scaled: Collection[str], unscaled: Mapping[str, str], is_in_mcmc: bool
-    ) -> list[str]:
-        """``unscaled`` says why each other site with the automatic weight is not ``scaled``."""
+    def check(self, probe: Probe, unscaled: Collection[str] | None, is_in_mcmc: bool) -> None:
+        """``unscaled`` is None if the user has chosen the weight, and so answers for the width."""
         learned = [name for name, value in probe.latents.items() if value.requires_grad]
         self._runs_with_gradients = self._runs_with_gradients + 1 if learned else 0
         uses_gradients = self._runs_with_gradients >= (_GRADIENTS_IN_A_ROW if is_in_mcmc else 1)
-        messages: list[str] = []
         if uses_gradients and not self._has_seen_gradients:
-            self._has_seen_gradients = True
             with torch.enable_grad():
-                messages += _faults_of_gradients(probe, learned)
-        if (learned or is_in_mcmc) and not self._has_seen_draws:
+                _refuse(_faults_of_gradients(probe, learned))
+            self._has_seen_gradients = True
+        if (learned or is_in_mcmc) and unscaled is not None and not self._has_seen_draws:
+            _refuse(_faults_of_draws(probe, unscaled, is_in_mcmc))
             self._has_seen_draws = True
-            messages += _faults_of_draws(probe, scaled, unscaled)
-        return messages
+
+
+def _refuse(faults: Iterator[str]) -> None:
+    if fault := next(faults, None):
+        raise RefusalError(fault)
 
 
 def _faults_of_gradients(probe: Probe, learned: list[str]) -> Iterator[str]:
@@ -49,13 +52,11 @@ def _faults_of_gradients(probe: Probe, learned: list[str]) -> Iterator[str]:
         yield (
             f"No gradient reaches {missed} from the scored sites, or only a part of it, as through "
             "torch.poisson, round, a threshold or NumPy. The posterior would stay near the prior. "
-            f"{_WAY_OUT}"
+            f"{_WAY_OUT} Pyro's RandomWalkKernel(scored(model)) needs no gradient either."
         )
 
 
-def _faults_of_draws(
-    probe: Probe, scaled: Collection[str], unscaled: Mapping[str, str]
-) -> Iterator[str]:
+def _faults_of_draws(probe: Probe, unscaled: Collection[str], is_in_mcmc: bool) -> Iterator[str]:
     base = probe.run({})
     if base is None:
         return
@@ -73,9 +74,9 @@ def _faults_of_draws(
         if fault := _dependent_data(site, names, versions):
             yield fault
         elif site in unscaled:
-            yield from _faults_of_one_weight(site, names, versions, unscaled[site])
-        elif site in scaled:
-            yield from _faults_of_scaling(site, names, versions)
+            yield from _faults_of_length(site, names, versions)
+        elif is_in_mcmc:
+            yield from _faults_of_scaling(site, names, versions, are_counts(base.seen[site]))
 
 
 def _dependent_data(site: str, names: list[str], versions: list[Tensor]) -> str | None:
@@ -89,35 +90,25 @@ def _dependent_data(site: str, names: list[str], versions: list[Tensor]) -> str 
     )
 
 
-def _faults_of_one_weight(
-    site: str, names: list[str], versions: list[Tensor], reason: str
-) -> Iterator[str]:
-    base, *moved = versions
-    is_few_and_long = base[0, ..., 0].numel() < base.shape[-1]
+def _faults_of_length(site: str, names: list[str], versions: list[Tensor]) -> Iterator[str]:
+    is_few_and_long = versions[0][0, ..., 0].numel() < versions[0].shape[-1]
     if is_few_and_long and any(dependence.depends_along(draws, -1) for draws in versions):
         yield (
             f"Site {site!r} has a long series as a single event. Its score says little of {names}, "
             f"and the draws' own noise would decide the posterior. {_WAY_OUT}"
         )
-        return
-    if dependence.is_even(base):
-        pairs = zip(names, moved, strict=True)
-        names = [name for name, draws in pairs if not dependence.is_shifted(base, draws)]
-    if names:
-        yield (
-            f"Site {site!r} has one weight for all its data, since {reason}. That is right only "
-            f"for a location under even noise, so the intervals of {names} may not hold. {_CHECK}"
-        )
 
 
-def _faults_of_scaling(site: str, names: list[str], versions: list[Tensor]) -> Iterator[str]:
-    if all(map(dependence.has_ties, versions)):
+def _faults_of_scaling(
+    site: str, names: list[str], versions: list[Tensor], is_counts: bool
+) -> Iterator[str]:
+    if not is_counts and all(map(dependence.has_ties, versions)):
         yield (
-            f"The draws at site {site!r} often tie, as counts or censored data do. The score takes "
-            f"them as continuous, so the intervals of {names} may be too narrow. {_CHECK}"
+            f"The draws at site {site!r} often tie, as censored data do. Under MCMC the intervals "
+            f"of {names} would be too narrow. {_USE_SVI}"
         )
     elif all(map(dependence.has_nonlinear_dependence, versions)):
         yield (
             f"The outputs at site {site!r} depend on each other in more ways than by correlation. "
-            f"The score does not see those, so the intervals of {names} may not hold. {_CHECK}"
+            f"Under MCMC the intervals of {names} would not hold. {_USE_SVI}"
         )

@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, TransformedDistribution
 
-from pyro_disco.implicit.distribution import Implicit
+from pyro_disco.implicit.distribution import Coordinates, Implicit
 from pyro_disco.implicit.observations import is_implicit, layers_of
 from pyro_disco.implicit.scopes import is_under_a_guide, outside_data_plates
 from pyro_disco.pyro_internals import mark_deterministic, split_by_obs_mask
@@ -85,6 +85,7 @@ class NoiseAsLatent(Messenger):
         self, name: str, distribution: Any, shape: torch.Size, event_dim: int
     ) -> tuple[Implicit, Tensor]:
         source = layers_of(distribution)[-1]
+        source = source.whole if isinstance(source, Coordinates) else source
         if isinstance(source, TransformedDistribution):
             base: Any = source.base_dist
             inner, value = self._draw(name, base, base.shape(), event_dim)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pyro_disco.implicit.observations import Observation
-from pyro_disco.runtime.checks import warn
+from pyro_disco.runtime.checks import RefusalError
 
 _WINDOW = 100  # runs
 _NUM_BINS = 16
 _LEAST_CHI_SQUARE = 30.0
-_LEAST_PER_DATUM = 0.02  # so that very many data do not make a trifle count
+_LEAST_PER_DATUM = 0.1  # a spread that is off by a fifth. The sandwich corrects for less
 
 
 class Misfit:
@@ -22,10 +22,9 @@ class Misfit:
         self._log_densities: list[float] = []
         self._counts = torch.zeros(0)
         self._last_window = -math.inf
-        self._has_warned = False
 
     def check(self, seen: Observation, log_density: Tensor) -> None:
-        if self._has_warned or not log_density.requires_grad or not log_density.numel():
+        if not log_density.requires_grad or not log_density.numel():
             return
         samples = seen.samples.detach()
         ranks = (samples < seen.target).sum(0)[samples.amin(0) < samples.amax(0)]
@@ -41,12 +40,11 @@ class Misfit:
         self._log_densities = []
         least = max(_LEAST_CHI_SQUARE / log_density.numel(), _LEAST_PER_DATUM)
         if has_settled and _chi_square_per_datum(self._counts) > least:
-            self._has_warned = True
-            warn(
+            raise RefusalError(
                 f"The fit has stopped improving, and the data at site {self._site!r} are not "
-                "spread like the simulator's draws, so the intervals may not hold. It may be stuck "
-                "at a false optimum: start it elsewhere. Or the simulator cannot make such data: "
-                "give its noise a latent scale or shape."
+                "spread like the simulator's draws, so the intervals would not hold. It may be "
+                "stuck at a false optimum: start it elsewhere. Or the simulator cannot make such "
+                "data: give its noise a latent scale or shape, or pass a number as weight."
             )
 
 

@@ -1,5 +1,6 @@
 """The noise-fed network."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -30,6 +31,8 @@ class DiscoNet(PyroModule):
     :param input_dim: the number of features in x or, with an encoder, in the encoder's output.
     :param output_shape: the event shape; ``()`` for a scalar.
     :param encoder: any module from x to (*batch, input_dim).
+    :param decoder: any module from the last hidden layer, (batch, hidden_dims[-1]), to (batch,
+        *output_shape). It takes the place of the linear output layer, and runs for each draw.
     :param hidden_dims: the width of each hidden layer.
     :param noise_dim: the numbers of noise that join each layer in ``noise_at``.
     :param noise: ``"normal"``, or ``"uniform"`` on (−1, 1) as in the paper.
@@ -48,6 +51,7 @@ class DiscoNet(PyroModule):
         output_shape: Sequence[int] | int,
         encoder: nn.Module | None = None,
         *,
+        decoder: nn.Module | None = None,
         hidden_dims: Sequence[int] = (128, 128),
         noise_dim: int = 16,
         noise: str = "normal",
@@ -61,9 +65,10 @@ class DiscoNet(PyroModule):
         self.noise_dim = check_count("noise_dim", noise_dim)
         self.noise = noise
         self.activation = activation
-        self.noise_at = sorted(
-            {check_count("noise_at", layer, 0, len(hidden_dims)) for layer in noise_at}
-        )
+        if decoder is not None and not hidden_dims:
+            raise ValueError("A decoder reads the last hidden layer. Give hidden_dims a width.")
+        last = len(hidden_dims) - (decoder is not None)
+        self.noise_at = sorted({check_count("noise_at", layer, 0, last) for layer in noise_at})
         if not self.noise_at:
             raise ValueError(
                 "noise_at is empty, so every draw would be the same. Name a layer, as in "
@@ -73,9 +78,10 @@ class DiscoNet(PyroModule):
             input_dim,
             *(check_count("hidden_dims", size) for size in hidden_dims),
             self.output_shape.numel(),
-        ]
+        ][: last + 2]
         self.encoder = encoder
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
+        self.decoder = decoder
         first, *later = (
             nn.Linear(noise_dim, widths[layer + 1], bias=False) for layer in self.noise_at
         )
@@ -105,7 +111,10 @@ class DiscoNet(PyroModule):
         particle_shapes = [layer.batch_shape() for layer in noisy_layers]
         batch_shape = torch.broadcast_shapes(joined.shape[:-1], *particle_shapes)
         noise = noise.expand((*batch_shape, self.noise_dim * len(self.noise_at))).to_event(1)
-        head = _Head(joined, noisy_layers, self.activation, self.noise_dim, self.output_shape)
+        decoder = getattr(self, "decoder", None)  # a net pickled by 0.1 has no such attribute
+        head = _Head(
+            joined, noisy_layers, self.activation, self.noise_dim, self.output_shape, decoder
+        )
         return Implicit(head, noise, self.output_shape)
 
     def _read_layers(self) -> list["_Layer"]:
@@ -157,6 +166,7 @@ class _Head:
     activation: Callable[[Tensor], Tensor]
     noise_dim: int
     output_shape: tuple[int, ...]
+    decoder: nn.Module | None
 
     def __call__(self, noise: Tensor) -> Tensor:
         hidden = self.joined
@@ -166,12 +176,29 @@ class _Head:
                 hidden = _affine(self.activation(hidden), layer.weight, layer.bias)
             if layer.noise_weight is not None:
                 hidden = hidden + _affine(next(parts), layer.noise_weight, None)
+        if self.decoder is not None:
+            hidden = self._decode(self.decoder, self.activation(hidden))
         check_finite(
             "The net's draw",
             hidden,
             "Its training has diverged. Start again at a lower learning rate.",
         )
         return hidden.reshape(hidden.shape[:-1] + self.output_shape)
+
+    def _decode(self, decoder: nn.Module, hidden: Tensor) -> Tensor:
+        """Convolutions take one batch axis."""
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        decoded = decoder(rows)
+        if _long_axes(decoded.shape) != _long_axes((len(rows), *self.output_shape)):
+            raise ValueError(
+                f"decoder turned {tuple(rows.shape)} into {tuple(decoded.shape)}, but output_shape "
+                f"is {tuple(self.output_shape)}. Change one of the two."
+            )
+        return decoded.reshape(*hidden.shape[:-1], math.prod(self.output_shape))
+
+
+def _long_axes(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _like_the_weights(x: Tensor, weight: Tensor) -> Tensor:

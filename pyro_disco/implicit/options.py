@@ -39,20 +39,15 @@ class ScoreOptions:
         if self.num_samples is not None:
             return self.num_samples
         scaled = max(128, 24 * event_size) if is_fixed else max(32, 3 * event_size)
-        if has_latents and self.is_automatic and not self.why_not_scaled(scaled, event_size):
+        if has_latents and self.is_automatic and self.can_scale(scaled, event_size):
             return scaled
         return SAMPLES_FOR_MCMC if is_fixed and not self.is_for_elbo else SAMPLES_FOR_SVI
 
-    def why_not_scaled(self, count: int, event_size: int) -> str | None:
-        """What keeps the automatic weight from scaling each datum's score."""
-        if getattr(self.dissimilarity, "beta", None) != 1 or self.gamma != 0.5:
-            return "beta and gamma are not the defaults"
-        if event_size > LARGEST_SCALED_EVENT:
-            return f"an event has more than {LARGEST_SCALED_EVENT} numbers"
-        least = max(_LEAST_SCALED_SAMPLES, 3 * event_size)
-        if count < least:
-            return f"num_samples is under {least}"
-        return None
+    def can_scale(self, count: int, event_size: int) -> bool:
+        """Whether the automatic weight can scale each datum's score."""
+        is_plain = getattr(self.dissimilarity, "beta", None) == 1 and self.gamma == 0.5
+        has_enough = count >= max(_LEAST_SCALED_SAMPLES, 3 * event_size)
+        return is_plain and has_enough and event_size <= LARGEST_SCALED_EVENT
 
 
 def order_of_spacings(count: int, is_fixed: bool) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 import pyro
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_disco.dissimilarities import Euclidean, flatten_event
-from pyro_disco.implicit.observations import is_simulated, observe
+from pyro_disco.implicit.observations import Observation, is_simulated, observe
+from pyro_disco.implicit.scopes import same_noise
 from pyro_disco.implicit.simulator import SimulatorHandler
 from pyro_disco.scoring.losses import Loss
 
@@ -25,10 +27,17 @@ _MOST_LATENTS = 40  # each costs a few runs
 class Run(NamedTuple):
     draws: dict[str, Tensor]  # at each scored site: (K, *batch, coordinate), 0 where hidden
     shifts: dict[str, Tensor]  # of each continuous latent; the draws are differentiable in them
+    seen: dict[str, Observation]  # as the score gets them
+    scales: dict[str, float]  # of the scored sites
+    spreads: dict[str, Tensor]  # of each continuous latent's prior, on the unconstrained scale
+    plate_sizes: dict[str, int]  # the entries in its batch
+    latents: dict[str, Tensor]  # the continuous ones, after their shifts
 
 
 class Probe:
     """The user's handlers, traces and random numbers see nothing of its runs."""
+
+    seed = 0
 
     def __init__(
         self, run_model: Callable[[], object], latents: dict[str, Tensor], loss: Loss, size: int
@@ -38,12 +47,29 @@ class Probe:
         self._loss = loss
         self._count = min(max(_NUMBERS_AT_ONCE // max(size, 1), _FEWEST_DRAWS), _MOST_DRAWS)
 
-    def run(self, shifts: Mapping[str, Tensor]) -> Run | None:
+    def with_draws(self, count: int) -> "Probe":
+        probe = copy(self)
+        probe._count = count
+        return probe
+
+    def elsewhere(self) -> "Probe":
+        """With the continuous latents moved by about the spread of their priors, or by 1."""
+        probe, base = copy(self), self.run({}, with_gradients=False)
+        if base is not None:
+            shifts = {
+                name: unit_shift(one) * one.clamp(max=1) for name, one in base.spreads.items()
+            }
+            moved = self.run(shifts, with_gradients=False)
+            probe.latents = self.latents | (moved.latents if moved else {})
+        return probe
+
+    def run(self, shifts: Mapping[str, Tensor], with_gradients: bool = True) -> Run | None:
         """With the latents shifted on their unconstrained scale. None if the model refuses that."""
         recorder = _Recorder(self.latents, shifts, self._loss, self._count)
-        with suppress(ValueError, RuntimeError, IndexError), _in_private(), recorder:
-            self._run_model()
-            return Run(recorder.draws, recorder.shifts)
+        with suppress(ValueError, RuntimeError, IndexError), _in_private(self.seed), recorder:
+            with torch.set_grad_enabled(with_gradients):
+                self._run_model()
+            return recorder.run
         return None
 
 
@@ -66,15 +92,23 @@ def standardize(draws: Tensor, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def _in_private() -> Iterator[None]:
+def _in_private(seed: int) -> Iterator[None]:
     state = pyro.util.get_rng_state()
     num_gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     try:
-        with torch.random.fork_rng(range(num_gpus)), pyro.poutine.block(), torch.enable_grad():
-            pyro.set_rng_seed(0)
+        with torch.random.fork_rng(range(num_gpus)), pyro.poutine.block():
+            pyro.set_rng_seed(seed)
             yield
     finally:
         pyro.util.set_rng_state(state)
+
+
+def _spread_of(prior: Any, like: Tensor) -> Tensor:
+    """Without using up random numbers, which all runs must share."""
+    with torch.no_grad(), same_noise(0, "spread"), suppress(NotImplementedError):
+        free = biject_to(prior.support).inv(prior.sample((15,))).sort(0).values
+        return (free[11] - free[3]).nan_to_num(1, 1, 1).clamp(min=1e-12)
+    return torch.ones_like(like)
 
 
 class _Recorder(SimulatorHandler):
@@ -85,8 +119,7 @@ class _Recorder(SimulatorHandler):
         self._asked_shifts = shifts
         self._loss = loss
         self._num_samples = count
-        self.draws: dict[str, Tensor] = {}
-        self.shifts: dict[str, Tensor] = {}
+        self.run = Run({}, {}, {}, {}, {}, {}, {})
 
     def _count(self, event_size: int) -> int:
         return self._num_samples
@@ -109,16 +142,23 @@ class _Recorder(SimulatorHandler):
         transform = biject_to(prior.support)
         free = transform.inv(value).detach()
         shift = self._asked_shifts.get(name, torch.zeros_like(free))
-        self.shifts[name] = shift.detach().requires_grad_()
-        return transform(free + self.shifts[name])
+        self.run.shifts[name] = shift.detach().requires_grad_()
+        self.run.plate_sizes[name] = prior.batch_shape.numel()
+        if not self._asked_shifts:
+            self.run.spreads[name] = _spread_of(prior, free)
+        self.run.latents[name] = transform(free + self.run.shifts[name])
+        return self.run.latents[name]
 
     def _observe(self, msg: Any) -> None:
         name = msg["name"]
         source = msg["fn"]
-        samples = observe(name, source, self._draw(msg), msg["value"], get_mask()).samples
-        samples = samples.to(torch.promote_types(samples.dtype, torch.float32))
+        seen = observe(name, source, self._draw(msg), msg["value"], get_mask())
+        samples = seen.samples.to(torch.promote_types(seen.samples.dtype, torch.float32))
+        if samples.numel():
+            self.run.seen[name] = seen._replace(samples=samples)
+            self.run.scales[name] = float(torch.as_tensor(msg["scale"]).float().mean())
         if isinstance(self._loss, Euclidean):
             samples = samples * self._loss.roots_for(samples, source.event_dim)
         if samples.numel():
-            self.draws[name] = flatten_event(samples, source.event_dim)
+            self.run.draws[name] = flatten_event(samples, source.event_dim)
         self._values[name] = msg["value"]

@@ -9,9 +9,19 @@ from pyro_disco.dissimilarities import Euclidean, flatten_event
 from pyro_disco.implicit.observations import Observation
 from pyro_disco.scoring.spacings import spacing_score
 
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def are_counts(seen: Observation) -> bool:
+    parts = seen.samples[0], seen.samples[-1], seen.target
+    return all(bool((part == part.round()).all()) for part in parts if part.is_floating_point())
+
 
 def scaled_log_density(seen: Observation, event_dim: int, loss: Euclidean, order: int) -> Tensor:
     """(*batch). Hidden coordinates, and those of weight 0, add nothing."""
+    if are_counts(seen):  # draws are spread over their units, where density then equals chance
+        evenly = torch.arange(len(seen.samples), device=seen.samples.device) * _GOLDEN % 1 - 0.5
+        seen = seen._replace(samples=(seen.samples.movedim(0, -1) + evenly).movedim(-1, 0))
     is_counted = loss.roots_for(seen.samples, event_dim) > 0
     if seen.is_seen is not None:
         is_counted = is_counted & seen.is_seen

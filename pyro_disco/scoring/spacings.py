@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_disco.scoring.pairs import full_precision
 
-_LEFT_OUT = 10  # ranks at which the jackknife is worked out
+_GROWTH = 1.45  # of the ranks at which the jackknife is worked out, counted from either end
 _SHARE_OF_MEAN = 0.02  # in each spacing, so that tied draws leave none at zero
 _LEAST_SPACING = 1e-6  # in units of the distance between the draws and the datum
 _RIDGE = 1e-5
@@ -84,9 +84,10 @@ def _entropy(points: Tensor, order: int, is_jackknifed: bool) -> Tensor:
 def _maps(count: int, order: int, dtype: torch.dtype, device: torch.device) -> _Maps:
     spacings = _gap_weights(count, order)
     of_fewer = np.pad(_gap_weights(count - 1, order), ((1, 1), (0, 0)))
-    # The outer ranks matter most, so they are taken more densely.
-    places = (1 - np.cos(np.linspace(0, np.pi, _LEFT_OUT))) / 2
-    ranks = np.unique(np.round(places * (count - 1)).astype(int))
+    # The outer ranks matter most. To skip one of them would bias a heavy-tailed fit.
+    outer = np.append([0, 1, 2], 3 * _GROWTH ** np.arange(40)).round().astype(int)
+    outer = outer[outer <= count // 2]
+    ranks = np.union1d(outer, count - 1 - outer)
     gaps = np.arange(count - 1)
     changes = [of_fewer[gaps + (gaps < rank)] - spacings for rank in ranks]
     counts = [np.interp(np.arange(count), ranks, unit).sum() for unit in np.eye(len(ranks))]

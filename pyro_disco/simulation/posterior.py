@@ -1,8 +1,8 @@
 """A posterior that is learnt once from simulations, and then serves any data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from numpy.typing import ArrayLike
@@ -12,29 +12,36 @@ from pyro_disco.runtime.checks import check_choice, check_count, check_finite, w
 from pyro_disco.runtime.independent import IndependentDraws
 from pyro_disco.runtime.pickling import PicklesAsStored
 from pyro_disco.runtime.precision import as_exact_tensor
+from pyro_disco.simulation.data_sets import Layout, Values
 from pyro_disco.simulation.model.bounds import checkable, draw_inside
-from pyro_disco.simulation.model.latents import describe, read_support
+from pyro_disco.simulation.model.latents import describe
 from pyro_disco.simulation.model.novelty import EDGE, FAR_OUT, fit_novelty
-from pyro_disco.simulation.ranks import rank, rank_jointly
-from pyro_disco.simulation.report import CalibrationReport, judge
-from pyro_disco.simulation.simulator.runs import Simulator, Site
+from pyro_disco.simulation.simulator.drawing import Rows, draw_given, joined
+from pyro_disco.simulation.simulator.runs import Simulator
 from pyro_disco.simulation.simulator.simulations import (
-    Simulations,
     as_names,
-    check_sites,
-    latents_of,
-    prepare,
-    simulate,
+    as_simulations,
+    draw_from_the_prior,
 )
-from pyro_disco.simulation.training import Fit, fit_network
+from pyro_disco.simulation.simulator.stored import as_the_prior_has_them, read_rows
+from pyro_disco.simulation.task import Task, task_of_model, task_of_stored
+from pyro_disco.simulation.training import fit_network
+from pyro_disco.simulation.truncation import truncated_prior
+from pyro_disco.simulation.validation import (
+    FEWEST_SIMULATIONS,
+    check_simulations,
+    validate,
+    warn_of_poor_coverage,
+)
 
-_FEWEST_SIMULATIONS = 200
-_MOST_NUMBERS = 64  # in the latents that are inferred by default
-_RUNS_FOR_SUPPORTS = 12
-_DRAWS_FOR_VALIDATION = 49
-_RUNS_FOR_THE_JOINT = 200
-_LEAST_COVERAGE = 0.85
+DataSet: TypeAlias = Mapping[str, ArrayLike | Tensor]
 _DRAWS_AT_ONCE = 20_000
+_EARLY_STEPS = 300
+
+
+class Refinement(NamedTuple):
+    data: Values  # (1, *site)
+    posterior: "AmortizedPosterior"
 
 
 class AmortizedPosterior(PicklesAsStored):
@@ -45,16 +52,29 @@ class AmortizedPosterior(PicklesAsStored):
     :param latents: the sites to infer. The others are integrated out. By default all that have a
         prior, unless there are several and they hold more than 64 numbers.
     :param encoder: a module from data (batch, *site) to features, or {site: module}. A copy of it
-        is trained, on the CPU. By default, sets and series are recognised, and get their own.
+        is trained, on the CPU. By default, sets, series and images are recognised, and get
+        their own.
     :param generator: ``"flow"``, which ``"auto"`` stands for, or ``"disco"`` for a DISCO Net.
-    :param num_steps: the most steps of training; by default one for every 6 simulations.
+    :param num_steps: the most steps of training; by default one for every 6 simulations, and
+        at least 1,000.
+    :param min_rows: also learn data sets that are shorter than the simulated ones, down to this
+        many rows, and ones with NaN for gaps. Why a value is missing must not depend on it.
+    :param num_workers: the processes that share simulations which run one by one.
 
+    :ivar simulations_: {site: a row for each run}, as :meth:`fit_simulations` takes them.
     :ivar generator_: ``"flow"`` or ``"disco"``.
-    :ivar encoders_: for each observed site, ``"flat"``, ``"set"``, ``"series"`` or ``"own"``.
+    :ivar encoders_: for each observed site, ``"flat"``, ``"set"``, ``"series"``, ``"image"`` or
+        ``"own"``.
     :ivar scores_: {generator: its score on held-out simulations}. Lower is better.
     :ivar validation_: the calibration on held-out simulations.
     :ivar num_failed_: the simulations that gave NaN or infinite values, and were left out.
     """
+
+    min_rows: int | None = None
+    num_workers = 1
+    _task: Task | None = None  # no file or pickle holds it
+    _unfinished: tuple[list[Any], Rows] | None = None  # a stopped fit's arguments and simulations
+    _refinements: tuple[Refinement, ...] = ()
 
     def __init__(
         self,
@@ -65,6 +85,8 @@ class AmortizedPosterior(PicklesAsStored):
         encoder: nn.Module | Mapping[str, nn.Module] | None = None,
         generator: str = "auto",
         num_steps: int | None = None,
+        min_rows: int | None = None,
+        num_workers: int = 1,
     ) -> None:
         if not callable(model):
             raise TypeError(f"model is {model!r}. Pass the model itself, and call it nowhere.")
@@ -75,50 +97,133 @@ class AmortizedPosterior(PicklesAsStored):
         self.encoder = encoder
         self.generator = generator
         self.num_steps = None if num_steps is None else check_count("num_steps", num_steps)
+        self.min_rows = None if min_rows is None else check_count("min_rows", min_rows)
+        self.num_workers = check_count("num_workers", num_workers)
 
     def fit(
         self, *args: object, num_simulations: int = 10_000, **kwargs: object
     ) -> "AmortizedPosterior":
         """Simulate, and train. The result holds for these arguments of the model only.
 
+        If it is stopped, ``simulations_`` keeps what is done, and the same call goes on from there.
+
         :param args: for the model. Any data among them are replaced by simulated ones.
         :param num_simulations: a tenth of them is held out.
         :param kwargs: for the model.
         """
-        check_count("num_simulations", num_simulations, _FEWEST_SIMULATIONS)
-        simulator, example = prepare(self.model, args, kwargs, self.observed)
-        names = self._names_of_latents(simulator, example)
-        encoders = encoders_by_site(self.encoder, list(simulator.observed or ()))
-        runs = [simulator.run(until=names[-1]) for _ in range(_RUNS_FOR_SUPPORTS)]
-        supports = {
-            name: read_support(
-                name, [run[name].distribution for run in [example, *runs] if name in run]
+        check_count("num_simulations", num_simulations, FEWEST_SIMULATIONS)
+        task = task_of_model(self.model, args, kwargs, self.observed, self.latents)
+        encoders_by_site(self.encoder, task.observed)
+        call = [*args, *kwargs, *kwargs.values()]
+        goes_on = self._unfinished is not None and _is_same_call(call, self._unfinished[0])
+        parts = [self._unfinished[1]] if self._unfinished and goes_on else []
+        count = num_simulations - sum(len(part[task.latents[0]]) for part in parts)
+        if count > 0:
+            drawn = draw_from_the_prior(
+                task.simulator, task.example, task.latents, count, self.num_workers
             )
-            for name in names
-        }
+            self._keep(call, parts, drawn)
+        self._train(task, joined(parts))
+        self._unfinished, self._refinements = None, ()
+        return self
 
-        simulations = simulate(simulator, example, names, num_simulations)
-        _check_simulations(simulations)
-        latents = [describe(name, simulations.latents[name], supports[name]) for name in names]
+    def fit_simulations(
+        self, simulations: Mapping[str, ArrayLike | Tensor], *args: object, **kwargs: object
+    ) -> "AmortizedPosterior":
+        """Train on simulations that you have stored. The model need only hold the prior.
+
+        :param simulations: {site: a row for each run}, of the latents and the data. The latents
+            must be draws from the prior. Data of varying length are a list of arrays.
+        :param args: for the model.
+        :param kwargs: for the model.
+        """
+        rows = read_rows(simulations)
+        task = task_of_stored(self.model, args, kwargs, self.observed, self.latents, list(rows))
+        rows = {name: rows[name] for name in (*task.latents, *task.observed)}
+        rows = as_the_prior_has_them(rows, task.prior, task.prior.run(), task.latents)
+        self._train(task, rows, is_shuffled=False)
+        self._unfinished, self._refinements = None, ()
+        return self
+
+    def refine(
+        self, data: DataSet, num_simulations: int = 1000, *, num_rounds: int = 3
+    ) -> "AmortizedPosterior":
+        """Spend more simulations on one data set, from the prior where its posterior lies.
+
+        From then on, these data get the refined network, and any others the first one.
+
+        :param data: {site: values}.
+        :param num_simulations: in all rounds together.
+        :param num_rounds: each simulates, and then trains on all the simulations so far.
+        """
+        values, is_one = self._layout.read(data)
+        check_count("num_simulations", num_simulations, check_count("num_rounds", num_rounds))
+        task = self._task
+        if task is None or not is_one or (self._network.generator and self.generator_ != "flow"):
+            raise ValueError(
+                "refine takes one data set, a flow, and a posterior that was fitted in this "
+                "process. After loading one, call fit_simulations on its simulations_ first."
+            )
+        task = task.with_its_simulator()
+        latest = self._posterior_of(values)
+        counts = map(len, torch.arange(num_simulations).tensor_split(num_rounds))
+        for number, count in enumerate(counts, 1):
+            givens = truncated_prior(
+                task.prior, latest._network, latest._features(values, False), count
+            )
+            parts = [latest.simulations_]
+            try:
+                parts.extend(draw_given(task.simulator, list(parts[0]), givens, self.num_workers))
+            finally:  # whatever stops it, the next call trains on these too
+                latest = copy(latest)
+                latest.simulations_, latest._refinements = joined(parts), ()
+                others = [one for one in self._refinements if not _are_equal(one.data, values)]
+                self._refinements = (*others, Refinement(values, latest))
+            # An early round need only find the region.
+            latest.num_steps = self.num_steps or (_EARLY_STEPS if number < num_rounds else None)
+            latest._train(task, latest.simulations_, is_shuffled=False)
+        return self
+
+    def _keep(self, call: list[Any], parts: list[Rows], drawn: Iterator[Rows]) -> None:
+        try:
+            parts.extend(drawn)
+        except BaseException as stop:
+            count = sum(len(next(iter(part.values()))) for part in parts)
+            stop.add_note(f"{count} simulations are kept in simulations_. The same fit() goes on.")
+            raise
+        finally:
+            if parts:
+                self.simulations_ = joined(parts)
+                self._unfinished = call, self.simulations_
+
+    def _train(self, task: Task, rows: Rows, is_shuffled: bool = True) -> None:
+        simulations = as_simulations(rows, task.latents, self.min_rows is not None)
+        simulations = simulations if is_shuffled else simulations.shuffled()
+        check_simulations(simulations)
+        encoders = encoders_by_site(self.encoder, task.observed)
+        latents = [
+            describe(name, simulations.latents[name], task.supports[name]) for name in task.latents
+        ]
         generator = "flow" if self.generator == "auto" else self.generator
-        fit = fit_network(simulations, latents, example, encoders, generator, self.num_steps)
-        first = {
-            name: values[0] for name, values in (simulations.latents | simulations.data).items()
-        }
-        bounded = checkable(simulator, latents, first)
+        fit = fit_network(
+            simulations, latents, task.example, encoders, generator, self.num_steps, self.min_rows
+        )
+        first = {name: values[0] for name, values in rows.items()}
+        bounded = checkable(task.simulator, latents, first)
         novelty = fit_novelty(fit.statistics)
-        validation = _validate(fit, simulations)
+        validation = validate(fit, simulations)
 
+        self._task = task
         self._network = fit.network
         self._novelty = novelty
         self._shapes = {name: tuple(values.shape[1:]) for name, values in simulations.data.items()}
         self._bounded = bounded
-        self._simulator = simulator if bounded else None
+        self._simulator = task.simulator if bounded else None
+        self.simulations_ = rows
         self.scores_ = fit.scores
         self.num_failed_ = simulations.num_failed
         self.validation_ = validation
-        _warn_of_poor_coverage(validation)
-        return self
+        warn_of_poor_coverage(validation)
 
     @property
     def generator_(self) -> str:
@@ -128,40 +233,135 @@ class AmortizedPosterior(PicklesAsStored):
     def encoders_(self) -> dict[str, str]:
         return {name: encoder.group.kind for name, encoder in self._network.encoder_of_site.items()}
 
-    @torch.no_grad()
     def sample(
         self,
-        data: Mapping[str, ArrayLike | Tensor],
+        data: DataSet | Sequence[DataSet],
         num_samples: int = 1000,
         *,
         extrapolate: bool = False,
     ) -> dict[str, Tensor]:
         """Independent draws {site: (num_samples, *site)}, for ``Predictive`` or ``to_arviz``.
 
-        :param data: {site: values} of one data set, with the shapes that were simulated.
+        :param data: {site: values}. Several data sets, as a list or along a first axis, give
+            (num_samples, data set, *site).
         :param num_samples: how many.
         :param extrapolate: draw even for data unlike all the simulations, which may be far off.
         """
-        self._check_is_fitted()
         check_count("num_samples", num_samples)
-        values = self._read(data)
-        inputs = self._network.prepare({name: value[None] for name, value in values.items()})
-        if not extrapolate:
-            self._check_is_familiar(torch.cat([part.statistics for part in inputs], 1))
-        features = self._network.features(inputs)
-
-        def draw() -> dict[str, Tensor]:
-            sizes = map(len, torch.arange(num_samples).split(_DRAWS_AT_ONCE))
-            parts = [self._network.sample(features, size) for size in sizes]
-            return {name: torch.cat([part[name][:, 0] for part in parts]) for name in parts[0]}
-
-        if self._simulator is None:
-            draws = draw()
-        else:
-            draws = draw_inside(draw, self._simulator, self._bounded, values)
+        values, is_one = self._layout.read(data)
+        parts = [
+            (places, posterior._sample(_take(values, places), num_samples, extrapolate))
+            for posterior, places in self._shares(values)
+        ]
+        order = torch.cat([places for places, _ in parts]).argsort()
+        draws = {
+            name: torch.cat([part[name] for _, part in parts], 1)[:, order] for name in parts[0][1]
+        }
         for name, site_draws in draws.items():
             check_finite(f"The posterior of {name!r}", site_draws, "Check the units of the data.")
-        return IndependentDraws(draws)
+        return (
+            IndependentDraws({name: one[:, 0] for name, one in draws.items()}) if is_one else draws
+        )
+
+    def log_prob(
+        self,
+        latents: Mapping[str, ArrayLike | Tensor],
+        data: DataSet | Sequence[DataSet],
+        *,
+        extrapolate: bool = False,
+    ) -> Tensor:
+        """The log density of the latents together, on their own scales. It has their leading axes.
+
+        :param latents: {site: (…, *site)}, or with several data sets (…, data set, *site).
+        :param data: as for :meth:`sample`.
+        :param extrapolate: as for :meth:`sample`.
+        """
+        values, is_one = self._layout.read(data)
+        num_sets = len(next(iter(values.values())))
+        rows, shape = self._read_latents(latents, () if is_one else (num_sets,))
+        rows = {name: one.unflatten(0, (-1, num_sets)) for name, one in rows.items()}
+        result = torch.empty(shape, dtype=torch.float64).view(-1, num_sets)
+        for posterior, places in self._shares(values):
+            features = posterior._features(_take(values, places), extrapolate)
+            for some in torch.arange(len(result)).split(max(_DRAWS_AT_ONCE // len(places), 1)):
+                flat = {name: one[some][:, places].flatten(0, 1) for name, one in rows.items()}
+                found = posterior._network.log_prob(features.repeat(len(some), 1), flat)
+                result[some[:, None], places] = found.view(len(some), -1)
+        return result.view(shape).to(torch.get_default_dtype())
+
+    def _read_latents(self, latents: Any, batch: tuple[int, ...]) -> tuple[Values, torch.Size]:
+        """Each as (row, *site), and the shape that the rows have."""
+        sites = {latent.name: latent.shape for latent in self._network.latents}
+        if not isinstance(latents, Mapping) or latents.keys() != sites.keys():
+            raise ValueError(f"latents must be a dict of the sites {list(sites)}.")
+        values = {
+            name: as_exact_tensor(f"latents[{name!r}]", latents[name]).detach().cpu()
+            for name in sites
+        }
+        leading = []
+        for name, value in values.items():
+            check_finite(f"latents[{name!r}]", value, "Drop those.")
+            leading.append(value.shape[: max(value.dim() - len(sites[name]), 0)])
+            if (*leading[-1], *sites[name]) != value.shape:
+                raise ValueError(
+                    f"latents[{name!r}] has shape {tuple(value.shape)}, which does not end in "
+                    f"{sites[name]}."
+                )
+        shape = torch.broadcast_shapes(batch, *leading)
+        rows = {
+            name: value.expand(shape + sites[name]).reshape(-1, *sites[name])
+            for name, value in values.items()
+        }
+        return rows, shape
+
+    @property
+    def _layout(self) -> Layout:
+        self._check_is_fitted()
+        groups = {name: encoder.group for name, encoder in self._network.encoder_of_site.items()}
+        return Layout(self._shapes, groups, self.min_rows)
+
+    def _posterior_of(self, values: Values) -> "AmortizedPosterior":
+        return next(
+            (one.posterior for one in self._refinements if _are_equal(one.data, values)), self
+        )
+
+    def _shares(self, values: Values) -> list[tuple["AmortizedPosterior", Tensor]]:
+        """The posteriors that serve these data sets, each with the places of its own."""
+        places = torch.arange(len(next(iter(values.values()))))
+        if not self._refinements:
+            return [(self, places)]
+        return [(self._posterior_of(_take(values, place)), place) for place in places[:, None]]
+
+    @torch.no_grad()
+    def _features(self, values: Values, extrapolate: bool) -> Tensor:
+        # A refinement's data sets may have been longer than the first ones.
+        if any(value.shape[1:] != self._shapes[name] for name, value in values.items()):
+            values = self._layout._replace(min_rows=self.min_rows or 0).read(values)[0]
+        inputs = self._network.prepare(values)
+        if not extrapolate:
+            self._check_are_familiar(torch.cat([part.statistics for part in inputs], 1))
+        return self._network.all_features(inputs)
+
+    def _sample(self, values: Values, count: int, extrapolate: bool) -> Values:
+        """(count, data set, *site)"""
+
+        def draw(features: Tensor) -> Values:
+            sizes = map(len, torch.arange(count).split(max(_DRAWS_AT_ONCE // len(features), 1)))
+            return joined([self._network.sample(features, size) for size in sizes])
+
+        features = self._features(values, extrapolate)
+        if self._simulator is None:
+            return draw(features)
+        by_set = [
+            draw_inside(
+                lambda row=row: {name: one[:, 0] for name, one in draw(row).items()},  # type: ignore[misc]
+                self._simulator,
+                self._bounded,
+                {name: value[place] for name, value in values.items()},
+            )
+            for place, row in enumerate(features[:, None])
+        ]
+        return {name: torch.stack([one[name] for one in by_set], 1) for name in by_set[0]}
 
     def _users_network(self) -> dict[str, nn.Module]:
         return {
@@ -172,76 +372,64 @@ class AmortizedPosterior(PicklesAsStored):
 
     def _split_for_pickle(self) -> tuple[Self, Any]:
         """The user's encoders go whole, since they may hold more than arrays."""
-        encoders = self._users_network()
         storable = copy(self)
+        storable._task = storable._unfinished = None
+        if not hasattr(self, "_network"):
+            return storable, None
+        encoders = self._users_network()
         stand_ins = {id(encoder): nn.Identity() for encoder in encoders.values()}
         storable._network = deepcopy(self._network, stand_ins)
-        storable._bounded = []
+        storable._bounded, storable._refinements = [], ()
         simulator = None if self._simulator is None else vars(self._simulator)
-        return storable, {"encoders": encoders, "bounded": self._bounded, "simulator": simulator}
+        rest = {"encoders": encoders, "bounded": self._bounded, "simulator": simulator}
+        return storable, rest | {"refinements": list(map(tuple, self._refinements))}
 
     def _rejoin(self, rest: Any) -> None:
         for name, encoder in rest["encoders"].items():
             self._network.encoder_of_site[name].network = encoder
         self._bounded = rest["bounded"]
         self._simulator = None if rest["simulator"] is None else Simulator(**rest["simulator"])
+        self._refinements = tuple(Refinement(*one) for one in rest.get("refinements", ()))
 
     def _check_is_fitted(self) -> None:
         if not hasattr(self, "_network"):
             raise ValueError("This AmortizedPosterior is not fitted. Call fit() first.")
 
-    def _names_of_latents(self, simulator: Simulator, example: dict[str, Site]) -> list[str]:
-        """In the model's order."""
-        if self.latents is not None:
-            check_sites("latents", self.latents, example)
-            if both := [name for name in self.latents if name in (simulator.observed or ())]:
-                raise ValueError(f"{both} are in both latents and observed. Choose one.")
-            return [name for name in example if name in self.latents]
+    def _check_are_familiar(self, statistics: Tensor) -> None:
+        def those(limits: tuple[float, float]) -> str:
+            places = self._novelty.are_strange(statistics, limits).nonzero()[:, 0].tolist()
+            which = f" of the sets {places[:10]}" if len(statistics) > 1 else ""
+            return f"The data{which} at {list(self._shapes)}" if places else ""
 
-        names = latents_of(simulator, example)
-        if not names:
-            raise ValueError("model has no latent. Give its parameters priors, by pyro.sample.")
-        sizes = {name: example[name].value.numel() for name in names}
-        kept = sorted(names, key=sizes.__getitem__)
-        while len(kept) > 1 and sum(sizes[name] for name in kept) > _MOST_NUMBERS:
-            kept.pop()
-        if len(kept) < len(names):
+        if far_out := those(FAR_OUT):
             raise ValueError(
-                f"The latents hold {sum(sizes.values())} numbers, too many to learn well. Say "
-                f"which to infer, as in latents={kept}. The others are integrated out."
+                f"{far_out} are unlike all the simulations, so draws may be far off. Check their "
+                "units, widen the prior, or mend the simulator. Pass extrapolate=True to draw "
+                "anyway."
             )
-        return names
-
-    def _read(self, data: Mapping[str, ArrayLike | Tensor]) -> dict[str, Tensor]:
-        if not isinstance(data, Mapping) or data.keys() != self._shapes.keys():
-            found = list(data) if isinstance(data, Mapping) else f"a {type(data).__name__}"
-            raise ValueError(f"data is {found}. Pass a dict of the sites {list(self._shapes)}.")
-        values = {}
-        for name, shape in self._shapes.items():
-            value = as_exact_tensor(f"data[{name!r}]", data[name]).detach().cpu()
-            if value.squeeze().shape != tuple(size for size in shape if size != 1):
-                raise ValueError(
-                    f"data[{name!r}] has shape {tuple(value.shape)}, but the simulations had "
-                    f"{shape}. Pass one data set at a time. For another size, fit anew."
-                )
-            check_finite(
-                f"data[{name!r}]", value, "Let the model draw only the data that you have."
-            )
-            values[name] = value.reshape(shape)
-        return values
-
-    def _check_is_familiar(self, statistics: Tensor) -> None:
-        if self._novelty.is_strange(statistics, FAR_OUT):
-            raise ValueError(
-                f"The data at {list(self._shapes)} are unlike all the simulations, so draws may be "
-                "far off. Check their units, widen the prior, or mend the simulator. Pass "
-                "extrapolate=True to draw anyway."
-            )
-        if self._novelty.is_strange(statistics, EDGE):
+        if at_the_edge := those(EDGE):
             warn(
-                f"The data at {list(self._shapes)} are at the edge of the simulations, where few "
-                "have trained the network. Widen the prior, or raise num_simulations."
+                f"{at_the_edge} are at the edge of the simulations, where few have trained the "
+                "network. Widen the prior, or raise num_simulations."
             )
+
+
+def _take(values: Values, places: Tensor) -> Values:
+    return {name: value[places] for name, value in values.items()}
+
+
+def _are_equal(first: Values, second: Values) -> bool:
+    """In float32, so that an array and its tensor are the same data."""
+    pairs = ((first[name].float(), second[name].float()) for name in first)
+    return all(torch.allclose(ours, theirs, 0, 0, equal_nan=True) for ours, theirs in pairs)
+
+
+def _is_same_call(first: list[Any], second: list[Any]) -> bool:
+    is_plain = (str, int, float)
+    return len(first) == len(second) and all(
+        a is b or (isinstance(a, is_plain) and type(a) is type(b) and a == b)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 def encoders_by_site(encoder: Any, observed: list[str]) -> dict[str, nn.Module]:
@@ -253,41 +441,3 @@ def encoders_by_site(encoder: Any, observed: list[str]) -> dict[str, nn.Module]:
     if not (is_clear and are_modules and encoders.keys() <= set(observed)):
         raise ValueError(f"Pass the encoder as {{site: torch module}}, for any of {observed}.")
     return encoders
-
-
-def _check_simulations(simulations: Simulations) -> None:
-    if len(simulations) < _FEWEST_SIMULATIONS:
-        raise ValueError(
-            f"Only {len(simulations)} simulations did not fail. Raise num_simulations, or narrow "
-            "the prior."
-        )
-    if all((values == values[0]).all() for values in simulations.data.values()):
-        raise ValueError(
-            f"All simulations gave the same {list(simulations.data)}. Name sites that the model "
-            "draws, and do not seed random numbers inside it."
-        )
-
-
-def _validate(fit: Fit, simulations: Simulations) -> CalibrationReport:
-    truths = {name: values[: fit.num_held_out] for name, values in simulations.latents.items()}
-    pieces = fit.features[: fit.num_held_out].split(_DRAWS_AT_ONCE // _DRAWS_FOR_VALIDATION)
-    parts = [fit.network.sample(piece, _DRAWS_FOR_VALIDATION) for piece in pieces]
-    draws = {name: torch.cat([part[name] for part in parts], 1) for name in truths}
-    joint = [
-        rank_jointly(
-            {name: values[:, run] for name, values in draws.items()},
-            {name: values[run] for name, values in truths.items()},
-        )
-        for run in range(min(fit.num_held_out, _RUNS_FOR_THE_JOINT))
-    ]
-    ranks = {name: rank(draws[name], truth) for name, truth in truths.items()}
-    return judge(ranks, truths, torch.stack(joint))
-
-
-def _warn_of_poor_coverage(report: CalibrationReport) -> None:
-    for name, coverage in report.coverage.items():
-        if coverage < _LEAST_COVERAGE and report.verdicts[name] != "calibrated":
-            warn(
-                f"On held-out simulations, the 90% intervals of {name!r} cover {coverage:.0%}. "
-                "Raise num_simulations or num_steps."
-            )

@@ -13,7 +13,7 @@ from pyro_disco.simulation.model.latents import Latent, Support
 from pyro_disco.simulation.model.network import PosteriorNetwork
 from pyro_disco.simulation.model.novelty import Novelty
 from pyro_disco.simulation.model.scaling import Scaling
-from pyro_disco.simulation.posterior import AmortizedPosterior
+from pyro_disco.simulation.posterior import AmortizedPosterior, Refinement
 from pyro_disco.simulation.report import CalibrationReport
 
 Arrays = dict[str, np.ndarray]
@@ -29,7 +29,7 @@ def posterior_to_parts(posterior: AmortizedPosterior) -> tuple[dict[str, Any], A
         )
     network = posterior._network
     report = posterior.validation_
-    settings = {
+    settings: dict[str, Any] = {
         "latents": [_latent_settings(latent) for latent in network.latents],
         "groups": [_group_settings(encoder.group) for encoder in network.encoders],
         "num_features": network.num_features,
@@ -40,11 +40,21 @@ def posterior_to_parts(posterior: AmortizedPosterior) -> tuple[dict[str, Any], A
         "coverage": report.coverage,
         "narrowing": report.narrowing,
         "verdicts": report.verdicts,
+        "min_rows": posterior.min_rows,
+        "refinements": [],
     }
     state = network.state_dict(prefix="network.")
     state |= {f"novelty.{name}": tensor for name, tensor in posterior._novelty._asdict().items()}
     ranks = {f"ranks.{name}": values for name, values in report.ranks.items()}
-    return settings, {name: tensor.numpy() for name, tensor in state.items()} | ranks
+    arrays = {name: tensor.numpy() for name, tensor in state.items()} | ranks
+    for number, (data, refined) in enumerate(posterior._refinements):
+        own_settings, own_arrays = posterior_to_parts(refined)
+        settings["refinements"].append(own_settings)
+        for name, values in data.items():  # a file holds only finite numbers
+            own_arrays[f"data.{name}"] = values.double().nan_to_num().contiguous().numpy()
+            own_arrays[f"gaps.{name}"] = values.isnan().contiguous().numpy()
+        arrays |= {f"refinements.{number}.{name}": array for name, array in own_arrays.items()}
+    return settings, arrays
 
 
 def posterior_from_parts(
@@ -71,7 +81,9 @@ def posterior_from_parts(
     require(all((spread > 0).all() for spread in spreads), "scaling")
 
     names = [latent.name for latent in latents]
-    posterior = AmortizedPosterior(_no_model, list(shapes), latents=names)
+    posterior = AmortizedPosterior(
+        _no_model, list(shapes), latents=names, min_rows=settings.get("min_rows")
+    )
     posterior._network = network.eval()
     posterior._novelty = _novelty_from(_part(arrays, "novelty."), network)
     posterior._shapes = shapes
@@ -82,6 +94,17 @@ def posterior_from_parts(
     ranks = {name: arrays[f"ranks.{name}"] for name in names}
     figures = settings["coverage"], settings["narrowing"], settings["verdicts"]
     posterior.validation_ = CalibrationReport(ranks, *figures)
+    refinements = []
+    for number, own_settings in enumerate(settings.get("refinements", ())):
+        own = _part(arrays, f"refinements.{number}.")
+        data = {
+            name: own[f"data.{name}"].masked_fill(own[f"gaps.{name}"], torch.nan) for name in shapes
+        }
+        own_arrays = {name: tensor.numpy() for name, tensor in own.items()}
+        refinements.append(
+            Refinement(data, posterior_from_parts(own_settings, own_arrays, encoder))
+        )
+    posterior._refinements = tuple(refinements)
     return posterior
 
 
@@ -94,7 +117,12 @@ def _no_model(*args: Any, **kwargs: Any) -> None:
 def _check_groups(groups: list[Group], shapes: dict[str, tuple[int, ...]]) -> None:
     for group in groups:
         size = sum(math.prod(shapes[name]) for name in group.axes)
-        lengths = {1 if axis is None else shapes[name][axis] for name, axis in group.axes.items()}
+        spans = [
+            () if axis is None else shapes[name][axis : axis + 1 + bool(group.width)]
+            for name, axis in group.axes.items()
+        ]
+        lengths = set(map(math.prod, spans))
+        require(all(span[1:] == (group.width,) for span in spans if group.width), "image's width")
         has_rows = lengths == {group.length} and all(
             (axis or 0) >= 0 for axis in group.axes.values()
         )
@@ -159,9 +187,12 @@ def _group_settings(group: Group) -> dict[str, Any]:
         "length": group.length,
         "num_channels": group.num_channels,
         "has_positions": group.has_positions,
+        "width": group.width,
+        "has_gaps": group.has_gaps,
     }
 
 
 def _group_from(settings: dict[str, Any]) -> Group:
     keys = "kind", "axes", "length", "num_channels", "has_positions"
-    return Group(*(settings[key] for key in keys))
+    width, has_gaps = settings.get("width", 0), settings.get("has_gaps", False)
+    return Group(*(settings[key] for key in keys))._replace(width=width, has_gaps=has_gaps)

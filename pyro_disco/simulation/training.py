@@ -10,6 +10,7 @@ from pyro_disco.runtime.optim import EarlyStopping, Muon, Schedule, WeightAverag
 from pyro_disco.runtime.progress import progress_bar
 from pyro_disco.simulation.model.encoders import Inputs
 from pyro_disco.simulation.model.exchangeability import Group, find_groups
+from pyro_disco.simulation.model.gaps import with_gaps
 from pyro_disco.simulation.model.generators import log_distance_score
 from pyro_disco.simulation.model.latents import Codes, Latent, encode
 from pyro_disco.simulation.model.network import PosteriorNetwork, rows_per_simulation
@@ -20,7 +21,7 @@ from pyro_disco.simulation.simulator.simulations import Simulations
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 2000
 _SIMULATIONS_PER_STEP = 6
-_LEAST_STEPS = 300
+_LEAST_STEPS = 1000
 _LARGEST_BATCH = 256
 _SMALLEST_BATCH = 48
 _LEAST_BATCHES = 16  # in the simulations
@@ -53,10 +54,13 @@ def fit_network(
     users_encoders: Mapping[str, nn.Module],
     generator: str,
     num_steps: int | None,
+    min_rows: int | None,
 ) -> Fit:
     data = simulations.data
     codes = encode(latents, simulations.latents)
-    groups = _groups(data, sites, codes, users_encoders)
+    groups = _groups(simulations, sites, codes, users_encoders, min_rows is not None)
+    for group in groups if min_rows else ():
+        data = data | with_gaps(group, data, min_rows or 0)
     network = PosteriorNetwork(latents, groups, users_encoders).eval()
     network.fit_scales(codes, data)
     inputs = network.prepare(data)
@@ -87,14 +91,28 @@ class _Split:
 
 
 def _groups(
-    data: dict[str, Tensor], sites: dict[str, Site], codes: Codes, users_encoders: Mapping[str, Any]
+    simulations: Simulations,
+    sites: dict[str, Site],
+    codes: Codes,
+    users_encoders: Mapping[str, Any],
+    has_gaps: bool,
 ) -> list[Group]:
+    data, row_axes = simulations.data, simulations.row_axes
+    if names := [name for name in users_encoders if has_gaps or name in row_axes]:
+        raise ValueError(
+            f"Your encoder of {names[0]!r} would get data with gaps, or of many sizes. Leave it "
+            "out, or fill the data to one shape in the model."
+        )
     latents = torch.cat([codes.numbers, codes.categories], 1)
     scaling = Scaling(latents.shape[1])
     scaling.fit(latents)
     others = {name: values for name, values in data.items() if name not in users_encoders}
     users_groups = [Group("own", {name: None}, 1, data[name][0].numel()) for name in users_encoders]
-    return users_groups + find_groups(others, sites, scaling(latents))
+    groups = find_groups(others, sites, scaling(latents), row_axes)
+    return users_groups + [
+        group._replace(has_gaps=has_gaps or not row_axes.keys().isdisjoint(group.axes))
+        for group in groups
+    ]
 
 
 def _train(

@@ -22,6 +22,7 @@ NAMES = [
     "everyday",
     "workflow",
     "posteriors",
+    "structured",
     "amortized",
     "couplings",
     "composition",

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.model_selection import cross_val_score
 
 from pyro_disco import AmortizedPosterior, check_calibration
 from tests import simulators
+from tests.benchmarks.data import data_folder
 
 NUM_SIMULATIONS = 10_000
 
@@ -62,6 +64,81 @@ def accuracy(fit):
         print(f"  {task}: C2ST {np.mean(scores):.3f} {np.round(scores, 2)}, {seconds:.0f} CPU s")
 
 
+def sequential_ours(task, x, count):
+    posterior = AmortizedPosterior(simulators.task_model, ["x"]).fit(task, num_simulations=250)
+    return posterior.refine({"x": x}, 750).sample({"x": x}, count)["theta"]
+
+
+def sequential_sbi(task, x, count):
+    """Four rounds of 250, as ours has."""
+    from sbi.inference import NPE
+
+    prior, simulator = simulators.TASKS[task]
+    proposal = prior
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        inference = NPE(prior, show_progress_bars=False)
+        for _ in range(4):
+            quiet = {} if proposal is prior else {"show_progress_bars": False}
+            theta = proposal.sample((250,), **quiet)
+            inference.append_simulations(theta, simulator(theta), proposal=proposal).train()
+            proposal = inference.build_posterior().set_default_x(x)
+    return proposal.sample((count,), show_progress_bars=False)
+
+
+def sequential(num_sets=3):
+    warnings.simplefilter("ignore")
+    for task in simulators.TASKS:
+        with np.load(data_folder("simulators") / f"{task}.npz") as file:
+            pairs = list(
+                zip(torch.tensor(file["observed"]).float(), file["posterior"], strict=True)
+            )
+        for infer in (sequential_ours, sequential_sbi):
+            start = time.process_time()
+            draws = [infer(task, x, len(reference)) for x, reference in pairs[:num_sets]]
+            seconds = (time.process_time() - start) / num_sets
+            scores = [c2st(one.numpy(), pair[1]) for one, pair in zip(draws, pairs, strict=False)]
+            print(
+                f"  {task}, {infer.__name__}: C2ST {np.mean(scores):.3f} "
+                f"{np.round(scores, 2)}, {seconds:.0f} CPU s"
+            )
+
+
+def sizes(num_sets=1000):
+    """A normal's mean and variance under their conjugate prior, at all sizes at once."""
+
+    def model():
+        variance = pyro.sample("variance", pyro.distributions.InverseGamma(3.0, 2.0))
+        mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 2 * variance.sqrt()))
+        with pyro.plate("rows", 100):
+            pyro.sample("y", pyro.distributions.Normal(mean, variance.sqrt()))
+
+    posterior = AmortizedPosterior(model, ["y"], min_rows=5).fit()
+    truths = pyro.infer.Predictive(model, num_samples=num_sets)()
+    for size in (5, 10, 30, 100):
+        y = truths["y"].view(num_sets, -1)[:, :size]
+        weight = size + 0.25
+        rate = 2 + (y.var(1) * (size - 1) + y.mean(1) ** 2 * size * 0.25 / weight) / 2
+        variances = pyro.distributions.InverseGamma(3 + size / 2, rate).sample((500,))
+        exact = {
+            "variance": variances,
+            "mean": torch.normal(y.sum(1) / weight, (variances / weight).sqrt()),
+        }
+        figures = []
+        for name, draws in posterior.sample({"y": y}, 500, extrapolate=True).items():
+            ours, theirs = (
+                one.quantile(torch.tensor([0.05, 0.95]), dim=0) for one in (draws, exact[name])
+            )
+            truth = truths[name].flatten()
+            covered = ((ours[0] <= truth) & (truth <= ours[1])).float().mean()
+            ratio = (ours.diff(dim=0) / theirs.diff(dim=0)).mean()
+            figures.append(f"{name} {covered:.1%}, {ratio:.2f} as wide")
+        print(f"  {size} rows:", "; ".join(figures))
+
+
 def coverage():
     for model in (
         simulators.poisson_counts,
@@ -101,6 +178,8 @@ PARTS = {
     "ours": lambda: accuracy(fit_ours),
     "disco": lambda: accuracy(lambda task: fit_ours(task, "disco")),
     "sbi": lambda: accuracy(fit_sbi),
+    "sequential": sequential,
+    "sizes": sizes,
     "coverage": coverage,
     "checker": checker,
 }

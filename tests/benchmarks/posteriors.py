@@ -8,11 +8,15 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive
-from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, init_to_median
+from pyro.infer.autoguide import AutoNormal, init_to_median
 from pyro.optim import ClippedAdam
+from torch.distributions import biject_to, constraints
 
-from pyro_disco import EnergyScoreELBO, Implicit, scored
+from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, scored
+from pyro_disco.dissimilarities import GaussianKernel, MeanJointError
+from pyro_disco.scoring.losses import EUCLIDEAN
 from tests.simulators import STANDARD, g_and_k_quantile
 
 ROOT = torch.linalg.cholesky(0.4 * torch.eye(10) + 0.6).T * torch.logspace(-0.5, 0.5, 10)
@@ -49,16 +53,19 @@ def correlated(count, y=None):
             pyro.sample("y", Implicit(lambda z: mean + z @ ROOT, noise, 10), obs=y)
 
 
-def g_and_k(y):
-    theta = pyro.sample("theta", dist.Uniform(torch.zeros(4), 10.0).to_event(1))
-    with pyro.plate("data", len(y)):
-        pyro.sample("y", Implicit(lambda z: g_and_k_quantile(z, *theta), STANDARD), obs=y)
+def g_and_k(count, y):
+    standard = dist.Normal(y.new_zeros(()), 1.0)
+    with pyro.plate("problems", count):
+        theta = pyro.sample("theta", dist.Uniform(y.new_zeros(4), 10.0).to_event(1))
+        with pyro.plate("data", len(y)):
+            quantile = lambda z: g_and_k_quantile(z, *theta.unbind(-1))  # noqa: E731
+            pyro.sample("y", Implicit(quantile, standard), obs=y)
 
 
-def by_svi(model, args, make_guide=AutoNormal, num_steps=500, rate=0.15):
+def by_svi(model, args, make_guide=AutoNormal, num_steps=500, rate=0.15, decay=0.05):
     pyro.clear_param_store()
     guide = make_guide(model, init_loc_fn=init_to_median)
-    optimizer = ClippedAdam({"lr": rate, "lrd": 0.05 ** (1 / num_steps)})
+    optimizer = ClippedAdam({"lr": rate, "lrd": decay ** (1 / num_steps), "clip_norm": 1e3})
     svi = SVI(model, guide, optimizer, EnergyScoreELBO())
     for _ in range(num_steps):
         svi.step(*args)
@@ -90,10 +97,6 @@ def guide_by_problem(model, init_loc_fn):
 
 def by_blocked_svi(model, args):
     return by_svi(model, args, guide_by_problem, num_steps=1000, rate=0.08)
-
-
-def by_joint_svi(model, args):
-    return by_svi(model, args, AutoMultivariateNormal, num_steps=1600, rate=0.05)
 
 
 def by_nuts(model, args, depth=4):
@@ -142,14 +145,33 @@ def exact_sds_of_g_and_k(size):
     return (size * scores.cov()).inverse().diagonal().sqrt().numpy()
 
 
-def shapes(num_runs=100, size=1000):
+def guide_of_g_and_k(model, init_loc_fn):
+    def guide(count, y):
+        loc = pyro.param("locs", y.new_full((count, 4), -1.5))
+        scales = pyro.param("log_scales", y.new_full((count, 4, 1), -3.0)).exp()
+        lower = 5 * pyro.param("lower", y.new_zeros(count, 4, 4)).tril(-1) + torch.eye(4).to(y)
+        free = dist.MultivariateNormal(loc, scale_tril=scales * lower)
+        with pyro.plate("problems", count):
+            bounded = dist.TransformedDistribution(free, biject_to(constraints.interval(0.0, 10.0)))
+            return {"theta": pyro.sample("theta", bounded)}
+
+    return guide
+
+
+def shapes(num_fits=4, count=100, size=1000):
+    """On a GPU if there is one, since it takes an hour without."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     hits, sds = [], []
-    for _ in range(num_runs):
-        draws = by_joint_svi(g_and_k, (g_and_k_quantile(torch.randn(size), *G_AND_K),))["theta"]
-        hits.append(covers(draws, G_AND_K))
-        sds.append(draws.std(0).numpy())
+    for _ in range(num_fits):
+        y = g_and_k_quantile(torch.randn(size, count), *G_AND_K).to(device)
+        draws = by_svi(g_and_k, (count, y), guide_of_g_and_k, 1200, 0.05, 0.02)["theta"].cpu()
+        hits.extend(covers(draws, G_AND_K))
+        sds.extend(draws.std(0).numpy())
     ratios = np.mean(sds, 0) / exact_sds_of_g_and_k(size)
-    print(f"  A, B, g, k: cover {np.mean(hits, 0).round(2)}; sd over the exact {ratios.round(2)}")
+    print(
+        f"  A, B, g, k, {len(hits)} times: cover {np.mean(hits, 0).round(3)}; sd over the exact "
+        f"{ratios.round(2)}"
+    )
 
 
 def under_svi():
@@ -167,7 +189,99 @@ def regression_under_nuts():
     report(regression, partial(by_nuts, depth=5), 40, 10)
 
 
+def beside_a_network(size, dissimilarity=EUCLIDEAN, num_fits=10, count=40, rows=50):
+    """Each trial has an effect of its own. One network learns the rest of them all."""
+    shape = {1: (), 6: (2, 3)}.get(size, (size,))
+    covariance = 0.4 * torch.eye(size) + 0.6
+    root = torch.linalg.cholesky(covariance).T
+    hits, sds, exact = [], [], []
+    for _ in range(num_fits):
+        x, effects = torch.randn(rows, count, 2), torch.randn(count)
+        is_treated = (torch.arange(rows) % 2)[:, None, *[None] * len(shape)]
+        y = ((x @ torch.randn(2, size) / 2).tanh() + torch.randn(rows, count, size) @ root).view(
+            rows, count, *shape
+        )
+        y += effects.view(-1, *[1] * len(shape)) * is_treated
+        net = DiscoNet(2, shape, hidden_dims=[2 * size + 16], noise_dim=size + 2)
+        draws = fit_effects(net, x, is_treated, y, dissimilarity)
+        hits.append(covers(draws, effects))
+        sds.append(float(draws.std(0).mean()))
+        exact.append(float(1 + rows / 2 * covariance.inverse().sum()) ** -0.5)
+    print(
+        f"  {size} outputs, {dissimilarity}: {np.mean(hits):.1%} of {np.size(hits)}; sd over the "
+        f"exact {np.mean(sds) / np.mean(exact):.2f}"
+    )
+
+
+def fit_effects(net, x, is_treated, y, dissimilarity, num_steps=400):
+    def model():
+        pyro.module("net", net)
+        with pyro.plate("trials", x.shape[1]):
+            effect = pyro.sample("effect", STANDARD)
+            shift = effect.view(-1, *[1] * len(net.output_shape)) * is_treated
+            with pyro.plate("rows", len(x)):
+                source = net(x)
+                outcome = Implicit(
+                    lambda z: source.generator(z) + shift, source.noise, net.output_shape
+                )
+                pyro.sample("y", outcome, obs=y)
+
+    def options(name):
+        return {
+            "lr": 0.03 if "net" in name else 0.15,
+            "lrd": 0.05 ** (1 / num_steps),
+            "clip_norm": 1e9,
+        }
+
+    pyro.clear_param_store()
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, ClippedAdam(options), EnergyScoreELBO(dissimilarity=dissimilarity))
+    for _ in range(num_steps):
+        svi.step()
+    return torch.normal(
+        *(part.effect.detach().expand(2000, -1) for part in (guide.locs, guide.scales))
+    )
+
+
+def counts(num_runs=400, size=30):
+    """Poisson counts by inversion, under the density that a kernel without gradients sees."""
+    hits, ratios = [], []
+
+    def model(y):
+        rate = pyro.sample("log_rate", dist.Normal(0.5, 1.0)).exp()
+        shares = dist.Poisson(rate).log_prob(torch.arange(120.0)).exp().cumsum(0)
+        source = Implicit(lambda u: torch.searchsorted(shares, u).float(), dist.Uniform(0.0, 1.0))
+        with pyro.plate("data", size):
+            pyro.sample("y", source, obs=y)
+
+    for seed in range(num_runs):
+        pyro.set_rng_seed(seed)
+        truth = dist.Normal(0.5, 1.0).sample()
+        y = torch.poisson(truth.exp().expand(size))
+        near = (y.mean() + 0.02).log() + torch.linspace(-5, 5, 41) / (y.sum() + 1).sqrt()
+        density = scored(model, fixed_noise=True)
+        traces = [
+            poutine.trace(poutine.condition(density, {"log_rate": at})).get_trace(y) for at in near
+        ]
+        found = torch.stack([trace.log_prob_sum() for trace in traces])
+        exact = dist.Poisson(near.exp()).log_prob(y[:, None]).sum(0) - (near - 0.5) ** 2 / 2
+        step = near[1] - near[0]
+        ours, theirs = (
+            near[dist.Categorical(logits=logits).sample((2000,))] + step * (torch.rand(2000) - 0.5)
+            for logits in (found, exact)
+        )
+        hits.append(covers(ours, truth))
+        ratios.append(float(ours.std() / theirs.std()))
+    print(f"  {np.mean(hits):.1%} of {len(hits)}; sd over the exact {np.mean(ratios):.2f}")
+
+
 PARTS = {
+    "network-1": partial(beside_a_network, 1),
+    "network-6": partial(beside_a_network, 6),
+    "network-40": partial(beside_a_network, 40),
+    "joints": partial(beside_a_network, 6, MeanJointError()),
+    "kernel": partial(beside_a_network, 6, GaussianKernel(3.0)),
+    "counts": counts,
     "svi": under_svi,
     "g-and-k": shapes,
     "nuts-groups": groups_under_nuts,

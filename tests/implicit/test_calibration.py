@@ -8,8 +8,8 @@ from pyro.infer import MCMC, NUTS, SVI
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import ClippedAdam
 
-from pyro_disco import EnergyScoreELBO, Implicit, scored
-from pyro_disco.dissimilarities import Euclidean
+from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, scored
+from pyro_disco.dissimilarities import Euclidean, GaussianKernel, Manhattan
 
 GROUP_SIZE = 5
 
@@ -55,13 +55,83 @@ def test_ten_independent_outputs_are_calibrated_without_a_warning():
 
 
 @pytest.mark.parametrize(
-    "root", [torch.linalg.cholesky(0.7 * torch.eye(10) + 0.3).T, torch.tensor([1, 0.1]).diag()]
+    "options",
+    [{}, {"dissimilarity": GaussianKernel(2.0)}, {"dissimilarity": Euclidean(beta=0.5)}],
+    ids=["one weight", "kernel", "root"],
 )
-@pytest.mark.filterwarnings("ignore:Site 'y' has one weight")
-def test_anisotropic_outputs_under_one_weight_get_a_warning(root):
-    with pytest.warns(UserWarning, match="'y' are anisotropic.*Whiten") as warnings:
-        fit_groups(100, root, num_steps=20, num_samples=8)
-    assert sum("anisotropic" in str(warning.message) for warning in warnings) == 1
+def test_the_sandwich_calibrates_correlated_outputs(options):
+    """One shift of four outputs. Their correlation makes it half as well known."""
+    covariance = 0.3 * torch.eye(4) + 0.7
+    root, means = torch.linalg.cholesky(covariance).T, torch.randn(150)
+    y = means[:, None] + torch.randn(12, 150, 4) @ root
+
+    def model():
+        with pyro.plate("groups", 150):
+            mean = pyro.sample("mean", dist.Normal(0.0, 1.0))[..., None]
+            with pyro.plate("repeats", 12):
+                noise = dist.Normal(torch.zeros(4), 1.0).to_event(1)
+                pyro.sample("y", Implicit(lambda z: mean + z @ root, noise, 4), obs=y)
+
+    guide = AutoNormal(model, init_scale=0.3)
+    optimizer = ClippedAdam({"lr": 0.1, "lrd": 0.98, "clip_norm": 1e9})
+    svi = SVI(model, guide, optimizer, EnergyScoreELBO(num_samples=6, **options))
+    for _ in range(150):
+        svi.step()
+    sds = guide.scales.mean.detach()
+    assert 0.92 < sds.mean() * (1 + 12 * covariance.inverse().sum()) ** 0.5 < 1.3
+    assert ((means - guide.locs.mean) / sds).std().item() == pytest.approx(1, abs=0.2)
+
+
+def test_the_sandwich_gives_a_location_and_a_scale_each_their_own_weight():
+    """Against the known asymptotic variances of the CRPS's estimates."""
+    y = torch.randn(400)
+
+    def model():
+        loc, log_scale = pyro.sample("theta", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        with pyro.plate("data", 400):
+            pyro.sample(
+                "y", Implicit(lambda z: loc + log_scale.exp() * z, dist.Normal(0.0, 1.0)), obs=y
+            )
+
+    guide = AutoNormal(model)
+    elbo = EnergyScoreELBO(num_samples=8, dissimilarity=Manhattan())
+    svi = SVI(model, guide, ClippedAdam({"lr": 0.05, "lrd": 0.995, "clip_norm": 1e9}), elbo)
+    for _ in range(600):
+        svi.step()
+    expected = torch.tensor([1.047, 0.619]).div(400).sqrt()
+    torch.testing.assert_close(guide.scales.theta.detach(), expected, rtol=0.17, atol=0)
+
+
+def test_a_latent_that_a_network_can_absorb_keeps_its_prior():
+    net, x = DiscoNet(1, 2, hidden_dims=[8]), torch.randn(200, 1)
+    y = 1 + torch.randn(200, 2)
+
+    def model():
+        pyro.module("net", net)
+        offset = pyro.sample("offset", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 200):
+            source = net(x)
+            pyro.sample(
+                "y", Implicit(lambda z: source.generator(z) + offset, source.noise, 2), obs=y
+            )
+
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, ClippedAdam({"lr": 0.05}), EnergyScoreELBO(num_samples=8))
+    for _ in range(200):
+        svi.step()
+    assert guide.scales.offset > 0.4  # with the network held still, it would be 0.05
+
+
+def test_mcmc_gets_the_one_weight_that_a_kernel_needs():
+    y = torch.randn(100)
+    density = scored(mean_model, 400, GaussianKernel(2.0), fixed_noise=True)
+    grid = y.mean() + torch.linspace(-0.5, 0.5, 22)
+    traces = [
+        pyro.poutine.trace(pyro.condition(density, {"mean": at})).get_trace(y, 1.0) for at in grid
+    ]
+    weights = torch.stack([trace.log_prob_sum() for trace in traces[1:]]).softmax(0)
+    sd = (weights @ (grid[1:] - weights @ grid[1:]) ** 2).sqrt()
+    assert 0.09 < sd < 0.125
 
 
 @pytest.mark.parametrize(
@@ -104,6 +174,6 @@ def test_nuts_finds_the_posterior_with_the_defaults():
 
 
 @pytest.mark.parametrize("options", [{"num_samples": 8}, {"fixed_noise": False}])
-def test_settings_that_would_mislead_nuts_get_a_warning(options):
-    with pytest.warns(UserWarning, match="MCMC needs fixed noise and num_samples of at least 64"):
+def test_settings_that_would_mislead_nuts_are_refused(options):
+    with pytest.raises(ValueError, match="MCMC needs fixed noise and num_samples of at least 64"):
         NUTS(scored(mean_model, **options), adapt_step_size=False).setup(0, torch.zeros(3), 1.0)

@@ -18,9 +18,6 @@ from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score, scored
 from pyro_disco.dissimilarities import Euclidean, FrameWithin, Hamming, MaxJointError, Variogram
 from tests.implicit.test_training import no_guide, regression
 
-# The data of `stacked` share a stage. test_inspection.py looks at this warning.
-pytestmark = pytest.mark.filterwarnings("ignore:The data at site 'y' depend on each other")
-
 
 def shifted(loc, scale=1.0):
     return Implicit(lambda noise: loc + scale * noise, dist.Normal(0.0, 1.0))
@@ -124,14 +121,14 @@ def test_ordinary_terms_equal_those_of_trace_elbo():
         autoguide.AutoNormal,
         autoguide.AutoDelta,
         autoguide.AutoMultivariateNormal,
-        lambda model: autoguide.AutoNormalMessenger(scored(model)),
-        lambda model: autoguide.AutoNormal(scored(model)),
+        lambda model: autoguide.AutoNormalMessenger(scored(model, weight=1)),
+        lambda model: autoguide.AutoNormal(scored(model, weight=1)),
     ],
 )
 def test_guides_fit_latents_above_stacked_stages_and_do_not_see_those(make_guide, particles):
     y, guide = 2 + torch.randn(100), make_guide(stacked)
     optimizer = ClippedAdam({"lr": 0.3, "lrd": 0.93, "betas": (0.5, 0.99)})
-    svi = SVI(stacked, guide, optimizer, EnergyScoreELBO(**particles))
+    svi = SVI(stacked, guide, optimizer, EnergyScoreELBO(weight=1, **particles))
     for _ in range(40):
         svi.step(y)
     assert abs(guide.median(y)["loc"] - 2) < 0.6
@@ -175,7 +172,7 @@ def test_a_guide_that_samples_a_stage_is_refused():
         pyro.validation_enabled(False),
         pytest.raises(ValueError, match=r"guide samples 'shared'.*scored\(model\)"),
     ):
-        EnergyScoreELBO().loss(stacked, guide, torch.zeros(3))
+        EnergyScoreELBO(weight=1).loss(stacked, guide, torch.zeros(3))
 
 
 @pytest.mark.parametrize("way", ["method", "inner handler", "outer handler"])
@@ -250,12 +247,12 @@ def test_training_on_a_bad_score_warns(loss):
         )
 
 
-def test_a_simulator_without_a_gradient_warns():
+def test_a_simulator_without_a_gradient_is_refused():
     def model():
         loc = pyro.sample("loc", dist.Normal(0.0, 1.0))
         in_plate(Implicit(lambda noise: noise.numpy() + loc.item(), dist.Normal(0.0, 1.0)))
 
-    with pytest.warns(UserWarning, match="No gradient reaches"):
+    with pytest.raises(ValueError, match="No gradient reaches"):
         EnergyScoreELBO().loss_and_grads(model, autoguide.AutoNormal(model))
 
 
@@ -360,10 +357,10 @@ def test_noise_is_joined_where_it_is_asked_for():
     assert 0.9 < noise.abs().max() <= 1
 
 
-def test_a_laplace_approximation_of_kinks_warns():
+def test_a_laplace_approximation_of_kinks_is_refused():
     guide = autoguide.AutoLaplaceApproximation(scored(location, weight=1))
     guide(torch.randn(5))
-    with pytest.warns(UserWarning, match="Hessian"):
+    with pytest.raises(ValueError, match="Hessian"):
         guide.laplace_approximation(torch.randn(5))
 
 
@@ -403,4 +400,4 @@ def test_a_messenger_guide_runs_the_scored_model():
         svi.step(y)
     assert abs(guide.median(y)["loc"] - 2) < 0.6
     with pytest.raises(ValueError, match=r"implicit sites \['shared', 'per_datum'\]"):
-        EnergyScoreELBO().loss(stacked, autoguide.AutoNormalMessenger(stacked), y)
+        EnergyScoreELBO(weight=1).loss(stacked, autoguide.AutoNormalMessenger(stacked), y)

@@ -1,4 +1,6 @@
-"""Where a score cannot work, the user hears so at once. Any other warning fails a test."""
+"""Where a score cannot work, it is refused at once, by name."""
+
+from contextlib import nullcontext
 
 import pyro
 import pyro.distributions as dist
@@ -10,6 +12,7 @@ from pyro.infer.autoguide import AutoLaplaceApproximation, AutoNormal
 from pyro.optim import Adam, ClippedAdam
 
 from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score, scored
+from pyro_disco.dissimilarities import Manhattan
 from tests import simulators
 from tests.simulators import STANDARD
 
@@ -31,7 +34,6 @@ def of_one_latent(simulate):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:The draws at site 'y' often tie")
 @pytest.mark.parametrize(
     "simulate",
     [
@@ -43,14 +45,14 @@ def of_one_latent(simulate):
     ],
 )
 def test_a_latent_that_no_gradient_reaches_is_named(simulate):
-    with pytest.warns(UserWarning, match=r"No gradient reaches \['theta'\].*AmortizedPosterior"):
+    with pytest.raises(ValueError, match=r"No gradient reaches \['theta'\].*AmortizedPosterior"):
         train(of_one_latent(simulate), torch.ones(200))
 
 
-def test_nuts_hears_of_a_missing_gradient_and_a_random_walk_does_not():
+def test_nuts_refuses_a_missing_gradient_and_a_random_walk_does_not():
     model = scored(of_one_latent(lambda theta, z: theta.detach() + z))
     MCMC(RandomWalkKernel(model), 20, disable_progbar=True).run(torch.randn(20))
-    with pytest.warns(UserWarning, match="No gradient reaches"):
+    with pytest.raises(ValueError, match="No gradient reaches"):
         MCMC(NUTS(model, max_tree_depth=3), 5, disable_progbar=True).run(torch.randn(20))
 
 
@@ -63,27 +65,46 @@ def test_nuts_hears_of_a_missing_gradient_and_a_random_walk_does_not():
         lambda theta, z: simulators.g_and_k_quantile(z, 3, 1, theta, 0.5),
     ],
 )
-def test_smooth_simulators_get_no_warning(simulate):
+def test_smooth_simulators_pass(simulate):
     train(of_one_latent(simulate), torch.randn(200))
 
 
 def test_a_hidden_autoregression_is_named():
-    with pytest.warns(UserWarning, match=r"depend on each other.*\['rho'\].*AmortizedPosterior"):
+    with pytest.raises(ValueError, match=r"depend on each other.*\['rho'\].*AmortizedPosterior"):
         train(simulators.hidden_autoregression, torch.randn(100))
 
 
 def test_a_long_series_as_one_event_is_named():
-    with pytest.warns(UserWarning, match=r"single event.*'first'.*AmortizedPosterior"):
+    with pytest.raises(ValueError, match=r"single event.*'first'.*AmortizedPosterior"):
         train(simulators.moving_average, torch.randn(100))
 
 
-def test_a_scale_under_one_weight_is_named():
-    with pytest.warns(UserWarning, match=r"one weight.*under 16.*\['theta'\]"):
-        train(of_one_latent(lambda theta, z: theta.exp() * z), torch.randn(50), num_samples=8)
+def test_mcmc_refuses_latents_that_need_different_weights():
+    def model(y):
+        with pyro.plate("groups", 2):
+            loc = pyro.sample("loc", STANDARD)
+            with pyro.plate("data", 20):
+                source = Implicit(lambda z: loc + torch.tensor([0.3, 3.0]) * z, STANDARD)
+                pyro.sample("y", source, obs=y)
+
+    with pytest.raises(ValueError, match=r"weights from .* Use SVI"):
+        NUTS(scored(model, dissimilarity=Manhattan())).setup(0, torch.randn(20, 2))
+
+
+@pytest.mark.parametrize("is_censored", [False, True])
+def test_mcmc_takes_counts_and_refuses_other_ties(is_censored):
+    simulate = (
+        (lambda theta, z: (theta / 9 + z).relu())
+        if is_censored
+        else lambda theta, z: (theta + z).round()
+    )
+    kernel = RandomWalkKernel(scored(of_one_latent(simulate)))
+    with pytest.raises(ValueError, match=r"often tie.*Use SVI") if is_censored else nullcontext():
+        kernel.setup(0, torch.ones(20))
 
 
 def test_noise_that_cannot_make_the_data_is_reported():
-    with pytest.warns(UserWarning, match="not spread like the simulator's draws"):
+    with pytest.raises(ValueError, match="not spread like the simulator's draws"):
         train(of_one_latent(lambda theta, z: theta + z), 4 * torch.randn(60), num_steps=700)
 
 

@@ -5,7 +5,7 @@ import torch
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.optim import ClippedAdam
 
-from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit
+from pyro_disco import DiscoNet, EnergyScoreELBO, Implicit, energy_score
 
 
 def regression(net, x, y=None, batch_size=None):
@@ -91,3 +91,33 @@ def test_negative_scores_do_not_blow_up_the_weight():
         regression, no_guide, DiscoNet(1, ()), torch.zeros(64, 1), torch.zeros(64)
     )
     assert abs(loss) < 64 * 10
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 3)])
+def test_a_net_is_scored_on_the_coordinates_that_were_seen(shape):
+    net, x, y = DiscoNet(2, shape), torch.randn(4, 2), torch.randn(4, *shape)
+    seen = torch.rand(y.shape) > 0.3
+
+    def model():
+        with pyro.plate("data", 4):
+            pyro.sample("y", net(x).mask(seen).to_event(len(shape)), obs=y.where(seen, torch.nan))
+
+    found = EnergyScoreELBO(4000, weight=1).loss(model, lambda: None)
+    expected = energy_score(net(x).sample((4000,)) * seen, y * seen, event_dim=len(shape)).sum()
+    assert found == pytest.approx(float(expected), rel=0.03)
+
+
+def test_a_decoder_gets_each_draw_as_a_row_and_is_trained():
+    decoder = torch.nn.Sequential(
+        torch.nn.Unflatten(1, (2, 2, 2)), torch.nn.ConvTranspose2d(2, 1, 3, 2)
+    )
+    net = DiscoNet(3, (5, 5), decoder=decoder, hidden_dims=(16, 8))
+    source = net(torch.randn(6, 3))
+    noise = source.noise.sample((4,))
+    draws = source.generator(noise)
+    torch.testing.assert_close(draws[2], source.generator(noise[2]))
+    assert draws.shape == (4, 6, 5, 5)
+    draws.sum().backward()
+    assert all(weight.grad.any() for weight in net.parameters())
+    with pytest.raises(ValueError, match=r"output_shape is \(25,\)"):
+        DiscoNet(3, 25, decoder=decoder, hidden_dims=(8,))(torch.randn(6, 3)).sample()

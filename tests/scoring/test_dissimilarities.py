@@ -13,6 +13,7 @@ from pyro_disco.dissimilarities import (
     Manhattan,
     MaxJointError,
     MeanJointError,
+    Patches,
     Variogram,
 )
 from pyro_disco.scoring import decisions, pairs
@@ -185,3 +186,31 @@ def test_misused_losses_are_refused(loss, event_dim, message):
         energy_score(
             torch.zeros(4, 3, 3), torch.zeros(3, 3), event_dim=event_dim, dissimilarity=loss()
         )
+
+
+def test_patches_match_a_loop_and_take_short_axes_whole():
+    a, b = torch.randn(2, 7, 2, 5, 4)
+    places = [(row, column) for row in range(3) for column in range(2)]
+    norms = [
+        (a - b)[..., row : row + 3, column : column + 3].flatten(1).norm(dim=1)
+        for row, column in places
+    ]
+    torch.testing.assert_close(Patches(3)(a, b, 3), torch.stack(norms).mean(0))
+    torch.testing.assert_close(Patches()(a, b, 0), (a - b).abs())
+
+
+def test_patches_feel_dependence_far_more_than_the_whole_image_does():
+    """Smooth images against white noise, with the same marginals."""
+
+    def smooth(*batch):
+        return 5 * torch.nn.functional.avg_pool2d(torch.randn(*batch, 20, 20), 5, 1)
+
+    truth, right, white = smooth(300), smooth(8, 300), torch.randn(8, 300, 16, 16)
+    excess = []
+    for loss in (Euclidean(), Patches()):
+        scores = [
+            energy_score(draws, truth, event_dim=2, dissimilarity=loss).mean()
+            for draws in (right, white)
+        ]
+        excess.append(scores[1] / scores[0] - 1)
+    assert excess[1] > 3 * abs(excess[0])

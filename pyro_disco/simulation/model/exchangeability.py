@@ -19,33 +19,41 @@ _MOST_LATENTS = 32
 class Group(NamedTuple):
     """Sites that are read together, as rows of channels. Flat ones make a single row."""
 
-    kind: str  # "flat", "set", "series", or "own" for the user's encoder
+    kind: str  # "flat", "set", "series", "image", or "own" for the user's encoder
     axes: dict[str, int | None]  # of the rows, in each site
     length: int
     num_channels: int
     has_positions: bool = False  # a row's distribution depends on its place
+    width: int = 0  # of an image, whose rows here are its pixels
+    has_gaps: bool = False  # any value may be NaN
 
     def rows(self, data: dict[str, Tensor]) -> Tensor:
         """(simulation, row, channel)."""
         parts = []
         for name, axis in self.axes.items():
-            values = data[name] if axis is None else data[name].movedim(axis + 1, 1)
+            values = data[name]
+            if axis is not None:
+                values = values.flatten(axis + 1, axis + 1 + bool(self.width)).movedim(axis + 1, 1)
             parts.append(values.reshape(len(values), self.length, -1).double())
         return torch.cat(parts, -1)
 
 
-def find_groups(data: dict[str, Tensor], sites: dict[str, Site], latents: Tensor) -> list[Group]:
+def find_groups(
+    data: dict[str, Tensor], sites: dict[str, Site], latents: Tensor, row_axes: dict[str, int]
+) -> list[Group]:
     """A plate does not make its data exchangeable: covariates or a generator may order them."""
     by_length: dict[int, dict[str, int | None]] = defaultdict(dict)
     flat = []
+    groups = []
     for name, values in data.items():
-        axis = _axis_of_rows(sites[name])
-        if axis is None:
+        axis = row_axes.get(name, _axis_of_rows(values.shape[1:], sites.get(name)))
+        if name not in row_axes and (image := _as_image(name, values, latents)):
+            groups.append(image)
+        elif axis is None:
             flat.append(name)
         else:
             by_length[values.shape[axis + 1]][name] = axis
 
-    groups = []
     for length, axes in by_length.items():
         num_channels = sum(data[name][0].numel() for name in axes) // length
         group = Group("set", axes, length, num_channels)
@@ -62,10 +70,29 @@ def find_groups(data: dict[str, Tensor], sites: dict[str, Site], latents: Tensor
     return groups
 
 
-def _axis_of_rows(site: Site) -> int | None:
-    shape = site.value.shape
+def _as_image(name: str, values: Tensor, latents: Tensor) -> Group | None:
+    """If two long axes lie side by side, and neighbours matter along both."""
+    shape = values.shape[1:]
+    long_axes = [axis for axis, size in enumerate(shape) if size >= _SHORTEST_SERIES]
+    if len(long_axes) != 2 or long_axes[1] != long_axes[0] + 1:
+        return None
+    has_positions = False
+    for axis in long_axes:
+        lines = Group("set", {name: axis}, shape[axis], shape.numel() // shape[axis])
+        positions, has_order = _test_rows(lines, {name: values}, latents)
+        if not has_order:
+            return None
+        has_positions |= positions
+    height, width = (shape[axis] for axis in long_axes)
+    num_channels = shape.numel() // (height * width)
+    return Group("image", {name: long_axes[0]}, height * width, num_channels, has_positions, width)
+
+
+def _axis_of_rows(shape: torch.Size, site: Site | None) -> int | None:
     if max(shape, default=0) >= _SHORTEST_SERIES:
         return shape.index(max(shape))
+    if site is None:  # a stored one
+        return None
     num_batch_axes = len(shape) - len(getattr(site.distribution, "event_shape", ()))
     plates = [num_batch_axes + dim for dim in site.plate_dims if num_batch_axes + dim >= 0]
     return max((axis for axis in plates if shape[axis] > 1), key=shape.__getitem__, default=None)
@@ -74,7 +101,7 @@ def _axis_of_rows(site: Site) -> int | None:
 def _test_rows(group: Group, data: dict[str, Tensor], latents: Tensor) -> tuple[bool, bool]:
     """Whether the rows' places, and their neighbours, matter. Shuffled rows are the yardstick."""
     count = max(_MOST_NUMBERS // (group.length * group.num_channels), 100)
-    rows = group.rows({name: data[name][:count] for name in group.axes})
+    rows = _filled(group.rows({name: data[name][:count] for name in group.axes}))
     scaling = Scaling(group.num_channels)
     scaling.fit(rows)
     features = _features(scaling(rows))
@@ -84,6 +111,18 @@ def _test_rows(group: Group, data: dict[str, Tensor], latents: Tensor) -> tuple[
     excess = _serial_strength(features) - _serial_strength(shuffled)
     has_order = bool(excess.mean() > _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
     return _has_positions(features, latents[:count, :_MOST_LATENTS]), has_order
+
+
+def _filled(rows: Tensor) -> Tensor:
+    """Each gap gets a seen value of its own simulation. The rows end where most simulations do."""
+    if not rows.isnan().any():
+        return rows
+    length = max(int((rows.isnan().double().mean((0, 2)) < 0.5).sum()), 2)
+    order = torch.rand_like(rows).masked_fill(rows.isnan(), 2).argsort(1)
+    picks = (torch.rand_like(rows) * (~rows.isnan()).sum(1, keepdim=True)).long()
+    return rows.where(~rows.isnan(), rows.gather(1, order.gather(1, picks))).nan_to_num()[
+        :, :length
+    ]
 
 
 def _features(rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Where a model's latents may lie, and their map to free numbers and categories, and back."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,9 @@ class _Probit(Transform):
 
     def _inverse(self, shares: Tensor) -> Tensor:
         return torch.special.ndtri(shares.clamp(1e-15, 1 - 1e-15))
+
+    def log_abs_det_jacobian(self, free: Tensor, shares: Tensor) -> Tensor:
+        return -(free**2 + math.log(2 * math.pi)) / 2
 
 
 def read_support(name: str, priors: list[Any]) -> Support:
@@ -138,10 +142,36 @@ class Latent(NamedTuple):
             values = values.argmax(-1)
         values = values.double().contiguous()
         if self.categories is not None:
-            return torch.searchsorted(self.categories, values)
+            return torch.searchsorted(self.categories, values).clamp(max=len(self.categories) - 1)
         if self.support.kind == "integer":
             return self.support.from_free().inv(values + torch.rand_like(values))
         return self.support.from_free().inv(self.support.inside(values))
+
+    def log_volumes(self, values: Tensor) -> Tensor:
+        """(row,): what turns the codes' log density into the values'; −inf outside the support."""
+        support, values = self.support, values.double()
+        if self.categories is not None:
+            is_inside = torch.isin(
+                values,
+                self.categories.new_tensor([0, 1])
+                if support.kind == "one_hot"
+                else self.categories,
+            )
+            return is_inside.reshape(len(values), -1).all(1).double().log()
+        if support.moves or support.kind in (*_MATRICES, "integer"):
+            raise ValueError(
+                f"The posterior of {self.name!r} has no exact density, as it is a count of many "
+                "values, a covariance, or bounded by another site. Work with its draws."
+            )
+        transform = support.from_free()
+        free = self.encode(values)
+        volumes = -transform.log_abs_det_jacobian(free, values).reshape(len(values), -1).sum(1)
+        is_inside = (
+            SHAPED[support.kind].check(values) if support.kind in SHAPED else values.isfinite()
+        )
+        for bound, sign in ((support.lower, 1), (support.upper, -1)):
+            is_inside = is_inside if bound is None else is_inside & (sign * (values - bound) >= 0)
+        return volumes.where(is_inside.reshape(len(values), -1).all(1), -torch.inf)
 
     def decode(self, codes: Tensor) -> Tensor:
         if self.support.kind == "one_hot":

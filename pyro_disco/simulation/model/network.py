@@ -1,5 +1,6 @@
 """The whole map from data to the distribution of the latents."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -9,7 +10,14 @@ from torch import Tensor, nn
 from pyro_disco.simulation.model.encoders import GroupEncoder, Inputs
 from pyro_disco.simulation.model.exchangeability import Group
 from pyro_disco.simulation.model.generators import GENERATORS, Categories
-from pyro_disco.simulation.model.latents import Codes, Latent, category_counts, decode, num_numbers
+from pyro_disco.simulation.model.latents import (
+    Codes,
+    Latent,
+    category_counts,
+    decode,
+    encode,
+    num_numbers,
+)
 from pyro_disco.simulation.model.scaling import Scaling
 
 _WIDTH = 64
@@ -87,6 +95,19 @@ class PosteriorNetwork(nn.Module):
                 scaled.numbers, self.joined(context, scaled.categories)
             )
         return loss
+
+    @torch.no_grad()
+    def log_prob(self, features: Tensor, values: dict[str, Tensor]) -> Tensor:
+        """(row,), of a row of features and of each latent."""
+        if self.generator is not None and self.generator_name != "flow":
+            raise ValueError('A DISCO Net has no density. Fit with generator="flow".')
+        volumes = torch.stack(
+            [latent.log_volumes(values[latent.name]) for latent in self.latents]
+        ).sum(0)
+        codes = encode(self.latents, values)
+        codes = codes._replace(numbers=codes.numbers.nan_to_num(0, 0, 0))
+        slopes = self.scaling.log_slopes(codes.numbers) - math.log(2 * math.pi) / 2
+        return volumes + slopes[:, self.is_free].sum(1) - self.loss(features, self.scaled(codes))
 
     def joined(self, context: Tensor, categories: Tensor) -> Tensor:
         """What the generator of the numbers is given."""

@@ -23,11 +23,11 @@ class Novelty(NamedTuple):
     references: Tensor
     farthest: Tensor
 
-    def is_strange(self, statistics: Tensor, limits: tuple[float, float]) -> bool:
-        """Of one data set, (1, statistic). The limits multiply the range and the distance."""
+    def are_strange(self, statistics: Tensor, limits: tuple[float, float]) -> Tensor:
+        """Of (data set, statistic). The limits multiply the range and the distance."""
         offsets = (2 * statistics - self.lowest - self.highest) / (self.highest - self.lowest)
         distance = _distances(statistics @ self.whitening, self.references) / self.farthest
-        return not (offsets.abs().max() <= limits[0] and distance <= limits[1])
+        return ~((offsets.abs().amax(1) <= limits[0]) & (distance <= limits[1]))
 
 
 def fit_novelty(statistics: Tensor) -> Novelty:

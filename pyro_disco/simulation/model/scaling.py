@@ -25,7 +25,7 @@ class Scaling(nn.Module):
         if len(rows) > _MOST_ROWS:
             rows = rows[torch.randint(len(rows), (_MOST_ROWS,))]
         rows = rows.double()
-        self.centre = rows.median(0).values
+        self.centre = rows.nanmedian(0).values.nan_to_num()
         distances = (rows - self.centre).abs()
         # Those that differ from the centre, since most counts may be 0.
         typical = distances.masked_fill(distances == 0, torch.nan).nanmedian(0).values
@@ -33,6 +33,10 @@ class Scaling(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return RobustScaling(self.centre, self.spread, _KNEE).apply(values.double()).float()
+
+    def log_slopes(self, values: Tensor) -> Tensor:
+        standard = (values.double() - self.centre) / self.spread
+        return -self.spread.log() - (standard / _KNEE).square().log1p() / 2
 
     def inverse(self, scaled: Tensor) -> Tensor:
         return RobustScaling(self.centre, self.spread, _KNEE).invert(scaled.double())

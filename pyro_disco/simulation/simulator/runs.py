@@ -37,6 +37,7 @@ class Simulator:
     kwargs: dict[str, Any]
     observed: Collection[str] | None
     devices: Mapping[str, torch.device] | None = None  # of the sites' values
+    ends_after: Collection[str] = ()  # sites, so that only the prior runs
 
     def run(
         self,
@@ -49,7 +50,9 @@ class Simulator:
         """``plate`` is the size and the dimension of many runs at once."""
         devices = self.devices or {}
         given = {name: value.to(devices.get(name)) for name, value in (given or {}).items()}
-        recorder = _Recorder(self.observed, given, noises or {}, until)
+        recorder = _Recorder(
+            self.observed, given, noises or {}, [until] if until else self.ends_after
+        )
         # Without validation, a simulation that fails gives NaN, and can be counted.
         with pyro.poutine.block(), torch.no_grad(), pyro.validation_enabled(False):
             many = pyro.plate("_simulations", plate[0], dim=plate[1]) if plate else nullcontext()
@@ -68,7 +71,7 @@ class _Recorder(Messenger):
         observed: Collection[str] | None,
         given: Mapping[str, Tensor],
         noises: Mapping[str, Tensor],
-        until: str | None,
+        until: Collection[str],
     ) -> None:
         self._observed = observed
         self._given = given
@@ -103,7 +106,7 @@ class _Recorder(Messenger):
         snapshot = as_tensor(f"Site {name!r}", value).clone()  # a simulator may reuse its buffer
         kinds = is_deterministic(msg), is_simulated(msg), has_data
         self.sites[name] = Site(snapshot, source, dims, noise, *kinds)
-        if name == self._until:
+        if self._until and all(site in self.sites for site in self._until):
             raise _FarEnough
 
     def _check_data(self, msg: Any) -> None:

@@ -45,6 +45,33 @@ class GeneratorWatch:
 
 
 @contextmanager
+def reseeded(seed: int) -> Iterator[None]:
+    """For a worker process, in which the user's generators are copies that would all agree."""
+    rng = np.random.default_rng(seed)
+    for generator in _generators_among(gc.get_objects()):
+        own_seed = int(rng.integers(2**62))
+        if generator is not rng.bit_generator:
+            _set_state(generator, _state(type(generator)(own_seed)))
+    torch.manual_seed(int(rng.integers(2**62)))
+    with _SeedsGivenGenerators(rng):
+        yield
+
+
+class _SeedsGivenGenerators(TorchFunctionMode):
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._seen: list[torch.Generator] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        generator = (kwargs or {}).get("generator")
+        if isinstance(generator, torch.Generator) and generator not in self._seen:
+            self._seen.append(generator.manual_seed(int(self._rng.integers(2**62))))
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
 def _new_generators(reached: set[object]) -> Iterator[None]:
     """A generator that is made and dropped within a run can only be caught while it is seeded."""
     made = []

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pyro_disco.implicit.handler import ScoredModel
 from pyro_disco.runtime.checks import warn
 from pyro_disco.runtime.memory import check_fits
-from pyro_disco.runtime.progress import progress_bar
-from pyro_disco.simulation.simulator.batching import NUM_REPLAYS, Batcher
+from pyro_disco.simulation.simulator.drawing import Rows, draw, joined
 from pyro_disco.simulation.simulator.runs import Simulator, Site
 from pyro_disco.simulation.simulator.seeds import GeneratorWatch
 
@@ -24,11 +24,20 @@ _RUNS_FOR_SEEDS = 4
 @dataclass(frozen=True)
 class Simulations:
     latents: Values
-    data: Values
+    data: Values  # with NaN for gaps, and beyond the end of a shorter data set
     num_failed: int
+    row_axes: dict[str, int]  # of the sites whose length varies
 
     def __len__(self) -> int:
         return len(next(iter(self.data.values())))
+
+    def shuffled(self) -> "Simulations":
+        """The first ones are held out."""
+        order = torch.randperm(len(self))
+        latents, data = (
+            {name: rows[order] for name, rows in part.items()} for part in (self.latents, self.data)
+        )
+        return replace(self, latents=latents, data=data)
 
 
 def as_names(argument: str, names: Sequence[str] | str | None) -> list[str] | None:
@@ -44,9 +53,7 @@ def prepare(
     model: Callable[..., object], args: tuple[Any, ...], kwargs: Any, observed: list[str] | None
 ) -> tuple[Simulator, dict[str, Site]]:
     """The model as a simulator of named data, and one run of it."""
-    if isinstance(model, ScoredModel):
-        model = model.args[1]
-    simulator = Simulator(model, args, dict(kwargs), observed)
+    simulator = Simulator(plain(model), args, dict(kwargs), observed)
     example = simulator.run()
     observed = observed or [name for name, site in example.items() if site.has_data]
     if not observed:
@@ -56,6 +63,10 @@ def prepare(
     check_sites("observed", observed, example)
     devices = {name: site.value.device for name, site in example.items()}
     return replace(simulator, observed=observed, devices=devices), example
+
+
+def plain(model: Callable[..., object]) -> Callable[..., object]:
+    return model.args[1] if isinstance(model, ScoredModel) else model
 
 
 def check_sites(argument: str, names: list[str], example: dict[str, Site]) -> None:
@@ -79,29 +90,79 @@ def simulate(
     simulator: Simulator, example: dict[str, Site], latents: list[str], count: int
 ) -> Simulations:
     """``count`` runs, less those that gave NaN or infinite values."""
-    observed = list(simulator.observed or ())
-    names = [*latents, *observed]
+    rows = joined(list(draw_from_the_prior(simulator, example, latents, count)))
+    simulations = as_simulations(rows, latents)
+    if simulations.row_axes:
+        raise ValueError(
+            f"Site {min(simulations.row_axes)!r} changes its shape. Check one size at a time."
+        )
+    return simulations
+
+
+def draw_from_the_prior(
+    simulator: Simulator,
+    example: dict[str, Site],
+    latents: list[str],
+    count: int,
+    num_workers: int = 1,
+) -> Iterator[Rows]:
+    names = [*latents, *(simulator.observed or ())]
     num_bytes = count * sum(example[name].value.nbytes for name in names)
     check_fits(_COPIES_IN_TRAINING * num_bytes, f"{count} simulations", "Ask for fewer.")
     watch = GeneratorWatch()
     _check_is_not_seeded(simulator, example, latents, watch)
-    parts = list(_draw(simulator, example, names, count, watch))
-    values = {name: torch.cat([part[name] for part in parts])[:count].cpu() for name in names}
+    return draw(simulator, example, names, count, watch, num_workers)
 
-    is_finite = {name: draws.isfinite().reshape(count, -1).all(1) for name, draws in values.items()}
-    is_kept = torch.stack(list(is_finite.values())).all(0)
-    num_failed = count - int(is_kept.sum())
-    culprits = [name for name in names if not is_finite[name].all()]
-    failure = f"{num_failed} of {count} simulations gave NaN or infinite values at {culprits}"
-    if num_failed == count:
-        raise ValueError(f"{failure}. Mend the simulator, or narrow the prior.")
+
+def as_simulations(rows: Rows, latents: list[str], has_gaps: bool = False) -> Simulations:
+    """Without the runs that failed. With ``has_gaps``, a NaN among the data is a gap."""
+    is_sound, values, row_axes = {}, {}, {}
+    for name, site_rows in rows.items():
+        may_have_gaps = has_gaps and name not in latents
+        if isinstance(site_rows, Tensor):
+            values[name], is_sound[name] = site_rows, _are_sound(site_rows, may_have_gaps)
+            continue
+        if name in latents:
+            raise ValueError(f"The latent {name!r} changes its shape. Leave it out of latents=.")
+        values[name], row_axes[name] = _padded(name, site_rows)
+        is_sound[name] = torch.cat([_are_sound(row[None], may_have_gaps) for row in site_rows])
+
+    is_kept = torch.stack(list(is_sound.values())).all(0)
+    num_failed = int((~is_kept).sum())
+    culprits = [name for name in rows if not is_sound[name].all()]
+    failure = (
+        f"{num_failed} of {len(is_kept)} simulations gave NaN or infinite values at {culprits}"
+    )
+    if not is_kept.any():
+        raise ValueError(
+            f"{failure}. Mend the simulator, or narrow the prior. For gaps, pass min_rows."
+        )
     if num_failed:
         warn(f"{failure}, and are left out. That does not bias the posterior of finite data.")
     return Simulations(
         {name: values[name][is_kept] for name in latents},
-        {name: values[name][is_kept] for name in observed},
+        {name: site_rows[is_kept] for name, site_rows in values.items() if name not in latents},
         num_failed,
+        row_axes,
     )
+
+
+def _are_sound(rows: Tensor, may_have_gaps: bool) -> Tensor:
+    is_sound = ~rows.isinf() if may_have_gaps else rows.isfinite()
+    return is_sound.reshape(len(rows), rows[0].numel()).all(1)
+
+
+def _padded(name: str, rows: list[Tensor]) -> tuple[Tensor, int]:
+    """With NaN up to the longest, and the axis whose length varies."""
+    shapes = {row.shape for row in rows}
+    axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    if len(axes) != 1 or len(set(map(len, shapes))) > 1:
+        raise ValueError(
+            f"Site {name!r} changes its shape in more than the length of one axis. Pad or "
+            "summarise it."
+        )
+    by_row = [row.double().movedim(axes[0], 0) for row in rows]
+    return pad_sequence(by_row, True, torch.nan).movedim(1, axes[0] + 1), axes[0]
 
 
 def _check_is_not_seeded(
@@ -124,33 +185,6 @@ def _check_is_not_seeded(
             "pass a new seed each time, as in int(torch.randint(2**31, ())). If the numbers are "
             "meant to be constants, draw them once, outside the model."
         )
-
-
-def _draw(
-    simulator: Simulator,
-    example: dict[str, Site],
-    names: list[str],
-    count: int,
-    watch: GeneratorWatch,
-) -> Iterator[Values]:
-    batcher = Batcher(simulator, example, count)
-    is_batched = count > NUM_REPLAYS and batcher.size > 1 and batcher.works(watch)
-    size = batcher.size if is_batched else 1
-    with progress_bar(title="Simulating", total=count) as bar:
-        for start in range(0, count, size):
-            yield batcher.draw(names) if is_batched else _draw_one(simulator, example, names)
-            bar.update(min(size, count - start))
-
-
-def _draw_one(simulator: Simulator, example: dict[str, Site], names: list[str]) -> Values:
-    sites = simulator.run()
-    for name in names:
-        if name not in sites or sites[name].value.shape != example[name].value.shape:
-            raise ValueError(
-                f"Site {name!r} is missing from some runs, or changes its shape. Leave it out of "
-                "latents=, or pad or summarise it to one shape."
-            )
-    return {name: sites[name].value[None] for name in names}
 
 
 def _some(example: dict[str, Site]) -> str:
