@@ -27,7 +27,9 @@ _LEAST_REPLICAS_PER_ENTRY = 400
 _CHEAP_REPLICAS = 10_000  # in all
 _MOST_REPLICATES = 32  # of the whole data set
 _FEW_REPLICATES = 4
-_DATA_TO_HALF_TRUST = 200  # of an entry. With more, J is mostly that of the real data
+# With this many real data, J is half theirs. A network may have missed what its score does not see.
+_DATA_TO_TRUST = 200
+_DATA_TO_TRUST_BESIDE_A_NETWORK = 10
 _NUMBERS_AT_ONCE = 2_000_000
 _RIDGE = 1e-3
 _MOST_OVER_MEDIAN = 10
@@ -112,12 +114,18 @@ def find_sandwich(
 
     offsets = [_mean_shift(one, with_networks) for one in directions if with_networks]
     directions += [_shifted(base, shift, size + number) for number, shift in enumerate(offsets)]
-    trust = typical / (typical + _DATA_TO_HALF_TRUST) if is_at_the_data else 0.0
-    curvature, variance = np.zeros((2, size + len(offsets), size + len(offsets)))
+    curvature, simulated, real = np.zeros((3, size + len(offsets), size + len(offsets)))
     for site, log_density in log_densities.items():
-        slopes = _Slopes(base.seen[site], site, log_density, directions, count, len(variance))
+        seen = base.seen[site]
+        slopes = _Slopes(seen, site, log_density, directions, count, len(real))
         curvature += base.scales[site] * slopes.curvature(num_replicates)
-        variance += base.scales[site] * slopes.variance(num_replicates, trust)
+        simulated += base.scales[site] * slopes.variance(seen.samples[-num_replicates:])
+        real += base.scales[site] * slopes.variance(seen.target.to(seen.samples)[None])
+    variance = simulated
+    if is_at_the_data:
+        half_trust = _DATA_TO_TRUST_BESIDE_A_NETWORK if with_networks else _DATA_TO_TRUST
+        trust = typical / (typical + _DATA_TO_TRUST)
+        variance = trust * real + (1 - trust) * _resized(simulated, real, directions, half_trust)
 
     kept = np.flatnonzero((variance.diagonal() > 0) & (curvature.diagonal() > 0))
     entries = kept[kept < size]
@@ -130,6 +138,22 @@ def find_sandwich(
     matrix[np.ix_(entries, entries)] = correction
     matrix = matrix[: len(steps), : len(steps)] * steps / steps[:, None]
     return Sandwich({name: shift.numel() for name, shift in base.shifts.items()}, matrix, factors)
+
+
+def _resized(
+    simulated: np.ndarray, real: np.ndarray, directions: list[Direction], half_trust: float
+) -> np.ndarray:
+    """Entries that have too few data alone can tell together by how much the simulator is off."""
+    scales = np.ones(len(real))
+    for direction in directions:
+        owners = np.concatenate(list(direction.owners.values()))
+        entries = np.unique(owners[owners >= 0])
+        entries = entries[simulated.diagonal()[entries] > 0]
+        if len(entries):
+            ratio = max((real.diagonal()[entries] / simulated.diagonal()[entries]).mean(), 0)
+            trust = (owners >= 0).sum() / ((owners >= 0).sum() + half_trust)
+            scales[entries] = np.sqrt(1 + trust * (ratio - 1))
+    return simulated * np.outer(scales, scales)
 
 
 def _data_per_entry(directions: list[Direction], size: int) -> np.ndarray:
@@ -188,15 +212,12 @@ class _Slopes:
             total += (change.T @ sparse.csr_array(movers, shape=change.shape)).toarray()
         return total
 
-    def variance(self, num_replicates: int, trust: float) -> np.ndarray:
+    def variance(self, data: Tensor) -> np.ndarray:
         """The two factors come from different draws, whose own noise then adds nothing."""
         if not self._ends:
             return np.zeros((self._size, self._size))
-        samples = self._seen.samples
-        data = torch.cat([self._seen.target.to(samples)[None], samples[-num_replicates:]])
-        shares = np.append(trust, np.full(num_replicates, (1 - trust) / num_replicates))
-        first, second = self._at(data, 0) * shares[:, None], self._at(data, 1)
-        return (self._by_entry(first).T @ self._by_entry(second)).toarray()
+        first, second = (self._by_entry(self._at(data, half)) for half in range(2))
+        return (first.T @ second).toarray() / len(data)
 
     def _at(self, data: Tensor, half: int) -> np.ndarray:
         """(direction, replicate, datum)"""

@@ -13,9 +13,11 @@ from pyro_disco.simulation.simulator.drawing import Given, joined
 from pyro_disco.simulation.simulator.runs import Simulator
 from pyro_disco.simulation.simulator.stored import prior_draws
 
-_POSTERIOR_DRAWS = 10_000
-_LEFT_OUT = 5e-4  # of the posterior's mass, before the margin
-_MARGIN = 1.0  # nats
+_POSTERIOR_DRAWS = 4000
+# A flow's farthest draws are strays, so the region starts from its bulk. With the margin, a normal
+# posterior of up to five numbers loses under a thousandth of its mass.
+_LEFT_OUT = 0.01
+_MARGIN = 3.0  # nats
 _MOST_PRIOR_DRAWS = 1000  # for each simulation. Past that, the region is as wide as it must be
 
 

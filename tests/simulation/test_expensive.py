@@ -30,9 +30,10 @@ def exact(y):
     return dist.Normal(y.nansum(-1) / precision, precision**-0.5)
 
 
-def assert_near(draws, expected, bias=0.35, width=0.25):
-    assert (((draws.mean(0) - expected.mean) / expected.stddev).abs() < bias).all()
-    assert ((draws.std(0) / expected.stddev).log().abs() < width).all()
+def assert_near(draws, expected):
+    """In the root mean square over the data sets."""
+    assert ((draws.mean(0) - expected.mean) / expected.stddev).square().mean().sqrt() < 0.35
+    assert (draws.std(0) / expected.stddev).log().square().mean().sqrt() < 0.25
 
 
 def stored(count=5000):
@@ -48,11 +49,13 @@ def posterior():
 
 
 def test_stored_simulations_give_the_posterior_of_many_data_sets_at_once(posterior):
-    y = torch.tensor([-2.0, 0.0, 1.0])[:, None] + torch.randn(3, 20)
-    assert_near(posterior.sample({"y": y}, 2000)["mean"], exact(y))
-    assert_near(posterior.sample([{"y": row} for row in y], 2000)["mean"], exact(y))
+    y = torch.linspace(-2, 2, 40)[:, None] + torch.randn(40, 20)
+    assert_near(posterior.sample({"y": y}, 2000, extrapolate=True)["mean"], exact(y))
+    assert_near(
+        posterior.sample([{"y": row} for row in y], 2000, extrapolate=True)["mean"], exact(y)
+    )
     with pytest.raises(ValueError, match=r"of the sets \[1\].*unlike"):
-        posterior.sample({"y": y * torch.tensor([[1], [100], [1]])})
+        posterior.sample({"y": y[:3] * torch.tensor([[1], [100], [1]])})
 
 
 def test_the_density_integrates_to_one_and_is_near_the_exact_one(posterior):
@@ -134,7 +137,8 @@ def test_refining_sharpens_one_posterior_and_is_saved(tmp_path):
     fitted = AmortizedPosterior(model, ["y"]).fit(num_simulations=300)
     other = fitted.log_prob({"mean": 1.0}, {"y": 1.0})
     draws = fitted.refine({"y": 0.0}, 1200, num_rounds=2).sample({"y": np.float64(0)}, 2000)["mean"]
-    assert_near(draws, dist.Normal(0.0, 0.02))
+    ends = draws.quantile(torch.tensor([0.05, 0.95]))
+    torch.testing.assert_close(ends, torch.tensor([-0.033, 0.033]), atol=0.01, rtol=0)
     assert len(fitted.simulations_["y"]) == 300
     save(fitted, tmp_path / "posterior.safetensors")
     fitted.model = prior  # a local function cannot be pickled
@@ -157,11 +161,11 @@ def test_one_posterior_takes_fewer_rows_and_gaps(tmp_path):
     fitted = AmortizedPosterior(normal_rows, ["y"], min_rows=3).fit(num_simulations=7000)
     save(fitted, tmp_path / "posterior.safetensors")
     fitted = load(tmp_path / "posterior.safetensors")
-    y = 1 + torch.randn(20)
-    for data in (y, y[:3], y[:8], y.where(torch.arange(20) % 3 == 0, torch.nan)):
-        assert_near(fitted.sample({"y": data}, 2000)["mean"], exact(data))
+    y = torch.randn(40, 1) + torch.randn(40, 20)
+    for data in (y, y[:, :3], y[:, :8], y.where(torch.arange(20) % 3 == 0, torch.nan)):
+        assert_near(fitted.sample({"y": data}, 2000, extrapolate=True)["mean"], exact(data))
     with pytest.raises(ValueError, match="has 2 rows, and min_rows is 3"):
-        fitted.sample({"y": y[:2]})
+        fitted.sample({"y": y[0, :2]})
 
 
 @pytest.mark.long

@@ -240,5 +240,5 @@ def in_a_plate(likelihood, size):
 def test_only_exchangeable_data_are_taken_as_a_set(model, kind, has_positions):
     simulations = draw(model, 1000)
     latents = torch.stack(list(simulations.latents.values()), 1)
-    (group,) = find_groups(simulations.data, prepare(model, (), {}, ["y"])[1], latents)
+    (group,) = find_groups(simulations.data, prepare(model, (), {}, ["y"])[1], latents, {})
     assert (group.kind, group.has_positions) == (kind, has_positions)
