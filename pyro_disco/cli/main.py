@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import re
 import sys
 import time
@@ -22,6 +23,8 @@ EXPERIMENTS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Threads that spin while they wait stall each other when another job shares the cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a code page such as cp1252 has no γ or ↑
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(

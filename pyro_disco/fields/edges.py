@@ -66,11 +66,14 @@ def _is_matrix(edges: Any, num_variables: int) -> bool:
 def _entries_of(matrix: Any, num_variables: int) -> tuple[Tensor, Tensor | None]:
     """The places (E, 2) of the entries that are not 0, and their values unless all are 1."""
     if sparse.issparse(matrix):
-        entries = sparse.coo_array(matrix, copy=True)
-        entries.sum_duplicates()
+        entries = matrix.tocsr()
+        if not entries.has_canonical_format:
+            entries = entries.copy()
+            entries.sum_duplicates()
         shape = entries.shape
-        places = torch.from_numpy(np.stack([entries.row, entries.col], 1)).long()
-        values = torch.from_numpy(entries.data)
+        rows = np.repeat(np.arange(shape[0]), np.diff(entries.indptr))
+        places = torch.from_numpy(np.stack([rows, entries.indices], 1))
+        values = torch.tensor(entries.data)
     else:
         coalesced = as_tensor("edges", matrix).to_sparse_coo().coalesce()
         shape = tuple(coalesced.shape)
@@ -82,10 +85,11 @@ def _entries_of(matrix: Any, num_variables: int) -> tuple[Tensor, Tensor | None]
             "Give it a row and a column for each."
         )
     is_edge = values != 0
-    values = values[is_edge]
+    if not is_edge.all():
+        places, values = places[is_edge.cpu()], values[is_edge]
     is_plain = bool((values == 1).all()) and not values.requires_grad
     weights = None if is_plain else as_energies("edges", values)
-    return places[is_edge.cpu()].contiguous(), weights
+    return places.contiguous(), weights
 
 
 def _read_list(edges: Any, num_variables: int) -> Tensor:

@@ -18,6 +18,7 @@ from torch.distributions import biject_to
 from pyro_disco.implicit.directions import Direction, TooManyError, directions_of_latents
 from pyro_disco.implicit.observations import Observation
 from pyro_disco.implicit.probe import Probe, Run
+from pyro_disco.runtime.checks import RefusalError
 
 LogDensity = Callable[[Observation], Tensor]
 
@@ -102,6 +103,8 @@ def find_sandwich(
     entries = np.flatnonzero(data_per_entry)
     if not len(entries):
         return None
+    if not is_optional and max(base.scales.values()) > 1:
+        _check_minibatch(base, data_per_entry)
     typical = np.median(data_per_entry[entries])
     num_data = sum(map(len, directions[0].owners.values()))
     affordable = max(_CHEAP_REPLICAS / num_data, _LEAST_REPLICAS_PER_ENTRY / typical)
@@ -138,6 +141,16 @@ def find_sandwich(
     matrix[np.ix_(entries, entries)] = correction
     matrix = matrix[: len(steps), : len(steps)] * steps / steps[:, None]
     return Sandwich({name: shift.numel() for name, shift in base.shifts.items()}, matrix, factors)
+
+
+def _check_minibatch(base: Run, data_per_entry: np.ndarray) -> None:
+    ends = np.cumsum([shift.numel() for shift in base.shifts.values()])
+    for name, counts in zip(base.shifts, np.split(data_per_entry, ends), strict=False):
+        if counts.any() and not counts.all():
+            raise RefusalError(
+                f"A minibatch has no datum for some entries of {name!r}, so the score's weight for "
+                "them cannot be found. Give each batch some data of every entry, or use all."
+            )
 
 
 def _resized(

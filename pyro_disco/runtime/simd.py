@@ -263,6 +263,29 @@ smallest = _reduction(_lesser)
 sum_of = _reduction(lambda builder, left, right: builder.fadd(left, right))
 
 
+@intrinsic
+def joined(typing: Any, first: Any, second: Any) -> Any:
+    """Two vectors of one width, end to end."""
+    result = VectorType(first.lane, 2 * first.size)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(_INT32, result.size), list(range(result.size)))
+        return builder.shuffle_vector(*values, lanes)
+
+    return result(first, second), emit
+
+
+@intrinsic
+def transposed(typing: Any, vector: Any, width: Any) -> Any:
+    """Of a matrix whose rows have this width."""
+    lanes = np.arange(vector.size).reshape(-1, len(width)).T.ravel().tolist()
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _shuffle(builder, values[0], lanes)
+
+    return vector(vector, width), emit
+
+
 def _shift(direction: int) -> Any:
     """Move the lanes by a power of two, and fill up with +inf. Each power gets its own shuffle."""
 

@@ -68,16 +68,17 @@ class Layout(NamedTuple):
         shape, group = self.shapes[name], self.groups[name]
         if _long(value.shape) == _long(shape):
             return value.reshape(shape).double() if group.has_gaps else value.reshape(shape)
-        axis = group.axes[name]
-        if group.has_gaps and axis is not None and not group.width:
+        axes = range(len(shape)) if group.axes[name] is None else [group.axes[name] or 0]
+        for axis in axes if group.has_gaps and not group.width else ():
             length = value.numel() * shape[axis] // torch.Size(shape).numel()
             shorter = (*shape[:axis], length, *shape[axis + 1 :])
             if length < shape[axis] and _long(value.shape) == _long(shorter):
                 rows = value.reshape(shorter).double().movedim(axis, -1)
                 return pad(rows, (0, shape[axis] - length), value=torch.nan).movedim(-1, axis)
+        fewer = "Write NaN for gaps" if self.min_rows else "For fewer rows, fit with min_rows"
         raise ValueError(
-            f"data[{name!r}] has shape {tuple(value.shape)}, but the simulations had {shape}. For "
-            "fewer rows, fit with min_rows; for more, simulate more."
+            f"data[{name!r}] has shape {tuple(value.shape)}, but the simulations had {shape}. "
+            f"{fewer}; for more, simulate more."
         )
 
 

@@ -24,7 +24,7 @@ from pyro_disco.simulation.simulator.simulations import (
     draw_from_the_prior,
 )
 from pyro_disco.simulation.simulator.stored import as_the_prior_has_them, read_rows
-from pyro_disco.simulation.task import Task, task_of_model, task_of_stored
+from pyro_disco.simulation.task import Task, are_alike, task_of_model, task_of_stored
 from pyro_disco.simulation.training import fit_network
 from pyro_disco.simulation.truncation import truncated_prior
 from pyro_disco.simulation.validation import (
@@ -62,6 +62,7 @@ class AmortizedPosterior(PicklesAsStored):
     :param num_workers: the processes that share simulations which run one by one.
 
     :ivar simulations_: {site: a row for each run}, as :meth:`fit_simulations` takes them.
+    :ivar refined_simulations_: the same for each refined data set, with those of :meth:`refine`.
     :ivar generator_: ``"flow"`` or ``"disco"``.
     :ivar encoders_: for each observed site, ``"flat"``, ``"set"``, ``"series"``, ``"image"`` or
         ``"own"``.
@@ -114,8 +115,8 @@ class AmortizedPosterior(PicklesAsStored):
         check_count("num_simulations", num_simulations, FEWEST_SIMULATIONS)
         task = task_of_model(self.model, args, kwargs, self.observed, self.latents)
         encoders_by_site(self.encoder, task.observed)
-        call = [*args, *kwargs, *kwargs.values()]
-        goes_on = self._unfinished is not None and _is_same_call(call, self._unfinished[0])
+        call = [args, kwargs]
+        goes_on = self._unfinished is not None and are_alike(call, self._unfinished[0])
         parts = [self._unfinished[1]] if self._unfinished and goes_on else []
         count = num_simulations - sum(len(part[task.latents[0]]) for part in parts)
         if count > 0:
@@ -138,11 +139,12 @@ class AmortizedPosterior(PicklesAsStored):
         :param kwargs: for the model.
         """
         rows = read_rows(simulations)
+        are_its_own = simulations is vars(self).get("simulations_") and not self._unfinished
         task = task_of_stored(self.model, args, kwargs, self.observed, self.latents, list(rows))
         rows = {name: rows[name] for name in (*task.latents, *task.observed)}
         rows = as_the_prior_has_them(rows, task.prior, task.prior.run(), task.latents)
         self._train(task, rows, is_shuffled=False)
-        self._unfinished, self._refinements = None, ()
+        self._unfinished, self._refinements = None, self._refinements if are_its_own else ()
         return self
 
     def refine(
@@ -161,8 +163,8 @@ class AmortizedPosterior(PicklesAsStored):
         task = self._task
         if task is None or not is_one or (self._network.generator and self.generator_ != "flow"):
             raise ValueError(
-                "refine takes one data set, a flow, and a posterior that was fitted in this "
-                "process. After loading one, call fit_simulations on its simulations_ first."
+                "refine takes one data set, a flow, and a fit that was finished in this process. "
+                "After loading one, call fit_simulations on its simulations_ first."
             )
         task = task.with_its_simulator()
         latest = self._posterior_of(values)
@@ -171,7 +173,7 @@ class AmortizedPosterior(PicklesAsStored):
             givens = truncated_prior(
                 task.prior, latest._network, latest._features(values, False), count
             )
-            parts = [latest.simulations_]
+            parts = [vars(latest).get("simulations_", self.simulations_)]
             try:
                 parts.extend(draw_given(task.simulator, list(parts[0]), givens, self.num_workers))
             finally:  # whatever stops it, the next call trains on these too
@@ -194,10 +196,10 @@ class AmortizedPosterior(PicklesAsStored):
         finally:
             if parts:
                 self.simulations_ = joined(parts)
-                self._unfinished = call, self.simulations_
+                self._task, self._unfinished = None, (call, self.simulations_)
 
     def _train(self, task: Task, rows: Rows, is_shuffled: bool = True) -> None:
-        simulations = as_simulations(rows, task.latents, self.min_rows is not None)
+        simulations = as_simulations(rows, task.latents)
         simulations = simulations if is_shuffled else simulations.shuffled()
         check_simulations(simulations)
         encoders = encoders_by_site(self.encoder, task.observed)
@@ -224,6 +226,10 @@ class AmortizedPosterior(PicklesAsStored):
         self.num_failed_ = simulations.num_failed
         self.validation_ = validation
         warn_of_poor_coverage(validation)
+
+    @property
+    def refined_simulations_(self) -> list[Rows]:
+        return [vars(one.posterior).get("simulations_", {}) for one in self._refinements]
 
     @property
     def generator_(self) -> str:
@@ -422,14 +428,6 @@ def _are_equal(first: Values, second: Values) -> bool:
     """In float32, so that an array and its tensor are the same data."""
     pairs = ((first[name].float(), second[name].float()) for name in first)
     return all(torch.allclose(ours, theirs, 0, 0, equal_nan=True) for ours, theirs in pairs)
-
-
-def _is_same_call(first: list[Any], second: list[Any]) -> bool:
-    is_plain = (str, int, float)
-    return len(first) == len(second) and all(
-        a is b or (isinstance(a, is_plain) and type(a) is type(b) and a == b)
-        for a, b in zip(first, second, strict=True)
-    )
 
 
 def encoders_by_site(encoder: Any, observed: list[str]) -> dict[str, nn.Module]:

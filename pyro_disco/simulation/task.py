@@ -2,7 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Number
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from pyro_disco.simulation.model.latents import Support, read_support
 from pyro_disco.simulation.simulator.runs import Simulator, Site
@@ -61,6 +66,19 @@ def task_of_stored(
         latents = [name for name in stored if name not in observed]
         _check_size({name: example[name].value.numel() for name in latents if name in example})
     return _task(simulator, example, latents)
+
+
+def are_alike(first: Any, second: Any) -> bool:
+    """Of a model's arguments. Objects other than numbers and their containers must be the same."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, dict):
+        return are_alike(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(are_alike, first, second))
+    if isinstance(first, Tensor):
+        return first.shape == second.shape and torch.allclose(first, second.to(first), 0, 0, True)
+    return isinstance(first, str | Number | np.ndarray) and np.array_equal(first, second)
 
 
 def _task(simulator: Simulator, example: dict[str, Site], latents: Names) -> Task:

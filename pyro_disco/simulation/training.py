@@ -58,7 +58,7 @@ def fit_network(
 ) -> Fit:
     data = simulations.data
     codes = encode(latents, simulations.latents)
-    groups = _groups(simulations, sites, codes, users_encoders, min_rows is not None)
+    groups = _groups(simulations, sites, codes, users_encoders, min_rows)
     for group in groups if min_rows else ():
         data = data | with_gaps(group, data, min_rows or 0)
     network = PosteriorNetwork(latents, groups, users_encoders).eval()
@@ -95,9 +95,15 @@ def _groups(
     sites: dict[str, Site],
     codes: Codes,
     users_encoders: Mapping[str, Any],
-    has_gaps: bool,
+    min_rows: int | None,
 ) -> list[Group]:
     data, row_axes = simulations.data, simulations.row_axes
+    has_gaps = min_rows is not None
+    if has_gaps and row_axes:
+        raise ValueError(
+            f"The length of {min(row_axes)!r} varies, and so counts as evidence, which min_rows "
+            "would blur. Leave out min_rows, or simulate one length."
+        )
     if names := [name for name in users_encoders if has_gaps or name in row_axes]:
         raise ValueError(
             f"Your encoder of {names[0]!r} would get data with gaps, or of many sizes. Leave it "
@@ -108,7 +114,7 @@ def _groups(
     scaling.fit(latents)
     others = {name: values for name, values in data.items() if name not in users_encoders}
     users_groups = [Group("own", {name: None}, 1, data[name][0].numel()) for name in users_encoders]
-    groups = find_groups(others, sites, scaling(latents), row_axes)
+    groups = find_groups(others, sites, scaling(latents), row_axes, min_rows)
     return users_groups + [
         group._replace(has_gaps=has_gaps or not row_axes.keys().isdisjoint(group.axes))
         for group in groups

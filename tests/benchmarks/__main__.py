@@ -25,6 +25,7 @@ NAMES = [
     "structured",
     "amortized",
     "couplings",
+    "parameters",
     "composition",
     "verdicts",
     "usability",

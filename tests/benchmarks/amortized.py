@@ -64,9 +64,14 @@ def accuracy(fit):
         print(f"  {task}: C2ST {np.mean(scores):.3f} {np.round(scores, 2)}, {seconds:.0f} CPU s")
 
 
-def sequential_ours(task, x, count):
-    posterior = AmortizedPosterior(simulators.task_model, ["x"]).fit(task, num_simulations=250)
+def sequential_ours(task, x, count, num_steps=None):
+    posterior = AmortizedPosterior(simulators.task_model, ["x"], num_steps=num_steps)
+    posterior.fit(task, num_simulations=250)
     return posterior.refine({"x": x}, 750).sample({"x": x}, count)["theta"]
+
+
+def sequential_in_a_hurry(task, x, count):
+    return sequential_ours(task, x, count, num_steps=200)
 
 
 def sequential_sbi(task, x, count):
@@ -86,7 +91,10 @@ def sequential_sbi(task, x, count):
             theta = proposal.sample((250,), **quiet)
             inference.append_simulations(theta, simulator(theta), proposal=proposal).train()
             proposal = inference.build_posterior().set_default_x(x)
-    return proposal.sample((count,), show_progress_bars=False)
+    # On slcp nearly all its draws can fall outside the prior, and rejecting those takes hours.
+    patience = {"max_sampling_time": 10, "return_partial_on_timeout": True}
+    draws = proposal.sample((count,), show_progress_bars=False, **patience)
+    return draws[torch.arange(count) % len(draws)]
 
 
 def sequential(num_sets=3):
@@ -96,7 +104,7 @@ def sequential(num_sets=3):
             pairs = list(
                 zip(torch.tensor(file["observed"]).float(), file["posterior"], strict=True)
             )
-        for infer in (sequential_ours, sequential_sbi):
+        for infer in (sequential_ours, sequential_in_a_hurry, sequential_sbi):
             start = time.process_time()
             draws = [infer(task, x, len(reference)) for x, reference in pairs[:num_sets]]
             seconds = (time.process_time() - start) / num_sets

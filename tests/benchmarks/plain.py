@@ -181,3 +181,42 @@ def single_flips(start, image, coupling, noise, num_sweeps):
                 near -= step
         draws[sweep] = labels
     return draws
+
+
+@numba.njit
+def _autologistic_statistics(covariates, labels):
+    statistics = np.zeros(1 + covariates.shape[2])
+    for row, column in np.ndindex(labels.shape):
+        label = labels[row, column]
+        statistics[0] += row > 0 and label == labels[row - 1, column]
+        statistics[0] += column > 0 and label == labels[row, column - 1]
+        for kind in range(covariates.shape[2]):
+            statistics[1 + kind] += label * covariates[row, column, kind]
+    return statistics
+
+
+@numba.njit
+def exchange(covariates, labels, start, root, num_sweeps, num_steps):
+    """The coupling, uniform up to 1.5, and the N(0, 2²) slopes of an autologistic regression."""
+    height, width = labels.shape
+    observed = _autologistic_statistics(covariates, labels)
+    draws = np.empty((num_steps, len(start)))
+    now = start
+    for step in range(num_steps):
+        new = now + root @ np.random.standard_normal(len(start))  # noqa: NPY002
+        odds = (covariates.reshape(labels.size, -1) @ new[1:]).reshape(labels.shape)
+        spins = np.zeros((height + 2, width + 2))
+        spins[1:-1, 1:-1] = 2 * labels - 1
+        for _ in range(num_sweeps):
+            for row in range(1, height + 1):
+                for column in range(1, width + 1):
+                    around = spins[row - 1, column] + spins[row + 1, column]
+                    around += spins[row, column - 1] + spins[row, column + 1]
+                    chance = 1 / (1 + np.exp(-odds[row - 1, column - 1] - new[0] * around))
+                    spins[row, column] = 2 * (np.random.random() < chance) - 1  # noqa: NPY002
+        drawn = _autologistic_statistics(covariates, spins[1:-1, 1:-1] > 0)
+        log_ratio = (new - now) @ (observed - drawn) + (now[1:] @ now[1:] - new[1:] @ new[1:]) / 8
+        if 0 < new[0] < 1.5 and -log_ratio < np.random.exponential():  # noqa: NPY002
+            now = new
+        draws[step] = now
+    return draws

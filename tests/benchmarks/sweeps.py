@@ -3,7 +3,7 @@
 Our times run from the arrays, so building and packing are included.
 """
 
-import itertools
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from pyro_disco import Gibbs
 from pyro_disco.fields.solvers.feasibility import start_chains
 from tests.benchmarks import peers, plain
 from tests.benchmarks.timing import best_times, pin_to_one_core, report
-from tests.benchmarks.workloads import W1, W2, W3, build
+from tests.benchmarks.workloads import BINARY, W1, W2, W3, build
 from tests.graphs import field_model, run_mcmc
 
 
@@ -50,34 +50,46 @@ def against_thrml(num_sweeps=200):
         report("", ours, "thrml, already packed", theirs)
 
 
-def against_dwave():
-    """dwave-samplers always runs its default of 1,000 sweeps."""
-    arrays = W1.arrays()
-    seeds = itertools.count()
-    anneal = peers.dwave_annealer(*arrays)
-    our_energies = []
-    their_energies = []
-    ours, theirs = best_times(
-        lambda: our_energies.append(build(*arrays).map("anneal").energy),
-        lambda: their_energies.extend(anneal(seed=next(seeds))),
-        repeats=15,
-    )
-    note = " and ".join(
-        f"{np.mean(e):.1f} ± {np.std(e, ddof=1) / len(e) ** 0.5:.1f}"
-        for e in (our_energies, their_energies)
-    )
-    report("Annealing W1", ours, "dwave-samplers", theirs, f"mean energy {note}")
-    best = anneal(num_reads=16, seed=0).min()
-    for num_sweeps in (1000, 500):
+def by_the_update():
+    for name, workload, num_chains in [
+        ("W1", W1, 1),
+        ("W1, 16 chains", W1, 16),
+        *((f"W2, {count} labels", replace(W2, num_labels=count), 1) for count in (3, 5, 7, 8)),
+    ]:
+        potentials = build(*workload.arrays())._potentials()
+        chains = start_chains(potentials, num_chains, np.random.default_rng(0))
+        runs = [partial(chains.sweep, np.full(20, temperature)) for temperature in (1, 1.0001)]
+        at_one, beside = np.array(best_times(*runs)) / (20 * num_chains * workload.side**2) * 1e9
+        print(f"{name}: {at_one:.1f} ns an update at temperature 1, and {beside:.1f} at others")
 
-        def run(num_sweeps=num_sweeps):
-            return build(*arrays).map("anneal", num_chains=16, num_sweeps=num_sweeps).energy
 
-        ours, theirs = best_times(run, lambda: anneal(num_reads=16, seed=0), repeats=3)
-        note = f"best energy {run():.1f} and {best:.1f}"
-        report(
-            f"Annealing W1, 16 chains, {num_sweeps} sweeps", ours, "dwave-samplers", theirs, note
+def against_dwave(num_repeats=6):
+    """The time to its mean energy, with the quickest setting that gets there on another graph."""
+    settings = [(1, count) for count in (100, 150, 200, 300, 400, 600, 1000)]
+    settings += [(chains, count) for chains in (8, 16) for count in (12, 20, 30, 50, 80, 150, 300)]
+
+    def timed(function):
+        energies = []
+        (seconds,) = best_times(lambda: energies.append(function()), repeats=num_repeats - 1)
+        return seconds, np.mean(energies)
+
+    def ours(arrays, chains, sweeps):
+        return timed(
+            lambda: build(*arrays).map("anneal", num_chains=chains, num_sweeps=sweeps).energy
         )
+
+    for name, make in BINARY.items():
+        trial, arrays = make(1), make(0)
+        results = sorted((*ours(trial, *setting), setting) for setting in settings)
+        for reads in (1, 16):
+            (_, goal), (seconds, energy) = (
+                timed(lambda anneal=anneal, reads=reads: anneal(num_reads=reads).min())
+                for anneal in (peers.dwave_annealer(*trial), peers.dwave_annealer(*arrays))
+            )
+            setting = next(setting for _, reached, setting in results if reached <= goal)
+            our_seconds, our_energy = ours(arrays, *setting)
+            note = f"{setting[0]} × {setting[1]} sweeps; {our_energy:.0f} and {energy:.0f}"
+            report(f"Annealing {name}", our_seconds, f"dwave, {reads} reads", seconds, note)
 
 
 def trws_against_a_plain_loop(num_iterations=20):
@@ -131,6 +143,7 @@ def under_stock_mcmc(num_sweeps=200):
 if __name__ == "__main__":
     pin_to_one_core()
     pyro.set_rng_seed(0)
+    by_the_update()
     against_a_plain_loop()
     against_thrml()
     against_dwave()

@@ -3,6 +3,7 @@ table indices.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,3 +52,26 @@ W3 = Workload(150, 31, BODY, 32)
 
 def build(unary, pairs, **options):
     return FactorGraph.grid(energies=unary, pair_energies=pairs, **options)
+
+
+def spin_glass(offsets, seed, side=100):
+    """Normal couplings, and no unaries."""
+    rng = np.random.default_rng(seed)
+    couplings = torch.tensor(rng.normal(size=(len(offsets), 64, 1, 1)), dtype=torch.float32)
+    index = torch.tensor(rng.integers(64, size=(len(offsets), side, side)))
+    pairs = zip(couplings * (2 * torch.eye(2) - 1), index, strict=True)
+    return torch.zeros(side, side, 2), dict(zip(offsets, pairs, strict=True))
+
+
+def random_field(seed, side=100):
+    """A ferromagnet with normal unaries."""
+    unary = torch.tensor(np.random.default_rng(seed).normal(size=(side, side, 2))).float()
+    return unary, dict.fromkeys(NEAR, (-1.2 * torch.eye(2)[None], torch.zeros(side, side).long()))
+
+
+BINARY = {
+    "W1": W1.arrays,
+    "a flat spin glass": partial(spin_glass, NEAR),
+    "a spin glass with far pairs": partial(spin_glass, [*NEAR, (7, 11)]),
+    "a random field": random_field,
+}

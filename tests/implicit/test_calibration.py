@@ -177,3 +177,17 @@ def test_nuts_finds_the_posterior_with_the_defaults():
 def test_settings_that_would_mislead_nuts_are_refused(options):
     with pytest.raises(ValueError, match="MCMC needs fixed noise and num_samples of at least 64"):
         NUTS(scored(mean_model, **options), adapt_step_size=False).setup(0, torch.zeros(3), 1.0)
+
+
+def test_a_minibatch_that_misses_groups_is_refused_under_a_plain_score():
+    groups, y = torch.arange(100) % 20, 10 * torch.randn(100)
+
+    def model():
+        means = pyro.sample("means", dist.Normal(0.0, 100.0).expand([20]).to_event(1))
+        with pyro.plate("data", 100, subsample_size=10) as rows:
+            likelihood = dist.Normal(means[groups[rows]], 10.0)
+            pyro.sample("y", likelihood, obs=y[rows], infer={"score": True})
+
+    svi = SVI(model, AutoNormal(model), ClippedAdam({}), EnergyScoreELBO(dissimilarity=Manhattan()))
+    with pytest.raises(ValueError, match="no datum for some entries of 'means'"):
+        svi.step()

@@ -1,5 +1,6 @@
 """Stored and refined simulations; densities; many data sets, other sizes, gaps and images."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -98,7 +99,7 @@ def test_stored_simulations_never_run_the_simulator():
 def test_an_interrupted_fit_keeps_its_simulations_and_goes_on():
     runs = []
 
-    def model():
+    def model(sizes):
         runs.append(float(prior()))
         if len(runs) == 180:
             raise KeyboardInterrupt
@@ -106,10 +107,12 @@ def test_an_interrupted_fit_keeps_its_simulations_and_goes_on():
 
     fitted = AmortizedPosterior(model, ["y"], num_steps=1)
     with pytest.raises(KeyboardInterrupt):
-        fitted.fit(num_simulations=250)
+        fitted.fit([torch.ones(2)], num_simulations=250)
     kept = fitted.simulations_["mean"]
     assert kept.tolist() == runs[179 - len(kept) : 179]
-    assert torch.equal(fitted.fit(num_simulations=250).simulations_["mean"][: len(kept)], kept)
+    assert torch.equal(
+        fitted.fit([torch.ones(2)], num_simulations=250).simulations_["mean"][: len(kept)], kept
+    )
     assert len(fitted.simulations_["y"]) == 250
     assert len(runs) < 280
 
@@ -129,6 +132,31 @@ def test_workers_do_not_repeat_the_users_generators():
 
 
 @pytest.mark.long
+def test_workers_refuse_seeds_that_they_would_share():
+    rng = np.random.default_rng(0)
+
+    def model():
+        pyro.deterministic("y", torch.tensor(rng.spawn(1)[0].normal()))
+
+    with pytest.raises(ValueError, match="their noise would repeat"):
+        list(draw_given(Simulator(model, (), {}, ["y"]), ["y"], [{}] * 4, 2))
+
+
+def test_refining_after_a_stopped_fit_is_refused():
+    def model(most):
+        pyro.deterministic("y", prior() + torch.randn(3))
+        if next(runs) > most:
+            raise KeyboardInterrupt
+
+    runs = itertools.count()
+    fitted = AmortizedPosterior(model, ["y"], num_steps=1).fit(10**6, num_simulations=250)
+    with pytest.raises(KeyboardInterrupt):
+        fitted.fit(next(runs) + 100, num_simulations=250)
+    with pytest.raises(ValueError, match="a fit that was finished"):
+        fitted.refine({"y": torch.zeros(3)})
+
+
+@pytest.mark.long
 @pytest.mark.full_training
 def test_refining_sharpens_one_posterior_and_is_saved(tmp_path):
     def model():
@@ -140,6 +168,7 @@ def test_refining_sharpens_one_posterior_and_is_saved(tmp_path):
     ends = draws.quantile(torch.tensor([0.05, 0.95]))
     torch.testing.assert_close(ends, torch.tensor([-0.033, 0.033]), atol=0.01, rtol=0)
     assert len(fitted.simulations_["y"]) == 300
+    assert len(fitted.refined_simulations_[0]["y"]) == 1500
     save(fitted, tmp_path / "posterior.safetensors")
     fitted.model = prior  # a local function cannot be pickled
     fitted._refinements[0].posterior.model = prior
@@ -166,6 +195,48 @@ def test_one_posterior_takes_fewer_rows_and_gaps(tmp_path):
         assert_near(fitted.sample({"y": data}, 2000, extrapolate=True)["mean"], exact(data))
     with pytest.raises(ValueError, match="has 2 rows, and min_rows is 3"):
         fitted.sample({"y": y[0, :2]})
+
+
+@pytest.mark.long
+def test_one_site_may_have_far_fewer_rows_than_another():
+    def draw(count):
+        means = 2 * torch.randn(count, 2)
+        x, y = (means[..., None] + torch.randn(count, 2, 40)).unbind(1)
+        return {"means": means, "x": x, "y": y}
+
+    def two_means():
+        pyro.sample("means", dist.Normal(torch.zeros(2), 2.0).to_event(1))
+
+    fitted = AmortizedPosterior(two_means, min_rows=5).fit_simulations(draw(10_000))
+    new = draw(500)
+    for size in (2, 5):
+        data = {"x": new["x"], "y": new["y"][:, :size]}
+        draws = fitted.sample(data, 200, extrapolate=True)["means"][..., 1]
+        assert (
+            abs((draws < new["means"][:, 1]).float().mean(0) - 0.5) < 0.45
+        ).float().mean() > 0.85
+        assert draws.std(0).mean() < 1.35 * exact(data["y"]).stddev[0]
+
+
+def test_a_run_with_nan_has_failed_whatever_min_rows_is():
+    rows = stored(400)
+    rows["y"][:30, 6:] = np.nan
+    with pytest.warns(UserWarning, match="30 of 400 simulations"):
+        AmortizedPosterior(prior, min_rows=5, num_steps=1).fit_simulations(rows)
+
+
+@pytest.mark.parametrize("shape", [(10,), (10, 15), "ragged"])
+def test_short_data_can_have_fewer_rows(shape):
+    means = 2 * torch.randn(1000)
+    sizes = torch.poisson(torch.full((1000,), 3.0)).long()[:, None] if shape == "ragged" else None
+    y = [
+        mean + torch.randn(*(shape if sizes is None else sizes[n])) for n, mean in enumerate(means)
+    ]
+    fitted = AmortizedPosterior(prior, min_rows=3 if sizes is None else None, num_steps=1)
+    fitted.fit_simulations({"mean": means, "y": y})
+    assert fitted.encoders_ == {"y": "set"}
+    fewer = max(y, key=len)[:4]
+    assert fitted.sample({"y": fewer}, 5, extrapolate=True)["mean"].shape == (5,)
 
 
 @pytest.mark.long

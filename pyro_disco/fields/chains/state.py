@@ -10,11 +10,14 @@ import torch
 
 from pyro_disco.fields.chains.clusters import ClusterMoves, has_clusters
 from pyro_disco.fields.chains.colouring import colour_blocks, split_into_blocks
+from pyro_disco.fields.chains.products import pack_batches
 from pyro_disco.fields.chains.sweepers import choose_sweeper
-from pyro_disco.fields.compiled.layout import Blocks
+from pyro_disco.fields.compiled.layout import Blocks, Pairwise
+from pyro_disco.fields.compiled.products import BATCH, Batches, sweep_by_products
 from pyro_disco.fields.compiled.readout import tally
 from pyro_disco.fields.magnitudes import MOST_IN_FLOAT32, MOST_IN_FLOAT64
 from pyro_disco.fields.potentials import Potentials
+from pyro_disco.runtime.simd import width_of
 from pyro_disco.runtime.threads import WORK_PER_CALL, share_out
 
 _SWEEPS_BETWEEN_EXACT_ENERGIES = 1000
@@ -110,6 +113,7 @@ class Chains(BaseChains):
         """Move to ``potentials`` without packing them. Ask :meth:`can_set_energies` first."""
         self.potentials = potentials
         self._has_new_energies = True
+        self._batches = None  # packing them for a few sweeps would not pay
         self._exact_until = -1
 
     @property
@@ -167,11 +171,11 @@ class Chains(BaseChains):
         clusters = self._cluster_moves()
         is_due = clusters is not None and clusters.is_due()
         if not backwards:
-            self.sweep(np.ones(1))
+            self._sweep_in_order(np.ones(1))
         if clusters and is_due:
             self._move_clusters(clusters, 1)
         if backwards:
-            self.sweep(np.ones(1), backwards=True)
+            self._sweep_in_order(np.ones(1), backwards=True)
 
     @cached_property
     def _reversed_blocks(self) -> Blocks:
@@ -203,7 +207,32 @@ class Chains(BaseChains):
         self._num_sweeps += num_moves
         self._has_new_labels = True
 
-    def sweep(self, temperatures: np.ndarray, *, backwards: bool = False) -> None:
+    def sweep(self, temperatures: np.ndarray) -> None:
+        if temperatures.ndim > 1 or not (temperatures == 1).any() or self._batches is None:
+            self._sweep_in_order(temperatures)
+            return
+        for is_one, run in groupby(temperatures, lambda temperature: temperature == 1):
+            part = np.fromiter(run, float)
+            (self._sweep_by_products if is_one else self._sweep_in_order)(part)
+
+    @cached_property
+    def _batches(self) -> Batches | None:
+        graph = self._sweeper.graph
+        is_pairwise = isinstance(graph, Pairwise)
+        return pack_batches(self.potentials, graph, self._blocks) if is_pairwise else None
+
+    def _sweep_by_products(self, temperatures: np.ndarray) -> None:
+        assert self._batches is not None
+        padded = self._batches.unary.shape[-1]
+        loop = partial(sweep_by_products, self._batches, width_of(padded), width_of(BATCH * padded))
+        for first in range(0, len(temperatures), self._sweeps_per_call):
+            count = min(self._sweeps_per_call, len(temperatures) - first)
+            arguments = self.raw_state, self._changes, count, self._seed, self._num_sweeps
+            for jobs in self._turns:
+                share_out(partial(loop, *arguments), jobs, self._visits_per_sweep * count)
+            self._num_sweeps += count
+
+    def _sweep_in_order(self, temperatures: np.ndarray, *, backwards: bool = False) -> None:
         blocks = self._reversed_blocks if backwards else self._blocks
         turns = self._turns[::-1] if backwards else self._turns
         # The sweeper hears of changes only now, since cluster moves may never need it.

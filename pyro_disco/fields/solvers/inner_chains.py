@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from pyro.ops.stats import effective_sample_size
 
+from pyro_disco.fields.chains.clusters import has_clusters
 from pyro_disco.fields.chains.state import Chains
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.feasibility import start_chains
 
 MOST_TEST_STEPS = 4096
 _FIRST_TEST_STEPS = 64
+_STEPS_TO_TRY_SWEEPS = 256  # alone, which are ten times cheaper than cluster moves
 _NUM_TEST_CHAINS = 4
 _LEAST_EFFECTIVE_DRAWS = 48
 _STEPS_PER_AUTOCORRELATION_TIME = 2.5  # what is then left of the start widens a posterior by 1–2%
@@ -38,6 +40,8 @@ class InnerChain:
         self.labels: np.ndarray | None = None  # (1, B, V), where the next draw starts
         self._rng = rng
         self._chains: Chains | None = None
+        self._may_move_clusters = True
+        self._needs_clusters = False
 
     def draw(self, potentials: Potentials, temperatures: np.ndarray) -> np.ndarray:
         """(1, B, V): where these steps lead. Set ``labels`` to go on from there."""
@@ -49,15 +53,30 @@ class InnerChain:
             chains.labels = labels
         else:
             chains = self._chains = _start(potentials, 1, self._rng, labels)
+        chains.may_move_clusters = self._may_move_clusters
         chains.mix(temperatures)
         return chains.labels.copy()
+
+    def forget(self) -> None:
+        """What earlier tests found, since the field was far from where it is now."""
+        self._needs_clusters = False
 
     def test(
         self, potentials: Potentials, statistics: Statistics, most_steps: int = MOST_TEST_STEPS
     ) -> Mixing:
         """Run chains from here, from noise and from blank images, until their statistics agree."""
         potentials = _on_cpu(potentials)
+        if has_clusters(potentials) and not self._needs_clusters:
+            self._may_move_clusters = False
+            mixing = self._test(potentials, statistics, _STEPS_TO_TRY_SWEEPS)
+            if mixing.has_mixed:
+                return mixing
+            self._may_move_clusters = self._needs_clusters = True
+        return self._test(potentials, statistics, most_steps)
+
+    def _test(self, potentials: Potentials, statistics: Statistics, most_steps: int) -> Mixing:
         chains = _start(potentials, _NUM_TEST_CHAINS, self._rng, None)
+        chains.may_move_clusters = self._may_move_clusters
         labels = chains.labels.copy()
         for chain, start in enumerate([self.labels, *_blank_labellings(potentials)]):
             if _are_possible(potentials, start):

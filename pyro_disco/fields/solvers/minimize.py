@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,17 @@ from torch import Tensor
 
 from pyro_disco.fields.chains.schedules import annealing
 from pyro_disco.fields.chains.state import BaseChains
+from pyro_disco.fields.compiled.fusion import fuse
 from pyro_disco.fields.factors import FORBIDDEN, Factors
 from pyro_disco.fields.magnitudes import lowered_graph
+from pyro_disco.fields.packing import pack_pairwise
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.fields.solvers.trws import DEFAULT_ITERATIONS, is_open, is_wide, range_of_gaps, trws
 from pyro_disco.fields.tables import DenseTables, WeightedTables
+from pyro_disco.runtime.simd import padded_size
+from pyro_disco.runtime.threads import share_out
 
 _DEFAULT_SWEEPS = 1000
 _CHEAP_SWEEPS = 300
@@ -41,10 +46,19 @@ def by_elimination(exact: Exact) -> Minimum:
 def by_annealing(
     potentials: Potentials, num_chains: int, num_sweeps: int | None, rng: np.random.Generator
 ) -> Minimum:
-    """The best end of several chains, each cooled over the range that the couplings call for."""
+    """Chains cool over the range that the couplings call for. Each region takes its best end."""
     chains = start_chains(potentials, num_chains, rng, metropolis=True)
     chains.sweep(annealing(potentials, num_sweeps or _DEFAULT_SWEEPS))
-    return _descend(chains)
+    best = _descend(chains)
+    if num_chains == 1 or not potentials.is_pairwise:
+        return best
+    graph = pack_pairwise(potentials, padded_size(potentials.max_labels))
+    labels = np.ascontiguousarray(best.labels)
+    ends = zip(np.ascontiguousarray(chains.labels), np.isfinite(chains.energies()), strict=True)
+    for end, is_feasible in ends:
+        arguments = graph, labels.shape[1], labels.reshape(-1), end.reshape(-1), best.energies
+        share_out(partial(fuse, *arguments), np.flatnonzero(is_feasible), labels.size)
+    return Minimum(labels, _energies(potentials, labels), best.bounds)
 
 
 def by_message_passing(

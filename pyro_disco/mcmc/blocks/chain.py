@@ -68,8 +68,8 @@ class JointChain:
         with torch.no_grad():
             self.sites = model.run(start)
         self.routes = choose_routes(model, self.sites)
-        setup = Setup(model, self.sites, start, self.routes, rng, nuts_options, cluster_moves)
-        self.blocks = _choose_blocks(setup, kinds or BLOCKS)
+        self.setup = Setup(model, self.sites, start, self.routes, rng, nuts_options, cluster_moves)
+        self.blocks = _choose_blocks(self.setup, kinds or BLOCKS)
         self._num_steps = 0
 
     @torch.no_grad()
@@ -87,10 +87,7 @@ class JointChain:
     def step(self, temperature: float) -> Statistics:
         step = self._num_steps
         self._num_steps += 1
-        statistics: Statistics = {}
-        for block in self.blocks:
-            self.sites, traced = block.step(self.sites, step, temperature)
-            statistics |= traced
+        statistics = self._move(step, temperature)
         energy = self.energy()
         if step >= self._warmup_steps and energy == math.inf:
             raise ValueError(
@@ -99,6 +96,13 @@ class JointChain:
                 "a slope, as a narrow Normal has."
             )
         return statistics | {"energy": energy, "temperature": temperature}
+
+    def _move(self, step: int, temperature: float) -> Statistics:
+        statistics: Statistics = {}
+        for block in self.blocks:
+            self.sites, traced = block.step(self.sites, step, temperature)
+            statistics |= traced
+        return statistics
 
     @torch.no_grad()
     def move_to(self, values: Values) -> None:

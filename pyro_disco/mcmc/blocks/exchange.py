@@ -29,7 +29,7 @@ class ExchangeBlock:
     def __init__(self, setup: Setup, latents: list[str]) -> None:
         self.latents = latents
         self._density = density = setup.density_of(latents)
-        self._normalisers = Normalisers(setup.routes.exchanged, setup.rng)
+        self.normalisers = Normalisers(setup.routes.exchanged, setup.rng)
         self._unmoved_fields = setup.routes.constant
         self._rng = setup.rng
         self._num_proposals = min(_FEWEST_PROPOSALS + density.size - 1, _MOST_PROPOSALS)
@@ -61,7 +61,7 @@ class ExchangeBlock:
     def report(self) -> Statistics:
         return {
             "exchange_acceptance_rate": float(np.mean(self._chances or np.nan)),
-            "inner_sweeps": {field.name: field.num_steps for field in self._normalisers.fields},
+            "inner_sweeps": {field.name: field.num_steps for field in self.normalisers.fields},
         }
 
     def _exchange(self, point: Point) -> tuple[Point, float]:
@@ -71,11 +71,11 @@ class ExchangeBlock:
         if proposal.log_density == -np.inf:
             return point, 0.0
         log_ratio = proposal.log_density - point.log_density
-        log_ratio += self._normalisers.log_ratio(point.sites, proposal.sites)
+        log_ratio += self.normalisers.log_ratio(point.sites, proposal.sites)
         chance = float(np.exp(min(log_ratio, 0)))
         if self._rng.random() >= chance:
             return point, chance
-        self._normalisers.accept()
+        self.normalisers.accept()
         return proposal, chance
 
     def _adapt(self, step: int, chance: float) -> None:
@@ -97,7 +97,7 @@ class ExchangeBlock:
         precision = made_positive(np.stack(slopes) / spacings[:, None])
 
         others = [point.sites for point in nearby]
-        information = self._normalisers.test(here.sites, others, step, self._warmup_steps)
+        information = self.normalisers.test(here.sites, others, step, self._warmup_steps)
         precision += information / np.outer(spacings, spacings)
 
         is_on_its_way = step <= self._warmup_steps // 2

@@ -10,11 +10,13 @@ from functools import partial
 import numpy as np
 import torch
 
+from pyro_disco.fields.chains.bridges import Bridge
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.inner_chains import MOST_TEST_STEPS, InnerChain
 from pyro_disco.mcmc.model.sites import Site, Sites
 
+_MOST_VISITS = 2**15
 _EARLY_TEST_STEPS = 256
 _FIRST_RETEST = 50  # steps after the warm-up. Each later one waits twice as long
 
@@ -34,8 +36,11 @@ class Normalisers:
         self._proposed = self._present
         self._draws: list[np.ndarray] = []
 
-    def log_ratio(self, present: Sites, proposal: Sites) -> float:
-        """What stands for the fields' log density at the proposal, less that at the present."""
+    def log_ratio(self, present: Sites, proposal: Sites, num_latents: int = 0) -> float:
+        """What stands for the fields' log density at the proposal, less that at the present.
+
+        Where ``num_latents`` go far at once, the draws come back along a bridge.
+        """
         if not self.fields:
             return 0.0
         if self._present[0] is not present:
@@ -47,14 +52,17 @@ class Normalisers:
 
         log_ratio = 0.0
         self._draws = []
-        for field, (old, labels, is_seen), (new, _, _) in zip(
+        for field, (old, labels, is_seen), (new, new_labels, _) in zip(
             self.fields, self._present[1], self._proposed[1], strict=True
         ):
-            self._draws.append(field.draw(new))
-            both = np.concatenate([labels, self._draws[-1]])
+            draw = field.draw(new)
+            self._draws.append(draw)
+            num_sweeps = field.sweeps_of_bridge(new, num_latents) if is_seen.all() else 0
+            back, heat = field.bridge.cross(new, old, draw, num_sweeps)
+            before = old.energies(np.concatenate([labels, back]))[:, is_seen].sum(1)
+            after = new.energies(np.concatenate([new_labels, draw]))[:, is_seen].sum(1)
             with np.errstate(invalid="ignore"):
-                of_labels, of_draw = _energy_changes(old, [new], is_seen, both)[:, 0]
-                log_ratio += of_draw - of_labels
+                log_ratio += (before[0] - after[0]) + (after[1] - before[1]) + heat
         return -np.inf if np.isnan(log_ratio) else log_ratio
 
     def accept(self) -> None:
@@ -71,6 +79,7 @@ class Normalisers:
         for field in self.fields:
             if step <= warmup_steps // 2:
                 field.num_steps = 0
+                field.chain.forget()
             information += field.information(here, nearby, step < warmup_steps)
         return information
 
@@ -81,6 +90,7 @@ class _Field:
     def __init__(self, name: str, rng: np.random.Generator) -> None:
         self.name = name
         self.chain = InnerChain(rng)
+        self.bridge = Bridge(rng)
         self.num_steps = 0
         self.draws_exactly = False
         self._rng = rng
@@ -102,6 +112,16 @@ class _Field:
         if exact is not None:
             return exact.sample(1, self._rng)
         return self.chain.draw(potentials, np.ones(self.num_steps))
+
+    def sweeps_of_bridge(self, potentials: Potentials, num_latents: int) -> int:
+        """So that its noise is about one nat, where that is cheap."""
+        return (
+            min(
+                num_latents * self.num_steps, _MOST_VISITS // potentials.fixed.size + self.num_steps
+            )
+            if num_latents
+            else 0
+        )
 
     def information(self, here: Sites, nearby: list[Sites], is_early: bool) -> np.ndarray:
         """Fisher's information, in units of the steps to ``nearby``. It also tests the chain."""

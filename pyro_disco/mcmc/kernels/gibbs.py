@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from pyro_disco.fields.chains.schedules import START_TEMPERATURE, cooling
-from pyro_disco.mcmc.blocks.chain import JointChain
+from pyro_disco.mcmc.blocks.gibbs_chain import GibbsChain
 from pyro_disco.mcmc.blocks.nuts import check_nuts_options
 from pyro_disco.mcmc.kernels.base import FieldKernel
 from pyro_disco.mcmc.model.bound import BoundModel, Model
@@ -75,7 +75,7 @@ class Gibbs(FieldKernel):
         if not suits_a_field_run(model, sites):
             share = _COOLING_SHARE if continuous_latents(sites) else 0.5
             return JointRun(
-                partial(JointChain, cluster_moves=self.cluster_moves),
+                partial(GibbsChain, cluster_moves=self.cluster_moves),
                 model,
                 sites,
                 num_chains,

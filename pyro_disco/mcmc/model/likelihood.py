@@ -34,9 +34,9 @@ class FieldLikelihood:
         self._site = sites[name]
         self._shape = self._site.label_graph.shape()
 
-    def probe(self, values: Values) -> None:
+    def probe(self, values: Values, free: Values | None = None) -> None:
         """Find every term under every label, given the other values. Gradients may reach them."""
-        self._values = values
+        self._values, self._free = values, free
         self._sites = self.run_at(torch.zeros(self._shape, dtype=torch.long))
         self.sites_by_label = [self._sites]
         self.terms_by_label = [self.terms.by_site(self._sites)]
@@ -56,9 +56,9 @@ class FieldLikelihood:
         return self.terms.split(self.terms.form.owners)[site]
 
     @torch.no_grad()
-    def posterior(self, values: Values) -> Potentials:
+    def posterior(self, values: Values, free: Values | None = None) -> Potentials:
         """The field given the other values. ``constants`` (B,) holds what it leaves out."""
-        self.probe(values)
+        self.probe(values, free)
         graph, best = self.graph, self.best
         bins = self.terms.form.owners + 1  # the first is for terms without an owner
         energies = self.energies = self.energies_of(bins)
@@ -110,7 +110,8 @@ class FieldLikelihood:
         return True
 
     def run_at(self, labels: Tensor) -> Sites:
-        return self.terms.model.run(self._values | {self._name: self._site.value_of(labels)})
+        values = self._values | {self._name: self._site.value_of(labels)}
+        return self.terms.model.run(values, self._free)
 
     def labels_of(self, value: Tensor) -> Tensor:
         return replace(self._site, value=value).labels

@@ -39,14 +39,18 @@ class Group(NamedTuple):
 
 
 def find_groups(
-    data: dict[str, Tensor], sites: dict[str, Site], latents: Tensor, row_axes: dict[str, int]
+    data: dict[str, Tensor],
+    sites: dict[str, Site],
+    latents: Tensor,
+    row_axes: dict[str, int],
+    min_rows: int | None = None,
 ) -> list[Group]:
     """A plate does not make its data exchangeable: covariates or a generator may order them."""
     by_length: dict[int, dict[str, int | None]] = defaultdict(dict)
     flat = []
     groups = []
     for name, values in data.items():
-        axis = row_axes.get(name, _axis_of_rows(values.shape[1:], sites.get(name)))
+        axis = row_axes.get(name, _axis_of_rows(values.shape[1:], sites.get(name), min_rows))
         if name not in row_axes and (image := _as_image(name, values, latents)):
             groups.append(image)
         elif axis is None:
@@ -88,7 +92,9 @@ def _as_image(name: str, values: Tensor, latents: Tensor) -> Group | None:
     return Group("image", {name: long_axes[0]}, height * width, num_channels, has_positions, width)
 
 
-def _axis_of_rows(shape: torch.Size, site: Site | None) -> int | None:
+def _axis_of_rows(shape: torch.Size, site: Site | None, min_rows: int | None) -> int | None:
+    if min_rows and max(shape, default=0) > min_rows:
+        return next(axis for axis, size in enumerate(shape) if size > min_rows)
     if max(shape, default=0) >= _SHORTEST_SERIES:
         return shape.index(max(shape))
     if site is None:  # a stored one
@@ -101,7 +107,13 @@ def _axis_of_rows(shape: torch.Size, site: Site | None) -> int | None:
 def _test_rows(group: Group, data: dict[str, Tensor], latents: Tensor) -> tuple[bool, bool]:
     """Whether the rows' places, and their neighbours, matter. Shuffled rows are the yardstick."""
     count = max(_MOST_NUMBERS // (group.length * group.num_channels), 100)
-    rows = _filled(group.rows({name: data[name][:count] for name in group.axes}))
+    rows = group.rows({name: data[name][:count] for name in group.axes})
+    lengths = (~rows.isnan().any(2)).sum(1)
+    length = max(int(lengths.median()), 2)
+    is_long = lengths >= length
+    if is_long.sum() < 2:
+        return False, False
+    rows, latents = rows[is_long, :length], latents[:count][is_long]
     scaling = Scaling(group.num_channels)
     scaling.fit(rows)
     features = _features(scaling(rows))
@@ -110,19 +122,7 @@ def _test_rows(group: Group, data: dict[str, Tensor], latents: Tensor) -> tuple[
 
     excess = _serial_strength(features) - _serial_strength(shuffled)
     has_order = bool(excess.mean() > _STANDARD_ERRORS * excess.std() / len(excess) ** 0.5)
-    return _has_positions(features, latents[:count, :_MOST_LATENTS]), has_order
-
-
-def _filled(rows: Tensor) -> Tensor:
-    """Each gap gets a seen value of its own simulation. The rows end where most simulations do."""
-    if not rows.isnan().any():
-        return rows
-    length = max(int((rows.isnan().double().mean((0, 2)) < 0.5).sum()), 2)
-    order = torch.rand_like(rows).masked_fill(rows.isnan(), 2).argsort(1)
-    picks = (torch.rand_like(rows) * (~rows.isnan()).sum(1, keepdim=True)).long()
-    return rows.where(~rows.isnan(), rows.gather(1, order.gather(1, picks))).nan_to_num()[
-        :, :length
-    ]
+    return _has_positions(features, latents[:, :_MOST_LATENTS]), has_order
 
 
 def _features(rows: Tensor) -> Tensor:

@@ -12,12 +12,17 @@ _MOST_HIDDEN_ENTRIES = 0.5
 
 
 def with_gaps(group: Group, data: dict[str, Tensor], min_rows: int) -> dict[str, Tensor]:
-    """The group's sites, with NaN for some whole rows; in half of the runs, for entries too."""
+    """The group's sites, with NaN for some whole rows; and then for entries, columns or sites."""
     count = len(data[next(iter(group.axes))])
     is_hidden = _hidden_rows(count, group.length, min_rows)[..., None]
     if group.num_channels > 1:
-        rates = (2 * torch.rand(count, 1, 1) - 1) * _MOST_HIDDEN_ENTRIES
-        is_hidden = is_hidden | (torch.rand(count, group.length, group.num_channels) < rates)
+        rates = torch.rand(count, 1, 1) * _MOST_HIDDEN_ENTRIES
+        entries = torch.rand(count, group.length, group.num_channels) < rates
+        widths = torch.tensor([data[name][0].numel() // group.length for name in group.axes])
+        columns = _in_some(torch.ones(group.num_channels, dtype=torch.long), count, group.length)
+        sites = _in_some(widths, count, group.length) if len(widths) > 1 else columns
+        kind = torch.randint(5, (count, 1, 1))
+        is_hidden = is_hidden | entries & (kind == 0) | columns & (kind == 1) | sites & (kind == 2)
 
     hidden, first = {}, 0
     for name, axis in group.axes.items():
@@ -30,6 +35,14 @@ def with_gaps(group: Group, data: dict[str, Tensor], min_rows: int) -> dict[str,
             of_site[:, places.flatten().argsort()].view(values.shape), torch.nan
         )
     return hidden
+
+
+def _in_some(widths: Tensor, count: int, length: int) -> Tensor:
+    """(simulation, row, channel). Some runs of channels, but not all, lose up to all their rows."""
+    ranks = torch.rand(count, len(widths)).argsort(1)
+    is_thinned = (ranks < torch.randint(1, len(widths), (count, 1))).repeat_interleave(widths, 1)
+    is_gone = _hidden_rows(count, length, 1) | (torch.rand(count, 1) < max(0.1, 1 / length))
+    return is_gone[..., None] & is_thinned[:, None]
 
 
 def _hidden_rows(count: int, length: int, min_rows: int) -> Tensor:

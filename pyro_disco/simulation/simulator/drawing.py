@@ -1,7 +1,8 @@
 """Run a simulator many times: all at once, one by one, or in several processes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import joblib
@@ -47,10 +48,11 @@ def draw_given(
         starts = range(0, len(givens), size)
         seeds = torch.randint(2**62, (len(starts),), device="cpu").tolist()
         state = pyro.get_param_store().get_state(), torch.get_default_dtype()
-        parts = joblib.Parallel(num_workers, return_as="generator", max_nbytes=None)(
+        results = joblib.Parallel(num_workers, return_as="generator", max_nbytes=None)(
             joblib.delayed(_task)(simulator, names, givens[start : start + size], seed, *state)
             for start, seed in zip(starts, seeds, strict=True)
         )
+        parts = _without_shared_noise(results)
     with progress_bar(title="Simulating", total=len(givens)) as bar:
         for part in parts:
             yield part
@@ -74,11 +76,34 @@ def _task(
     seed: int,
     parameters: Any,
     dtype: torch.dtype,
-) -> Rows:
+) -> tuple[Rows, set[object]]:
+    """The rows, and the states in which the first run left any generators."""
     pyro.get_param_store().set_state(parameters)
     torch.set_default_dtype(dtype)
     with reseeded(seed):
-        return joined([_run(simulator, names, given) for given in givens])
+        parts: list[Rows] = []
+        states = GeneratorWatch().states_reached(
+            lambda: parts.append(_run(simulator, names, givens[0]))
+        )
+        parts += [_run(simulator, names, given) for given in givens[1:]]
+    return joined(parts), {state[1] if isinstance(state, tuple) else state for state in states}
+
+
+def _without_shared_noise(
+    results: Generator[tuple[Rows, set[object]], None, None],
+) -> Iterator[Rows]:
+    seen: set[object] = set()
+    for rows, states in results:
+        if not seen.isdisjoint(states):
+            with warnings.catch_warnings(action="ignore"):  # of the cancelled tasks
+                results.close()
+            raise ValueError(
+                "model takes its seeds from a counter or by spawn(), of which each worker gets a "
+                "copy, so their noise would repeat. Use num_workers=1, or seed each run with "
+                "int(torch.randint(2**62, ()))."
+            )
+        seen |= states
+        yield rows
 
 
 def _run(simulator: Simulator, names: list[str], given: Given) -> Rows:

@@ -24,7 +24,7 @@ _RUNS_FOR_SEEDS = 4
 @dataclass(frozen=True)
 class Simulations:
     latents: Values
-    data: Values  # with NaN for gaps, and beyond the end of a shorter data set
+    data: Values  # with NaN beyond the end of a shorter data set
     num_failed: int
     row_axes: dict[str, int]  # of the sites whose length varies
 
@@ -114,18 +114,17 @@ def draw_from_the_prior(
     return draw(simulator, example, names, count, watch, num_workers)
 
 
-def as_simulations(rows: Rows, latents: list[str], has_gaps: bool = False) -> Simulations:
-    """Without the runs that failed. With ``has_gaps``, a NaN among the data is a gap."""
+def as_simulations(rows: Rows, latents: list[str]) -> Simulations:
+    """Without the runs that failed."""
     is_sound, values, row_axes = {}, {}, {}
     for name, site_rows in rows.items():
-        may_have_gaps = has_gaps and name not in latents
         if isinstance(site_rows, Tensor):
-            values[name], is_sound[name] = site_rows, _are_sound(site_rows, may_have_gaps)
+            values[name], is_sound[name] = site_rows, _are_sound(site_rows)
             continue
         if name in latents:
             raise ValueError(f"The latent {name!r} changes its shape. Leave it out of latents=.")
         values[name], row_axes[name] = _padded(name, site_rows)
-        is_sound[name] = torch.cat([_are_sound(row[None], may_have_gaps) for row in site_rows])
+        is_sound[name] = torch.cat([_are_sound(row[None]) for row in site_rows])
 
     is_kept = torch.stack(list(is_sound.values())).all(0)
     num_failed = int((~is_kept).sum())
@@ -135,7 +134,8 @@ def as_simulations(rows: Rows, latents: list[str], has_gaps: bool = False) -> Si
     )
     if not is_kept.any():
         raise ValueError(
-            f"{failure}. Mend the simulator, or narrow the prior. For gaps, pass min_rows."
+            f"{failure}. Mend the simulator, or narrow the prior. For gaps, simulate whole data "
+            "and pass min_rows."
         )
     if num_failed:
         warn(f"{failure}, and are left out. That does not bias the posterior of finite data.")
@@ -147,9 +147,8 @@ def as_simulations(rows: Rows, latents: list[str], has_gaps: bool = False) -> Si
     )
 
 
-def _are_sound(rows: Tensor, may_have_gaps: bool) -> Tensor:
-    is_sound = ~rows.isinf() if may_have_gaps else rows.isfinite()
-    return is_sound.reshape(len(rows), rows[0].numel()).all(1)
+def _are_sound(rows: Tensor) -> Tensor:
+    return rows.isfinite().reshape(len(rows), rows[0].numel()).all(1)
 
 
 def _padded(name: str, rows: list[Tensor]) -> tuple[Tensor, int]:
