@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-long test-slow test-bounds test-latest test-package lint docs notebooks bench
+.PHONY: demo test test-long test-slow test-bounds test-latest test-package test-gpu lint docs notebooks bench
 
 demo: .venv/dev-installed
 	$(BIN)/python -m pyro_disco demo
@@ -35,6 +35,11 @@ test-latest: .venv-latest/installed
 	.venv-latest/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 
+# The tests use a GPU wherever they find one.
+test-gpu: test test-long
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/python -m tests.benchmarks devices
+
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -49,7 +54,7 @@ docs: .venv/dev-installed
 
 # Threads that spin while they wait stall each other when another job shares the cores.
 notebooks: .venv/notebooks-installed
-	OMP_WAIT_POLICY=passive PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace --timeout 300 notebooks/*.ipynb
+	OMP_WAIT_POLICY=passive TQDM_DISABLE=1 PYTHONWARNINGS=ignore::FutureWarning:arviz PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace --timeout 300 notebooks/*.ipynb
 
 # ONLY picks benchmarks by name, as in `make bench ONLY=sweeps`.
 bench: .venv/bench-installed

@@ -28,8 +28,6 @@ OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit 
 
 
 class ImageMeasurer(ImagePredictor):
-    _validation: Report = OF_AN_EARLIER_RELEASE
-
     @property
     def validation_(self) -> Report:
         """The :meth:`evaluate` report on the images that ``fit`` held out."""

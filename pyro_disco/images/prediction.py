@@ -36,6 +36,7 @@ class Prediction:
     get_seed: Callable[[], int]
     solve: Callable[[], np.ndarray]
     sampler: Sampler
+    counts_fail: bool = False  # on held-out images
 
     @cached_property
     def marginals(self) -> np.ndarray:
@@ -110,7 +111,8 @@ class Prediction:
                 kind = "count" if quantity == "count" else "area"
                 factors = errors.factors(kind, len(draws))[:, chosen]
         mean = draws[errors.are_moderate(len(draws))].mean(0)
-        return Measured(draws, mean, errors.unlikeness, errors.is_too_unlike, factors)
+        is_withheld = errors.is_too_unlike or (self.counts_fail and quantity == "count")
+        return Measured(draws, mean, errors.unlikeness, is_withheld, factors)
 
 
 def draw_by_noise(

@@ -18,6 +18,7 @@ from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import ImageErrors, SharedErrors
 from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images, Results
+from pyro_disco.images.measures.report import OF_AN_EARLIER_RELEASE, Report
 from pyro_disco.images.prediction import Prediction, Sampler, draw_by_noise
 from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
@@ -26,6 +27,7 @@ Solve = Callable[[Query], Iterable[np.ndarray]]  # gives (*shape, L) for each im
 
 
 class ImagePredictor(ImageReader):
+    _validation: Report = OF_AN_EARLIER_RELEASE
     _noise: SmoothNoise | None = None
     _parting: Parting | None = None
     _errors: SharedErrors | None = None
@@ -82,6 +84,7 @@ class ImagePredictor(ImageReader):
                 get_seed,
                 partial(marginals_of, number),
                 sampler,
+                self._validation.counts_fail,
             )
 
     def _errors_of(self, group: int, unlikeness: Unlikeness, prediction: Prediction) -> ImageErrors:

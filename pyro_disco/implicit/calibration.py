@@ -25,7 +25,7 @@ class ScoredSites(NamedTuple):
     """Of one run."""
 
     log_densities: Mapping[str, LogDensity]  # of other draws and data, as they were scored
-    count: int  # of the draws that those take
+    num_draws: int  # that those take
     unscaled: Collection[str]
     with_networks: Collection[str]
     is_settled: bool  # the scaled scores have their final order

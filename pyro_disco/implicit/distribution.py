@@ -67,7 +67,7 @@ class Implicit(TorchDistribution):
         is_by_coordinate = isinstance(mask, Tensor) and mask.shape == self.shape()
         if is_by_coordinate and self.event_shape and self.batch_shape:
             return Coordinates(self).mask(mask)
-        return super().mask(mask)  # type: ignore[arg-type]
+        return super().mask(mask)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws (*sample_shape, *batch, *event), differentiable in the generator and the noise.

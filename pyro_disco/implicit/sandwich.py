@@ -134,9 +134,8 @@ def find_sandwich(
     entries = kept[kept < size]
     if not len(entries):
         return None
-    correction, factors = _correction(
-        *(m[np.ix_(kept, kept)] for m in (curvature, variance)), len(entries)
-    )
+    block = np.ix_(kept, kept)
+    correction, factors = _correction(curvature[block], variance[block], len(entries))
     matrix = np.eye(size)
     matrix[np.ix_(entries, entries)] = correction
     matrix = matrix[: len(steps), : len(steps)] * steps / steps[:, None]

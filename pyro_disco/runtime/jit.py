@@ -1,10 +1,6 @@
 """Compile loops with numba, and cache them for as long as their sources stay the same."""
 
-import gc
 import hashlib
-import math
-import sys
-import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,6 +8,8 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import event
+
+from pyro_disco.runtime.compiling import Compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,39 +24,7 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
 }
 
-_SECONDS_WITHOUT_A_WORD = 3
-
-
-class _Compiling(event.Listener):
-    """Says why a first run waits. It also rests the garbage collector, which slows numba down."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._seconds = self._start = 0.0
-        self._was_collecting = False
-
-    def on_start(self, news: Any) -> None:
-        if not self._depth and news.data["dispatcher"].py_func.__module__.startswith("pyro_disco."):
-            self._start, self._was_collecting = time.perf_counter(), gc.isenabled()
-            gc.disable()
-            self._depth = 1
-        elif self._depth:
-            self._depth += 1
-
-    def on_end(self, news: Any) -> None:
-        self._depth, was_last = max(self._depth - 1, 0), self._depth == 1
-        if not was_last:
-            return
-        if self._was_collecting:
-            gc.enable()
-        self._seconds += time.perf_counter() - self._start
-        is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-        if is_watched and self._seconds > _SECONDS_WITHOUT_A_WORD:
-            self._seconds = -math.inf
-            print("Compiling loops for this machine. Later runs need not.", file=sys.stderr)
-
-
-event.register("numba:compile", _Compiling())
+event.register("numba:compile", Compiling())
 
 
 def compiled(function: Function) -> Function:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +77,9 @@ def are_alike(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(are_alike, first, second))
     if isinstance(first, Tensor):
         return first.shape == second.shape and torch.allclose(first, second.to(first), 0, 0, True)
-    return isinstance(first, str | Number | np.ndarray) and np.array_equal(first, second)
+    return isinstance(first, str | int | float | np.generic | np.ndarray) and np.array_equal(
+        first, second
+    )
 
 
 def _task(simulator: Simulator, example: dict[str, Site], latents: Names) -> Task:

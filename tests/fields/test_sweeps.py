@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import kstest
 
 from pyro_disco import FactorGraph, Factors
+from pyro_disco.fields.chains.bridges import Bridge
 from pyro_disco.fields.compiled.noise import open_stream, uniform
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.runtime.elementary import log
@@ -73,6 +74,49 @@ def test_grid_borders(num_labels, num_chains):
         1, (2, 3), num_labels, [(0, 1), (1, -1), (-1, 0), (0, -2)], scale=0.5
     )
     check_sweeps(graph, naive, num_chains, num_draws=20_000)
+
+
+@pytest.mark.parametrize("num_labels", [3, 4, 5, 8])
+@pytest.mark.parametrize("clamped", [0, 1])
+def test_products_match_enumeration(num_labels, clamped):
+    """On copies of a small graph that make one large one, with short batches and two blocks."""
+    graph, naive = random_graph(num_labels, 4, num_labels, clamped=clamped, scale=0.5)
+    count = 12_001
+    firsts = 4 * torch.arange(count)[:, None, None]
+    factors = [
+        Factors(
+            (firsts + group.variables).flatten(0, 1),
+            energies=group.tables.dense(),
+            index=group.index.repeat(count),
+        )
+        for group in graph._factors
+    ]
+    copies = FactorGraph(energies=graph._unary.repeat(count, 1), factors=factors)
+    chains = start_chains(copies._potentials(), 2, np.random.default_rng(0))
+    chains.energies()
+    chains.sweep(np.ones(25))
+    assert chains._batches is not None
+    assert_draws_follow(chains.labels.reshape(-1, 4), naive)
+    assert_allclose(chains.energies(), copies._potentials().energies(chains.labels), atol=0.05)
+
+
+@pytest.mark.parametrize("num_sweeps", [1, 20])
+def test_a_bridge_weighs_its_ends_as_the_far_field_does(num_sweeps):
+    couplings, unaries = [0.2, 0.9], torch.randn(2, 2, 2, 3) / 2
+    weights = {(0, 1): torch.tensor([[1.0], [0.5]]), (1, 0): 1.0}
+    near, far = (
+        FactorGraph.potts(coupling, logits=unary, weights=weights)
+        for coupling, unary in zip(couplings, unaries, strict=True)
+    )
+    ends = near._potentials(), far._potentials()
+    bridge, ratios, firsts = Bridge(np.random.default_rng(0)), [], []
+    for start in near.sample((3000,)).byte().numpy().reshape(-1, 1, 1, 4):
+        end, heat = bridge.cross(*ends, start, num_sweeps)
+        ratios.append(np.exp(ends[0].energies(start) - ends[1].energies(end) + heat).item())
+        firsts.append(end[0, 0, 0] == 0)
+    ratios = np.array(ratios) / float((far.log_partition() - near.log_partition()).exp())
+    for values, expected in ((ratios, 1), (ratios * firsts, float(far.marginals()[0, 0, 0]))):
+        assert abs(values.mean() - expected) < 4 * values.std() / len(values) ** 0.5 < 0.12
 
 
 def test_256_labels_fit_and_more_are_refused():

@@ -14,6 +14,7 @@ from pyro_disco import FactorGraph, Gibbs, ParallelTempering, VectorizedMCMC, di
 from pyro_disco.mcmc.blocks import continuous, normalisers, surrogate
 from pyro_disco.mcmc.model import routes
 from pyro_disco.mcmc.model.bound import BoundModel
+from tests.benchmarks.parameters import segmentation
 from tests.benchmarks.timing import threads
 from tests.graphs import run_mcmc
 from tests.mcmc.test_composition import BONDS, IMAGE, MEANS, STATES, assert_mean, sample
@@ -79,6 +80,34 @@ def test_a_hidden_field_matches_quadrature(route, request):
     draws = sample(Gibbs(hidden), num_samples=400, warmup_steps=60)
     assert_moments(draws["coupling"], couplings, log_weights)
     assert_moments(draws["scale"], scales, log_weights)
+
+
+@pytest.mark.parametrize("route", [pytest.param("exact", marks=pytest.mark.long), "exchange"])
+def test_collapsed_moves_take_over_a_field_with_gaps_and_match_quadrature(route, request):
+    if route == "exchange":
+        request.getfixturevalue("always_exchange")
+    couplings, biases = torch.meshgrid(*[torch.linspace(-4, 4, 100)] * 2, indexing="ij")
+    scores = couplings[..., None] * AGREEMENTS + biases[..., None] * STATES.sum((1, 2))
+    labels = torch.tensor([[1, 1, -1], [1, -1, 0], [-1, 0, 0]])
+    fits = ((labels == STATES) | (labels < 0)).flatten(1).all(1)
+    log_weights = scores.log_softmax(-1)[..., fits].logsumexp(-1) - couplings**2 / 2 - 2 * biases**2
+
+    options = {"runner": VectorizedMCMC, "num_samples": 1000, "warmup_steps": 60}
+    mcmc = run_mcmc(Gibbs(observed), labels[None], **options)
+    assert mcmc.diagnostics()["collapsed_acceptance_rate"]["chain 0"] > 0.4
+    draws = mcmc.get_samples(group_by_chain=True)
+    assert_moments(draws["coupling"], couplings, log_weights)
+    assert_moments(draws["bias"], biases, log_weights)
+
+
+@pytest.mark.long
+def test_ordered_means_do_not_merge():
+    truth = torch.bucketize(torch.arange(32), torch.tensor([2, 16])).expand(32, 32)
+    means = torch.tensor([-1.0, 0.3, 2.0])
+    image = torch.normal(means[truth], 0.4)
+    options = {"num_samples": 1, "warmup_steps": 100, "num_chains": 4}
+    mcmc = run_mcmc(Gibbs(segmentation), image, True, runner=VectorizedMCMC, **options)
+    assert (abs(mcmc.get_samples()["means"] - means) < 0.3).all()
 
 
 def test_a_narrow_strip_matches_elimination(always_exchange):

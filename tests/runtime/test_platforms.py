@@ -57,7 +57,7 @@ def test_compiled_files_take_nothing_from_files_that_the_cache_does_not_follow()
     sources = "".join(path.read_text(encoding="utf-8") for path in paths)
     imported = re.findall(r"^(?:from|import) (pyro_disco\S*)", sources, re.MULTILINE)
     assert imported
-    assert set(imported) <= modules
+    assert set(imported) <= modules | {"pyro_disco.runtime.compiling"}  # which only watches
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pyro_disco.diagnostics.modes.search import Modes
 from pyro_disco.mcmc.label_statistics import distinct_labels
 
 _USUAL_DEPTH = 10
+_SHORTEST_WARM_UP = 40
 _MARGIN = 2  # a small effective sample size is itself uncertain, and often too high
 
 _MOST_SITES = 20
@@ -29,6 +30,8 @@ def advise(
         return "keep the prior away from couplings that freeze the field, or make it smaller."
     if mixing.disagree and (advice := _on_symmetry(draws)):
         return advice
+    if standards.fails("divergences") and 0 < draws.num_warmup < _SHORTEST_WARM_UP:
+        return "NUTS had too few steps to adapt. Run again with warmup_steps of 200."
     if advice := _on_geometry(draws, standards):
         return advice
     if mixing.drifts and burn_in is not None:

@@ -4,6 +4,8 @@ With the heat of those sweeps added to its log ratio, a Metropolis–Hastings te
 exact (Neal 2005). The slower the sweeps go, the less it depends on the labels.
 """
 
+from functools import partial
+
 import numpy as np
 
 from pyro_disco.fields.chains.colouring import split_into_blocks
@@ -32,7 +34,8 @@ class Bridge:
             self._pack(start)
         for side, potentials in enumerate((start, end)):
             self._writers[side].write(potentials)
-        graphs = [writer.graph for writer in self._writers]
+        near, far, between = (writer.graph for writer in self._writers)
+        loop = partial(sweep_along, near, far, between, self._width)
 
         # Either order of the variables is the reverse of the other, so a random one is reversible.
         block = self._orders[self._rng.integers(2)]
@@ -42,7 +45,7 @@ class Bridge:
         heat = 0.0
         for first in range(0, num_sweeps, sweeps_per_call):
             part, seed = shares[first : first + sweeps_per_call], int(self._rng.integers(2**62))
-            heat += sweep_along(*graphs, self._width, block, labels.reshape(1, -1, 1), part, seed)
+            heat += loop(block, labels.reshape(1, -1, 1), part, seed)
         return labels, heat
 
     def _pack(self, potentials: Potentials) -> None:

@@ -171,11 +171,11 @@ class Chains(BaseChains):
         clusters = self._cluster_moves()
         is_due = clusters is not None and clusters.is_due()
         if not backwards:
-            self._sweep_in_order(np.ones(1))
+            self.sweep_in_order(np.ones(1))
         if clusters and is_due:
             self._move_clusters(clusters, 1)
         if backwards:
-            self._sweep_in_order(np.ones(1), backwards=True)
+            self.sweep_in_order(np.ones(1), backwards=True)
 
     @cached_property
     def _reversed_blocks(self) -> Blocks:
@@ -209,17 +209,18 @@ class Chains(BaseChains):
 
     def sweep(self, temperatures: np.ndarray) -> None:
         if temperatures.ndim > 1 or not (temperatures == 1).any() or self._batches is None:
-            self._sweep_in_order(temperatures)
+            self.sweep_in_order(temperatures)
             return
         for is_one, run in groupby(temperatures, lambda temperature: temperature == 1):
             part = np.fromiter(run, float)
-            (self._sweep_by_products if is_one else self._sweep_in_order)(part)
+            (self._sweep_by_products if is_one else self.sweep_in_order)(part)
 
     @cached_property
     def _batches(self) -> Batches | None:
         graph = self._sweeper.graph
-        is_pairwise = isinstance(graph, Pairwise)
-        return pack_batches(self.potentials, graph, self._blocks) if is_pairwise else None
+        if not isinstance(graph, Pairwise):
+            return None
+        return pack_batches(self.potentials, graph, self._blocks)
 
     def _sweep_by_products(self, temperatures: np.ndarray) -> None:
         assert self._batches is not None
@@ -232,7 +233,8 @@ class Chains(BaseChains):
                 share_out(partial(loop, *arguments), jobs, self._visits_per_sweep * count)
             self._num_sweeps += count
 
-    def _sweep_in_order(self, temperatures: np.ndarray, *, backwards: bool = False) -> None:
+    def sweep_in_order(self, temperatures: np.ndarray, *, backwards: bool = False) -> None:
+        """Backwards, each sweep is the reverse in time of one forwards."""
         blocks = self._reversed_blocks if backwards else self._blocks
         turns = self._turns[::-1] if backwards else self._turns
         # The sweeper hears of changes only now, since cluster moves may never need it.

@@ -1,5 +1,7 @@
 """Sweeps while the energies go over from one graph's to another's."""
 
+from typing import Any
+
 import numpy as np
 
 from pyro_disco.fields.compiled.layout import Blocks, Pairwise
@@ -9,7 +11,7 @@ from pyro_disco.runtime.simd import Width
 
 
 @inlined
-def _blend(start: np.ndarray | None, end: np.ndarray, share: float, out: np.ndarray) -> None:
+def _blend(start: np.ndarray | None, end: Any, share: float, out: Any) -> None:
     if start is not None:
         first, last, blended = start.reshape(-1), end.reshape(-1), out.reshape(-1)
         kept, taken = np.float32(1 - share), np.float32(share)

@@ -119,8 +119,8 @@ class Measurement:
             raise ValueError("This measurement has no images. Measure some.")
         if withheld := np.isnan(draws).reshape(len(draws), -1).any(1).sum():
             warn(
-                f"{withheld} of the {len(draws)} rows are too unlike the training images for an "
-                "interval, so what includes them has none. Label about five, and call adapt()."
+                f"{withheld} of the {len(draws)} rows have no interval, so what includes them has "
+                "none. If they are too unlike the training images, label five, and call adapt()."
             )
         if by is None:
             rest = {"unlikeness": float(np.fmax.reduce(unlikeness)), "_factors": np.ones(())}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 LEVEL = 0.9
 ENOUGH_IMAGES = 5
+_LEAST_COVER_OF_COUNTS = 0.75
 _FAR = 0.09
 _BEYOND_CHANCE = 2.5  # standard errors
 
@@ -68,6 +69,11 @@ class Report:
         """Whether enough images were held out to know if the intervals hold."""
         return self.num_images >= ENOUGH_IMAGES and self.coverage.num_intervals > 0
 
+    @property
+    def counts_fail(self) -> bool:
+        """Whether the intervals of counts cover so seldom that ``measure`` gives none."""
+        return self.count_coverage.is_off and self.count_coverage.value < _LEAST_COVER_OF_COUNTS
+
     def doubt(self, of_counts: bool = False) -> str:
         """Why the intervals should not be trusted; or nothing, if they can be."""
         if failure := self.failure(of_counts):
@@ -91,6 +97,12 @@ class Report:
         checks = {"areas in windows": self.coverage, "areas in whole images": self.image_coverage}
         if of_counts:
             checks = {"counts": self.count_coverage}
+        if of_counts and self.counts_fail:
+            return (
+                f"The 90% intervals of counts cover {self.count_coverage.value:.0%} on "
+                f"{self._checked_on}, so they are withheld, and the means may be far off. Fit with "
+                "objects=True, or count the larger pieces with a function of your own."
+            )
         for name, coverage in checks.items():
             if coverage.is_off:
                 fault = "narrow" if coverage.value < LEVEL else "wide"

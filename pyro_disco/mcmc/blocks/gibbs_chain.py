@@ -38,7 +38,7 @@ class GibbsChain(JointChain):
             new_chain = partial(
                 JointChain, setup.model, {}, setup.nuts_options, setup.cluster_moves
             )
-            self.sites = best_start(new_chain, temperature, self._warmup_steps)
+            self.sites = best_start(new_chain, self._warmup_steps)
         return super().step(1.0 if self._has_pilots else temperature)
 
     def _move(self, step: int, temperature: float) -> Statistics:

@@ -63,7 +63,7 @@ class Melting:
         if end.linear is None or self._cells is None:
             chains = self._chains_on(potentials, state)
             for backwards in (False, True):
-                chains.sweep(np.full(1, temperature / beta), backwards=backwards)
+                chains.sweep_in_order(np.full(1, temperature / beta), backwards=backwards)
             state[:] = chains.labels.ravel()
         else:
             cells = self._cells

@@ -136,3 +136,15 @@ def test_trws_is_exact_on_a_chain_whatever_the_unaries_size(scale):
     )
     best = graph.map("trws")
     assert_allclose([best.energy, best.lower_bound], graph.map("exact").energy, rtol=1e-5)
+
+
+def test_annealed_chains_each_give_their_best_regions():
+    """No one chain of five sweeps gets all of 300 separate grids right."""
+    generator = torch.Generator().manual_seed(0)
+    unary, tables = torch.randn(300, 4, 2, generator=generator), torch.tensor([[-3.0, 0], [0, -3]])
+    ring = torch.tensor([[0, 1], [1, 2], [2, 3], [3, 0]])
+    least = FactorGraph(energies=unary, factors=[Factors(ring, energies=tables)]).map().energy.sum()
+    pairs = (4 * torch.arange(300)[:, None, None] + ring).flatten(0, 1)
+    graph = FactorGraph(energies=unary.flatten(0, 1), factors=[Factors(pairs, energies=tables)])
+    assert graph.map("anneal", num_chains=1, num_sweeps=5).energy > least + 10
+    assert graph.map("anneal", num_chains=32, num_sweeps=5).energy < least + 0.01
