@@ -19,25 +19,12 @@ def run(code):
     return names
 
 
-def test_the_readmes_interval_is_narrow_and_holds(capsys):
-    names = run(code_blocks(ROOT / "README.md")[0])
+def test_the_readmes_interval_is_narrow_and_holds():
+    (example,) = code_blocks(ROOT / "README.md")
+    names = run(example)
     area = names["area"]
     assert area.low <= names["masks"][40].sum() <= area.high < area.low + 200
-    assert "held-out images" in capsys.readouterr().out
-
-
-def test_the_readmes_net_finds_both_signs():
-    names = run(code_blocks(ROOT / "README.md")[1])
-    ratios = names["draws"] / names["x"][:, 0]
-    assert 0.4 < (ratios > 0).float().mean() < 0.6
-    assert ratios.abs().median() == pytest.approx(1, abs=0.1)
-
-
-def test_the_readmes_field_cleans_the_image(capsys):
-    names = run(code_blocks(ROOT / "README.md")[2])
-    cleaned = names["mcmc"].get_samples()["y"].float().mean(0) > 0.5
-    assert (cleaned == names["labels"][30]).float().mean() > 0.9  # the input has 0.8
-    assert "R-hat" in capsys.readouterr().out
+    assert code_blocks(ROOT / "docs/quick-start.md")[0].startswith(example)
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images, Results
 from pyro_disco.images.measures.measurement import NO_TOTALS, Measurement, measurement_of
 from pyro_disco.images.measures.quantities import Quantity, enough_draws, measurer
-from pyro_disco.images.measures.report import Report, empty_report
+from pyro_disco.images.measures.report import Report
 from pyro_disco.images.measures.scores import missed_totals, report_on
 from pyro_disco.images.object_table import columns_of_objects, describe_objects
 from pyro_disco.images.original import Original
@@ -23,8 +23,6 @@ from pyro_disco.runtime.memory import check_fits
 
 if TYPE_CHECKING:
     import pandas as pd
-
-OF_AN_EARLIER_RELEASE = empty_report("An earlier release fitted this model. Fit it again.")
 
 
 class ImageMeasurer(ImagePredictor):

@@ -18,7 +18,7 @@ from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import ImageErrors, SharedErrors
 from pyro_disco.images.io.spacing import Spacings
 from pyro_disco.images.io.stacks import Images, Results
-from pyro_disco.images.measures.report import OF_AN_EARLIER_RELEASE, Report
+from pyro_disco.images.measures.report import Report, empty_report
 from pyro_disco.images.prediction import Prediction, Sampler, draw_by_noise
 from pyro_disco.runtime.checks import new_rng
 from pyro_disco.runtime.memory import check_fits, is_lack_of_memory
@@ -27,7 +27,7 @@ Solve = Callable[[Query], Iterable[np.ndarray]]  # gives (*shape, L) for each im
 
 
 class ImagePredictor(ImageReader):
-    _validation: Report = OF_AN_EARLIER_RELEASE
+    _validation: Report = empty_report("An earlier release fitted this model. Fit it again.")
     _noise: SmoothNoise | None = None
     _parting: Parting | None = None
     _errors: SharedErrors | None = None

@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from pyro_disco.images.draws.objects import Parting
 from pyro_disco.images.io.masks import read_mask
 from pyro_disco.images.io.objects import read_objects, with_seams
 from pyro_disco.images.measures.objects import Sightings
+from pyro_disco.images.measures.report import Coverage
 from tests.benchmarks.object_scores import count_objects, matched_areas, object_f1
 from tests.benchmarks.recalibration import covered
 from tests.segmentation.toys import discs_that_touch
@@ -102,6 +104,15 @@ def test_objects_that_touch_are_parted_and_counted(field):
     assert_array_equal(counts.draws[0], count_objects(field.sample(IMAGES[0], 39)))
     assert field.evaluate(IMAGES, MASKS).count_coverage.num_intervals == len(IMAGES)
     assert field.classes_.tolist() == list(field.validation_.iou) == [0, 1]
+
+
+def test_counts_that_failed_on_held_out_images_get_no_interval(field, monkeypatch):
+    failed = replace(field.validation_, count_coverage=Coverage(0.5, 0.05, 40))
+    monkeypatch.setattr(field, "_validation", failed)
+    with pytest.warns(PyroDiscoWarning, match="cover 50%.*so they are withheld"):
+        counts = field.measure(IMAGES[:2], "count", label=1, num_samples=39)
+    assert np.isnan([counts.low, counts.high]).all()
+    assert np.isfinite(field.measure(IMAGES[:2], label=1, num_samples=39).low).all()
 
 
 def test_draws_of_objects_keep_the_probabilities_also_in_a_model(field):
