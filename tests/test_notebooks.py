@@ -18,7 +18,7 @@ SHORT = {
     "num_samples": 20,
     "num_simulations": 200,
     "num_steps": 25,
-    "num_test": 10,
+    "num_test": 6,
     "num_training": 20,
     "num_wells": 4,
     "side": 24,

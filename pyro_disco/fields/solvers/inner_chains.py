@@ -41,7 +41,7 @@ class InnerChain:
         self._rng = rng
         self._chains: Chains | None = None
         self._may_move_clusters = True
-        self._needs_clusters = False
+        self.tries_sweeps_alone = False  # for a caller that stays near the fields that it tests
 
     def draw(self, potentials: Potentials, temperatures: np.ndarray) -> np.ndarray:
         """(1, B, V): where these steps lead. Set ``labels`` to go on from there."""
@@ -57,21 +57,17 @@ class InnerChain:
         chains.mix(temperatures)
         return chains.labels.copy()
 
-    def forget(self) -> None:
-        """What earlier tests found, since the field was far from where it is now."""
-        self._needs_clusters = False
-
     def test(
         self, potentials: Potentials, statistics: Statistics, most_steps: int = MOST_TEST_STEPS
     ) -> Mixing:
         """Run chains from here, from noise and from blank images, until their statistics agree."""
         potentials = _on_cpu(potentials)
-        if has_clusters(potentials) and not self._needs_clusters:
+        if self.tries_sweeps_alone and has_clusters(potentials):
             self._may_move_clusters = False
             mixing = self._test(potentials, statistics, _STEPS_TO_TRY_SWEEPS)
             if mixing.has_mixed:
                 return mixing
-            self._may_move_clusters = self._needs_clusters = True
+        self._may_move_clusters, self.tries_sweeps_alone = True, False
         return self._test(potentials, statistics, most_steps)
 
     def _test(self, potentials: Potentials, statistics: Statistics, most_steps: int) -> Mixing:

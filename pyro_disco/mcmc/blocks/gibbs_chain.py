@@ -54,9 +54,10 @@ class GibbsChain(JointChain):
 
     def _are_blocks_due(self, step: int, moves: CollapsedMoves) -> bool:
         since = step - self._warmup_steps
-        if since >= 0:
-            return since % _STEPS_BETWEEN_BLOCKS == 0 or step in self._tests
         continuous = [block for block in self.blocks if isinstance(block, ContinuousBlock)]
+        if since >= 0:
+            needs_nuts = any(one.jump and not one.would_only_jump(step) for one in continuous)
+            return needs_nuts or since % _STEPS_BETWEEN_BLOCKS == 0 or step in self._tests
         is_tuning = step in self._tests or not all(one.would_only_jump(step) for one in continuous)
         is_slow = not moves.proposal.progress > PROGRESS_OF_A_STEP
         return is_tuning or is_slow or step % _STEPS_BETWEEN_BLOCKS_IN_WARM_UP == 0

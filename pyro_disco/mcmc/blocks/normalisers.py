@@ -79,7 +79,8 @@ class Normalisers:
         for field in self.fields:
             if step <= warmup_steps // 2:
                 field.num_steps = 0
-                field.chain.forget()
+                # Only labels that are all seen keep the parameters from wandering.
+                field.chain.tries_sweeps_alone = not here[field.name].is_latent
             information += field.information(here, nearby, step < warmup_steps)
         return information
 
