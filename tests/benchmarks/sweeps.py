@@ -64,14 +64,14 @@ def by_the_update():
 
 
 def against_dwave(num_repeats=6):
-    """The time to its mean energy, with the quickest setting that gets there on another graph."""
+    """The time to its mean energy, with the quickest setting that clearly got there on another graph."""
     settings = [(1, count) for count in (100, 150, 200, 300, 400, 600, 1000)]
     settings += [(chains, count) for chains in (8, 16) for count in (12, 20, 30, 50, 80, 150, 300)]
 
     def timed(function):
         energies = []
         (seconds,) = best_times(lambda: energies.append(function()), repeats=num_repeats - 1)
-        return seconds, np.mean(energies)
+        return seconds, np.mean(energies), np.std(energies, ddof=1)
 
     def ours(arrays, chains, sweeps):
         return timed(
@@ -82,12 +82,14 @@ def against_dwave(num_repeats=6):
         trial, arrays = make(1), make(0)
         results = sorted((*ours(trial, *setting), setting) for setting in settings)
         for reads in (1, 16):
-            (_, goal), (seconds, energy) = (
+            (_, goal, spread), (seconds, energy, _) = (
                 timed(lambda anneal=anneal, reads=reads: anneal(num_reads=reads).min())
                 for anneal in (peers.dwave_annealer(*trial), peers.dwave_annealer(*arrays))
             )
-            setting = next(setting for _, reached, setting in results if reached <= goal)
-            our_seconds, our_energy = ours(arrays, *setting)
+            setting = next(
+                setting for _, reached, _, setting in results if reached <= goal - spread
+            )
+            our_seconds, our_energy, _ = ours(arrays, *setting)
             note = f"{setting[0]} × {setting[1]} sweeps; {our_energy:.0f} and {energy:.0f}"
             report(f"Annealing {name}", our_seconds, f"dwave, {reads} reads", seconds, note)
 
