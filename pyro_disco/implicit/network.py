@@ -30,9 +30,9 @@ class DiscoNet(PyroModule):
 
     :param input_dim: the number of features in x or, with an encoder, in the encoder's output.
     :param output_shape: the event shape; ``()`` for a scalar.
-    :param encoder: any module from x to (*batch, input_dim).
-    :param decoder: any module from the last hidden layer, (batch, hidden_dims[-1]), to (batch,
-        *output_shape). It takes the place of the linear output layer, and runs for each draw.
+    :param encoder: any module from x to ``(*batch, input_dim)``.
+    :param decoder: any module from the last hidden layer, ``(batch, hidden_dims[-1])``, to
+        ``(batch, *output_shape)``. It replaces the linear output layer, and runs for each draw.
     :param hidden_dims: the width of each hidden layer.
     :param noise_dim: the numbers of noise that join each layer in ``noise_at``.
     :param noise: ``"normal"``, or ``"uniform"`` on (−1, 1) as in the paper.

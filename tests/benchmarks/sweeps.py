@@ -64,7 +64,7 @@ def by_the_update():
 
 
 def against_dwave(num_repeats=6):
-    """The time to its mean energy, with the quickest setting that clearly got there on another graph."""
+    """The time to its mean energy, by the quickest setting that beat it on another graph."""
     settings = [(1, count) for count in (100, 150, 200, 300, 400, 600, 1000)]
     settings += [(chains, count) for chains in (8, 16) for count in (12, 20, 30, 50, 80, 150, 300)]
 

@@ -237,8 +237,10 @@ def test_a_constant_hides_no_coupling():
         y = pyro.sample("y", FactorGraph(logits=torch.zeros(2, 2)))
         pyro.factor("both", -1e6 + 1.5 * y.prod().float())
 
-    with pytest.raises(ValueError, match="does not factorise"):
-        last_draws(Gibbs(model), num_chains=2)
+    mcmc = VectorizedMCMC(Gibbs(model), 3000, warmup_steps=50)
+    mcmc.run()
+    both = mcmc.draws["y"].all(-1).mean()
+    assert both == pytest.approx(np.exp(1.5) / (3 + np.exp(1.5)), abs=0.05)
 
 
 @pytest.mark.parametrize("side", [2, 40])
