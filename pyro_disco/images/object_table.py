@@ -33,7 +33,7 @@ def describe_objects(
     objects = prediction.indices
     sightings = Sightings.of(objects, draws)
     chances, low, high = doubt.chances(sightings), *doubt.intervals(sightings, level)
-    if prediction.errors.is_too_unlike:
+    if prediction.is_withheld():
         chances = low = high = np.full(len(chances), np.nan)
     areas = [sightings.areas, low, high]
     spacing = original.spacing and original.spacing.in_unit(unit)

@@ -12,6 +12,7 @@ from pyro_disco.images.draws.samplers import Drawing
 from pyro_disco.images.draws.shared import UNLIKE_REMEDY, ImageErrors
 from pyro_disco.images.io.labels import LabelCode
 from pyro_disco.images.measures.measurement import Measured
+from pyro_disco.images.measures.report import Report
 from pyro_disco.images.measures.scores import NUM_DRAWS, ImageScores, score_image
 from pyro_disco.images.original import Original
 
@@ -36,7 +37,7 @@ class Prediction:
     get_seed: Callable[[], int]
     solve: Callable[[], np.ndarray]
     sampler: Sampler
-    counts_fail: bool = False  # on held-out images
+    validation: Report
 
     @cached_property
     def marginals(self) -> np.ndarray:
@@ -111,8 +112,11 @@ class Prediction:
                 kind = "count" if quantity == "count" else "area"
                 factors = errors.factors(kind, len(draws))[:, chosen]
         mean = draws[errors.are_moderate(len(draws))].mean(0)
-        is_withheld = errors.is_too_unlike or (self.counts_fail and quantity == "count")
+        is_withheld = self.is_withheld(of_counts=quantity == "count")
         return Measured(draws, mean, errors.unlikeness, is_withheld, factors)
+
+    def is_withheld(self, of_counts: bool = False) -> bool:
+        return self.errors.is_too_unlike or self.validation.withholds(of_counts)
 
 
 def draw_by_noise(

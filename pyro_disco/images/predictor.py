@@ -84,7 +84,7 @@ class ImagePredictor(ImageReader):
                 get_seed,
                 partial(marginals_of, number),
                 sampler,
-                self._validation.counts_fail,
+                self._validation,
             )
 
     def _errors_of(self, group: int, unlikeness: Unlikeness, prediction: Prediction) -> ImageErrors:

@@ -109,7 +109,7 @@ def test_objects_that_touch_are_parted_and_counted(field):
 def test_counts_that_failed_on_held_out_images_get_no_interval(field, monkeypatch):
     failed = replace(field.validation_, count_coverage=Coverage(0.5, 0.05, 40))
     monkeypatch.setattr(field, "_validation", failed)
-    with pytest.warns(PyroDiscoWarning, match="cover 50%.*so they are withheld"):
+    with pytest.warns(PyroDiscoWarning, match="cover 50%.*They are withheld"):
         counts = field.measure(IMAGES[:2], "count", label=1, num_samples=39)
     assert np.isnan([counts.low, counts.high]).all()
     assert np.isfinite(field.measure(IMAGES[:2], label=1, num_samples=39).low).all()

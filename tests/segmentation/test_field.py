@@ -194,7 +194,7 @@ def test_a_network_that_does_not_fit_is_refused(calibrated, trained, tmp_path):
         load(tmp_path / "model", network=torch.nn.Conv2d(1, 2, 3))
 
 
-def test_fit_warns_when_no_noise_can_make_the_intervals_hold():
+def test_intervals_that_no_noise_can_make_hold_are_withheld():
     """The calibration is held back, so the network stays sure of pixels that it gets wrong."""
     labels = LABELS.copy()
     labels[::2, :, :8] = 1
@@ -203,8 +203,10 @@ def test_fit_warns_when_no_noise_can_make_the_intervals_hold():
         monkeypatch.setattr("pyro_disco.images.draws.correction._PRIOR_PIXELS", 1e9)
         with pytest.warns(UserWarning, match="too narrow"):
             field = DiscoField(network, random_state=0).fit(IMAGES, labels)
-    with pytest.warns(UserWarning, match="too narrow"):
-        field.measure(IMAGES[0])
+    with pytest.warns(UserWarning, match="too narrow. They are withheld"):
+        area = field.measure(IMAGES[0], label=1)
+    assert np.isnan([area.low, area.high]).all()
+    assert area.mean > 0
 
 
 def test_five_images_are_enough_to_fit_and_too_few_to_check():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 LEVEL = 0.9
 ENOUGH_IMAGES = 5
-_LEAST_COVER_OF_COUNTS = 0.75
+_LEAST_COVER = 0.75
 _FAR = 0.09
 _BEYOND_CHANCE = 2.5  # standard errors
 
@@ -69,10 +69,10 @@ class Report:
         """Whether enough images were held out to know if the intervals hold."""
         return self.num_images >= ENOUGH_IMAGES and self.coverage.num_intervals > 0
 
-    @property
-    def counts_fail(self) -> bool:
-        """Whether the intervals of counts cover so seldom that ``measure`` gives none."""
-        return self.count_coverage.is_off and self.count_coverage.value < _LEAST_COVER_OF_COUNTS
+    def withholds(self, of_counts: bool = False) -> bool:
+        """Whether whole images' intervals cover so seldom that ``measure`` gives none."""
+        coverage = self.count_coverage if of_counts else self.image_coverage
+        return coverage.is_off and coverage.value < _LEAST_COVER
 
     def doubt(self, of_counts: bool = False) -> str:
         """Why the intervals should not be trusted; or nothing, if they can be."""
@@ -94,22 +94,19 @@ class Report:
 
     def failure(self, of_counts: bool = False) -> str:
         """The first coverage that is far from its level, in words."""
-        checks = {"areas in windows": self.coverage, "areas in whole images": self.image_coverage}
+        checks = {"areas in whole images": self.image_coverage, "areas in windows": self.coverage}
+        remedy = "Label more images like those that you will measure."
         if of_counts:
             checks = {"counts": self.count_coverage}
-        if of_counts and self.counts_fail:
-            return (
-                f"The 90% intervals of counts cover {self.count_coverage.value:.0%} on "
-                f"{self._checked_on}, so they are withheld, and the means may be far off. Fit with "
-                "objects=True, or count the larger pieces with a function of your own."
-            )
+            remedy = "Fit with objects=True, or count the larger pieces with your own function."
         for name, coverage in checks.items():
             if coverage.is_off:
                 fault = "narrow" if coverage.value < LEVEL else "wide"
+                if self.withholds(of_counts):
+                    fault += ". They are withheld, and the means may be far off"
                 return (
                     f"The 90% intervals of {name} cover {coverage.value:.0%} on "
-                    f"{self._checked_on}, so they are too {fault}. Label more images like those "
-                    "that you will measure."
+                    f"{self._checked_on}, so they are too {fault}. {remedy}"
                 )
         if self.missed_totals and not of_counts:
             label = self.missed_totals[0]
