@@ -72,7 +72,7 @@ def against_quadrature(side=32):
             data = simulate(side, coupling, is_hidden, seed)
             mean, sd = by_quadrature(data, is_hidden)
             print(f"{'Hidden' if is_hidden else 'Observed'} at {coupling}: {mean:.3f} ± {sd:.3f}")
-            for pseudo, num_samples in ((False, 2000), (True, 500)):
+            for pseudo, num_samples in [(False, 2000), *[(True, 500)] * (not is_hidden)]:
                 options = {"num_samples": num_samples, "warmup_steps": 200, "num_chains": 2}
                 draws = posterior_draws(data, is_hidden, pseudo, **options)
                 print(

@@ -183,9 +183,9 @@ def test_a_prior_on_the_coupling_matches_quadrature():
     assert_mean(draws**2, weights @ couplings**2)
 
 
-def test_the_pseudolikelihood_can_stand_in_for_a_large_field():
-    draws = sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)
-    assert draws["coupling"].std() > 0
+def test_a_hidden_pseudolikelihood_with_unknown_parameters_is_refused():
+    with pytest.raises(ValueError, match="Use the graph itself"):
+        sample(Gibbs(unknown_coupling), 40, True, num_samples=3, warmup_steps=0)
 
 
 def test_two_fields_in_a_plate_match_enumeration():

@@ -8,7 +8,6 @@ import numpy as np
 
 from pyro_disco.fields.chains.schedules import coupling_strengths
 from pyro_disco.fields.chains.state import BaseChains
-from pyro_disco.fields.pseudolikelihood import Pseudolikelihood
 from pyro_disco.fields.solvers.feasibility import start_chains
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.blocks.chain import JointChain
@@ -161,13 +160,8 @@ class TemperedChain:
             JointChain(replace(model, heat=heat), start, nuts_options) for heat in self._heats
         ]
         self._routes = self._replicas[0].routes
-        exempt = set(self._routes.exchanged)
-        for name, site in self.sites.items():
-            is_approximate = isinstance(site.distribution, Pseudolikelihood) and site.is_latent
-            if is_approximate and name not in self._routes.constant:
-                exempt.add(name)
         for heat in self._heats:
-            heat.exempt = exempt
+            heat.exempt = set(self._routes.exchanged)
         self._ladder = Ladder(1, num_rungs, max_temperature or _hot_enough(self.sites))
         self._set_heats()
         self._num_steps = 0

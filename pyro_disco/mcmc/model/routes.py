@@ -145,6 +145,11 @@ def _check_clamps(sites: Sites, name: str, movers: set[str]) -> None:
 def _needs_exchange(site: Site, num_parameters: int) -> bool:
     graph = site.distribution
     if not isinstance(graph, FactorGraph):  # the user has chosen the pseudolikelihood
+        if site.is_latent:
+            raise ValueError(
+                f"The latent {site.name!r} is a pseudolikelihood, which is no density, so its "
+                "parameters' posterior would be wrong. Use the graph itself."
+            )
         return False
     exact = Exact.within_budget(graph._potentials(), graph._plans)
     if exact is not None:
