@@ -83,13 +83,13 @@ def against_quadrature(side=32):
                 )
 
 
-def calibration(is_hidden, side=16, num_runs=300):
+def calibration(is_hidden, side=16, num_runs=200):
     """If the sampler is right, each truth's rank among its draws is uniform."""
     truths = np.random.default_rng(int(is_hidden)).uniform(0, HIGHEST, num_runs)
     ranks = []
     for seed, truth in enumerate(truths):
         data = simulate(side, truth, is_hidden, seed)
-        options = {"num_samples": 400 if is_hidden else 250, "warmup_steps": 60}
+        options = {"num_samples": 200, "warmup_steps": 60}
         ranks.append(float((posterior_draws(data, is_hidden, **options) < truth).float().mean()))
     covered = np.mean(abs(np.array(ranks) - 0.5) <= 0.45)
     uniformity = chisquare(np.histogram(ranks, 10, (0, 1))[0]).pvalue

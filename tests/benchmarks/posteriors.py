@@ -163,8 +163,8 @@ def guide_of_g_and_k(model, init_loc_fn):
     return guide
 
 
-def shapes(num_fits=20, count=10, size=1000):
-    """On a GPU if there is one, since it takes 20 minutes without."""
+def shapes(num_fits=40, count=10, size=1000):
+    """On a GPU if there is one, since it takes 40 minutes without."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     hits, sds = [], []
     for _ in range(num_fits):
