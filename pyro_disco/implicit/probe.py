@@ -43,9 +43,10 @@ class Probe:
         self, run_model: Callable[[], object], latents: dict[str, Tensor], loss: Loss, size: int
     ) -> None:
         self.latents = latents
+        self.size = max(size, 1)  # the numbers in the data
         self._run_model = run_model
         self._loss = loss
-        self._count = min(max(_NUMBERS_AT_ONCE // max(size, 1), _FEWEST_DRAWS), _MOST_DRAWS)
+        self._count = min(max(_NUMBERS_AT_ONCE // self.size, _FEWEST_DRAWS), _MOST_DRAWS)
 
     def with_draws(self, count: int) -> "Probe":
         probe = copy(self)

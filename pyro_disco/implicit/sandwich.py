@@ -26,7 +26,7 @@ _MOST_ENTRIES = 1024
 _REPLICAS_PER_ENTRY = 4000  # simulated data
 _LEAST_REPLICAS_PER_ENTRY = 400
 _CHEAP_REPLICAS = 10_000  # in all
-_MOST_REPLICATES = 32  # of the whole data set
+_MOST_REPLICATES = 32, 256  # of a large data set, and of a small one
 _FEW_REPLICATES = 4
 # With this many real data, J is half theirs. A network may have missed what its score does not see.
 _DATA_TO_TRUST = 200
@@ -87,7 +87,8 @@ def find_sandwich(
     :param is_at_the_data: whether the latents are near their fit, so that real data can be used.
     :param adds_any_shift: also try shifts that are like the noise, for latents that are discrete.
     """
-    probe = probe.with_draws(2 * count + _MOST_REPLICATES)
+    most = int(np.clip(_CHEAP_REPLICAS / probe.size, *_MOST_REPLICATES))
+    probe = probe.with_draws(2 * count + most)
     base = probe.run({}, with_gradients=False)
     if base is None or base.seen.keys() != log_densities.keys():
         return None
@@ -108,9 +109,9 @@ def find_sandwich(
     typical = np.median(data_per_entry[entries])
     num_data = sum(map(len, directions[0].owners.values()))
     affordable = max(_CHEAP_REPLICAS / num_data, _LEAST_REPLICAS_PER_ENTRY / typical)
-    num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, affordable, _MOST_REPLICATES)))
+    num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, affordable, most)))
     if is_optional:
-        num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, _MOST_REPLICATES)))
+        num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, most)))
     is_dear = num_replicates > _FEW_REPLICATES and num_replicates * num_data > _CHEAP_REPLICAS
     if size > _MOST_ENTRIES or (is_optional and is_dear):
         raise TooManyError

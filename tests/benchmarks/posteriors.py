@@ -9,7 +9,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from pyro.infer import MCMC, NUTS, SVI, Predictive
+from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_median
 from pyro.optim import ClippedAdam
 
@@ -33,15 +33,21 @@ def groups(count, y=None):
             pyro.sample("y", Implicit(lambda z: loc + log_scale.exp() * z, STANDARD), obs=y)
 
 
-def regression(count, y=None):
+def regression(count, y=None, is_exact=False):
     x = torch.linspace(-1, 1, 30)[:, None]
     with pyro.plate("problems", count):
         intercept = pyro.sample("intercept", STANDARD)
         slope = pyro.sample("slope", STANDARD)
         growth = pyro.sample("growth", dist.Normal(1.5, 0.5))
         with pyro.plate("data", len(x)):
-            mean = intercept + slope * x
-            pyro.sample("y", Implicit(lambda z: mean + (growth * x).exp() * z, STANDARD), obs=y)
+            mean, sd = intercept + slope * x, (growth * x).exp()
+            simulator = Implicit(lambda z: mean + sd * z, STANDARD)
+            pyro.sample("y", dist.Normal(mean, sd) if is_exact else simulator, obs=y)
+
+
+def exact_regression(count, y=None):
+    """To tell the guide's error from the score's."""
+    regression(count, y, is_exact=True)
 
 
 def correlated(count, y=None):
@@ -65,7 +71,8 @@ def by_svi(model, args, make_guide=AutoNormal, num_steps=500, rate=0.15, decay=0
     pyro.clear_param_store()
     guide = make_guide(model, init_loc_fn=init_to_median)
     optimizer = ClippedAdam({"lr": rate, "lrd": decay ** (1 / num_steps), "clip_norm": 1e3})
-    svi = SVI(model, guide, optimizer, EnergyScoreELBO())
+    elbo = Trace_ELBO() if model is exact_regression else EnergyScoreELBO()
+    svi = SVI(model, guide, optimizer, elbo)
     for _ in range(num_steps):
         svi.step(*args)
     with torch.no_grad():
@@ -75,7 +82,7 @@ def by_svi(model, args, make_guide=AutoNormal, num_steps=500, rate=0.15, decay=0
 
 def guide_by_problem(model, init_loc_fn):
     """A full covariance within each problem, and none between them."""
-    shapes = {"intercept": 1, "slope": 1, "growth": 1} if model is regression else {"mean": 10}
+    shapes = {"mean": 10} if model is correlated else {"intercept": 1, "slope": 1, "growth": 1}
     size = sum(shapes.values())
 
     def guide(count, y):
@@ -288,6 +295,7 @@ PARTS = {
     "kernel": partial(beside_a_network, 6, GaussianKernel(3.0)),
     "counts": counts,
     "svi": under_svi,
+    "exact": partial(report, exact_regression, by_blocked_svi, 600, 1),
     "g-and-k": shapes,
     "nuts-groups": groups_under_nuts,
     "nuts-regression": regression_under_nuts,
