@@ -167,7 +167,10 @@ def grid(pair_energies):
             "index image .* holds 1, outside",
         ),
         (lambda: two_variables().energy([0, 2]), "value holds 2, outside the range 0 to 1"),
-        (lambda: two_variables().log_prob([0, -1]), "If -1 marks missing ones, sample the model with Gibbs"),
+        (
+            lambda: two_variables().log_prob([0, -1]),
+            "If -1 marks missing ones, sample the model with Gibbs",
+        ),
         (lambda: two_variables().energy([0, 0.5]), "value holds NaN, infinite or fractional"),
         (
             lambda: two_variables().energy([0]),
