@@ -47,7 +47,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 test-package:
-	tests/package.sh $(PYTHON) 3.15
+	tests/package.sh $(PYTHON) $(LATEST_PYTHON)
 
 docs: .venv/dev-installed
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
