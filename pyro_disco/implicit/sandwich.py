@@ -109,9 +109,8 @@ def find_sandwich(
     typical = np.median(data_per_entry[entries])
     num_data = sum(map(len, directions[0].owners.values()))
     affordable = max(_CHEAP_REPLICAS / num_data, _LEAST_REPLICAS_PER_ENTRY / typical)
-    num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, affordable, most)))
-    if is_optional:
-        num_replicates = int(np.ceil(min(_REPLICAS_PER_ENTRY / typical, most)))
+    wanted = min(_REPLICAS_PER_ENTRY / typical, most)
+    num_replicates = int(np.ceil(wanted if is_optional else min(wanted, affordable)))
     is_dear = num_replicates > _FEW_REPLICATES and num_replicates * num_data > _CHEAP_REPLICAS
     if size > _MOST_ENTRIES or (is_optional and is_dear):
         raise TooManyError

@@ -11,7 +11,7 @@ from pyro_disco.mcmc.model.conditional import Point, check_unmoved
 from pyro_disco.mcmc.model.sites import Sites, continuous_latents
 
 _MOST_JUMPING_LATENTS = 24
-_SHORTEST_WARM_UP = 40  # that has room to try the jumps
+SHORTEST_WARM_UP = 40  # that has room to try the jumps
 _STEPS_BETWEEN_CURVATURES = 6  # while climbing
 _NUM_AVERAGED_CURVATURES = 3
 _NUM_TRIALS = 12
@@ -60,7 +60,7 @@ class ContinuousBlock:
             :_NUM_AVERAGED_CURVATURES
         ]
         is_small = self.density.size <= _MOST_JUMPING_LATENTS
-        if is_small and warmup_steps >= _SHORTEST_WARM_UP and not self._nuts_options:
+        if is_small and warmup_steps >= SHORTEST_WARM_UP and not self._nuts_options:
             self.jump = NewtonJump(self.density, self._rng)
         else:
             self._nuts = Nuts(self.density, sites, warmup_steps, self._nuts_options)

@@ -5,11 +5,10 @@ from functools import partial
 from pyro_disco.mcmc.blocks.base import Statistics
 from pyro_disco.mcmc.blocks.chain import JointChain
 from pyro_disco.mcmc.blocks.collapsed import PROGRESS_OF_A_STEP, CollapsedMoves, collapsed_moves
-from pyro_disco.mcmc.blocks.continuous import ContinuousBlock
+from pyro_disco.mcmc.blocks.continuous import SHORTEST_WARM_UP, ContinuousBlock
 from pyro_disco.mcmc.blocks.normalisers import steps_of_tests
 from pyro_disco.mcmc.blocks.pilots import best_start, needs_pilots
 
-_SHORTEST_WARM_UP = 40
 _LEAST_PROGRESS = 0.03
 _STEPS_BETWEEN_BLOCKS = 25
 _STEPS_BETWEEN_BLOCKS_IN_WARM_UP = 4
@@ -29,7 +28,7 @@ class GibbsChain(JointChain):
         self._statistics: Statistics = {}
         self._has_diverged = False
         self._has_pilots = needs_pilots(self, warmup_steps)
-        if warmup_steps >= _SHORTEST_WARM_UP and not self.setup.nuts_options:
+        if warmup_steps >= SHORTEST_WARM_UP and not self.setup.nuts_options:
             self._moves = collapsed_moves(self)
 
     def step(self, temperature: float) -> Statistics:

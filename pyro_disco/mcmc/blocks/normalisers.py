@@ -116,13 +116,8 @@ class _Field:
 
     def sweeps_of_bridge(self, potentials: Potentials, num_latents: int) -> int:
         """So that its noise is about one nat, where that is cheap."""
-        return (
-            min(
-                num_latents * self.num_steps, _MOST_VISITS // potentials.fixed.size + self.num_steps
-            )
-            if num_latents
-            else 0
-        )
+        affordable = _MOST_VISITS // potentials.fixed.size + self.num_steps
+        return min(num_latents * self.num_steps, affordable)
 
     def information(self, here: Sites, nearby: list[Sites], is_early: bool) -> np.ndarray:
         """Fisher's information, in units of the steps to ``nearby``. It also tests the chain."""
