@@ -5,6 +5,7 @@ The tests run it as a script, and as a notebook would: in a `__main__` that has 
 
 import json
 import sys
+import warnings
 
 import pyro
 import pyro.distributions as dist
@@ -75,6 +76,15 @@ def main():
             draws = run(kernel, num_chains=len(rows), initial_params={"y": starts[rows]})
             results[name] = draws["y"][:, -1, 0, 0].tolist()
         results["left_over"] = kernel.initial_params
+
+        def mixed():
+            pyro.sample("y", frozen)
+            pyro.sample("x", dist.Normal(0.0, 1.0))
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "SimulatedAnnealing")
+            draws = run(SimulatedAnnealing(mixed))
+        results["types"] = [str(draws[name].dtype) for name in "yx"]
     print(json.dumps(results))
 
 

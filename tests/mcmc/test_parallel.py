@@ -35,6 +35,7 @@ def test_parallel_chains_finish_from_their_own_starts_with_the_trained_parameter
     if context == "fork":
         assert (results["first"], results["second"]) == ([0, 1, 0, 1], [1, 0, 0])
         assert results["left_over"] is None
+        assert results["types"] == ["torch.int64", "torch.float32"]
 
 
 def test_a_script_that_its_workers_would_run_again_is_refused(tmp_path):

@@ -37,7 +37,6 @@ class SimulatedAnnealing(FieldKernel):
         end_temperature: float = END_TEMPERATURE,
     ) -> None:
         super().__init__(model)
-        self.transforms = {}  # Pyro's call for them would start a chain without cooling, and warn
         self.start_temperature = check_positive("start_temperature", start_temperature)
         self.end_temperature = check_positive("end_temperature", end_temperature)
         if end_temperature > start_temperature:
@@ -54,7 +53,7 @@ class SimulatedAnnealing(FieldKernel):
         :param starts: the initial values of any latents, each (num_chains, *site's shape).
         """
         model, sites = survey(model)
-        if warmup_steps < _FEWEST_USEFUL_STEPS:
+        if warmup_steps < _FEWEST_USEFUL_STEPS and not self._is_asked_for_types:
             warn(
                 f"SimulatedAnnealing cools over the warm-up, and {warmup_steps} steps will leave "
                 "it far from the minimum. Pass warmup_steps=200 or more; Pyro's default is "

@@ -29,6 +29,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
     draws_are_posterior = True
     _run: Run
     _starts: tuple[Values, ...] = ()
+    _is_asked_for_types = False
     _memory_guard: MemoryGuard | None = None  # it outlives a chain, as the chain's draws do
 
     def __init__(self, model: Model) -> None:
@@ -74,6 +75,9 @@ class FieldKernel(SentToWorkers, MCMCKernel):
             raise ValueError(
                 f"save_params can name only the model's latent sites, {list(self._run.devices)}."
             )
+        if self._is_asked_for_types and not warmup_steps:
+            self.cleanup()
+        self._is_asked_for_types = False
 
     def sample(self, params: Values) -> Values:
         """Take a step, and return the new values of the latents.
@@ -126,6 +130,7 @@ class FieldKernel(SentToWorkers, MCMCKernel):
         if len(self._starts) > 1:
             self._starts = ()
         self._memory_guard = None
+        self._is_asked_for_types = vars(self)["transforms"] is None
         return vars(self)["transforms"]
 
     @transforms.setter
