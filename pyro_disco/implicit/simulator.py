@@ -31,7 +31,6 @@ class SimulatorHandler(Messenger, ABC):
     def __enter__(self) -> Any:
         self._values: dict[str, Tensor] = {}  # of the sites that this run has drawn or scored
         self._stages = Stages(0)
-        self._has_latents = False
         return super().__enter__()
 
     def __exit__(self, exc_type: Any, error: Any, traceback: Any) -> None:
@@ -58,7 +57,6 @@ class SimulatorHandler(Messenger, ABC):
             self._draw_stage(msg)
 
     def _check_ordinary(self, msg: Any) -> None:
-        self._has_latents |= not msg["is_observed"]
         batch_shape = getattr(msg["fn"], "batch_shape", ())
         if self._stages.reach(batch_shape, plate_shape(get_plates())):
             kind = "unscored likelihood" if msg["is_observed"] else "latent variable"
