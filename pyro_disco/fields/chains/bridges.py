@@ -16,6 +16,8 @@ from pyro_disco.fields.potentials import Potentials
 from pyro_disco.runtime.simd import padded_size, width_of
 from pyro_disco.runtime.threads import WORK_PER_CALL
 
+CHEAP_VISITS = 2**15  # on a bridge: they take about as long as a few runs of a Pyro model
+
 
 class Bridge:
     """It keeps its packed graphs while only energies change."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pyro_disco.fields.chains.bridges import Bridge
+from pyro_disco.fields.chains.bridges import CHEAP_VISITS, Bridge
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.mcmc.blocks.chain import JointChain
 from pyro_disco.mcmc.blocks.exchange import ExchangeBlock
@@ -22,7 +22,6 @@ from pyro_disco.mcmc.model.sites import Sites, continuous_latents, latent_fields
 from pyro_disco.runtime.checks import RefusalError
 
 _MOST_LATENTS = 16
-_VISITS = 2**15  # on a bridge: they take about as long as the runs of the model
 _FEWEST_SWEEPS, _MOST_SWEEPS = 8, 200
 PROGRESS_OF_A_STEP = 0.2  # towards a fresh draw
 _MOST_PROPOSALS = 5
@@ -46,7 +45,7 @@ def collapsed_moves(chain: JointChain) -> "CollapsedMoves | None":
             likelihood = block.likelihood
     if hidden and (likelihood is None or likelihood.terms.is_coupled):
         return None
-    if likelihood and (likelihood.prior.fixed < 0).sum() * _FEWEST_SWEEPS > _VISITS:
+    if likelihood and (likelihood.prior.fixed < 0).sum() * _FEWEST_SWEEPS > CHEAP_VISITS:
         return None
     return CollapsedMoves(density, likelihood, normalisers, routes.constant, chain.setup.rng)
 
@@ -104,7 +103,7 @@ class CollapsedMoves:
                 return state, -np.inf
             site = sites[self._likelihood.terms.name]
             labels = site.labels.byte().numpy(force=True).reshape(1, *posterior.fixed.shape)
-            num_sweeps = min(_VISITS // max((posterior.fixed < 0).sum(), 1), _MOST_SWEEPS)
+            num_sweeps = min(CHEAP_VISITS // max((posterior.fixed < 0).sum(), 1), _MOST_SWEEPS)
             labels, heat = self._bridge.cross(state.posterior, posterior, labels, num_sweeps)
             density.hold_value(site.name, site.value_of(torch.from_numpy(labels)))
         point = density.at(position, with_gradient=False)

@@ -10,13 +10,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from pyro_disco.fields.chains.bridges import Bridge
+from pyro_disco.fields.chains.bridges import CHEAP_VISITS, Bridge
 from pyro_disco.fields.potentials import Potentials
 from pyro_disco.fields.solvers.exact import Exact
 from pyro_disco.fields.solvers.inner_chains import MOST_TEST_STEPS, InnerChain
 from pyro_disco.mcmc.model.sites import Site, Sites
 
-_MOST_VISITS = 2**15
 _EARLY_TEST_STEPS = 256
 _FIRST_RETEST = 50  # steps after the warm-up. Each later one waits twice as long
 
@@ -116,7 +115,7 @@ class _Field:
 
     def sweeps_of_bridge(self, potentials: Potentials, num_latents: int) -> int:
         """So that its noise is about one nat, where that is cheap."""
-        affordable = _MOST_VISITS // potentials.fixed.size + self.num_steps
+        affordable = CHEAP_VISITS // potentials.fixed.size + self.num_steps
         return min(num_latents * self.num_steps, affordable)
 
     def information(self, here: Sites, nearby: list[Sites], is_early: bool) -> np.ndarray:
