@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 from pyro_disco import DecisionTreeField, FactorType, IntensityTests
 from tests.benchmarks.size import picture, regions
@@ -30,6 +31,7 @@ def cases(side):
         [make(seed, max(side // 4, 128)) for seed in range(num_images)]
         for make in (picture, regions)
     )
+    field = partial(DecisionTreeField, progress=False, classes=range(8))
     wide = IntensityTests(num_tests=side), [FactorType([(0, 0), (0, 1)], 4, 20)]
     binary, eight = (
         build(*workload.resized(side).arrays())
@@ -40,10 +42,8 @@ def cases(side):
         "64 binary chains": lambda: binary.marginals("gibbs", num_chains=64, num_sweeps=side),
         "16 chains of 8 labels": lambda: eight.marginals("gibbs", num_chains=16, num_sweeps=side),
         "TRW-S with 200 labels": lambda: many.map("trws"),
-        "a default fit": lambda: DecisionTreeField(progress=False).fit(images, labels),
-        "a fit of wide trees": lambda: DecisionTreeField(wide[1], wide[0], progress=False).fit(
-            images, labels
-        ),
+        "a default fit": lambda: field().fit(images, labels),
+        "a fit of wide trees": lambda: field(wide[1], wide[0]).fit(images, labels),
     }
 
 

@@ -69,8 +69,8 @@ def predict(_):
     They change neither the planes, the graph nor the chains in memory.
     """
     images, labels = ([make(seed, 128) for seed in (1, 3, 4)] for make in (picture, regions))
-    dtf = DecisionTreeField(boosted_stages=1, random_state=0, progress=False).fit(images, labels)
-    assert len(dtf.classes_) == 8
+    dtf = DecisionTreeField(boosted_stages=1, random_state=0, progress=False, classes=range(8))
+    dtf.fit(images, labels)
     probabilities = dtf.predict_proba(picture(0, 4096), num_sweeps=10)
     accuracy = (dtf.classes_[probabilities.argmax(-1)] == regions(0, 4096)).mean()
     return f"Predicting 4096×4096 with {len(dtf.classes_)} labels: {accuracy:.1%} right"

@@ -118,6 +118,22 @@ def test_normalising_is_chosen_where_exposure_varies(make, tmp_path):
     assert not make(normalize=False).fit(varied, labels).normalizes_
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:The 90% intervals")  # of so short a fit
+def test_half_the_exposure_keeps_the_area_of_real_nuclei(data_folder):
+    """Their exposure varies so much that a darker batch does not look unlike them."""
+    data = np.load(data_folder / "images/nuclei.npz")
+    field = DiscoField(random_state=0, num_steps=60).fit(data["x_train"], data["y_train"])
+    usual, dark = (field.predict(data["x_test"] // divisor).sum() for divisor in (1, 2))
+    assert dark == pytest.approx(usual, rel=0.02)
+
+
+@pytest.mark.filterwarnings(f"ignore:{BLOCKS_FILL_WINDOWS}")
+def test_images_of_unlike_ranges_are_left_alone_where_brightness_tells_the_class():
+    images = blocks(24, 4, channels=1, noise=25)[0] * np.linspace(0.5, 1.5, 24)[:, None, None]
+    assert not quick_field(normalize=None).fit(images, images > 110).normalizes_
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_normalising_does_not_make_objects_of_an_empty_images_noise(sign, tmp_path):
     rng = np.random.default_rng(0)

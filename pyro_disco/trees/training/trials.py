@@ -1,6 +1,8 @@
 """Settle by short trials whether to normalise the images, and whether trees may test position.
 
 Either harms new images unless it is needed, so either must show a clear gain on held-out ones.
+But where the exposure already varies much, a darker batch would not look unlike the training
+images, and its error would go unnoticed. There any gain speaks for normalising.
 """
 
 from collections.abc import Sequence
@@ -27,6 +29,7 @@ NUM_ROUNDS = 30
 _CLEAR_GAINS = {"normalizes": 0.04, "tests_position": 0.06}
 _LEAST_GAIN = 1e-3  # where nearly all is right, ratios mean nothing
 _STANDARD_ERRORS = 2
+_WIDE_EXPOSURE = 1.5  # the ratio of the last decile of the images' ranges to the first
 
 
 class Choices(NamedTuple):
@@ -50,7 +53,11 @@ def run_trials(
             errors = _errors(features, chosen, some, len(examples.code.classes), seed)
         rival = chosen._replace(**{name: True})
         rival_errors = _errors(features, rival, some, len(examples.code.classes), seed)
-        if _is_clearly_better(rival_errors, errors, _CLEAR_GAINS[name]):
+        if name == "normalizes" and _exposure_varies(some):
+            wins = rival_errors.mean() < errors.mean()
+        else:
+            wins = _is_clearly_better(rival_errors, errors, _CLEAR_GAINS[name])
+        if wins:
             chosen = rival
             errors = rival_errors
     return chosen
@@ -94,6 +101,12 @@ def _errors(
         totals += np.bincount(images, squares, len(examples))
         counts += np.bincount(images, minlength=len(examples))
     return totals / np.maximum(counts, 1)
+
+
+def _exposure_varies(examples: Sequence[Example]) -> bool:
+    ranges = [np.nansum(example.levels[-1] - example.levels[0]) for example in examples]
+    low, high = np.quantile(ranges, [0.1, 0.9])
+    return high > _WIDE_EXPOSURE * low
 
 
 def _is_clearly_better(errors: np.ndarray, others: np.ndarray, share: float) -> bool:
