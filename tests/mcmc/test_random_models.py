@@ -21,6 +21,7 @@ from tests.mcmc.enumeration import (
 STANDARD = dist.Normal(0.0, 1.0)
 QUANTILES = (torch.arange(60) + 0.5) / 60
 SHAPE = (2, 2)
+LONG = [*range(4, 14), 28]  # the last ends its warm-up where the data ignore the labels
 
 # Each gives (…, 4) from an image.
 OPERATORS = [
@@ -107,8 +108,8 @@ class RandomModel:
     "seed",
     [
         *range(4),
-        *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 14)),
-        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(14, 60)),
+        *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60) if seed not in LONG),
     ],
 )
 def test_a_random_model_matches_the_sum_over_its_states(seed, monkeypatch):

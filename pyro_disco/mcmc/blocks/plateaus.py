@@ -14,23 +14,49 @@ from pyro_disco.mcmc.model.likelihood import FieldLikelihood
 from pyro_disco.mcmc.model.sites import within_counts
 
 _NEGLIGIBLE = 0.01  # nats
+_OFTEN = 0.25  # of the steps
+
+
+class Responses:
+    """How often proposals change each footprint's terms.
+
+    A chain that mixes well is on a plateau now and then, so one step does not tell.
+    """
+
+    def __init__(self, num_footprints: int) -> None:
+        self._changes = np.zeros(num_footprints)
+        self._counts = np.zeros(num_footprints, int)
+        self._num_steps = 0
+
+    def next_step(self) -> np.ndarray:
+        """An array for the most that its proposals change."""
+        self._counts += self._changes >= _NEGLIGIBLE
+        self._num_steps += 1
+        self._changes.fill(0)
+        return self._changes
+
+    def pop_flat(self) -> np.ndarray:
+        """Those that did not respond in the last step, and seldom before. The count starts anew."""
+        is_flat = (self._changes < _NEGLIGIBLE) & (self._counts < _OFTEN * self._num_steps)
+        self._counts.fill(0)
+        self._num_steps = 0
+        return is_flat
 
 
 def check_responses(
     likelihood: FieldLikelihood,
     cells: CellMoves,
     state: np.ndarray,
-    responses: np.ndarray,
+    is_flat: np.ndarray,
     explained: Collection[str],
 ) -> None:
-    """``responses`` are the most that the last step's proposals changed each footprint's terms.
+    """``is_flat`` marks the footprints whose terms the chain's proposals do not change.
 
     A plateau is harmless if it is a top, as within a hard bound. Then some labellings lie lower.
     The ``explained`` sites have a known form, or a switch that a bridge moves.
     """
     graph = likelihood.graph
     here = cells.sums(likelihood.run_at(torch.from_numpy(state)))
-    is_flat = responses < _NEGLIGIBLE
     numbers = torch.arange(len(state))
     others = [0 * numbers + label for label in range(graph.num_labels)]
     others += [numbers, torch.from_numpy(state.astype(int)) + 1, numbers * 2 // len(state)]

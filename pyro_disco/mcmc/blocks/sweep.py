@@ -13,7 +13,7 @@ from pyro_disco.mcmc.blocks.base import Setup, Statistics
 from pyro_disco.mcmc.blocks.cells import CellMoves
 from pyro_disco.mcmc.blocks.linear import LinearMoves
 from pyro_disco.mcmc.blocks.normalisers import steps_of_tests
-from pyro_disco.mcmc.blocks.plateaus import check_responses
+from pyro_disco.mcmc.blocks.plateaus import Responses, check_responses
 from pyro_disco.mcmc.model.likelihood import FieldLikelihood
 from pyro_disco.mcmc.model.routes import other_value
 from pyro_disco.mcmc.model.sites import Sites, latent_values, read_labels
@@ -23,6 +23,7 @@ from pyro_disco.mcmc.model.terms import agree
 _CHEAP_VISITS = 4096
 _MOST_SWEEPS = 4
 _MOST_SEARCHES = 100  # steps, for labels under which the data are possible
+_SECOND_CHECK = 100  # steps after the warm-up, for a plateau that the chain met late
 _LATE_GAIN = 0.3  # of the stand-ins, in the second half of the warm-up
 
 
@@ -126,6 +127,7 @@ class SweepBlock:
             cells = CellMoves(terms, posterior, self._rng)
             is_plain = len(cells.coupled) and not terms.exchanged
             self._linear = LinearMoves(self.likelihood, cells) if is_plain else None
+            self._responses = Responses(cells.form.footprints.shape[0])
         is_new, self._cells = cells is not self._cells, cells
         cells.set_energies(posterior)
         if self._linear and (is_new or step <= warmup_steps):
@@ -158,11 +160,12 @@ class SweepBlock:
             return self._linear.move(
                 state, sites, temperature, self._rng, step < self._warmup_steps
             )
-        responses = np.zeros(cells.form.footprints.shape[0]) if is_first_draw else None
-        totals = cells.move(state, sites, run, temperature, likelihood.beta, responses)
-        if responses is not None:
+        changes = self._responses.next_step() if 2 * step >= self._warmup_steps else None
+        totals = cells.move(state, sites, run, temperature, likelihood.beta, changes)
+        if step - self._warmup_steps in (0, _SECOND_CHECK) and self._heat.beta == 1:
             known = self._linear.stand_in.names if self._linear else []
-            check_responses(likelihood, cells, state, responses, {*known, *self._bridged})
+            is_flat = self._responses.pop_flat()
+            check_responses(likelihood, cells, state, is_flat, {*known, *self._bridged})
         moved = likelihood.check(torch.from_numpy(state))
         is_one_term = len(totals) == 1 and cells.form.footprints.nnz == len(state)
         return moved if moved and (is_one_term or agree(cells.sums(moved), totals)) else None
